@@ -1,0 +1,1 @@
+"""Settings, model, training, run folder, report and command line."""

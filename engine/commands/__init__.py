@@ -1,0 +1,1 @@
+"""One module per command: `configure` declares its options and `run` carries it out."""

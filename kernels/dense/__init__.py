@@ -1,0 +1,1 @@
+"""The fused DenseNet: one schedule over a small set of primitives."""

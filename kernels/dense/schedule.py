@@ -1,0 +1,218 @@
+"""The DenseNet backbone's forward and backward passes, written out over preallocated buffers.
+
+Each dense block owns one channels-last buffer that its layers append to. A channel's batch statistics are taken
+once, when it is written, and its batch-norm backward runs once, after its last reader. Nothing here knows the
+device: the work is done by `Primitives`.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from endoshot.kernels.dense.layout import (
+    BOTTLENECK,
+    GROWTH,
+    STEM,
+    Block,
+    Layout,
+    backbone_shapes,
+    dense_blocks,
+)
+from endoshot.kernels.dense.primitives import Norm, Primitives, Sink, Stats
+
+MOMENTUM = 0.1
+CPU_ROW_PADDING = 16  # rows 1,024 floats apart would all fall into the same cache sets
+
+Call = Callable[[], None]
+
+
+class Map(NamedTuple):
+    """Activations, their gradient, and where their channels start in the per-channel buffers."""
+
+    x: Tensor
+    g: Tensor
+    first: int
+
+    @property
+    def channels(self) -> slice:
+        return slice(self.first, self.first + self.x.shape[3])
+
+    def part(self, start: int, stop: int) -> "Map":
+        return Map(self.x[..., start:stop], self.g[..., start:stop], self.first + start)
+
+
+class Schedule:
+    """One backbone at one input shape.
+
+    `parameters` and `gradients` are flat buffers that begin with the backbone's parameters, and `statistics` holds
+    its running statistics, each as `Layout` places `backbone_shapes(layers)`. `images` is `[N, H, W, 3]`, and its
+    dtype is that of all maps. Fill it, call `forward`, fill `feature_gradient`, call `backward`.
+    """
+
+    def __init__(
+        self,
+        primitives: Primitives,
+        layers: tuple[int, ...],
+        images: Tensor,
+        parameters: Tensor,
+        gradients: Tensor,
+        statistics: Tensor,
+    ) -> None:
+        self.images, self._ops, self._running = images, primitives, statistics
+        layout, self._running_layout = map(Layout, backbone_shapes(layers))
+        self._master = parameters[: layout.size]
+        self._rounded = self._master.to(images.dtype)
+        self._parameters, self._weights = layout.views(self._master), layout.views(self._rounded)
+        self._gradients = layout.views(gradients)
+        self._running_views = self._running_layout.views(statistics)
+
+        blocks = dense_blocks(layers)
+        distinct = STEM + sum(block.channels + BOTTLENECK * block.layers for block in blocks)
+        self._batch = parameters.new_zeros(2, distinct)  # mean and variance
+        self._sums = parameters.new_zeros(2, distinct)  # sum_g and sum_gx
+        self.features = parameters.new_zeros(len(images), blocks[-1].channels)
+        self.feature_gradient = torch.zeros_like(self.features)
+        self._allocate(blocks)
+
+        # Running statistics stay one set per reader, as torchvision has them, so any state dict loads exactly.
+        # `_source` says which batch statistic each follows, and `_unbias` corrects the variances.
+        self._source = torch.zeros_like(statistics, dtype=torch.int64)
+        self._unbias = torch.ones_like(statistics)
+        self._passes = {training: self._plan(blocks, training) for training in (True, False)}
+        self._training = True
+
+    def forward(self, training: bool) -> Tensor:
+        """Compute `features` from `images`; in training, update the running statistics too."""
+        self._training = training
+        if self._rounded.dtype != self._master.dtype:
+            self._rounded.copy_(self._master)
+        for call in self._passes[training][0]:
+            call()
+        if training:
+            self._running.lerp_(self._batch.view(-1).index_select(0, self._source) * self._unbias, MOMENTUM)
+        return self.features
+
+    def backward(self) -> None:
+        """Overwrite the backbone's gradients, given `feature_gradient` and the last forward pass."""
+        for call in self._passes[self._training][1]:
+            call()
+
+    def _allocate(self, blocks: list[Block]) -> None:
+        batch, height, width, _ = self.images.shape
+        padding = CPU_ROW_PADDING if self.images.is_cpu else 0
+        first = 0
+
+        def empty(channels: int) -> Tensor:
+            return self.images.new_zeros(batch, height, width, channels + padding)[..., :channels]
+
+        def new_map(channels: int, g: Tensor | None = None) -> Map:
+            nonlocal first
+            first += channels
+            return Map(empty(channels), empty(channels) if g is None else g, first - channels)
+
+        height, width = (height + 1) // 2, (width + 1) // 2
+        self._stem = new_map(STEM)
+        height, width = (height + 1) // 2, (width + 1) // 2
+        self._winner = self.images.new_zeros(batch, height, width, STEM, dtype=torch.uint8)
+        self._blocks: list[Map] = []
+        self._bottlenecks: dict[str, Map] = {}
+        self._pooled: list[Tensor] = []
+        for block in blocks:
+            self._blocks.append(new_map(block.channels))
+            shared = empty(BOTTLENECK)  # a bottleneck's gradient lives for one layer only
+            self._bottlenecks |= {name: new_map(BOTTLENECK, shared) for name, _ in block.named_layers()}
+            height, width = height // 2, width // 2
+            if block is not blocks[-1]:
+                self._pooled.append(self.images.new_zeros(2, batch, height, width, block.channels))
+
+    def _plan(self, blocks: list[Block], training: bool) -> tuple[list[Call], list[Call]]:
+        """Both passes as lists of calls. Each stage adds its forward call and the calls that undo it."""
+        ops = self._ops
+        forward: list[Call] = []
+        backward: list[Call] = []
+
+        def stats(of: Map) -> Stats | None:
+            return Stats(*self._batch[:, of.channels]) if training else None
+
+        def stage(call: Call, undo: Call, wrote: Map | None = None) -> None:
+            forward.append(call)
+            backward.append(undo)
+            if wrote is not None and (taken := stats(wrote)) is not None:
+                sum_g, sum_gx = self._sums[:, wrote.channels]
+                backward.append(partial(ops.norm_backward, wrote.x, taken, wrote.g, sum_g, sum_gx))
+
+        stem, out = self._stem, self._blocks[0].part(0, STEM)
+        w, dw = self._weight("features.conv0")
+        stage(
+            partial(ops.stem, self.images, w, stem.x, stats(stem)),
+            partial(ops.stem_backward, self.images, stem.g, dw),
+            stem,
+        )
+        norm, sink = self._reader("features.norm0", stem, training)
+        stage(
+            partial(ops.max_pool, stem.x, norm, out.x, self._winner, stats(out)),
+            partial(ops.max_pool_backward, stem.x, norm, self._winner, out.g, sink),
+            out,
+        )
+        for index, (block, whole) in enumerate(zip(blocks, self._blocks, strict=True)):
+            for name, channels in block.named_layers():
+                middle = self._bottlenecks[name]
+                for half, conv, conv_backward, read, out in (
+                    (1, ops.conv1x1, ops.conv1x1_backward, whole.part(0, channels), middle),
+                    (2, ops.conv3x3, ops.conv3x3_backward, middle, whole.part(channels, channels + GROWTH)),
+                ):
+                    norm, sink = self._reader(f"{name}.norm{half}", read, training)
+                    w, dw = self._weight(f"{name}.conv{half}")
+                    stage(
+                        partial(conv, read.x, norm, w, out.x, stats(out)),
+                        partial(conv_backward, read.x, norm, w, out.g, dw, sink),
+                        out,
+                    )
+            if block is blocks[-1]:
+                break
+            # Pooling before the transition's convolution gives the same result for a quarter of the products.
+            norm, sink = self._reader(f"{block.transition}.norm", whole, training)
+            w, dw = self._weight(f"{block.transition}.conv")
+            (pooled, dpooled), out = self._pooled[index], self._blocks[index + 1].part(0, block.channels // 2)
+            stage(
+                partial(ops.mean_pool, whole.x, norm, pooled),
+                partial(ops.mean_pool_backward, whole.x, norm, dpooled, sink),
+            )
+            stage(
+                partial(ops.project, pooled, w, out.x, stats(out)),
+                partial(ops.project_backward, pooled, w, out.g, dw, dpooled),
+                out,
+            )
+        norm, sink = self._reader("features.norm5", whole, training)
+        stage(
+            partial(ops.global_pool, whole.x, norm, self.features),
+            partial(ops.global_pool_backward, whole.x, norm, self.feature_gradient, sink),
+        )
+        return forward, backward[::-1]
+
+    def _weight(self, conv: str) -> tuple[Tensor, Tensor]:
+        name = f"{conv}.weight"
+        return self._weights[name].permute(0, 2, 3, 1), self._gradients[name].permute(0, 2, 3, 1)
+
+    def _reader(self, norm: str, read: Map, training: bool) -> tuple[Norm, Sink]:
+        gamma, beta, means, variances = (
+            f"{norm}.{key}" for key in ("weight", "bias", "running_mean", "running_var")
+        )
+        if training:
+            mean, var = self._batch[:, read.channels]
+            count, pixels = len(mean), read.x.shape[:3].numel()
+            places = read.first + torch.arange(count)
+            offsets = self._running_layout.offsets
+            self._source[offsets[means] :][:count] = places
+            self._source[offsets[variances] :][:count] = places + self._batch.shape[1]
+            self._unbias[offsets[variances] :][:count] = pixels / max(pixels - 1, 1)
+        else:
+            mean, var = self._running_views[means], self._running_views[variances]
+        sum_g, sum_gx = self._sums[:, read.channels]
+        return (
+            Norm(mean, var, self._parameters[gamma], self._parameters[beta]),
+            Sink(read.g, sum_g, sum_gx, self._gradients[gamma], self._gradients[beta]),
+        )

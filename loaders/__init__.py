@@ -1,0 +1,1 @@
+"""Tables, importers, decoding, the frame store and class vectors."""

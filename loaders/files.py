@@ -1,0 +1,48 @@
+"""Files that appear whole or not at all, and the folder that caches live in."""
+
+import contextlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+PARTIAL = ".partial-"
+
+
+def cache_dir(kind: str) -> Path:
+    """The folder for one kind of cache, under $ENDOSHOT_CACHE or else ~/.cache/endoshot."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "endoshot"
+    folder = Path(os.environ.get("ENDOSHOT_CACHE") or default) / kind
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@contextlib.contextmanager
+def whole_file(path: Path) -> Iterator[Path]:
+    """Yield a temporary path, with the same suffix, that becomes `path` once it is safely on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}-{path.name}")
+    try:
+        yield partial
+        with partial.open("rb") as written:
+            os.fsync(written.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with whole_file(path) as partial:
+        partial.write_text(text, encoding="utf-8", newline="")
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_text(path, json.dumps(content, indent=1) + "\n")
+
+
+def remove_partials(folder: Path) -> None:
+    """Delete what a killed writer left in `folder`. The caller holds the lock that its writers take."""
+    for partial in folder.glob(f"{PARTIAL}*"):
+        partial.unlink(missing_ok=True)
