@@ -1,10 +1,23 @@
 """Where a frame's pixels come from: an image file, or one frame of a video file."""
 
+import os
+import stat
 from pathlib import Path
 from typing import NamedTuple
 
+from endoshot.loaders.errors import InputError
+
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp"})
 VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg"})
+MAX_PIXELS = 8192 * 8192
+
+
+class UnreadableError(InputError):
+    """A source that gives no frame. `cause` leaves the file out, for callers that name it with its row."""
+
+    def __init__(self, cause: str, path: Path) -> None:
+        super().__init__(f"{path}: {cause}")
+        self.cause = cause
 
 
 class Source(NamedTuple):
@@ -12,3 +25,26 @@ class Source(NamedTuple):
 
     path: Path
     frame: int | None = None
+
+
+def file_problem(path: Path) -> str | None:
+    """Why `path` cannot be read at all, or None. Opens nothing, so a pipe cannot block it."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return "the file is missing"
+    except (OSError, ValueError) as error:
+        return f"the file cannot be reached ({error})"
+    if not stat.S_ISREG(status.st_mode):
+        return "it is not a file"
+    if status.st_size == 0:
+        return "the file is empty"
+    if not os.access(path, os.R_OK):
+        return "permission to read the file is denied"
+    return None
+
+
+def check_pixels(path: Path, width: int, height: int) -> None:
+    """Refuse a picture past the limit, from the size that its header states."""
+    if width * height > MAX_PIXELS:
+        raise UnreadableError(f"{width} x {height} is over the limit of {MAX_PIXELS:,} pixels", path)

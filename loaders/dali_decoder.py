@@ -1,0 +1,163 @@
+"""Decode and resize with DALI: on the GPU if one is given, and otherwise with its CPU operators."""
+
+import io
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from endoshot.loaders.errors import InputError
+from endoshot.loaders.pillow_decoder import check_file, decode_image, open_image
+from endoshot.loaders.source import MAX_PIXELS, UnreadableError
+from endoshot.loaders.threads import map_ahead, thread_count
+
+BATCH = 32
+COMPARED_FRAMES = 4
+TOLERANCE = 1.5  # mean absolute difference from Pillow over a frame, of 255
+NAMED_FILES = 5
+WAY_OUT = "Use --decoder pillow."
+
+
+class Encoded(NamedTuple):
+    """A file on its way to DALI, or, without content, one that is left to Pillow."""
+
+    row: int
+    path: Path
+    content: bytes | None
+    pixels: int
+
+
+def decode_images(
+    images: Iterable[tuple[int, Path]], size: int, gpu: int | None, notify: Callable[[str], None]
+) -> Iterator[tuple[int, np.ndarray | str]]:
+    """Yield (index, uint8 [size, size, 3] or the cause why it is unreadable) for each (index, path)."""
+    pipeline = Pipeline(size, gpu)
+    compared = 0
+    by_pillow = 0
+    named: list[str] = []
+    for batch in _batches(map_ahead(_read, images, ahead=BATCH)):
+        offered = [file for file in batch if file.content]
+        frames = pipeline.decode([file.content for file in offered if file.content])
+        decoded = {file.row: frame for file, frame in zip(offered, frames, strict=True) if frame is not None}
+        for file in batch:
+            if file.row in decoded:
+                if compared < COMPARED_FRAMES:
+                    _compare(file.path, decoded[file.row], size)
+                    compared += 1
+                yield file.row, decoded[file.row]
+        left = [file for file in batch if file.row not in decoded]
+        for file, result in zip(
+            left, map_ahead(lambda file: decode_image(file.path, size), left), strict=True
+        ):
+            if not isinstance(result, str):
+                by_pillow += 1
+                named = [*named, str(file.path)][:NAMED_FILES]
+            yield file.row, result
+    if by_pillow:
+        more = f" and {by_pillow - len(named)} more" if by_pillow > len(named) else ""
+        notify(f"Pillow decoded what DALI could not take: {', '.join(named)}{more}")
+
+
+def define_pipeline(size: int, gpu: int | None) -> Any:
+    """The one DALI pipeline, not yet built. Its input `encoded` takes a batch of whole files."""
+    from nvidia import dali
+
+    pipeline = dali.Pipeline(
+        batch_size=BATCH, num_threads=thread_count(), device_id=gpu, prefetch_queue_depth=1
+    )
+    with pipeline:
+        encoded = dali.fn.external_source(name="encoded", dtype=dali.types.UINT8, ndim=1)
+        images = dali.fn.decoders.image(
+            encoded,
+            device="cpu" if gpu is None else "mixed",
+            output_type=dali.types.RGB,
+            # The hardware decoder takes a share of each batch and rounds in its own way, so with it a
+            # frame's pixels would depend on its neighbours.
+            hw_decoder_load=0.0,
+            jpeg_fancy_upsampling=True,  # as libjpeg does for Pillow
+        )
+        pipeline.set_outputs(
+            dali.fn.resize(images, size=[size, size], interp_type=dali.types.INTERP_LINEAR, antialias=True)
+        )
+    return pipeline
+
+
+class Pipeline:
+    """DALI's pipeline, built again whenever a file ends it."""
+
+    def __init__(self, size: int, gpu: int | None) -> None:
+        self.size, self.gpu = size, gpu
+        self.built: Any = None
+        # A DALI that decodes nothing must stop the run, and not pass for one that rejects every file.
+        plain = io.BytesIO()
+        Image.new("RGB", (64, 64)).save(plain, "JPEG")
+        try:
+            self._run([plain.getvalue()])
+        except (ImportError, RuntimeError) as error:
+            raise InputError(f"DALI does not work on this machine. {WAY_OUT}\n{error}") from error
+
+    def decode(self, files: Sequence[bytes]) -> list[np.ndarray | None]:
+        """A frame for each file, or None where DALI rejects it. Halving a failed batch finds the file."""
+        if not files:
+            return []
+        try:
+            return list(self._run(files))
+        except (RuntimeError, ValueError):
+            self.built = None
+        if len(files) == 1:
+            return [None]
+        half = len(files) // 2
+        return self.decode(files[:half]) + self.decode(files[half:])
+
+    def _run(self, files: Sequence[bytes]) -> np.ndarray:
+        if self.built is None:
+            self.built = define_pipeline(self.size, self.gpu)
+            self.built.build()
+        (frames,) = self.built.run(encoded=[np.frombuffer(file, np.uint8) for file in files])
+        return np.array(frames.as_cpu().as_array())  # a copy: DALI reuses its buffers
+
+
+def _read(image: tuple[int, Path]) -> Encoded:
+    row, path = image
+    try:
+        check_file(path)
+        content = path.read_bytes()
+        with open_image(path, io.BytesIO(content)) as header:
+            if _suits_dali(header, content):
+                return Encoded(row, path, content, header.width * header.height)
+    except UnreadableError:
+        pass  # Pillow meets the same fault, and words it the same way under both decoders
+    return Encoded(row, path, None, 0)
+
+
+def _suits_dali(header: Image.Image, content: bytes) -> bool:
+    """Whether DALI will either reject the file or give Pillow's pixels."""
+    if header.format in ("JPEG", "MPO"):
+        return content.endswith(b"\xff\xd9")
+    return True
+
+
+def _batches(files: Iterable[Encoded]) -> Iterator[list[Encoded]]:
+    """Batches are cut short by their pixels too, which bounds the memory for frames at full size."""
+    batch: list[Encoded] = []
+    for file in files:
+        batch.append(file)
+        if len(batch) == BATCH or sum(file.pixels for file in batch) >= MAX_PIXELS:
+            yield batch
+            batch = []
+    if batch:
+        yield batch
+
+
+def _compare(path: Path, frame: np.ndarray, size: int) -> None:
+    reference = decode_image(path, size)
+    if isinstance(reference, str):
+        raise InputError(f"{path}: DALI decodes it, but for Pillow {reference}. {WAY_OUT}")
+    difference = np.abs(frame.astype(np.int16) - reference).mean()
+    if difference > TOLERANCE:
+        raise InputError(
+            f"{path}: DALI's pixels differ from Pillow's by {difference:.1f} of 255 on average, "
+            f"where {TOLERANCE} is allowed. {WAY_OUT}"
+        )

@@ -1,0 +1,86 @@
+"""Sources into frames: images through the chosen decoder, videos through PyAV."""
+
+import functools
+import itertools
+from collections.abc import Callable, Generator, Iterator, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+from endoshot.loaders import dali_decoder, pillow_decoder
+from endoshot.loaders.errors import InputError
+from endoshot.loaders.source import Source, UnreadableError, file_problem
+from endoshot.loaders.video import past_the_end, probe_video, read_video
+
+
+def choose_decoder(name: str) -> str:
+    """Resolve `auto`, `dali` or `pillow` to the decoder that will run, without importing DALI."""
+    if name not in ("auto", "dali", "pillow"):
+        raise InputError(f"--decoder {name}: choose auto, dali or pillow")
+    installed = find_spec("nvidia") is not None and find_spec("nvidia.dali") is not None
+    if name == "dali" and not installed:
+        raise InputError("--decoder dali: DALI is not installed. Install it, or use --decoder pillow.")
+    return "dali" if installed and name != "pillow" else "pillow"
+
+
+def decode(
+    sources: Sequence[Source], size: int, decoder: str, gpu: int | None, notify: Callable[[str], None]
+) -> Generator[tuple[int, np.ndarray | str], None, None]:
+    """Yield (index into `sources`, uint8 [size, size, 3] or the cause why it is unreadable).
+
+    Each source comes once, in no promised order, and only a few frames are held at a time. `gpu` is the
+    device that DALI decodes on, or None for the CPU. `notify` hears of files that Pillow took over.
+    """
+    if any(source.frame is None for source in sources):
+        images = ((index, source.path) for index, source in enumerate(sources) if source.frame is None)
+        if choose_decoder(decoder) == "dali":
+            yield from dali_decoder.decode_images(images, size, gpu, notify)
+        else:
+            yield from pillow_decoder.decode_images(images, size)
+    in_videos = [index for index, source in enumerate(sources) if source.frame is not None]
+    in_videos.sort(key=lambda index: str(sources[index].path))
+    for path, indices in itertools.groupby(in_videos, key=lambda index: sources[index].path):
+        wanted: dict[int, list[int]] = {}
+        for index in indices:
+            wanted.setdefault(sources[index].frame or 0, []).append(index)
+        yield from _decode_video(path, wanted, size)
+
+
+def unreadable_reason(source: Source) -> str | None:
+    """Why a source is unreadable, as far as that shows without decoding it; None if nothing shows."""
+    if source.frame is not None:
+        if cause := file_problem(source.path):
+            return cause
+        status = source.path.stat()
+        frames = _count_frames(source.path, status.st_size, status.st_ctime_ns)
+        if isinstance(frames, str):
+            return frames
+        return None if 0 <= source.frame < frames else past_the_end(frames)
+    try:
+        pillow_decoder.check_file(source.path)
+        with source.path.open("rb") as content, pillow_decoder.open_image(source.path, content):
+            return None
+    except UnreadableError as error:
+        return error.cause
+
+
+def _decode_video(
+    path: Path, wanted: dict[int, list[int]], size: int
+) -> Iterator[tuple[int, np.ndarray | str]]:
+    try:
+        for number, frame in read_video(path, size, list(wanted)):
+            for index in wanted.pop(number):
+                yield index, frame
+    except UnreadableError as error:
+        for index in itertools.chain.from_iterable(wanted.values()):
+            yield index, error.cause
+
+
+@functools.lru_cache(maxsize=4096)
+def _count_frames(path: Path, *version: int) -> int | str:
+    """Asked once for each row of a video; `version` keeps the answer from outliving the file."""
+    try:
+        return probe_video(path).frames
+    except UnreadableError as error:
+        return error.cause

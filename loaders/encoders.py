@@ -1,0 +1,93 @@
+"""Text through BERT and Sentence-BERT.
+
+Each text is encoded alone, in fp32, on one CPU thread: padding, batch size and thread count all change the
+rounding, and a cached vector must equal the one that would be computed afresh.
+"""
+
+import contextlib
+import gc
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from importlib.util import find_spec
+
+import numpy as np
+
+from endoshot.loaders.errors import InputError
+
+
+def encode_names(encoder: str, names: Sequence[str], notify: Callable[[str], None]) -> np.ndarray:
+    """float32 [N, D]: the last layer's mean over each name's own tokens, without [CLS] and [SEP]."""
+    with _encoding(encoder, "transformers", "--label-encoder"):
+        return _mean_of_tokens(encoder, names, notify)
+
+
+def encode_phrases(encoder: str, phrases: Sequence[str], notify: Callable[[str], None]) -> np.ndarray:
+    """float32 [N, D]: each sentence's embedding, with the pooling and scaling that the model defines."""
+    with _encoding(encoder, "sentence_transformers", "--phrase-encoder"):
+        return _sentence_embeddings(encoder, phrases, notify)
+
+
+def _mean_of_tokens(encoder: str, names: Sequence[str], notify: Callable[[str], None]) -> np.ndarray:
+    import torch
+    from transformers import AutoModel, AutoTokenizer
+
+    model, loading = AutoModel.from_pretrained(encoder, trust_remote_code=False, output_loading_info=True)
+    # The pooler is not used. Any other weight that the file lacks would be random.
+    if random := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler.")):
+        raise InputError(f"{encoder}: the model's file lacks {len(random)} weights, among them {random[0]}")
+    model = model.float().eval()
+    tokenizer = AutoTokenizer.from_pretrained(encoder, trust_remote_code=False)
+    vectors = []
+    for name in names:
+        tokens = tokenizer(name, return_special_tokens_mask=True, return_tensors="pt")
+        own = tokens.pop("special_tokens_mask")[0] == 0
+        if tokenizer.unk_token_id in tokens["input_ids"][0, own].tolist():
+            notify(f'{encoder} reads part of "{name}" as its unknown token')
+        with torch.no_grad():
+            vectors.append(model(**tokens).last_hidden_state[0, own].mean(0).numpy())
+    return np.stack(vectors)
+
+
+def _sentence_embeddings(encoder: str, phrases: Sequence[str], notify: Callable[[str], None]) -> np.ndarray:
+    from sentence_transformers import SentenceTransformer
+
+    model = SentenceTransformer(encoder, device="cpu", trust_remote_code=False).float().eval()
+    for phrase in phrases:
+        if callable(model.tokenizer) and len(model.tokenizer(phrase)["input_ids"]) > model.max_seq_length:
+            notify(f'{encoder} reads only the first {model.max_seq_length} tokens of "{phrase[:40]}..."')
+    return np.stack([model.encode(phrase, show_progress_bar=False) for phrase in phrases])
+
+
+@contextlib.contextmanager
+def _encoding(encoder: str, package: str, option: str) -> Iterator[None]:
+    """One thread and no library chatter; afterwards the process is as it was, and the model is freed."""
+    if find_spec(package) is None:
+        raise InputError(
+            f"{encoder}: these class vectors are not cached, and {package} is not installed. "
+            f"Install it, or give {option} a .npy file."
+        )
+    import torch
+    from transformers.utils import logging as transformers_logging
+
+    threads, disabled = torch.get_num_threads(), logging.root.manager.disable
+    had_bars = transformers_logging.is_progress_bar_enabled()
+    try:
+        torch.set_num_threads(1)
+        logging.disable(logging.WARNING)
+        transformers_logging.disable_progress_bar()
+        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+            yield
+    except InputError:
+        raise
+    except Exception as error:  # the hub, safetensors and the tokenizers each raise types of their own
+        raise InputError(
+            f"{option} {encoder}: this encoder cannot be used. Give a model folder, a .npy file, "
+            f"or a hub name, which needs the network once.\n{error}"
+        ) from error
+    finally:
+        torch.set_num_threads(threads)
+        logging.disable(disabled)
+        if had_bars:
+            transformers_logging.enable_progress_bar()
+        gc.collect()

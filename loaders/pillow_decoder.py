@@ -1,0 +1,92 @@
+"""The reference decoder. It also has the last word, under either decoder, on what is unreadable."""
+
+import contextlib
+import io
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from endoshot.loaders.resize import resize
+from endoshot.loaders.source import (
+    MAX_PIXELS,
+    VIDEO_SUFFIXES,
+    Source,
+    UnreadableError,
+    check_pixels,
+    file_problem,
+)
+from endoshot.loaders.threads import map_ahead
+from endoshot.loaders.video import read_pictures
+
+# Named, because Pillow would otherwise hand a misnamed PostScript file to an interpreter.
+FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
+MAX_FILE_BYTES = 1 << 30
+
+
+def check_file(path: Path) -> None:
+    """Raise UnreadableError for what shows without opening an image file."""
+    if cause := file_problem(path):
+        raise UnreadableError(cause, path)
+    if path.suffix.lower() in VIDEO_SUFFIXES:
+        raise UnreadableError("it is a video, and no frame number is given", path)
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise UnreadableError(f"the file is over the limit of {MAX_FILE_BYTES >> 30} GiB for an image", path)
+
+
+@contextlib.contextmanager
+def open_image(path: Path, content: BinaryIO) -> Iterator[Image.Image]:
+    """Parse the header in `content`. Whatever Pillow raises, here or in the block, becomes UnreadableError."""
+    try:
+        with Image.open(content, formats=FORMATS) as image:
+            check_pixels(path, *image.size)
+            if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):
+                raise UnreadableError("signed or 32-bit pixels have no fixed range: save 8 or 16 bits", path)
+            yield image
+    except (UnreadableError, MemoryError):
+        raise
+    except UnidentifiedImageError:
+        raise UnreadableError("it is not an image of a known format, or is truncated", path) from None
+    except Image.DecompressionBombError:
+        raise UnreadableError(f"the image is over the limit of {MAX_PIXELS:,} pixels", path) from None
+    except Exception as error:  # on damaged data Pillow's parsers raise nearly every built-in type
+        raise UnreadableError(f"the image is truncated or damaged ({error})", path) from error
+
+
+def read_image(path: Path) -> Image.Image:
+    """The whole image, upright, as 8-bit RGB. Alpha is dropped."""
+    check_file(path)
+    # Read first, so that a failing disk raises OSError and is never recorded as a damaged image.
+    with open_image(path, io.BytesIO(path.read_bytes())) as image:
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith("I"):  # convert() would clip 16 bits, not scale them
+            grey = (np.asarray(image).astype(np.uint32) + 128) // 257
+            return Image.fromarray(grey.astype(np.uint8)).convert("RGB")
+        image.info.pop("transparency", None)
+        return image.convert("RGB")
+
+
+def decode_image(path: Path, size: int) -> np.ndarray | str:
+    """uint8 [size, size, 3], or the cause why the file is unreadable."""
+    try:
+        return resize(read_image(path), size)
+    except UnreadableError as error:
+        return error.cause
+
+
+def decode_images(images: Iterable[tuple[int, Path]], size: int) -> Iterator[tuple[int, np.ndarray | str]]:
+    """`decode_image` for each (index, path), on all cores."""
+    return map_ahead(lambda image: (image[0], decode_image(image[1], size)), images)
+
+
+def read_picture(source: Source, longest: int) -> Image.Image:
+    """An image or a video frame to show: RGB, aspect kept, no side over `longest`. Raises InputError."""
+    if source.frame is None:
+        picture = read_image(source.path)
+    else:
+        [(_, picture)] = read_pictures(source.path, [source.frame])
+    picture.thumbnail((longest, longest))
+    return picture

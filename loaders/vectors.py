@@ -1,0 +1,163 @@
+"""Class vectors from names or sentences, cached per text, and their normalisation."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from endoshot.loaders import encoders, word_vectors
+from endoshot.loaders.errors import InputError, refuse
+from endoshot.loaders.files import cache_dir, whole_file
+from endoshot.loaders.seal import SEAL_BYTES, is_intact, seal
+
+FORMAT = 1  # raise it when the vector that a text gives changes
+MAX_WIDTH = 65_536
+NORMALIZATIONS = ("raw", "zscore", "zscore-vector")
+
+
+@dataclass(frozen=True)
+class Normalization:
+    """A normalisation fitted to one classes table. It is saved with the model, for classes added later.
+
+    `mean` and `deviation` are float32 [D]: zeros and ones unless `kind` is `zscore`. A constant dimension
+    has deviation 0, and becomes 0 for every class.
+    """
+
+    kind: str
+    mean: np.ndarray
+    deviation: np.ndarray
+
+    def apply(self, vectors: np.ndarray) -> np.ndarray:
+        """Normalise [C, D] into float32 [C, D]. No row's result depends on another row."""
+        if vectors.shape[1] != len(self.mean):
+            raise InputError(
+                f"the class vectors have {vectors.shape[1]} dimensions, the model's {len(self.mean)}"
+            )
+        mean, deviation = self.mean, self.deviation
+        if self.kind == "zscore-vector":
+            mean, deviation = (moment[:, None] for moment in _moments(vectors, axis=1))
+        centred = vectors.astype(np.float64) - mean
+        return np.divide(centred, deviation, out=np.zeros_like(centred), where=deviation > 0).astype(
+            np.float32
+        )
+
+
+def fit_normalization(vectors: np.ndarray, kind: str) -> Normalization:
+    """Fit `raw`, `zscore` (per dimension, across classes) or `zscore-vector` (within each vector)."""
+    if kind not in NORMALIZATIONS:
+        raise InputError(f"--normalize {kind}: choose one of {', '.join(NORMALIZATIONS)}")
+    if kind == "zscore":
+        return Normalization(kind, *(moment.astype(np.float32) for moment in _moments(vectors, axis=0)))
+    return Normalization(kind, np.zeros(vectors.shape[1], np.float32), np.ones(vectors.shape[1], np.float32))
+
+
+def name_as_words(name: str) -> str:
+    """`SpecimenBag`, `specimen_bag` and `Specimen-Bag` all as "specimen bag"; `CTScan` as "ct scan"."""
+    spaced = "".join(
+        f" {letter}"
+        if letter.isupper() and (before.islower() or (before.isupper() and after.islower()))
+        else letter
+        for before, letter, after in zip(f" {name}", name, f"{name[1:]} ", strict=False)
+    )
+    return re.sub(r"[\s_-]+", " ", spaced).strip().lower()
+
+
+def class_vectors(
+    names: Sequence[str], phrases: Sequence[str], embedding: str, encoder: str, notify: Callable[[str], None]
+) -> np.ndarray:
+    """float32 [C, D] for the classes' names (`embedding` is `labels`) or their sentences (`phrases`).
+
+    `encoder` is a hub name, a model folder, a `.npy` with a row for each class or, for names, a file of
+    static word vectors. Texts that this encoder has met before come from the cache, without loading it.
+    """
+    if embedding not in ("labels", "phrases"):
+        raise InputError(f"--embedding {embedding}: choose labels or phrases")
+    local = Path(os.path.expanduser(encoder))
+    if local.suffix.lower() == ".npy":
+        return _checked(_read_npy(local, len(names)), names, encoder)
+    texts = [name_as_words(name) for name in names] if embedding == "labels" else [p.strip() for p in phrases]
+    lack = (
+        "no word in its name" if embedding == "labels" else "no phrase: write one, or use --embedding labels"
+    )
+    refuse([f"class {name} has {lack}" for name, text in zip(names, texts, strict=True) if not text])
+    if local.is_file() and embedding == "phrases":
+        raise InputError(f"{encoder}: a phrase encoder is a hub name, a folder or a .npy file")
+
+    identity = [FORMAT, embedding, _state(local) if encoder and local.exists() else encoder]
+    folder = cache_dir("vectors") / _hash(identity)
+    paths = {text: folder / f"{_hash(text)}.f32" for text in texts}
+    vectors = {
+        text: vector for text, path in paths.items() if (vector := _read_cached(path, notify)) is not None
+    }
+    if missing := [text for text in paths if text not in vectors]:
+        notify(f"Encoding {len(missing)} {embedding} with {encoder}")
+        if local.is_file():
+            encoded = word_vectors.encode_names(local, missing)
+        else:
+            encode = encoders.encode_names if embedding == "labels" else encoders.encode_phrases
+            encoded = encode(str(local) if encoder and local.exists() else encoder, missing, notify)
+        for text, vector in zip(missing, encoded, strict=True):
+            vectors[text] = vector
+            with whole_file(paths[text]) as partial, partial.open("w+b") as file:
+                file.write(vector.astype("<f4").tobytes())
+                seal(file)
+    return _checked(np.stack([vectors[text] for text in texts]), names, encoder)
+
+
+def _moments(vectors: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
+    """Mean and population deviation. Constancy is tested exactly, as a rounded mean leaves a deviation."""
+    wide = vectors.astype(np.float64)
+    return wide.mean(axis), np.where(np.ptp(wide, axis) == 0, 0, wide.std(axis))
+
+
+def _hash(content: object) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:32]
+
+
+def _state(encoder: Path) -> list[object]:
+    """A local encoder's place, and the size and times of each of its files."""
+    encoder = encoder.resolve()
+    files = [file for file in sorted([encoder, *encoder.rglob("*")]) if file.is_file()]
+    return [
+        (str(file), (status := file.stat()).st_size, status.st_mtime_ns, status.st_ctime_ns) for file in files
+    ]
+
+
+def _read_cached(path: Path, notify: Callable[[str], None]) -> np.ndarray | None:
+    if not path.exists():
+        return None
+    with path.open("rb") as file:
+        if is_intact(file):
+            return np.frombuffer(file.read()[:-SEAL_BYTES], "<f4")
+    notify(f"The cached class vector {path} is damaged; rebuilding it")
+    return None
+
+
+def _read_npy(path: Path, classes: int) -> np.ndarray:
+    try:
+        # Mapped, so that a wrong shape is refused unread. This reader never unpickles.
+        vectors = np.lib.format.open_memmap(path, "r")
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(f"{path}: not a readable .npy array of numbers ({error})") from error
+    if vectors.dtype.kind not in "fiub":
+        raise InputError(f"{path}: holds {vectors.dtype}, not real numbers")
+    if vectors.ndim != 2 or len(vectors) != classes or not vectors.shape[1]:
+        raise InputError(
+            f"{path}: has shape {vectors.shape}, but needs one row for each of {classes} classes"
+        )
+    if vectors.shape[1] > MAX_WIDTH:
+        raise InputError(f"{path}: {vectors.shape[1]:,} dimensions are over the limit of {MAX_WIDTH:,}")
+    return vectors
+
+
+def _checked(vectors: np.ndarray, names: Sequence[str], encoder: str) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        vectors = np.array(vectors, np.float32, order="C")
+    rows = np.flatnonzero(~np.isfinite(vectors).all(axis=1))
+    refuse([f"{encoder}: row {row + 1}, the vector of class {names[row]}, is not finite" for row in rows])
+    return vectors
