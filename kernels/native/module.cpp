@@ -1,3 +1,18 @@
 #include <nanobind/nanobind.h>
 
-NB_MODULE(_native, module) {}
+namespace endoshot {
+
+void bind_adam(nanobind::module_& module);
+void bind_gather(nanobind::module_& module);
+void bind_ranking(nanobind::module_& module);
+void bind_topk(nanobind::module_& module);
+
+}  // namespace endoshot
+
+NB_MODULE(_native, module) {
+  using namespace endoshot;
+  bind_adam(module);
+  bind_gather(module);
+  bind_ranking(module);
+  bind_topk(module);
+}

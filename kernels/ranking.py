@@ -1,0 +1,132 @@
+"""The ranking loss: every present class should outscore every absent one by a margin.
+
+    loss = mean over frames of the sum over (present, absent) pairs of relu((margin + absent) - present)
+
+The loss is piecewise linear, so a score's derivative is a signed count of the violated pairs it belongs to.
+The kernels take that slope in the same pass as the loss, and backward only has to scale it.
+"""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from endoshot import _native
+
+PAIRS_PER_TILE = 2048  # 16 a thread in four warps, which stays in registers
+
+if find_spec("triton"):
+    import triton
+    import triton.language as tl
+
+    @triton.jit
+    def ranking_kernel(
+        scores: tl.tensor,
+        truth: tl.tensor,
+        margin: tl.tensor,
+        losses: tl.tensor,
+        slopes: tl.tensor,
+        CLASSES: tl.constexpr,
+        PADDED: tl.constexpr,
+        RIVALS: tl.constexpr,
+    ) -> None:
+        """One program a frame. Each pair is seen from both ends, so no slope needs an atomic."""
+        frame = tl.program_id(0).to(tl.int64)
+        row = frame * CLASSES
+        column = tl.arange(0, PADDED)
+        score = tl.load(scores + row + column, mask=column < CLASSES, other=0.0)[None, :]
+        is_present = tl.load(truth + row + column, mask=column < CLASSES, other=0) != 0
+        present = is_present[None, :]
+        gap = tl.load(margin)
+        hinges = tl.zeros((RIVALS, PADDED), tl.float32)
+        violations = tl.zeros((RIVALS, PADDED), tl.int32)
+        for start in range(0, CLASSES, RIVALS):
+            rival = start + tl.arange(0, RIVALS)[:, None]
+            rival_score = tl.load(scores + row + rival, mask=rival < CLASSES, other=0.0)
+            rival_present = tl.load(truth + row + rival, mask=rival < CLASSES, other=0) != 0
+            hinge = tl.where(present, (gap + rival_score) - score, (gap + score) - rival_score)
+            # Not `hinge > 0`, which would drop a NaN.
+            violated = (present != rival_present) & (rival < CLASSES) & ~(hinge <= 0)
+            hinges += tl.where(violated & present, hinge, 0.0)
+            violations += violated.to(tl.int32)
+        count = tl.sum(violations, 0)
+        slope = tl.where(is_present, -count, count).to(tl.float32)
+        tl.store(slopes + row + column, slope, mask=column < CLASSES)
+        tl.store(losses + frame, tl.sum(tl.sum(hinges, 0), 0))
+
+
+def _launch_triton(scores: Tensor, truth: Tensor, margin: Tensor, losses: Tensor, slopes: Tensor) -> None:
+    frames, classes = scores.shape
+    padded = triton.next_power_of_2(classes)
+    rivals = max(1, min(padded, PAIRS_PER_TILE // padded))
+    ranking_kernel[(frames,)](scores, truth, margin, losses, slopes, classes, padded, rivals)
+
+
+def _launch_native(scores: Tensor, truth: Tensor, margin: Tensor, losses: Tensor, slopes: Tensor) -> None:
+    _native.ranking(scores.detach().numpy(), truth.numpy(), margin.item(), losses.numpy(), slopes.numpy())
+
+
+def _allocate(scores: Tensor, truth: Tensor, margin: Tensor) -> tuple[Tensor, Tensor]:
+    """Each frame's loss [B] and its slopes [B, S], unfilled."""
+    if scores.ndim != 2 or truth.shape != scores.shape or margin.ndim != 0:
+        raise ValueError("the ranking loss takes scores [B, S], truth [B, S] and a 0-dim margin")
+    if (scores.dtype, truth.dtype, margin.dtype) != (torch.float32, torch.uint8, torch.float32):
+        raise TypeError("the ranking loss takes float32 scores, uint8 truth and a float32 margin")
+    return scores.new_empty(scores.shape[0]), scores.new_empty(scores.shape)
+
+
+def _keep_slopes(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(output[1])
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _scale_slopes(ctx: Any, upstream: Tensor, _: Tensor | None) -> tuple[Tensor, None, None]:
+    return upstream[:, None] * ctx.saved_tensors[0], None, None
+
+
+def _operator(name: str, launch: Callable[..., None]) -> Callable[..., tuple[Tensor, Tensor]]:
+    """Make a launcher differentiable, and opaque to torch.compile."""
+
+    @torch.library.custom_op(f"endoshot::{name}", mutates_args=())
+    def frame_losses(scores: Tensor, truth: Tensor, margin: Tensor) -> tuple[Tensor, Tensor]:
+        losses, slopes = _allocate(scores, truth, margin)
+        launch(scores.contiguous(), truth.contiguous(), margin, losses, slopes)
+        return losses, slopes
+
+    frame_losses.register_fake(_allocate)
+    frame_losses.register_autograd(_scale_slopes, setup_context=_keep_slopes)
+    return frame_losses
+
+
+_frame_losses_triton = _operator("ranking_triton", _launch_triton)
+_frame_losses_native = _operator("ranking_native", _launch_native)
+
+
+def ranking_loss_reference(scores: Tensor, truth: Tensor, margin: Tensor) -> Tensor:
+    """`ranking_loss` in plain torch, in any floating-point type."""
+    present = truth.bool()
+    pairs = present[:, :, None] & ~present[:, None, :]
+    hinges = torch.relu((margin + scores[:, None, :]) - scores[:, :, None])
+    return torch.where(pairs, hinges, 0).sum((1, 2)).mean()
+
+
+def ranking_loss_triton(scores: Tensor, truth: Tensor, margin: Tensor) -> Tensor:
+    """`ranking_loss` through the Triton kernel."""
+    return _frame_losses_triton(scores, truth, margin)[0].mean()
+
+
+def ranking_loss_native(scores: Tensor, truth: Tensor, margin: Tensor) -> Tensor:
+    """`ranking_loss` through the C++ kernel."""
+    return _frame_losses_native(scores, truth, margin)[0].mean()
+
+
+def ranking_loss(scores: Tensor, truth: Tensor, margin: Tensor) -> Tensor:
+    """The loss of float32 `scores` [B, S] against uint8 `truth` [B, S], differentiable in `scores`.
+
+    `margin` is a 0-dim float32 tensor on the same device, so a CUDA graph reads it afresh on every replay.
+    A pair exactly at the margin has no gradient. A NaN score in any pair makes the loss NaN.
+    """
+    return (ranking_loss_triton if scores.is_cuda else ranking_loss_native)(scores, truth, margin)

@@ -1,0 +1,38 @@
+import numpy as np
+from numpy.typing import NDArray
+
+def adam(
+    parameters: NDArray[np.float32],
+    gradients: NDArray[np.float32],
+    first: NDArray[np.float32],
+    second: NDArray[np.float32],
+    schedule: NDArray[np.float32],
+    step: int,
+    beta2: float,
+    epsilon: float,
+    threads: int,
+) -> None: ...
+def gather(
+    frames: NDArray[np.uint8],
+    plan: NDArray[np.int64],
+    out: NDArray[np.float32],
+    mean: tuple[float, float, float],
+    deviation: tuple[float, float, float],
+    threads: int,
+) -> None: ...
+def ranking(
+    scores: NDArray[np.float32],
+    truth: NDArray[np.uint8],
+    margin: float,
+    losses: NDArray[np.float32],
+    slopes: NDArray[np.float32],
+) -> None: ...
+def topk(
+    scores: NDArray[np.float32],
+    truth: NDArray[np.uint8],
+    members: NDArray[np.uint8],
+    hits: NDArray[np.int32],
+    strict_hits: NDArray[np.int32],
+    picked: NDArray[np.int32],
+    correct: NDArray[np.int32],
+) -> None: ...

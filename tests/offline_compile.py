@@ -1,0 +1,101 @@
+"""Compile Triton launches for a GPU that is not there, and read what they would need from it.
+
+    with compiling(80) as kernels:
+        gather_triton(frames, plan, out)    # the real launcher, on CPU or meta tensors; nothing runs
+    kernels[0].registers, kernels[0].spilled_bytes, kernels[0].shared_bytes, kernels[0].ptx
+
+Triton chooses its interpreter when a kernel is defined, so tests reach `compiling` through `run_compiler`.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+ARCHITECTURES = (80, 86, 90)
+SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # the most that one block may ask for
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiled:
+    name: str
+    architecture: int
+    settings: str  # the constants and options that tell this build from the kernel's others
+    warps: int
+    registers: int
+    spilled_bytes: int  # a thread's stack and local memory
+    shared_bytes: int
+    ptx: str = dataclasses.field(repr=False)
+
+
+def compile_launch(kernel, architecture, *args, **kwargs):
+    """Compile what `kernel[grid](*args, **kwargs)` would launch.
+
+    Triton's own binder reads the arguments, so alignment, divisibility by 16 and integers equal to 1 are
+    specialised as in a real launch. They change the code, its registers and its shared memory.
+    """
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource, make_backend
+    from triton.runtime.jit import create_function_from_signature
+
+    target = GPUTarget("cuda", architecture, 32)
+    backend = make_backend(target)
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    options, signature, constants, attributes = kernel._pack_args(backend, kwargs, *bind(*args, **kwargs))
+    source = ASTSource(kernel, signature, constants, attributes)
+    built = triton.compile(source, target=target, options=options.__dict__)
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        Path(cubin.name).write_bytes(built.asm["cubin"])
+        report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name])
+    usage = {key: int(value) for key, value in re.findall(r"(REG|STACK|SHARED|LOCAL):(\d+)", report.decode())}
+    settings = [f"{kernel.arg_names[path[0]]}={value}" for path, value in constants.items()]
+    return Compiled(
+        name=kernel.__name__,
+        architecture=architecture,
+        settings=" ".join([*settings, f"num_stages={options.num_stages}"]),
+        warps=options.num_warps,
+        registers=usage["REG"],
+        spilled_bytes=usage["STACK"] + usage["LOCAL"],
+        shared_bytes=built.metadata.shared,
+        ptx=built.asm["ptx"],
+    )
+
+
+@contextlib.contextmanager
+def compiling(*architectures):
+    """Turn every Triton launch into a compilation for each architecture, and yield the list of results."""
+    from triton.runtime.jit import JITFunction
+
+    kernels = []
+
+    def run(kernel, *args, grid, warmup, **kwargs):
+        kernels.extend(compile_launch(kernel, number, *args, **kwargs) for number in architectures)
+
+    with mock.patch.object(JITFunction, "run", run):
+        yield kernels
+
+
+def run_compiler(launches, *architectures):
+    """What `launches`, a top-level function of a file in tests/, compiles in a process with no interpreter."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    with tempfile.NamedTemporaryFile(suffix=".json") as results:
+        arguments = [launches.__code__.co_filename, launches.__name__, results.name, *map(str, architectures)]
+        subprocess.run([sys.executable, __file__, *arguments], env=environment, check=True)
+        return [Compiled(**fields) for fields in json.loads(Path(results.name).read_text())]
+
+
+if __name__ == "__main__":
+    import runpy
+
+    file, function, results, *architectures = sys.argv[1:]
+    with compiling(*map(int, architectures)) as kernels:
+        runpy.run_path(file)[function]()
+    Path(results).write_text(json.dumps([dataclasses.asdict(kernel) for kernel in kernels]))
