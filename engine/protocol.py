@@ -1,0 +1,144 @@
+"""Which frames each split may use, so that unseen classes stay unseen."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from endoshot.loaders.classes import GROUPS, Classes
+from endoshot.loaders.errors import InputError
+from endoshot.loaders.frames import SPLITS, Frames
+
+NEEDED_IN = {"seen": ("train", "val", "test"), "s1": ("val", "test"), "s2": ("test",)}
+WITHOUT_IT = {
+    "train": "it cannot be learned",
+    "val": "it has no say in the choice of epoch",
+    "test": "its AUROC is undefined",
+}
+LISTED_VIDEOS = 10
+
+
+@dataclass(eq=False)
+class Selection:
+    """The rows that each split uses, and how many were left out for which reason."""
+
+    train: np.ndarray
+    val: np.ndarray
+    test: np.ndarray
+    left_out: dict[str, int]
+
+    def by_split(self) -> dict[str, np.ndarray]:
+        return {"train": self.train, "val": self.val, "test": self.test}
+
+
+def strided(frames: Frames, stride: int) -> np.ndarray:
+    """A mask of all validation and test rows and every Nth training row of each video, in table order.
+
+    Rows that name no video count as one video, or as one per video file.
+    """
+    if stride < 1:
+        raise InputError(f"the stride must be at least 1, not {stride}")
+    kept = np.ones(len(frames), bool)
+    if stride > 1:
+        passed: Counter[str] = Counter()
+        for i in np.flatnonzero(frames.splits == "train").tolist():
+            video = _video(frames, i)
+            kept[i] = passed[video] % stride == 0
+            passed[video] += 1
+    return kept
+
+
+def select_frames(frames: Frames, groups: Sequence[str], kept: np.ndarray | None = None) -> Selection:
+    """Training keeps frames that show seen classes only, validation those without `s2`, and test all.
+
+    `groups` has one entry per class. Rows outside the mask `kept` count as left out by the stride.
+    """
+    kept = np.ones(len(frames), bool) if kept is None else kept
+    seen, s1, s2 = (frames.labels[:, np.asarray(groups) == group].any(axis=1) for group in GROUPS)
+    train, val, test = (kept & (frames.splits == split) for split in SPLITS)
+    reasons = {
+        "frames skipped by the stride": ~kept,
+        "training frames that show an unseen class": train & (s1 | s2),
+        "training frames that show no class": train & ~(seen | s1 | s2),
+        "validation frames that show an s2 class": val & s2,
+    }
+    return Selection(
+        np.flatnonzero(train & seen & ~s1 & ~s2),
+        np.flatnonzero(val & ~s2),
+        np.flatnonzero(test),
+        {reason: int(rows.sum()) for reason, rows in reasons.items() if rows.any()},
+    )
+
+
+def selection_problems(frames: Frames, classes: Classes, selection: Selection) -> list[str]:
+    """What makes training impossible."""
+    problems = []
+    if "seen" not in classes.groups:
+        problems.append("the classes table has no class in the group 'seen', so there is nothing to train on")
+    if not len(selection.train):
+        rows = int((frames.splits == "train").sum())
+        cause = "no row has the split 'train'"
+        if rows:
+            cause = (
+                f"training needs frames that show a seen class and no unseen one, and uses none of {rows:,}"
+            )
+        problems.append(f"{frames.table}: no usable training frames: {cause}")
+    if not frames.labels[selection.val].any():
+        cause = "no row has the split 'val'"
+        if (frames.splits == "val").any():
+            cause = "choosing the epoch needs one that shows a seen or s1 class and no s2 class"
+        problems.append(f"{frames.table}: no usable validation frames: {cause}")
+    if not len(selection.test):
+        problems.append(f"{frames.table}: no test frames: no row has the split 'test'")
+    return problems
+
+
+def selection_warnings(frames: Frames, classes: Classes, selection: Selection) -> list[str]:
+    """What lets training go on but weakens its figures."""
+    warnings = _shared_videos(frames)
+    for split, rows in selection.by_split().items():
+        counts = frames.labels[rows].sum(axis=0)
+        for name, group, count in zip(classes.names, classes.groups, counts, strict=True):
+            if len(rows) and not count and split in NEEDED_IN[group]:
+                warnings.append(
+                    f"class {name} ({group}) is in no usable {split} frame, so {WITHOUT_IT[split]}"
+                )
+            elif split == "test" and count == len(rows) > 0:
+                warnings.append(f"class {name} ({group}) is in every test frame, so {WITHOUT_IT[split]}")
+    for group in GROUPS:
+        if classes.groups.count(group) == 1:
+            name = classes.names[classes.groups.index(group)]
+            also = ", and the ranking loss has no pair to rank" if group == "seen" else ""
+            warnings.append(
+                f"group {group} has only one class, {name}, so its accuracy and macro-F1 are always 100 %{also}"
+            )
+    return warnings
+
+
+def _video(frames: Frames, i: int) -> str:
+    return frames.videos[i] or ("" if frames.numbers[i] is None else frames.paths[i])
+
+
+def videos_by_split(frames: Frames) -> dict[str, set[str]]:
+    """The videos that have a row in each split."""
+    return {
+        split: {_video(frames, i) for i in np.flatnonzero(frames.splits == split).tolist()} - {""}
+        for split in SPLITS
+    }
+
+
+def _shared_videos(frames: Frames) -> list[str]:
+    splits = defaultdict(list)
+    for split, videos in videos_by_split(frames).items():
+        for video in videos:
+            splits[video].append(split)
+    shared = sorted(video for video in splits if len(splits[video]) > 1)
+    warnings = [
+        f"video {video} lies in more than one split ({', '.join(splits[video])}), "
+        "and near-identical frames flatter the results"
+        for video in shared[:LISTED_VIDEOS]
+    ]
+    if len(shared) > LISTED_VIDEOS:
+        warnings.append(f"{len(shared) - LISTED_VIDEOS:,} more videos lie in more than one split")
+    return warnings

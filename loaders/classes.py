@@ -1,0 +1,65 @@
+"""The classes table: each class's name, group and sentence."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from endoshot.loaders.errors import InputError, refuse
+from endoshot.loaders.table import name_key, open_table, write_table
+
+GROUPS = ("seen", "s1", "s2")
+GROUP_KEYS = {"seen": "seen", "s1": "s1", "s2": "s2", "s1uc": "s1", "s2uc": "s2"}
+MAX_CLASSES = 1024
+COLUMNS = ("name", "group", "phrase")
+
+
+@dataclass(frozen=True)
+class Classes:
+    """The classes in table order, which is the order of every class axis."""
+
+    names: tuple[str, ...]
+    groups: tuple[str, ...]
+    phrases: tuple[str, ...]
+
+
+def class_key(name: str) -> str:
+    """What is left of a class name without case, spaces, hyphens and underscores. Equal keys, same class."""
+    return name_key(name)
+
+
+def parse_group(text: str) -> str | None:
+    """One of GROUPS, also from the paper's S1-UC and S2-UC; None for anything else."""
+    return GROUP_KEYS.get(name_key(text))
+
+
+def read_classes(path: Path, need_groups: bool = True) -> Classes:
+    """Read a classes table, or list all its problems. Without `need_groups`, no group means `s2`."""
+    table = open_table(path, COLUMNS)
+    columns = table.column("name"), table.column("group", need_groups), table.column("phrase", False)
+    refuse(table.problems)
+    found: list[tuple[str, str, str]] = []
+    first_rows: dict[str, int] = {}
+    for row, cells in table.rows():
+        if len(found) == MAX_CLASSES:
+            raise InputError(f"{path}, row {row}: more classes than the limit of {MAX_CLASSES:,}")
+        name, group_text, phrase = ("" if at is None else " ".join(cells[at].split()) for at in columns)
+        key = class_key(name)
+        if not key:
+            table.complain(row, "the class has no name")
+        elif "|" in name:
+            table.complain(row, f"the name {name!r} contains '|', which separates labels")
+        elif first_rows.setdefault(key, row) != row:
+            table.complain(row, f"{name!r} is the same class as row {first_rows[key]}")
+        group = parse_group(group_text) if group_text or need_groups else "s2"
+        if group is None:
+            cause = f"unknown group {group_text!r}" if group_text else "no group"
+            table.complain(row, f"{cause} for {name!r}; use seen, s1 or s2")
+        found.append((name, group or "", phrase))
+    refuse(table.problems)
+    if not found:
+        raise InputError(f"{path}: the table lists no classes")
+    return Classes(*zip(*found, strict=True))
+
+
+def write_classes(path: Path, classes: Classes) -> None:
+    """Write a table that `read_classes` reads back."""
+    write_table(path, COLUMNS, zip(classes.names, classes.groups, classes.phrases, strict=True))

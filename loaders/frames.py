@@ -1,0 +1,197 @@
+"""The frames table: where each frame is, what it shows and which split it belongs to."""
+
+import functools
+import operator
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from endoshot.loaders.classes import Classes, class_key
+from endoshot.loaders.errors import InputError, refuse
+from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Source
+from endoshot.loaders.table import Table, open_table, parse_flag, parse_whole_number, write_table
+
+SPLITS = ("train", "val", "test")
+COLUMNS = ("path", "frame", "labels", "video", "split")
+
+
+@dataclass(eq=False)
+class Frames:
+    """The rows of a frames table, column by column."""
+
+    table: Path
+    root: Path  # what relative paths start from
+    paths: list[str]  # as the table has them
+    numbers: list[int | None]  # the frame of a video file, from 0; None for an image
+    labels: np.ndarray  # bool [frames, classes]
+    splits: np.ndarray  # "train", "val" or "test"
+    videos: list[str]  # "" where the table names none
+    lines: list[int]  # rows as a spreadsheet numbers them
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def take(self, indices: Sequence[int] | np.ndarray) -> "Frames":
+        """These rows, in this order."""
+        index = np.asarray(indices)
+        rows = (np.flatnonzero(index) if index.dtype == bool else index).tolist()
+        return Frames(
+            self.table,
+            self.root,
+            [self.paths[i] for i in rows],
+            [self.numbers[i] for i in rows],
+            self.labels[rows],
+            self.splits[rows],
+            [self.videos[i] for i in rows],
+            [self.lines[i] for i in rows],
+        )
+
+    def source(self, i: int) -> Source:
+        """Row i's file, as an absolute path, and its frame in that file."""
+        return Source(self.root.absolute() / self.paths[i].replace("\\", "/"), self.numbers[i])
+
+    def where(self, i: int) -> str:
+        """Row i's place, to begin a message with."""
+        return f"{self.table}, row {self.lines[i]}"
+
+
+def frame_key(root: str, path: str, number: int | None) -> str:
+    """Equal for two spellings of one frame. It works on the text alone, so it costs no disk access."""
+    path = path.replace("\\", "/")
+    path = os.path.normpath(path if path[:1] == "/" else f"{root}/{path}")
+    return path if number is None else f"{path}\0{number}"
+
+
+def frame_name(path: str, number: int | None) -> str:
+    """A frame as messages name it."""
+    return path if number is None else f"frame {number} of {path}"
+
+
+def read_location(table: Table, row: int, path: str, frame: str) -> int | None:
+    """Check a row's `path` and `frame` cells, and return the frame's number in a video file."""
+    suffix = path[path.rfind(".") :].lower()
+    if not path or "\0" in path or "\n" in path:
+        table.complain(row, f"{path[:80]!r} is not a path" if path else "the path is empty")
+    elif suffix in IMAGE_SUFFIXES:
+        return None  # beside an image, `frame` only says where it once came from
+    elif frame:
+        number = parse_whole_number(frame)
+        if number is None:
+            table.complain(row, f"frame {frame!r} is not a whole number from 0, in plain digits")
+        return number
+    elif suffix in VIDEO_SUFFIXES:
+        table.complain(row, f"{path} is a video, so the row needs a number in a 'frame' column")
+    return None
+
+
+def read_frames(path: Path, classes: Classes, root: Path | None = None) -> Frames:
+    """Read a frames table, or list all its problems. The files that it names need not exist."""
+    table = open_table(path, [*COLUMNS, *classes.names])
+    read_labels = _label_reader(table, classes)
+    path_at, split_at = table.column("path"), table.column("split")
+    frame_at, video_at = table.column("frame", False), table.column("video", False)
+    refuse(table.problems)
+    assert path_at is not None and split_at is not None
+
+    root = (path.parent if root is None else root).absolute()
+    frames = Frames(path, root, [], [], np.empty(0), np.empty(0), [], [])
+    labels, splits = bytearray(), bytearray()
+    split_codes = {split: code for code, split in enumerate(SPLITS)}
+    videos: dict[str, str] = {}  # one string per video rather than one per row
+    for row, cells in table.rows():
+        frame = "" if frame_at is None else cells[frame_at]
+        number = read_location(table, row, cells[path_at], frame)
+        flags, causes = read_labels(cells)
+        for cause in causes:
+            table.complain(row, cause)
+        split = split_codes.get(cells[split_at].lower())
+        if split is None:
+            cause = f"unknown split {cells[split_at]!r}" if cells[split_at] else "no split"
+            table.complain(row, f"{cause}; use train, val or test")
+        if split is None or (table.problems and table.problems[-1].startswith(f"{path}, row {row}:")):
+            continue
+        video = "" if video_at is None else cells[video_at]
+        frames.paths.append(cells[path_at])
+        frames.numbers.append(number)
+        frames.videos.append(videos.setdefault(video, video))
+        frames.lines.append(row)
+        labels += flags
+        splits.append(split)
+    frames.labels = np.frombuffer(labels, bool).reshape(len(frames), len(classes.names))
+    frames.splits = np.array(SPLITS)[np.frombuffer(splits, np.uint8)]
+    refuse(table.problems + _repeats(frames))
+    if not frames.paths:
+        raise InputError(f"{path}: the table lists no frames")
+    return frames
+
+
+def _label_reader(table: Table, classes: Classes) -> Callable[[list[str]], tuple[bytes, list[str]]]:
+    """A function from a row's cells to one byte per class, and what is wrong with those cells."""
+    index = {class_key(name): c for c, name in enumerate(classes.names)}
+    flag_columns = sum(map(table.has, classes.names))
+    labels_is_a_class = "labels" in index and flag_columns == len(index) > 1
+
+    # Rows repeat a few combinations of labels, so each combination is parsed once.
+    @functools.lru_cache(4096)
+    def from_names(cell: str) -> tuple[bytes, list[str]]:
+        flags, causes = bytearray(len(index)), []
+        for name in filter(None, map(str.strip, cell.split("|"))):
+            if (c := index.get(class_key(name))) is not None:
+                flags[c] = 1
+            else:
+                causes.append(f"unknown class {name!r}; labels are names in the classes table, joined by '|'")
+        return bytes(flags), causes
+
+    @functools.lru_cache(4096)
+    def from_flags(cells: tuple[str, ...]) -> tuple[bytes, list[str]]:
+        flags = list(map(parse_flag, cells[1:]))
+        causes = [
+            f"column {name!r} holds {cell!r}, not 0 or 1"
+            for name, cell, flag in zip(classes.names, cells[1:], flags, strict=True)
+            if flag is None
+        ]
+        return bytes(map(bool, flags)), causes
+
+    if flag_columns and (labels_is_a_class or not table.has("labels")):
+        columns = table.claim_class_columns(classes.names, COLUMNS)
+        pick = operator.itemgetter(columns[0], *columns)  # with two items or more it always gives a tuple
+        return lambda cells: from_flags(pick(cells))
+    labels_at = table.column("labels") or 0
+    return lambda cells: from_names(cells[labels_at])
+
+
+def _repeats(frames: Frames) -> list[str]:
+    """A frame may be listed again only to weigh it more in training."""
+    root, first_rows, problems = str(frames.root), dict[str, int](), []
+    for i, (path, number) in enumerate(zip(frames.paths, frames.numbers, strict=True)):
+        first = first_rows.setdefault(frame_key(root, path, number), i)
+        if first == i:
+            continue
+        if frames.splits[first] != frames.splits[i]:
+            cause = f"is in two splits: {frames.splits[i]} here and {frames.splits[first]} in"
+        elif (frames.labels[first] != frames.labels[i]).any():
+            cause = "is listed twice, with other labels in"
+        elif frames.splits[i] != "train":
+            cause = "would be scored twice: it is also in"
+        else:
+            continue
+        problems.append(f"{frames.where(i)}: {frame_name(path, number)} {cause} row {frames.lines[first]}")
+    return problems
+
+
+def write_frames(path: Path, frames: Frames, classes: Classes) -> None:
+    """Write a table that `read_frames` reads back. Paths stay as they are, relative to `frames.root`."""
+    names = np.array(classes.names, dtype=object)
+    columns = {
+        "path": frames.paths,
+        "frame": frames.numbers,
+        "labels": ["|".join(names[row]) for row in frames.labels],
+        "video": frames.videos,
+        "split": frames.splits.tolist(),
+    }
+    if all(number is None for number in frames.numbers):
+        del columns["frame"]
+    write_table(path, list(columns), zip(*columns.values(), strict=True))

@@ -1,0 +1,208 @@
+"""The one reader and the one writer of tables. Reads them as spreadsheets save them; writes no formula."""
+
+import csv
+import itertools
+import math
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from endoshot.loaders.errors import InputError
+from endoshot.loaders.files import whole_file
+
+MAX_BYTES = 2**30
+MAX_ROWS = 10_000_000
+HEADER_SEARCH_ROWS = 50
+DELIMITERS = ",;\t"
+
+# A leading apostrophe makes a spreadsheet show a cell as text. Text that already starts with apostrophes
+# before a formula gets one more, so that taking one off is always right.
+FORMULA = re.compile(r"'*(?:\s*[=+\-@]|[\t\r])")
+NUMBER = re.compile(r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?")
+NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
+# Three zeros are left out: 1.000 is a thousand in much of the world.
+WHOLE_NUMBER = re.compile(r"([0-9]{1,12})(?:[.,]00?)?")
+FLAG = re.compile(r"([01])(?:[.,]0+)?")
+FLAG_WORDS = {"0": False, "1": True, "false": False, "true": True, "no": False, "yes": True}
+END = "\0end of table"
+
+
+def name_key(name: str) -> str:
+    """A name without what people vary freely: case, spaces, hyphens, underscores, how accents are stored."""
+    return re.sub(r"[\s_\-\u2010-\u2015\u200b\ufeff]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def parse_flag(text: str) -> bool | None:
+    """Read 0/1, also when written 1.0, TRUE or yes. None if it is neither."""
+    flag = FLAG_WORDS.get(text.lower())
+    if flag is None and (match := FLAG.fullmatch(text)):
+        return match[1] == "1"
+    return flag
+
+
+def parse_whole_number(text: str) -> int | None:
+    """Read 25, 025 or 25.0. None if it is negative, fractional or no number."""
+    match = WHOLE_NUMBER.fullmatch(text)
+    return int(match[1]) if match else None
+
+
+def text_lines(path: Path) -> Iterator[str]:
+    """The lines of a UTF-8 file within the size limits, with their endings."""
+    if not path.is_file():
+        raise InputError(f"{path}: {'is not a file' if path.exists() else 'no such file'}")
+    size = path.stat().st_size
+    if size > MAX_BYTES:
+        raise InputError(f"{path}: {size:,} bytes; the limit is {MAX_BYTES:,}")
+    if size > MAX_ROWS:
+        with path.open("rb") as raw:
+            if sum(block.count(b"\n") for block in iter(lambda: raw.read(2**20), b"")) > MAX_ROWS:
+                raise InputError(f"{path}: more rows than the limit of {MAX_ROWS:,}")
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            yield from file
+    except UnicodeDecodeError:
+        raise InputError(
+            f'{path}: not UTF-8 text; save it as UTF-8 (in a spreadsheet, as "CSV UTF-8")'
+        ) from None
+
+
+@dataclass
+class Table:
+    """A table's header. `rows` streams the rest; `problems` gathers what is wrong, for one message."""
+
+    path: Path
+    delimiter: str
+    header: list[str]
+    header_row: int
+    problems: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._columns: dict[str, list[int]] = {}
+        for index, name in enumerate(self.header):
+            self._columns.setdefault(name_key(name), []).append(index)
+
+    def complain(self, row: int, cause: str) -> None:
+        self.problems.append(f"{self.path}, row {row}: {cause}")
+
+    def has(self, name: str) -> bool:
+        return bool(self._columns.get(name_key(name)))
+
+    def column(self, name: str, required: bool = True) -> int | None:
+        """The index of the column called `name`. A repeated or, if required, missing one is a problem."""
+        found = self._columns.get(name_key(name), [])
+        if len(found) > 1:
+            self.complain(self.header_row, f"{len(found)} columns are called {name!r}")
+        if not found and required:
+            self.complain(self.header_row, f"no column {name!r} (the header has {_listed(self.header)})")
+        return found[0] if found else None
+
+    def claim_class_columns(self, names: Sequence[str], own: Sequence[str]) -> list[int]:
+        """One column per class. A class named like one of the table's `own` columns takes the last such."""
+        indices = []
+        for name in names:
+            found = self._columns.get(name_key(name), [])
+            index = found.pop() if found and name_key(name) in own else self.column(name)
+            if index is not None:
+                indices.append(index)
+        return indices
+
+    def rows(self) -> Iterator[tuple[int, list[str]]]:
+        """Each row below the header that is not empty: its number in a spreadsheet and its trimmed cells."""
+        width = len(self.header)
+        # An unclosed quote swallows the rest of the file without a word; the END row shows that it did.
+        lines = itertools.chain(text_lines(self.path), [END])
+        number = 0
+        try:
+            for number, raw in enumerate(_records(lines, self.delimiter), 1):
+                if raw == [END]:
+                    return
+                cells = _clean(raw)
+                if number <= self.header_row or not any(cells) or cells[:width] == self.header:
+                    continue
+                if cells[-1].endswith(END):
+                    break
+                if len(cells) > width and any(cells[width:]):
+                    self.complain(
+                        number,
+                        f"more cells than the header's {width}; "
+                        f"put quotes around text that contains {self.delimiter!r}",
+                    )
+                    continue
+                cells.extend([""] * (width - len(cells)))
+                yield number, cells
+        except csv.Error:
+            limit = csv.field_size_limit()
+            self.complain(number + 1, f"a quote is never closed, or a cell is over {limit:,} characters")
+        else:
+            self.complain(number, "a quote is opened and never closed")
+
+
+def open_table(path: Path, expected: Sequence[str]) -> Table:
+    """Find the header: the row and delimiter, near the top, that show most of the `expected` columns."""
+    top = list(itertools.islice(text_lines(path), HEADER_SEARCH_ROWS))
+    if not any(line.strip() for line in top):
+        raise InputError(f"{path}: the table is empty")
+    wanted = {name_key(name) for name in expected}
+    best, most = None, 0
+    for delimiter in DELIMITERS:
+        try:
+            for number, raw in enumerate(_records(top, delimiter), 1):
+                header = _clean(raw)
+                found = len(wanted.intersection(map(name_key, header)))
+                if found > most:
+                    while not header[-1]:
+                        header.pop()
+                    best, most = Table(path, delimiter, header, number), found
+        except csv.Error:
+            continue  # `rows` reports it, if it is still there with the right delimiter
+    if best is None:
+        raise InputError(
+            f"{path}: no header with the columns {_listed(expected)}, separated by commas, semicolons or "
+            f"tabs, in the first {HEADER_SEARCH_ROWS} rows of UTF-8 text; row 1 is {top[0].strip()[:80]!r}"
+        )
+    return best
+
+
+def _records(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+
+
+def _clean(raw: list[str]) -> list[str]:
+    cells = list(map(str.strip, raw))
+    if "'" in "".join(cells):
+        return [cell[1:].strip() if cell[:1] == "'" and FORMULA.match(cell) else cell for cell in cells]
+    return cells
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(name[:40] for name in names[:12]) + (", ..." if len(names) > 12 else "")
+
+
+def format_cell(value: object) -> str:
+    """One CSV cell. None and NaN are empty, and text that a spreadsheet would run is marked as text."""
+    if value is None or (isinstance(value, float | np.floating) and math.isnan(value)):
+        return ""
+    text = str(value)
+    if FORMULA.match(text) and not isinstance(value, float | np.floating) and not NUMBER.fullmatch(text):
+        text = "'" + text
+    return '"' + text.replace('"', '""') + '"' if NEEDS_QUOTES.search(text) else text
+
+
+def format_row(cells: Iterable[object]) -> str:
+    return ",".join(map(format_cell, cells)) + "\n"
+
+
+def format_table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
+    """A table as CSV text."""
+    return format_row(header) + "".join(map(format_row, rows))
+
+
+def write_table(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    """Write a table as UTF-8 CSV, whole or not at all."""
+    with whole_file(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        file.write(format_row(header))
+        file.writelines(map(format_row, rows))
