@@ -1,0 +1,36 @@
+"""Device functions that address a map and read it through its batch norm."""
+
+import triton
+import triton.language as tl
+
+from endoshot.kernels.dense import primitives
+
+EPSILON = tl.constexpr(primitives.EPSILON)
+
+
+@triton.jit
+def place(channels: tl.tensor, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's share of the rows, and its channels. Neighbours share rows, and so meet in L2."""
+    across = (channels + COLUMNS - 1) // COLUMNS
+    return tl.program_id(0) // across, tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
+
+
+@triton.jit
+def cells(x: tl.tensor, stride: tl.tensor, row: tl.tensor, channel: tl.tensor) -> tl.tensor:
+    return x + row.to(tl.int64)[:, None] * stride + channel[None, :]
+
+
+@triton.jit
+def affine(
+    mean: tl.tensor, var: tl.tensor, gamma: tl.tensor, beta: tl.tensor, channel: tl.tensor, real: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """A reader's scale and shift, as rows. Both are zero where a channel is not `real`."""
+    scale = tl.load(gamma + channel, real, 0.0) * tl.rsqrt(tl.load(var + channel, real, 0.0) + EPSILON)
+    shift = tl.load(beta + channel, real, 0.0) - scale * tl.load(mean + channel, real, 0.0)
+    return scale[None, :], shift[None, :]
+
+
+@triton.jit
+def activate(x: tl.tensor, scale: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    # The default maximum turns NaN into zero, which would hide a run that has diverged.
+    return tl.maximum(x.to(tl.float32) * scale + shift, 0.0, propagate_nan=tl.PropagateNan.ALL)

@@ -1,0 +1,62 @@
+"""The pools' backward passes. Each input pixel fetches from the windows that hold it, so nothing scatters."""
+
+from typing import Literal
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from endoshot.kernels.dense.gpu.launch import launch, partials, pixels
+from endoshot.kernels.dense.gpu.maps import activate, affine, cells, place
+from endoshot.kernels.dense.gpu.pooling import COLUMNS, ROWS, TILE
+from endoshot.kernels.dense.gpu.sums import store_sums, sum_reader
+from endoshot.kernels.dense.primitives import Norm, Sink
+
+
+@triton.jit(do_not_specialize=["rows", "height", "width"])
+def _pool_backward(
+    x: tl.tensor, x_stride: tl.tensor, mean: tl.tensor, var: tl.tensor, gamma: tl.tensor, beta: tl.tensor,
+    winner: tl.tensor, dy: tl.tensor, dy_stride: tl.tensor, g: tl.tensor, g_stride: tl.tensor, sums: tl.tensor,
+    rows: tl.tensor, height: tl.tensor, width: tl.tensor, channels: tl.tensor, POOL: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    tile, channel = place(channels, COLUMNS)
+    row = tile * ROWS + tl.arange(0, ROWS)
+    real = channel < channels
+    owned = (row < rows)[:, None] & real
+    frame, line, column = row // width // height, row // width % height, row % width
+    if POOL == "max":
+        lines, columns = (height + 1) // 2, (width + 1) // 2
+        da = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
+        for corner in tl.static_range(4):
+            # An even line lies in one window and an odd line in two; likewise columns.
+            i, j = line // 2 + corner // 2, column // 2 + corner % 2
+            down, right = line + 1 - 2 * i, column + 1 - 2 * j
+            held = owned & ((down >= 0) & (right >= 0) & (i < lines) & (j < columns))[:, None]
+            window = (frame * lines + i) * columns + j
+            won = tl.load(cells(winner, channels, window, channel), held, 0) == (3 * down + right)[:, None]
+            da += tl.where(won, tl.load(cells(dy, dy_stride, window, channel), held, 0.0).to(tl.float32), 0.0)
+    elif POOL == "mean":
+        lines, columns = height // 2, width // 2
+        held = owned & ((line < 2 * lines) & (column < 2 * columns))[:, None]
+        window = (frame * lines + line // 2) * columns + column // 2
+        da = tl.load(cells(dy, dy_stride, window, channel), held, 0.0).to(tl.float32) * 0.25
+    else:
+        da = tl.load(cells(dy, dy_stride, frame, channel), owned, 0.0) / (height * width)
+    scale, shift = affine(mean, var, gamma, beta, channel, real)
+    values = tl.load(cells(x, x_stride, row, channel), owned, 0.0).to(tl.float32)
+    dz = tl.where(activate(values, scale, shift) > 0, da, 0.0)
+    tl.store(cells(g, g_stride, row, channel), scale * dz, owned)
+    store_sums(sums, tile, channel, channels, dz, dz * (values - tl.load(mean + channel, real, 0.0)[None, :]))
+
+
+def pool_backward(
+    pool: Literal["max", "mean", "global"], x: Tensor, norm: Norm, winner: Tensor | None, dy: Tensor, sink: Sink
+) -> None:
+    rows, channels = pixels(x), x.shape[3]
+    sums = partials(x, triton.cdiv(rows, ROWS), 2, channels)
+    launch(
+        _pool_backward, len(sums) * triton.cdiv(channels, COLUMNS), x, x.stride(2), *norm, winner, dy,
+        dy.stride(-2), sink.g, sink.g.stride(2), sums, rows, *x.shape[1:], POOL=pool, **TILE,
+    )  # fmt: skip
+    sum_reader(sums, norm, sink)

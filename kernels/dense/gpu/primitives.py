@@ -1,0 +1,54 @@
+"""`Primitives` on a GPU."""
+
+from torch import Tensor
+
+from endoshot.kernels.dense.gpu import pooling, projection
+from endoshot.kernels.dense.gpu.conv1x1 import conv1x1
+from endoshot.kernels.dense.gpu.conv3x3 import conv3x3
+from endoshot.kernels.dense.gpu.conv_backward import conv_backward
+from endoshot.kernels.dense.gpu.norm_backward import norm_backward
+from endoshot.kernels.dense.gpu.pool_backward import pool_backward
+from endoshot.kernels.dense.gpu.stem import stem, stem_backward
+from endoshot.kernels.dense.gpu.tiles import Tiles, choose_tile
+from endoshot.kernels.dense.primitives import Norm, Sink, Stats
+
+
+class TritonPrimitives:
+    """See `Primitives` for what each one does. Maps are bf16, fp16 or fp32, and `tiles` comes from `tune`.
+
+    Kernels go to the current stream of the current device. They compile on first use, so run a pass before
+    capturing it.
+    """
+
+    def __init__(self, tiles: Tiles | None = None) -> None:
+        self._tiles = dict(tiles or {})
+
+    stem = staticmethod(stem)
+    stem_backward = staticmethod(stem_backward)
+    max_pool = staticmethod(pooling.max_pool)
+    mean_pool = staticmethod(pooling.mean_pool)
+    global_pool = staticmethod(pooling.global_pool)
+    project = staticmethod(projection.project)
+    project_backward = staticmethod(projection.project_backward)
+    norm_backward = staticmethod(norm_backward)
+
+    def conv1x1(self, x: Tensor, norm: Norm, w: Tensor, out: Tensor, stats: Stats | None) -> None:
+        conv1x1(x, norm, w, out, stats, choose_tile(self._tiles, "conv1x1", x))
+
+    def conv1x1_backward(self, x: Tensor, norm: Norm, w: Tensor, dy: Tensor, dw: Tensor, sink: Sink) -> None:
+        conv_backward(x, norm, w, dy, dw, sink, add=True, tile=choose_tile(self._tiles, "conv1x1_backward", x))
+
+    def conv3x3(self, x: Tensor, norm: Norm, w: Tensor, out: Tensor, stats: Stats | None) -> None:
+        conv3x3(x, norm, w, out, stats, choose_tile(self._tiles, "conv3x3", x))
+
+    def conv3x3_backward(self, x: Tensor, norm: Norm, w: Tensor, dy: Tensor, dw: Tensor, sink: Sink) -> None:
+        conv_backward(x, norm, w, dy, dw, sink, add=False, tile=choose_tile(self._tiles, "conv3x3_backward", x))
+
+    def max_pool_backward(self, x: Tensor, norm: Norm, winner: Tensor, dy: Tensor, sink: Sink) -> None:
+        pool_backward("max", x, norm, winner, dy, sink)
+
+    def mean_pool_backward(self, x: Tensor, norm: Norm, dy: Tensor, sink: Sink) -> None:
+        pool_backward("mean", x, norm, None, dy, sink)
+
+    def global_pool_backward(self, x: Tensor, norm: Norm, dy: Tensor, sink: Sink) -> None:
+        pool_backward("global", x, norm, None, dy, sink)

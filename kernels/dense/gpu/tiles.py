@@ -1,0 +1,68 @@
+"""The tile sizes that the tuner chooses among."""
+
+import hashlib
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from endoshot.kernels.dense.gpu.launch import pixels
+
+Tiles = dict[str, int]
+
+
+class Tile(NamedTuple):
+    """One program's share of a convolution. `depth` is a forward pass's step along the input channels."""
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+# Each fits the 99 KiB of shared memory of sm_86 in 16 bits, without spills.
+# The first is the default for large maps and the second for small ones, where more programs matter most.
+CANDIDATES = {
+    "conv1x1": (
+        Tile(128, 128, 32, 8, 3),
+        Tile(64, 64, 64, 4, 3),
+        Tile(64, 128, 32, 4, 4),
+        Tile(64, 128, 64, 4, 3),
+        Tile(32, 64, 128, 4, 3),
+    ),
+    "conv3x3": (
+        Tile(128, 32, 32, 4, 3),
+        Tile(64, 32, 64, 4, 3),
+        Tile(128, 32, 64, 8, 3),
+        Tile(32, 32, 128, 4, 2),
+    ),
+    "conv1x1_backward": (
+        Tile(64, 64, 0, 8, 2),
+        Tile(64, 32, 0, 4, 2),
+        Tile(32, 64, 0, 4, 3),
+        Tile(32, 64, 0, 8, 4),
+    ),
+    "conv3x3_backward": (
+        Tile(32, 64, 0, 8, 2),
+        Tile(32, 32, 0, 4, 2),
+        Tile(64, 32, 0, 8, 2),
+        Tile(32, 32, 0, 8, 3),
+    ),
+}
+TILES_VERSION = hashlib.sha256(repr(CANDIDATES).encode()).hexdigest()[:12]
+LARGE_MAP = 8192  # pixels
+
+# Full fp32 products do not use the tensor cores, and their operands take twice the shared memory.
+FP32_TILE = Tile(32, 32, 32, 8, 1)
+
+
+def tile_key(name: str, x: Tensor) -> str:
+    """The entry of `Tiles` for the primitive `name` on this input."""
+    return f"{name}/{pixels(x)}x{x.shape[3]}"
+
+
+def choose_tile(tiles: Tiles, name: str, x: Tensor) -> Tile:
+    if x.dtype == torch.float32:
+        return FP32_TILE
+    return CANDIDATES[name][tiles.get(tile_key(name, x), 0 if pixels(x) >= LARGE_MAP else 1)]
