@@ -1,6 +1,7 @@
 """Decode and resize with DALI: on the GPU if one is given, and otherwise with its CPU operators."""
 
 import io
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,8 +16,9 @@ from endoshot.loaders.threads import map_ahead, thread_count
 
 BATCH = 32
 COMPARED_FRAMES = 4
-TOLERANCE = 1.5  # mean absolute difference from Pillow over a frame, of 255
+TOLERANCE = 1.5  # mean absolute difference from Pillow inside a frame's outermost pixels, of 255
 NAMED_FILES = 5
+XMP_TURN = re.compile(rb'tiff:Orientation(="|>)[2-8]')
 WAY_OUT = "Use --decoder pillow."
 
 
@@ -57,7 +59,7 @@ def decode_images(
             yield file.row, result
     if by_pillow:
         more = f" and {by_pillow - len(named)} more" if by_pillow > len(named) else ""
-        notify(f"Pillow decoded what DALI could not take: {', '.join(named)}{more}")
+        notify(f"Pillow decoded the files that DALI does not read reliably: {', '.join(named)}{more}")
 
 
 def define_pipeline(size: int, gpu: int | None) -> Any:
@@ -134,9 +136,16 @@ def _read(image: tuple[int, Path]) -> Encoded:
 
 def _suits_dali(header: Image.Image, content: bytes) -> bool:
     """Whether DALI will either reject the file or give Pillow's pixels."""
-    if header.format in ("JPEG", "MPO"):
-        return content.endswith(b"\xff\xd9")
-    return True
+    if XMP_TURN.search(header.info.get("xmp") or b"") or "Raw profile type exif" in header.info:
+        return False  # only Pillow looks for an orientation there
+    match header.format:
+        case "JPEG" | "MPO":  # an end marker after the last scan, as a decoder may fill in what is missing
+            return content.rfind(b"\xff\xd9") > content.rfind(b"\xff\xda")
+        case "BMP":  # DALI accepts one that is a little shorter than its header says
+            return 0 < int.from_bytes(content[2:6], "little") <= len(content)
+        case "TIFF":  # DALI accepts damaged compressed strips, and converts Lab colours in another way
+            return header.info.get("compression") == "raw" and header.mode in ("L", "P", "RGB", "I;16")
+    return header.format in ("PNG", "WEBP")
 
 
 def _batches(files: Iterable[Encoded]) -> Iterator[list[Encoded]]:
@@ -155,7 +164,9 @@ def _compare(path: Path, frame: np.ndarray, size: int) -> None:
     reference = decode_image(path, size)
     if isinstance(reference, str):
         raise InputError(f"{path}: DALI decodes it, but for Pillow {reference}. {WAY_OUT}")
-    difference = np.abs(frame.astype(np.int16) - reference).mean()
+    # Past the edge DALI repeats pixels where Pillow drops them, which would dominate a small frame.
+    inner = slice(1, -1)
+    difference = np.abs(frame.astype(np.int16) - reference)[inner, inner].mean() if size > 2 else 0
     if difference > TOLERANCE:
         raise InputError(
             f"{path}: DALI's pixels differ from Pillow's by {difference:.1f} of 255 on average, "

@@ -2,12 +2,13 @@
 
 import contextlib
 import io
+import struct
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from endoshot.loaders.resize import resize
 from endoshot.loaders.source import (
@@ -24,6 +25,15 @@ from endoshot.loaders.video import read_pictures
 # Named, because Pillow would otherwise hand a misnamed PostScript file to an interpreter.
 FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
 MAX_FILE_BYTES = 1 << 30
+EXIF_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def check_file(path: Path) -> None:
@@ -38,7 +48,7 @@ def check_file(path: Path) -> None:
 
 @contextlib.contextmanager
 def open_image(path: Path, content: BinaryIO) -> Iterator[Image.Image]:
-    """Parse the header in `content`. Whatever Pillow raises, here or in the block, becomes UnreadableError."""
+    """Parse the header in `content`. What Pillow raises, here or in the block, becomes UnreadableError."""
     try:
         with Image.open(content, formats=FORMATS) as image:
             check_pixels(path, *image.size)
@@ -61,7 +71,7 @@ def read_image(path: Path) -> Image.Image:
     # Read first, so that a failing disk raises OSError and is never recorded as a damaged image.
     with open_image(path, io.BytesIO(path.read_bytes())) as image:
         image.load()
-        ImageOps.exif_transpose(image, in_place=True)
+        image = _upright(image)
         if image.mode.startswith("I"):  # convert() would clip 16 bits, not scale them
             grey = (np.asarray(image).astype(np.uint32) + 128) // 257
             return Image.fromarray(grey.astype(np.uint8)).convert("RGB")
@@ -90,3 +100,12 @@ def read_picture(source: Source, longest: int) -> Image.Image:
         [(_, picture)] = read_pictures(source.path, [source.frame])
     picture.thumbnail((longest, longest))
     return picture
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """ImageOps.exif_transpose also rewrites the metadata, and so fails on sound pixels with odd EXIF."""
+    try:
+        turn = EXIF_TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, struct.error):
+        return image
+    return image if turn is None else image.transpose(turn)

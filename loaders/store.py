@@ -66,6 +66,8 @@ def open_store(
     """
     if not sources:
         raise InputError("there are no frames to decode")
+    if all(source.frame is not None for source in sources):
+        decoder = "pyav"  # no image decoder takes part, so one store serves whichever was chosen
     shape = (len(sources), size, size, 3)
     folder = cache_dir("frames") / _name(sources, size, decoder, gpu)
     path = folder / "store.bin"
@@ -141,13 +143,13 @@ def _check_space(folder: Path, needed: int) -> None:
     free = shutil.disk_usage(folder).free
     if free < needed:
         raise InputError(
-            f"{folder.parent}: the frame store needs {needed / 1e6:,.0f} MB and {free / 1e6:,.0f} MB are free. "
+            f"{folder.parent}: the frame store needs {needed / 1e6:,.0f} MB; {free / 1e6:,.0f} MB are free. "
             "Make room, or set ENDOSHOT_CACHE to a folder on a larger disk."
         )
 
 
 def _read(path: Path, shape: tuple[int, int, int, int], origin: Origin) -> Store | str:
-    """The store, or else what is wrong with it. All comes from one open file, which a rebuild cannot swap."""
+    """The store, or what is wrong with it. All comes from one open file, which a rebuild cannot swap."""
     try:
         file = path.open("rb")
     except FileNotFoundError:
@@ -201,9 +203,8 @@ def _write(
                 os.fsync(file.fileno())  # or the last fsync, which no signal interrupts, could take minutes
             if time.monotonic() - reported >= PROGRESS_SECONDS:
                 reported = time.monotonic()
-                notify(
-                    f"Decoded {done:,} of {len(sources):,} frames, {done / (reported - started):,.0f} frames/s"
-                )
+                rate = done / (reported - started)
+                notify(f"Decoded {done:,} of {len(sources):,} frames, {rate:,.0f} frames/s")
     manifest = {**vars(origin), "unreadable": sorted(unreadable.items()), "notices": notices}
     file.seek(len(sources) * row_bytes)
     file.write(digests.data)

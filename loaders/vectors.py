@@ -77,9 +77,13 @@ def class_vectors(
     """
     if embedding not in ("labels", "phrases"):
         raise InputError(f"--embedding {embedding}: choose labels or phrases")
+    if not encoder:
+        raise InputError(f"the encoder for {embedding} has an empty name")
     local = Path(os.path.expanduser(encoder))
     if local.suffix.lower() == ".npy":
         return _checked(_read_npy(local, len(names)), names, encoder)
+    if not local.exists() and (encoder.startswith(("/", ".", "~")) or local.suffix in word_vectors.SUFFIXES):
+        raise InputError(f"{encoder}: the encoder's file or folder is missing")
     texts = [name_as_words(name) for name in names] if embedding == "labels" else [p.strip() for p in phrases]
     lack = (
         "no word in its name" if embedding == "labels" else "no phrase: write one, or use --embedding labels"
@@ -88,7 +92,7 @@ def class_vectors(
     if local.is_file() and embedding == "phrases":
         raise InputError(f"{encoder}: a phrase encoder is a hub name, a folder or a .npy file")
 
-    identity = [FORMAT, embedding, _state(local) if encoder and local.exists() else encoder]
+    identity = [FORMAT, embedding, _state(local) if local.exists() else encoder]
     folder = cache_dir("vectors") / _hash(identity)
     paths = {text: folder / f"{_hash(text)}.f32" for text in texts}
     vectors = {
@@ -100,7 +104,7 @@ def class_vectors(
             encoded = word_vectors.encode_names(local, missing)
         else:
             encode = encoders.encode_names if embedding == "labels" else encoders.encode_phrases
-            encoded = encode(str(local) if encoder and local.exists() else encoder, missing, notify)
+            encoded = encode(str(local) if local.exists() else encoder, missing, notify)
         for text, vector in zip(missing, encoded, strict=True):
             vectors[text] = vector
             with whole_file(paths[text]) as partial, partial.open("w+b") as file:

@@ -15,11 +15,11 @@ import numpy as np
 from PIL import Image
 
 from endoshot.loaders.errors import InputError
+from endoshot.loaders.packets import whole_packets
 from endoshot.loaders.resize import resize
 from endoshot.loaders.source import UnreadableError, check_pixels, file_problem
 
 if TYPE_CHECKING:
-    from av import Packet
     from av.container import InputContainer
     from av.video.stream import VideoStream
 
@@ -38,7 +38,7 @@ def probe_video(path: Path) -> VideoInfo:
     """Count a video's frames without decoding them. Raises InputError for an unreadable file."""
     with _open(path) as (container, stream):
         frames = sum(
-            1 for packet in _packets(path, container, stream) if packet.size and not packet.is_discard
+            1 for packet in whole_packets(path, container, stream) if packet.size and not packet.is_discard
         )
         return VideoInfo(frames, float(stream.average_rate or stream.guessed_rate or 0))
 
@@ -62,7 +62,7 @@ def read_pictures(path: Path, wanted: Collection[int] | None) -> Iterator[tuple[
     number = 0
     with _open(path) as (container, stream):
         stream.thread_type = "AUTO"
-        for packet in _packets(path, container, stream):
+        for packet in whole_packets(path, container, stream):
             for frame in stream.decode(packet):
                 if frame.is_corrupt:
                     raise UnreadableError(f"the video is damaged at frame {number}", path)
@@ -102,11 +102,3 @@ def _open(path: Path) -> Iterator[tuple["InputContainer", "VideoStream"]]:
         raise UnreadableError(
             f"it is not a video, or is truncated or damaged ({error.strerror})", path
         ) from error
-
-
-def _packets(path: Path, container: "InputContainer", stream: "VideoStream") -> Iterator["Packet"]:
-    """The stream's packets, ending with the empty one that flushes the decoder."""
-    for packet in container.demux(stream):
-        if packet.is_corrupt:
-            raise UnreadableError("the video is truncated or damaged", path)
-        yield packet

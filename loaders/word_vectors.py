@@ -10,6 +10,7 @@ import numpy as np
 
 from endoshot.loaders.errors import InputError, refuse
 
+SUFFIXES = frozenset({".txt", ".vec", ".bin", ".gz"})
 FASTTEXT_MAGIC = (793712314).to_bytes(4, "little")
 PICKLE_MAGIC = b"\x80"
 

@@ -1,0 +1,74 @@
+"""A video's packets, refused from the point where some are lost."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from endoshot.loaders.source import UnreadableError
+
+if TYPE_CHECKING:
+    from av import Packet
+    from av.container import InputContainer
+    from av.video.stream import VideoStream
+
+SLACK_SECONDS = 0.5  # between a whole file's last packet and the duration that its header states
+AVI_CHUNK_HEADER = 8
+MATROSKA_BLOCK_HEADER = 128  # more than the bytes between two packets of a whole file, a new cluster included
+
+
+def whole_packets(path: Path, container: "InputContainer", stream: "VideoStream") -> Iterator["Packet"]:
+    """The stream's packets, ending with the empty one that flushes the decoder.
+
+    FFmpeg steps over a broken stretch in silence, and ends a truncated file as it ends a whole one. So the
+    packets are held against what the container says of them.
+    """
+    damaged = UnreadableError("the video is truncated or damaged", path)
+    if "matroska" in container.format.name:
+        packets = _matroska_packets(container, stream, damaged)
+    else:
+        packets = _indexed_packets(container, stream, path.stat().st_size, damaged)
+    for packet in packets:
+        if packet.is_corrupt:
+            raise damaged
+        yield packet
+
+
+def _indexed_packets(
+    container: "InputContainer", stream: "VideoStream", file_size: int, damaged: UnreadableError
+) -> Iterator["Packet"]:
+    index = stream.index_entries
+    cut = len(index) > 0 and index[-1].pos + index[-1].size > file_size
+    # MP4 is read through its index, so nothing is stepped over. AVI is read from front to back.
+    listed = len(index) if container.format.name == "avi" else 0
+    for number, packet in enumerate(container.demux(stream)):
+        if cut and not packet.size:
+            raise damaged
+        if number < listed and (packet.pos or file_size) > index[number].pos + AVI_CHUNK_HEADER:
+            raise damaged
+        yield packet
+
+
+def _matroska_packets(
+    container: "InputContainer", stream: "VideoStream", damaged: UnreadableError
+) -> Iterator["Packet"]:
+    """Matroska lists no frames. A loss shows as a gap in bytes and in time; a varying rate has only one."""
+    promised = (container.duration or 0) / 1e6 - SLACK_SECONDS
+    reached = video_reached = 0.0
+    position = None
+    stepped = False
+    for packet in container.demux():  # every stream, since the sound lies between the frames
+        is_video = packet.stream.index == stream.index
+        if packet.size and packet.pts is not None and packet.pos is not None and packet.time_base:
+            start = float(packet.pts * packet.time_base)
+            length = float((packet.duration or 0) * packet.time_base)
+            stepped |= position is not None and packet.pos > position + MATROSKA_BLOCK_HEADER
+            position = max(packet.pos, position or 0) + packet.size
+            reached = max(reached, start + length)
+            if is_video:
+                if stepped and length and start > video_reached + length / 2 and video_reached:
+                    raise damaged
+                stepped, video_reached = False, max(video_reached, start + length)
+        elif is_video and not packet.size and reached < promised:
+            raise damaged
+        if is_video:
+            yield packet

@@ -1,0 +1,123 @@
+import numpy as np
+import pytest
+from pictures import DECODERS, decoded, difference, save_pictures, save_video, shown_number
+
+from endoshot.loaders import source as source_module
+from endoshot.loaders import video
+from endoshot.loaders.decode import unreadable_reason
+from endoshot.loaders.errors import InputError
+from endoshot.loaders.pillow_decoder import read_picture
+from endoshot.loaders.source import Source
+from endoshot.loaders.video import probe_video, read_video
+
+av = pytest.importorskip("av")
+KINDS = [("a.mp4", "libx264"), ("a.mkv", "libx264"), ("a.avi", "mpeg4"), ("a.mpg", "mpeg2video")]
+
+
+def numbers(path, wanted=None):
+    return [(number, shown_number(frame)) for number, frame in read_video(path, 32, wanted)]
+
+
+@pytest.mark.parametrize(("name", "codec"), KINDS)
+def test_frames_are_exact_with_b_frames(tmp_path, name, codec):
+    path = save_video(tmp_path / name, 40, codec)
+    with av.open(str(path)) as container:
+        assert av.video.frame.PictureType.B in [frame.pict_type for frame in container.decode(video=0)]
+    assert numbers(path) == [(number, number) for number in range(40)]
+    assert numbers(path, [39, 0, 13, 14]) == [(0, 0), (13, 13), (14, 14), (39, 39)]
+    assert numbers(path, []) == []
+    assert probe_video(path) == (40, 25.0)
+
+
+@pytest.mark.parametrize(("name", "codec"), KINDS)
+def test_sound_that_outlasts_the_picture_is_no_damage(tmp_path, name, codec):
+    path = save_video(tmp_path / name, 40, codec, sound_seconds=3)
+    assert numbers(path) == [(number, number) for number in range(40)]
+
+
+@pytest.mark.parametrize(("name", "codec"), KINDS[:3])
+def test_frames_are_counted_not_timed(tmp_path, name, codec):
+    path = save_video(tmp_path / name, 20, codec, times=[number * number + 7 for number in range(20)])
+    assert numbers(path, [3, 19]) == [(3, 3), (19, 19)]
+    assert probe_video(path).frames == 20
+
+
+def test_frames_that_an_edit_list_hides_have_no_number(tmp_path):
+    path = save_video(tmp_path / "a.mp4", 20, times=range(-5, 15))
+    assert numbers(path) == [(number, number + 5) for number in range(15)]
+    assert probe_video(path).frames == 15
+
+
+def test_a_rotated_video_is_read_upright(tmp_path):
+    [(_, plain)] = read_video(save_video(tmp_path / "a.mp4", 3), 32, [2])
+    [(_, turned)] = read_video(save_video(tmp_path / "b.mp4", 3, rotation=90), 32, [2])
+    assert difference(turned, np.rot90(plain)) < 0.5
+
+
+def test_a_frame_equals_the_image_extracted_from_it(tmp_path):
+    frame = Source(save_video(tmp_path / "a.mp4"), 17)
+    read_picture(frame, 1000).save(tmp_path / "17.png")
+    assert np.array_equal(*decoded([frame, Source(tmp_path / "17.png")], "pillow")[0])
+    assert read_picture(frame, 64).size == (64, 32)
+
+
+@pytest.mark.parametrize("decoder", DECODERS)
+def test_rows_in_any_order_take_one_pass_per_video(tmp_path, monkeypatch, decoder):
+    first, second = save_video(tmp_path / "a.mp4"), save_video(tmp_path / "b:c.mp4", 10)
+    opened = []
+    open_video = video._open
+    monkeypatch.setattr(video, "_open", lambda path: opened.append(path) or open_video(path))
+    rows = [Source(first, 30), Source(second, 9), Source(first, 0), Source(second, 10), Source(first, 30)]
+    results, _ = decoded([*rows, *save_pictures(tmp_path, 1)], decoder)
+    assert [shown_number(results[row]) for row in (0, 1, 2, 4)] == [30, 9, 0, 30]
+    assert results[3] == "the video has only 10 frames, numbered from 0"
+    assert opened == [first, second]
+    assert [unreadable_reason(row) for row in rows] == [None, None, None, results[3], None]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("a.mp4", {"movflags": "faststart"}), ("a.mp4", {}), ("a.mkv", {})]
+)
+def test_a_truncated_video_is_refused_and_shifts_no_frame(tmp_path, name, options):
+    path = save_video(tmp_path / name, 100, **options)
+    content = path.read_bytes()
+    with av.open(str(path)) as container:
+        starts = [packet.pos for packet in container.demux(video=0) if packet.size]
+    for length in [starts[50] + 5, *starts[50:55]]:
+        path.write_bytes(content[:length])
+        with pytest.raises(InputError, match=f"{name}.*truncated"):
+            for number, frame in read_video(path, 32):
+                assert shown_number(frame) == number
+        assert "truncated" in unreadable_reason(Source(path, 99))
+
+
+@pytest.mark.parametrize(("name", "codec"), KINDS[:3])
+def test_damage_inside_a_video_shifts_no_frame(tmp_path, name, codec):
+    path = save_video(tmp_path / name, 100, codec)
+    content = path.read_bytes()
+    with av.open(str(path)) as container:
+        starts = [packet.pos for packet in container.demux(video=0) if packet.size]
+    for packet in range(48, 54):
+        start, end = starts[packet] - 8, starts[packet + 1] - 8
+        path.write_bytes(content[:start] + bytes(end - start) + content[end:])
+        with pytest.raises(InputError, match="damaged"):
+            for number, frame in read_video(path, 32):
+                assert shown_number(frame) == number
+
+
+def test_files_that_are_no_usable_video(tmp_path, monkeypatch):
+    save_video(tmp_path / "large.mp4", 2)
+    monkeypatch.setattr(source_module, "MAX_PIXELS", 128 * 64 - 1)
+    (tmp_path / "empty.mp4").touch()
+    (tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile large.mp4\n")
+    causes = {"gone.mp4": "missing", "empty.mp4": "empty", "list.mp4": "not a video", "large.mp4": "limit"}
+    for name, cause in causes.items():
+        source = Source(tmp_path / name, 0)
+        assert cause in decoded([source], "pillow")[0][0]
+        assert cause in unreadable_reason(source)
+
+
+def test_the_real_clip(real_data):
+    path = real_data / "video/clip.mp4"
+    assert probe_video(path) == (200, 25.0)
+    assert [number for number, _ in read_video(path, 32, range(0, 200, 25))] == list(range(0, 200, 25))
