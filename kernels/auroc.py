@@ -1,4 +1,4 @@
-"""Area under the ROC curve: the share of (present, absent) pairs of frames that a class's scores order rightly."""
+"""Area under the ROC curve: the share of (present, absent) pairs of frames that are scored in order."""
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ def auroc_reference(scores: Tensor, truth: Tensor) -> Tensor:
 
 
 def _by_rank_sum(scores: Tensor, present: Tensor) -> Tensor:
-    """The Mann-Whitney statistic of `scores` [R, C, N] and `present` [C, N], in integers until the last step."""
+    """The Mann-Whitney statistic of `scores` [R, C, N] and `present` [C, N], counted in integers."""
     ordered, order = scores.contiguous().sort(dim=2)
     # A run of ties at [left, right) shares the rank (left + right + 1) / 2, counted from 1.
     twice_ranks = torch.searchsorted(ordered, ordered, out_int32=True)

@@ -21,7 +21,7 @@ if find_spec("triton"):
 
     @triton.jit
     def _taps(position: tl.tensor, extent: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, ...]:
-        """The two source positions that a bilinear resize from `extent` to SIZE blends, and the second's weight."""
+        """The two positions that a resize from `extent` to SIZE blends, and the second's weight."""
         # A correctly rounded division makes the scale of a full box exactly 1.
         scale = tl.div_rn(extent.to(tl.float32), tl.full((), SIZE, tl.float32))
         source = tl.maximum(scale * (position.to(tl.float32) + 0.5) - 0.5, 0.0)
@@ -41,8 +41,8 @@ if find_spec("triton"):
         frames: tl.tensor,
         plan: tl.tensor,
         out: tl.tensor,
-        stored: int,
-        plan_stride: int,
+        stored: tl.int64,
+        plan_stride: tl.int64,
         HEIGHT: tl.constexpr,
         WIDTH: tl.constexpr,
         MEAN: tl.constexpr,

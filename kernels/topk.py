@@ -56,8 +56,8 @@ if find_spec("triton"):
         strict_hits: tl.tensor,
         picked: tl.tensor,
         correct: tl.tensor,
-        frames: int,
-        tiles: int,
+        frames: tl.int64,
+        tiles: tl.int64,
         GROUPS: tl.constexpr,
         CLASSES: tl.constexpr,
         PADDED: tl.constexpr,
@@ -132,7 +132,7 @@ def topk_counts_triton(scores: Tensor, truth: Tensor, members: Tensor) -> TopK:
     counts = _allocate(scores, truth, members)
     replicates, frames, classes = scores.shape
     padded = triton.next_power_of_2(classes)
-    rows = max(1, SCORES_PER_TILE // padded)
+    rows = min(max(1, SCORES_PER_TILE // padded), 128)  # no more frames than threads
     tiles = triton.cdiv(frames, rows)
     inputs = scores.contiguous(), truth.contiguous(), members.contiguous()
     # One axis, because the others of a CUDA grid end at 65,535.

@@ -84,7 +84,7 @@ def compiling(*architectures):
 
 
 def run_compiler(launches, *architectures):
-    """What `launches`, a top-level function of a file in tests/, compiles in a process with no interpreter."""
+    """What `launches`, a top-level function of a file in tests/, compiles in a fresh process."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     with tempfile.NamedTemporaryFile(suffix=".json") as results:
         arguments = [launches.__code__.co_filename, launches.__name__, results.name, *map(str, architectures)]

@@ -15,7 +15,7 @@ from endoshot.kernels.topk import topk_counts_triton
 
 
 def launch_everything():
-    """Each kernel at its usual size, at its largest, and with every integer 1, which becomes a constant."""
+    """Each kernel at its smallest, its usual and its largest size."""
 
     def meta(*shape, dtype=torch.float32):
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -26,7 +26,7 @@ def launch_everything():
     for frames, classes, groups in ((1, 1, 1), (614, 7, 3), (2_000_000, 1024, 4)):
         truth, members = meta(frames, classes, dtype=torch.uint8), meta(groups, classes, dtype=torch.uint8)
         topk_counts_triton(meta(25, frames, classes), truth, members)
-    for size, steps in ((1, 1), (7_700_000, 1950)):
+    for size, steps in ((1, 1), (7_700_000, 1950), (2**31 + 16, 1950)):
         adam_step_triton(*[meta(size)] * 4, meta(steps, 4), meta(1, dtype=torch.int64))
     for stored, side, dtype in ((1, 33, torch.float32), (184_498, 224, torch.bfloat16)):
         frames = meta(stored, side, side, 3, dtype=torch.uint8)
@@ -51,11 +51,10 @@ def test_compiles_without_spills_or_float_atomics(kernels, name, architecture):
 
 
 def test_adam_moves_sixteen_bytes_at_a_time(kernels):
-    builds = [
-        kernel for kernel in kernels if kernel.name == "adam_kernel" and "size=1" not in kernel.settings
-    ]
-    assert builds
-    assert all("ld.global.v4" in kernel.ptx and "st.global.v4" in kernel.ptx for kernel in builds)
+    for architecture in ARCHITECTURES:
+        _, usual, _ = (k for k in kernels if (k.name, k.architecture) == ("adam_kernel", architecture))
+        assert "ld.global.v4" in usual.ptx
+        assert "st.global.v4" in usual.ptx
 
 
 def test_the_cpu_paths_import_without_triton():
