@@ -111,7 +111,7 @@ def selection_warnings(frames: Frames, classes: Classes, selection: Selection) -
             name = classes.names[classes.groups.index(group)]
             also = ", and the ranking loss has no pair to rank" if group == "seen" else ""
             warnings.append(
-                f"group {group} has only one class, {name}, so its accuracy and macro-F1 are always 100 %{also}"
+                f"group {group} has only one class, {name}, so its accuracy is always 100 %{also}"
             )
     return warnings
 

@@ -89,6 +89,13 @@ def read_location(table: Table, row: int, path: str, frame: str) -> int | None:
 
 def read_frames(path: Path, classes: Classes, root: Path | None = None) -> Frames:
     """Read a frames table, or list all its problems. The files that it names need not exist."""
+    frames, problems = read_sound_frames(path, classes, root)
+    refuse(problems)
+    return frames
+
+
+def read_sound_frames(path: Path, classes: Classes, root: Path | None) -> tuple[Frames, list[str]]:
+    """The rows that can be read, and all problems. It raises only if the table as a whole is unusable."""
     table = open_table(path, [*COLUMNS, *classes.names])
     read_labels = _label_reader(table, classes)
     path_at, split_at = table.column("path"), table.column("split")
@@ -102,6 +109,7 @@ def read_frames(path: Path, classes: Classes, root: Path | None = None) -> Frame
     split_codes = {split: code for code, split in enumerate(SPLITS)}
     videos: dict[str, str] = {}  # one string per video rather than one per row
     for row, cells in table.rows():
+        earlier_problems = len(table.problems)
         frame = "" if frame_at is None else cells[frame_at]
         number = read_location(table, row, cells[path_at], frame)
         flags, causes = read_labels(cells)
@@ -111,7 +119,7 @@ def read_frames(path: Path, classes: Classes, root: Path | None = None) -> Frame
         if split is None:
             cause = f"unknown split {cells[split_at]!r}" if cells[split_at] else "no split"
             table.complain(row, f"{cause}; use train, val or test")
-        if split is None or (table.problems and table.problems[-1].startswith(f"{path}, row {row}:")):
+        if split is None or len(table.problems) > earlier_problems:
             continue
         video = "" if video_at is None else cells[video_at]
         frames.paths.append(cells[path_at])
@@ -122,10 +130,9 @@ def read_frames(path: Path, classes: Classes, root: Path | None = None) -> Frame
         splits.append(split)
     frames.labels = np.frombuffer(labels, bool).reshape(len(frames), len(classes.names))
     frames.splits = np.array(SPLITS)[np.frombuffer(splits, np.uint8)]
-    refuse(table.problems + _repeats(frames))
-    if not frames.paths:
+    if not frames.paths and not table.problems:
         raise InputError(f"{path}: the table lists no frames")
-    return frames
+    return frames, table.problems + _repeats(frames)
 
 
 def _label_reader(table: Table, classes: Classes) -> Callable[[list[str]], tuple[bytes, list[str]]]:

@@ -89,8 +89,6 @@ def match_frames(scores: Scores, frames: Frames) -> np.ndarray:
         if row is None:
             problems.append(f"{scores.where(i)}: {frame_name(*frame)} is not in {frames.table}")
         elif matched.setdefault(row, i) != i:
-            problems.append(
-                f"{scores.where(i)}: {frame_name(*frame)} is scored twice, also in {scores.where(matched[row])}"
-            )
+            problems.append(f"{scores.where(i)}: {frame_name(*frame)} repeats {scores.where(matched[row])}")
     refuse(problems)
     return np.fromiter(matched, np.int64, len(matched))

@@ -1,0 +1,106 @@
+"""Looking a dataset over without training: what each split holds, and everything that is wrong."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from endoshot.engine.protocol import select_frames, selection_problems, selection_warnings, videos_by_split
+from endoshot.loaders.classes import Classes, read_classes
+from endoshot.loaders.decode import unreadable_reason
+from endoshot.loaders.errors import InputError
+from endoshot.loaders.frames import SPLITS, Frames, frame_name, read_sound_frames
+
+
+@dataclass
+class SplitCounts:
+    """One split before (`frames`, `per_class`) and after (`used...`) the protocol's filters."""
+
+    videos: int
+    frames: int
+    used: int
+    per_class: list[int]
+    used_per_class: list[int]
+
+
+@dataclass
+class CheckResult:
+    """Counts of the rows that could be read. Problems stop training; warnings do not."""
+
+    classes: Classes | None = None
+    splits: dict[str, SplitCounts] = field(default_factory=dict)
+    left_out: dict[str, int] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def check(frames: Path, classes: Path, root: Path | None = None) -> CheckResult:
+    """Read both tables, open each file's header, and gather all problems rather than raising the first."""
+    try:
+        known = read_classes(classes)
+        rows, problems = read_sound_frames(frames, known, root)
+    except InputError as error:
+        return CheckResult(problems=str(error).split("\n  ")[1:] or [str(error)])
+    result = summarise(rows, known)
+    result.problems = problems + _file_problems(rows) + result.problems
+    return result
+
+
+def summarise(frames: Frames, classes: Classes) -> CheckResult:
+    """The part of `check` that opens no file."""
+    selection, videos = select_frames(frames, classes.groups), videos_by_split(frames)
+    splits = {
+        split: SplitCounts(
+            len(videos[split]),
+            int(np.count_nonzero(frames.splits == split)),
+            len(used),
+            frames.labels[frames.splits == split].sum(axis=0).tolist(),
+            frames.labels[used].sum(axis=0).tolist(),
+        )
+        for split, used in selection.by_split().items()
+    }
+    warnings = selection_warnings(frames, classes, selection)
+    if silent := [name for name, phrase in zip(classes.names, classes.phrases, strict=True) if not phrase]:
+        warnings.append(f"no sentence for {', '.join(silent)}; only --embedding labels trains without")
+    problems = selection_problems(frames, classes, selection)
+    return CheckResult(classes, splits, selection.left_out, problems, warnings)
+
+
+def _file_problems(frames: Frames) -> list[str]:
+    """One line per unreadable file, however many rows name it."""
+    rows = defaultdict(list)
+    for i in range(len(frames)):
+        if cause := unreadable_reason(frames.source(i)):
+            rows[frames.paths[i], cause].append(i)
+    return [
+        f"{frames.where(first)}: {frame_name(path, frames.numbers[first])}: {cause}"
+        + (f" (and {len(others):,} more rows)" if others else "")
+        for (path, cause), (first, *others) in rows.items()
+    ]
+
+
+def format_counts(result: CheckResult) -> str:
+    """The counts as two aligned tables."""
+    if result.classes is None:
+        return ""
+    splits = result.splits
+    overview = [[split, f"{n.videos:,}", f"{n.frames:,}", f"{n.used:,}"] for split, n in splits.items()]
+    per_class = [
+        [name, group, *(f"{n.per_class[c]:,} -> {n.used_per_class[c]:,}" for n in splits.values())]
+        for c, (name, group) in enumerate(zip(result.classes.names, result.classes.groups, strict=True))
+    ]
+    lines = [
+        *_aligned([["split", "videos", "frames", "used"], *overview]),
+        *(f"left out: {count:,} {reason}" for reason, count in result.left_out.items()),
+        "",
+        "frames per class, before -> after the protocol's filters",
+        *_aligned([["class", "group", *SPLITS], *per_class]),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]

@@ -1,0 +1,24 @@
+"""Count a dataset's frames and list all its problems, without training."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("frames", type=Path, metavar="FRAMES", help="the frames table")
+    parser.add_argument("--classes", type=Path, required=True, help="the classes table")
+    parser.add_argument("--root", type=Path, metavar="DIR", help="where paths start (default: beside FRAMES)")
+
+
+def run(arguments: Namespace) -> int:
+    from endoshot.engine.check import check, format_counts
+    from endoshot.loaders.errors import refuse
+
+    result = check(arguments.frames, arguments.classes, arguments.root)
+    print(format_counts(result), end="", flush=True)
+    for warning in result.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    refuse(result.problems)
+    print("\nno problems found")
+    return 0

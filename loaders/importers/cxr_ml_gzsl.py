@@ -1,0 +1,36 @@
+"""The split lists of CXR-ML-GZSL: on each line a ChestX-ray14 image and 14 flags, with no header."""
+
+from endoshot.loaders.errors import InputError
+from endoshot.loaders.importers.images import ImagesByName
+from endoshot.loaders.importers.naming import split_in
+from endoshot.loaders.importers.nih import patient_of
+from endoshot.loaders.importers.rows import Dataset, Request
+from endoshot.loaders.table import parse_flag, text_lines
+
+# The lists do not name their columns. This is the class order of that project's dataset.py.
+FINDINGS = (
+    *("Atelectasis", "Cardiomegaly", "Effusion", "Infiltration", "Mass", "Nodule", "Pneumonia"),
+    *("Pneumothorax", "Consolidation", "Edema", "Emphysema", "Fibrosis", "Pleural_Thickening", "Hernia"),
+)
+
+
+def read(request: Request) -> Dataset:
+    """Read one list, or a folder's `train.txt`, `val.txt` and `test.txt`."""
+    files = [f for f in request.label_files("*.txt") if f == request.source or f.stem == split_in(f.name)]
+    if not files:
+        raise InputError(f"{request.source}: no train.txt, val.txt or test.txt")
+    dataset = Dataset(list(FINDINGS))
+    images = ImagesByName(request, dataset)
+    for file in files:
+        for row, line in enumerate(text_lines(file), 1):
+            if not line.strip():
+                continue
+            name, *cells = line.strip().rsplit(maxsplit=len(FINDINGS))
+            flags = list(map(parse_flag, cells))
+            where = f"{file}, row {row}"
+            if len(flags) < len(FINDINGS) or None in flags or parse_flag(name.split()[-1]) is not None:
+                dataset.problems.append(f"{where}: needs a path and {len(FINDINGS)} flags, each 0 or 1")
+            else:
+                labels = [finding for finding, flag in zip(FINDINGS, flags, strict=True) if flag]
+                images.add(name, labels, file, where, patient_of(name), split_in(file.name))
+    return images.finish()

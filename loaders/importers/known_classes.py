@@ -1,0 +1,65 @@
+"""A first classes table to edit. The sentences are model-written; they are not the paper's."""
+
+from collections.abc import Sequence
+
+from endoshot.loaders.classes import Classes, class_key
+
+INSTRUMENTS = {
+    "grasper": (
+        "seen",
+        "A grasper is a long thin shaft ending in two blunt, serrated metal jaws that open and close to "
+        "hold and pull tissue.",
+    ),
+    "hook": (
+        "seen",
+        "A hook is a long insulated shaft ending in a single small L-shaped tip, without jaws, that "
+        "lifts tissue and cuts it with electric current.",
+    ),
+    "clipper": (
+        "seen",
+        "A clipper is a thick shaft ending in two short, rigid metal jaws that carry a clip and close it "
+        "around a duct or an artery.",
+    ),
+    "bipolar": (
+        "s1",
+        "A bipolar forceps is a long insulated shaft ending in two flat metal jaws that hold tissue and "
+        "seal it with electric current.",
+    ),
+    "specimenbag": (
+        "s1",
+        "A specimen bag is a soft, pale, crumpled plastic pouch, without shaft or jaws, that wraps the "
+        "gallbladder for removal.",
+    ),
+    "scissors": (
+        "s2",
+        "Scissors are a long thin shaft ending in two short, sharp, curved metal blades that open and "
+        "close to cut a duct or an artery.",
+    ),
+    "irrigator": (
+        "s2",
+        "An irrigator is a long straight metal tube with small holes at its blunt open tip, without "
+        "jaws, that rinses and sucks up fluid.",
+    ),
+    "snare": (
+        "s2",
+        "A snare is a thin shaft ending in a loop of thread or wire, without jaws, that is drawn tight "
+        "around a duct or a piece of tissue.",
+    ),
+}
+OTHER_NAMES = {
+    "bag": "specimenbag",
+    "bipolarforceps": "bipolar",
+    "clipapplier": "clipper",
+    "irrigation": "irrigator",
+    "scissor": "scissors",
+}
+UNSEEN_FINDINGS = {"edema", "pneumonia", "emphysema", "fibrosis"}  # those that CXR-ML-GZSL holds out
+
+
+def draft_classes(names: Sequence[str]) -> Classes:
+    """Known instruments get a group and a sentence. Other classes start as `seen`, with no sentence."""
+    entries = [
+        INSTRUMENTS.get(OTHER_NAMES.get(key, key), ("s2" if key in UNSEEN_FINDINGS else "seen", ""))
+        for key in map(class_key, names)
+    ]
+    return Classes(tuple(names), tuple(group for group, _ in entries), tuple(text for _, text in entries))

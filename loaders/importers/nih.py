@@ -1,0 +1,47 @@
+"""NIH ChestX-ray14: one table of findings, and two lists that split its patients."""
+
+from pathlib import Path
+
+from endoshot.loaders.errors import refuse
+from endoshot.loaders.importers.images import ImagesByName
+from endoshot.loaders.importers.rows import Dataset, Request
+from endoshot.loaders.table import name_key, open_table, text_lines
+
+COLUMNS = ("Image Index", "Finding Labels", "Patient ID")
+LISTS = {"train_val_list.txt": "train", "test_list.txt": "test"}
+
+
+def patient_of(name: str) -> str:
+    """Images are named PATIENT_VISIT.png."""
+    return Path(name.replace("\\", "/")).stem.partition("_")[0]
+
+
+def read(request: Request) -> Dataset:
+    """Read `Data_Entry_2017.csv`, or a table like it. The patient stands in for the video."""
+    file = request.label_files("Data_Entry*.csv")[-1]
+    table = open_table(file, COLUMNS)
+    name_at, labels_at = table.column(COLUMNS[0]), table.column(COLUMNS[1])
+    patient_at = table.column(COLUMNS[2], required=False)
+    refuse(table.problems)
+    assert name_at is not None and labels_at is not None
+    splits = {
+        line.strip(): split
+        for name, split in LISTS.items()
+        if file.with_name(name).is_file()
+        for line in text_lines(file.with_name(name))
+    }
+    dataset = Dataset(problems=table.problems)
+    images = ImagesByName(request, dataset)
+    for row, cells in table.rows():
+        name, findings = cells[name_at], [finding.strip() for finding in cells[labels_at].split("|")]
+        if not name or not any(findings):
+            table.complain(row, "needs an image's name and its findings, or 'No Finding'")
+            continue
+        labels = [finding for finding in findings if name_key(finding) not in ("", "nofinding")]
+        patient = ("" if patient_at is None else cells[patient_at]) or patient_of(name)
+        # Spreadsheets drop leading zeros, and the full table has none.
+        patient = patient.zfill(8) if patient.isdecimal() else patient
+        images.add(name, labels, file, f"{file}, row {row}", patient, splits.get(name, ""))
+        dataset.names += labels
+    dataset.names = sorted(set(dataset.names))
+    return images.finish()

@@ -1,0 +1,104 @@
+"""Splits that keep each video whole: from lists, or drawn so that each split has the classes it needs."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from endoshot.loaders.errors import refuse
+from endoshot.loaders.frames import SPLITS
+from endoshot.loaders.importers.naming import video_number
+
+SHARES = np.array([0.6, 0.15, 0.25])  # of the frames, for train, val and test
+RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
+TRAIN, VAL, TEST = range(3)
+CANDIDATES = 20  # videos tried for each class that a split lacks
+
+
+def listed_splits(videos: Sequence[str], lists: Mapping[str, Sequence[str]]) -> list[str]:
+    """Each row's split, from video names, numbers and ranges like 41-80.
+
+    Videos in no list train, unless there is a list for `train`; then their split is "".
+    """
+    names = {video: (video.casefold(), video_number(video)) for video in dict.fromkeys(videos) if video}
+    splits: dict[str, str] = {}
+    problems = []
+    for split, items in lists.items():
+        for item in items:
+            found = [video for video, (name, _) in names.items() if name == item.casefold()]
+            if not found and (span := RANGE.fullmatch(item)):
+                low, high = int(span[1]), int(span[2] or span[1])
+                found = [video for video, (_, n) in names.items() if n is not None and low <= n <= high]
+            if not found:
+                known = ", ".join(list(names)[:10]) or "none; see --video-pattern"
+                problems.append(f"--{split} {item}: no such video (the videos begin: {known})")
+            for video in found:
+                if splits.setdefault(video, split) != split:
+                    problems.append(f"video {video} is in both --{splits[video]} and --{split}")
+    refuse(problems)
+    return [splits.get(video, "" if lists.get("train") else "train") for video in videos]
+
+
+def draw_splits(
+    videos: Sequence[str], labels: np.ndarray, groups: Sequence[str], wanted: Sequence[str], seed: int
+) -> np.ndarray:
+    """Share these rows among the `wanted` splits, by video. A row without a video stands alone."""
+    unit_of: dict[str | int, int] = {}
+    units = np.array([unit_of.setdefault(video or i, len(unit_of)) for i, video in enumerate(videos)])
+    sizes = np.bincount(units)
+    offers = _offers(units, labels, np.asarray(groups))
+    shares = SHARES * np.isin(SPLITS, wanted)
+    offers[shares == 0] = False
+    shares /= shares.sum()
+    # An empty split is worse than any number of absent classes, and an empty training split is worst.
+    weights = np.ones((len(SPLITS), len(groups) + 1))
+    weights[:, -1] = weights.size * np.array([2, 1, 1])
+    generator = np.random.default_rng(seed)
+    best, least = np.zeros(len(sizes), int), (np.inf, np.inf)
+    for _ in range(np.clip(2_000_000 // offers.size, 1, 100)):
+        order = generator.permutation(len(sizes))
+        middles = (np.cumsum(sizes[order]) - sizes[order] / 2) / sizes.sum()
+        splits = np.empty_like(order)
+        splits[order] = np.searchsorted(np.cumsum(shares)[:-1], middles)
+        lacking = _mend(splits, offers, weights, generator)
+        uneven = np.abs(np.bincount(splits, sizes, len(SPLITS)) / sizes.sum() - shares).max()
+        # Within five points of the shares, the first draw stands, so that seeds give different splits.
+        if (cost := (lacking, max(uneven, 0.05))) < least:
+            best, least = splits, cost
+    return np.array(SPLITS)[best[units]]
+
+
+def _offers(units: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """bool [split, video, class + 1]: the classes that a video would bring to a split, and whether any.
+
+    Only frames that the protocol lets the split use count.
+    """
+    offers = np.zeros((len(SPLITS), units.max() + 1, len(groups) + 1), bool)
+    barred = {TRAIN: groups != "seen", VAL: groups == "s2", TEST: np.zeros(len(groups), bool)}
+    for split, classes in barred.items():
+        rows, columns = np.nonzero(labels & ~labels[:, classes].any(axis=1, keepdims=True))
+        offers[split, units[rows], columns] = True
+    offers[..., -1] = offers.any(axis=2)
+    return offers
+
+
+def _mend(
+    splits: np.ndarray, offers: np.ndarray, weights: np.ndarray, generator: np.random.Generator
+) -> float:
+    """Move videos to splits that lack a class, while that helps. Returns the weight of what still lacks."""
+    counts = np.stack([offers[split, splits == split].sum(axis=0) for split in range(len(SPLITS))])
+    possible = offers.any(axis=1)
+
+    def lacking(counts: np.ndarray) -> float:
+        return float(weights[(counts == 0) & possible].sum())
+
+    for split, column in np.argwhere((counts == 0) & possible)[::-1]:
+        for unit in generator.permutation(np.flatnonzero(offers[split, :, column]))[:CANDIDATES]:
+            if counts[split, column]:
+                break
+            moved = counts.copy()
+            moved[splits[unit]] -= offers[splits[unit], unit]
+            moved[split] += offers[split, unit]
+            if lacking(moved) < lacking(counts):
+                counts, splits[unit] = moved, split
+    return lacking(counts)

@@ -1,0 +1,201 @@
+import csv
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from endoshot.loaders import table
+from endoshot.loaders.classes import Classes, class_key, read_classes, write_classes
+from endoshot.loaders.errors import InputError
+from endoshot.loaders.frames import read_frames, write_frames
+from endoshot.loaders.scores import match_frames, read_scores, write_scores
+from endoshot.loaders.source import Source
+
+CLASSES = Classes(("Grasper", "SpecimenBag", "NA"), ("seen", "s1", "s2"), ("Two jaws, blunt.", "", "Né"))
+CLEAN = "path,labels,video,split\nd/é.jpg,Grasper|NA,v1,train\nd/b.jpg,,v1,val\nd/c.jpg,SpecimenBag,v2,test\n"
+FLAGS = "path,Grasper,specimen bag,na,video,split\nd/é.jpg,1,0,1,v1,train\nd/b.jpg,0,0,0,v1,val\n"
+FLAGS += "d/c.jpg,0,1,0,v2,test\n"
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(text, name="frames.csv", encoding="utf-8"):
+        (tmp_path / name).write_bytes(text.encode(encoding))
+        return tmp_path / name
+
+    return save
+
+
+def named(*names):
+    return Classes(names, ("seen",) * len(names), ("",) * len(names))
+
+
+def message(function, *arguments):
+    with pytest.raises(InputError) as error:
+        function(*arguments)
+    return str(error.value)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", "\t"),
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace(",", " , ").replace("|", " | "),
+        CLEAN.replace("\n", ",,\n,,,\n\n"),
+        "Frames, by path\n\n" + CLEAN,
+        "sep=;\n" + CLEAN.replace(",", ";"),
+        CLEAN.replace("d/", "d\\"),
+        CLEAN.replace("path", "PATH").replace("train", "Train").replace("SpecimenBag", "specimen_bag"),
+        CLEAN.replace("val\n", "val\npath,labels,video,split\n"),
+        FLAGS,
+        FLAGS.replace(",1", ",1.0").replace(",0", ",0.0"),
+        FLAGS.replace(",1", ",TRUE").replace(",0", ",False"),
+        FLAGS.replace(",", ";").replace(";1", ";1,0"),
+    ],
+)
+def test_saved_forms_read_alike(save, tmp_path, text):
+    frames = read_frames(save(text), CLASSES)
+    assert [frames.source(i) for i in range(3)] == [Source(tmp_path / "d" / f"{n}.jpg") for n in "ébc"]
+    assert frames.labels.tolist() == [[True, False, True], [False] * 3, [False, True, False]]
+    assert frames.splits.tolist() == ["train", "val", "test"]
+    assert frames.videos == ["v1", "v1", "v2"]
+
+
+def test_all_problems_are_listed_with_their_rows(save):
+    rows = [
+        "a.jpg,,Hook,train",
+        "b.jpg,,,dev",
+        ",,,val",
+        "c.mp4,,,val",
+        "c.mp4,1.000,,val",
+        "d.jpg,,NA,val,x",
+    ]
+    rows += ["e.jpg,,,train", ".\\x\\..\\e.jpg,,,test", "f.jpg,,,test", "f.jpg,,,test", "e.jpg,,NA,train"]
+    text = message(read_frames, save("A title\npath,frame,labels,split\n" + "\n".join(rows)), CLASSES)
+    for expected in [
+        "9 problems",
+        "frames.csv, row 3: unknown class 'Hook'",
+        "row 4: unknown split 'dev'",
+        "row 5: the path is empty",
+        "row 6: c.mp4 is a video",
+        "row 7: frame '1.000'",
+        "row 8: more cells",
+        "e.jpg is in two splits: test here and train in row 9",
+        "row 12: f.jpg would be scored twice",
+        "row 13: e.jpg is listed twice, with other labels",
+    ]:
+        assert expected in text
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "is empty"),
+        ("path,labels,split\n", "lists no frames"),
+        ("path,labels\na.jpg,NA\n", "no column 'split'"),
+        ("path,split\na.jpg,val\n", "no column 'labels'"),
+        ("path,Grasper,NA,split\na.jpg,1,0,val\n", "no column 'SpecimenBag'"),
+        ("path,labels,split,Split\na.jpg,,val,test\n", "2 columns are called 'split'"),
+        (FLAGS.replace("1,0,1", "1,,2"), "column 'NA' holds '2'"),
+        ('path,labels,split,note\na.jpg,,val,"5 mm\nb.jpg,,val,\n', "row 2: a quote is opened"),
+        ('path,labels,split\na.jpg,"' + "x" * 200_000, "row 2: a quote is never closed"),
+        ("a.jpg,Hook,val\n", "no header"),
+    ],
+    ids=range(10),
+)
+def test_unusable_tables_name_the_cause(save, text, cause):
+    assert cause in message(read_frames, save(text), CLASSES)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+def test_other_encodings_are_named(save, encoding):
+    assert "UTF-8" in message(read_frames, save(CLEAN, encoding=encoding), CLASSES)
+
+
+def test_limits(save, monkeypatch):
+    many = save("name,group\n" + "".join(f"c{i},seen\n" for i in range(1025)), "classes.csv")
+    assert "row 1026: more classes than the limit" in message(read_classes, many)
+    monkeypatch.setattr(table, "MAX_ROWS", 3)
+    assert "limit of 3" in message(read_frames, save(CLEAN), CLASSES)
+    monkeypatch.setattr(table, "MAX_BYTES", 10)
+    assert "the limit is 10" in message(read_frames, save(CLEAN), CLASSES)
+
+
+def test_frames_round_trip(save, tmp_path):
+    text = "path,frame,labels,video,split\n=a.jpg,7,-x|None,@v,train\nv.mp4,0,,,test\nv.mp4,25.0,None,,test\n"
+    classes = named("-x", "None")
+    frames = read_frames(save(text), classes, tmp_path / "root")
+    assert frames.source(2) == Source(tmp_path / "root" / "v.mp4", 25)
+    write_frames(tmp_path / "out.csv", frames.take([2, 0]), classes)
+    again = read_frames(tmp_path / "out.csv", classes)
+    assert (again.paths, again.numbers, again.videos) == (["v.mp4", "=a.jpg"], [25, None], ["", "@v"])
+    assert again.labels.tolist() == [[False, True], [True, True]]
+    assert again.where(1).endswith("out.csv, row 3")
+    assert frames.take([]).labels.shape == (0, 2)
+
+
+@pytest.mark.parametrize("name", ["path", "frame", "split", "video", "labels"])
+@pytest.mark.parametrize("source", [("a.jpg", None), ("a.mp4", 3)])
+def test_a_class_may_be_named_like_a_column(save, tmp_path, name, source):
+    classes, (path, number) = named(name, "Hook"), source
+    start = f"{path},{number or ''},v,test"
+    for text in (f"labels\n{start},{name}", f"{name},Hook\n{start},1,0"):
+        frames = read_frames(save(f"path,frame,video,split,{text}"), classes)
+        assert (frames.labels.tolist(), frames.numbers, frames.videos) == ([[True, False]], [number], ["v"])
+    write_scores(tmp_path / "s.csv", [path], [number], classes.names, np.array([[0.5, -1]]))
+    scores = read_scores(tmp_path / "s.csv", classes)
+    assert (scores.paths, scores.numbers, scores.values.tolist()) == ([path], [number], [[0.5, -1]])
+
+
+def test_classes(save, tmp_path):
+    write_classes(tmp_path / "c.csv", CLASSES)
+    assert read_classes(tmp_path / "c.csv") == CLASSES
+    assert read_classes(save("Name;Group\nA;S1-UC\nB; s2 uc\n")).groups == ("s1", "s2")
+    assert read_classes(save("name\nNone\n"), need_groups=False) == Classes(("None",), ("s2",), ("",))
+    assert class_key("Cre\u0300me-Bag") == class_key("crème bag")
+    text = message(
+        read_classes, save("name,group,phrase\nA b,seen,\na_B,new,\n,s1,\nx|y,s1,\nC,s1,so, long\n")
+    )
+    for cause in ["same class as row 2", "unknown group 'new'", "has no name", "contains '|'", "put quotes"]:
+        assert cause in text
+
+
+def test_formulas_are_neutralised_and_numbers_are_not():
+    row = ["=1+1", "+a", "-a", "@a", " =a", -0.5, np.float32(-0.1), "-2", None, float("nan"), "a;=b"]
+    assert table.format_table(["h"], [row]) == "h\n'=1+1,'+a,'-a,'@a,' =a,-0.5,-0.1,-2,,,\"a;=b\"\n"
+
+
+@given(st.lists(st.text("'=+-@\",;\n aé1").map(str.strip), min_size=1, max_size=8))
+def test_text_survives_writing_and_reading(tmp_path_factory, cells):
+    path = tmp_path_factory.mktemp("table") / "t.csv"
+    table.write_table(path, ["key", "text"], [["k", cell] for cell in cells])
+    assert [row[1] for _, row in table.open_table(path, ["key", "text"]).rows()] == cells
+    with path.open(encoding="utf-8", newline="") as file:
+        assert not any(row[1].startswith(("=", "@")) for row in csv.reader(file))
+
+
+def test_scores_keep_every_float32(tmp_path):
+    values = np.random.default_rng(0).integers(0, 2**32, (300, 3), np.uint32).view(np.float32)
+    values[~np.isfinite(values)] = 0
+    write_scores(tmp_path / "s.csv", [f"{i}.jpg" for i in range(300)], [None] * 300, CLASSES.names, values)
+    assert (tmp_path / "s.csv").read_text().startswith("path,Grasper,SpecimenBag,NA\n")
+    assert np.array_equal(read_scores(tmp_path / "s.csv", CLASSES).values.astype(np.float32), values)
+
+
+def test_scores_meet_their_frames_by_name(save):
+    frames = read_frames(save(CLEAN), CLASSES)
+    text = "na;Path;grasper;specimen_bag\n3;d\\c.jpg;1,5;-2e-1\n0;./d/b.jpg;0;0\n"
+    scores = read_scores(save(text, "s.csv"), CLASSES)
+    assert scores.values[0].tolist() == [1.5, -0.2, 3]
+    assert match_frames(scores, frames).tolist() == [2, 1]
+    scores = read_scores(save(text + "0;d/b.jpg;0;0\n0;x.jpg;0;0\n", "s.csv"), CLASSES)
+    problems = message(match_frames, scores, frames)
+    assert "row 4: d/b.jpg repeats" in problems
+    assert "row 5: x.jpg is not in" in problems
+    for bad in ("nan", "inf", "", "high"):
+        assert "row 2: column 'grasper'" in message(read_scores, save(text.replace("1,5", bad)), CLASSES)
