@@ -163,5 +163,10 @@ def _checked(vectors: np.ndarray, names: Sequence[str], encoder: str) -> np.ndar
     with np.errstate(over="ignore"):
         vectors = np.array(vectors, np.float32, order="C")
     rows = np.flatnonzero(~np.isfinite(vectors).all(axis=1))
-    refuse([f"{encoder}: row {row + 1}, the vector of class {names[row]}, is not finite" for row in rows])
+    refuse(
+        [
+            f"{encoder}: row {row + 1}, the vector of class {names[row]}, is not finite"
+            for row in rows.tolist()
+        ]
+    )
     return vectors
