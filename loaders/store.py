@@ -20,7 +20,7 @@ from typing import BinaryIO
 import numpy as np
 from filelock import FileLock, Timeout
 
-from endoshot.loaders.decode import decode
+from endoshot.loaders.decode import choose_decoder, decode
 from endoshot.loaders.errors import InputError
 from endoshot.loaders.files import cache_dir, remove_partials, whole_file
 from endoshot.loaders.seal import SEAL_BYTES, is_intact, seal
@@ -61,13 +61,15 @@ def open_store(
 ) -> Store:
     """The store for `sources`, from the cache or else decoded now, by one process while the others wait.
 
-    `decoder` is `dali` or `pillow`, and `gpu` the device for DALI, if any. `notify` gets progress lines and
-    notices. Unreadable sources raise nothing: see `Store.unreadable`.
+    `decoder` is `auto`, `dali` or `pillow`, and `gpu` the device for DALI, if any. `notify` gets progress
+    and notices. Unreadable sources raise nothing: see `Store.unreadable`.
     """
     if not sources:
         raise InputError("there are no frames to decode")
     if all(source.frame is not None for source in sources):
         decoder = "pyav"  # no image decoder takes part, so one store serves whichever was chosen
+    elif decoder == "auto":
+        decoder = choose_decoder(decoder)
     shape = (len(sources), size, size, 3)
     folder = cache_dir("frames") / _name(sources, size, decoder, gpu)
     path = folder / "store.bin"

@@ -135,7 +135,7 @@ def test_unreadable_sources_are_listed_until_they_are_mended(sources):
 def test_notices_come_from_the_cache_too(tmp_path):
     sources = save_pictures(tmp_path, 1, ".gif")
     [notice] = opened(sources, decoder="dali")[0].notices
-    cached, said = opened(sources, decoder="dali")
+    cached, said = opened(sources, decoder="auto")
     assert "0.gif" in notice and cached.notices == [notice] and said == notice
 
 
