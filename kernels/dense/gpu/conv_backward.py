@@ -6,6 +6,9 @@ Let `d[m, (tap, k)]` be dy at the output pixel that sees pixel m through that ta
 
 so both products use the same tiles of d and x. A program keeps a few columns of w and dw, and walks down its part
 of the rows. Tiles are powers of two, so the ninth tap of a 3 x 3 kernel has products of its own.
+
+Tiles of x, da and dw are held transposed, channels first. Each warp then owns whole channels, so their sums stay
+within the warp, and d is the right operand of both products, so one copy of it in shared memory serves both.
 """
 
 import triton
@@ -19,7 +22,7 @@ from endoshot.kernels.dense.gpu.tiles import Tile
 from endoshot.kernels.dense.primitives import Norm, Sink
 
 PROGRAMS = 108  # one for each multiprocessor of an A100; other lanes fill what is left of a larger chip
-LEAST_SPAN = 384  # rows; with fewer, a part's copy of dw costs more traffic than its rows do
+LEAST_SPAN = 448  # rows, roughly; with fewer, a part's copy of dw would be most of its traffic
 
 
 @triton.jit
@@ -31,7 +34,10 @@ def _load_taps(
     inside = live[:, None]
     if TAPS == 9:
         down, right = 1 - term // (3 * OUTPUTS), 1 - term // OUTPUTS % 3
-        line, column = (row // width % height)[:, None] + down[None, :], (row % width)[:, None] + right[None, :]
+        line, column = (
+            (row // width % height)[:, None] + down[None, :],
+            (row % width)[:, None] + right[None, :],
+        )
         inside = inside & (line >= 0) & (line < height) & (column >= 0) & (column < width)
         term = (down * width + right) * stride + term % OUTPUTS
     return tl.load(cells(dy, stride, row, term), inside, 0.0)
@@ -41,7 +47,7 @@ def _load_taps(
 def _weight_offsets(
     term: tl.tensor, channel: tl.tensor, channels: tl.tensor, OUTPUTS: tl.constexpr, TAPS: tl.constexpr
 ) -> tl.tensor:
-    return (term % OUTPUTS * TAPS + term // OUTPUTS)[:, None] * channels + channel[None, :]
+    return channel[:, None] + (term % OUTPUTS * TAPS + term // OUTPUTS)[None, :] * channels
 
 
 @triton.jit(do_not_specialize=["rows", "height", "width"])
@@ -56,38 +62,41 @@ def _conv_backward(
     part, channel = place(channels, COLUMNS)
     real = channel < channels
     scale, shift = affine(mean, var, gamma, beta, channel, real)
-    centre = tl.load(mean + channel, real, 0.0)[None, :]
+    scale, shift = scale[:, None], shift[:, None]
+    centre = tl.load(mean + channel, real, 0.0)[:, None]
     term = tl.arange(0, TERMS)
-    weights = tl.load(w + _weight_offsets(term, channel, channels, OUTPUTS, TAPS), real[None, :], 0.0)
-    dw = tl.full((TERMS, COLUMNS), 0.0, tl.float32)
+    weights = tl.load(w + _weight_offsets(term, channel, channels, OUTPUTS, TAPS), real[:, None], 0.0)
+    dw = tl.full((COLUMNS, TERMS), 0.0, tl.float32)
     if TAPS == 9:
         ninth = TERMS + tl.arange(0, OUTPUTS)
-        ninth_weights = tl.load(w + _weight_offsets(ninth, channel, channels, OUTPUTS, TAPS), real[None, :], 0.0)
-        ninth_dw = tl.full((OUTPUTS, COLUMNS), 0.0, tl.float32)
-    # These stay whole tiles until the end, so that no step sums across threads.
-    sum_dz = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
-    sum_dzx = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
+        ninth_weights = tl.load(
+            w + _weight_offsets(ninth, channel, channels, OUTPUTS, TAPS), real[:, None], 0.0
+        )
+        ninth_dw = tl.full((COLUMNS, OUTPUTS), 0.0, tl.float32)
+    sum_dz = tl.full((COLUMNS,), 0.0, tl.float32)
+    sum_dzx = tl.full((COLUMNS,), 0.0, tl.float32)
 
     stop = tl.minimum(part * span + span, rows)
     for start in tl.range(part * span, stop, ROWS, num_stages=STAGES):
         row = start + tl.arange(0, ROWS)
         live = row < stop
-        owned = live[:, None] & real[None, :]
-        values = tl.load(cells(x, x_stride, row, channel), owned, 0.0).to(tl.float32)
+        owned = real[:, None] & live[None, :]
+        pixel = row.to(tl.int64)[None, :]
+        values = tl.load(x + channel[:, None] + pixel * x_stride, owned, 0.0).to(tl.float32)
         a = activate(values, scale, shift)
         operand = a.to(x.dtype.element_ty)
         # d is zero in rows that are not live, so they add nothing to any sum.
         d = _load_taps(dy, dy_stride, row, live, term, height, width, OUTPUTS, TAPS)
-        da = tl.dot(d, weights, input_precision="ieee")
-        dw = tl.dot(tl.trans(d), operand, dw, input_precision="ieee")
+        dw = tl.dot(operand, d, dw, input_precision="ieee")
+        da = tl.dot(weights, tl.trans(d), input_precision="ieee")
         if TAPS == 9:
             ninth_d = _load_taps(dy, dy_stride, row, live, ninth, height, width, OUTPUTS, TAPS)
-            da = tl.dot(ninth_d, ninth_weights, da, input_precision="ieee")
-            ninth_dw = tl.dot(tl.trans(ninth_d), operand, ninth_dw, input_precision="ieee")
+            ninth_dw = tl.dot(operand, ninth_d, ninth_dw, input_precision="ieee")
+            da = tl.dot(ninth_weights, tl.trans(ninth_d), da, input_precision="ieee")
         dz = tl.where(a > 0, da, 0.0)
-        sum_dz += dz
-        sum_dzx += dz * (values - centre)
-        target = cells(g, g_stride, row, channel)
+        sum_dz += tl.sum(dz, 1)
+        sum_dzx += tl.sum(dz * (values - centre), 1)
+        target = g + channel[:, None] + pixel * g_stride
         gradient = scale * dz
         if ADD:
             gradient += tl.load(target, owned, 0.0).to(tl.float32)
@@ -95,9 +104,9 @@ def _conv_backward(
 
     store_sums(sums, part, channel, channels, sum_dz, sum_dzx)
     own = dws + part * OUTPUTS * TAPS * channels
-    tl.store(own + _weight_offsets(term, channel, channels, OUTPUTS, TAPS), dw, real[None, :])
+    tl.store(own + _weight_offsets(term, channel, channels, OUTPUTS, TAPS), dw, real[:, None])
     if TAPS == 9:
-        tl.store(own + _weight_offsets(ninth, channel, channels, OUTPUTS, TAPS), ninth_dw, real[None, :])
+        tl.store(own + _weight_offsets(ninth, channel, channels, OUTPUTS, TAPS), ninth_dw, real[:, None])
 
 
 def part_span(rows: int, across: int) -> int:

@@ -24,10 +24,10 @@ def cells(x: tl.tensor, stride: tl.tensor, row: tl.tensor, channel: tl.tensor) -
 def affine(
     mean: tl.tensor, var: tl.tensor, gamma: tl.tensor, beta: tl.tensor, channel: tl.tensor, real: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A reader's scale and shift, as rows. Both are zero where a channel is not `real`."""
+    """A reader's scale and shift. Both are zero where a channel is not `real`."""
     scale = tl.load(gamma + channel, real, 0.0) * tl.rsqrt(tl.load(var + channel, real, 0.0) + EPSILON)
     shift = tl.load(beta + channel, real, 0.0) - scale * tl.load(mean + channel, real, 0.0)
-    return scale[None, :], shift[None, :]
+    return scale, shift
 
 
 @triton.jit

@@ -21,7 +21,9 @@ def _norm_backward(
     row = tile * ROWS + tl.arange(0, ROWS)
     real = channel < channels
     owned = (row < rows)[:, None] & real
-    slope = tl.load(sum_gx + channel, real, 0.0) * tl.rsqrt(tl.load(var + channel, real, 0.0) + EPSILON) / rows
+    slope = (
+        tl.load(sum_gx + channel, real, 0.0) * tl.rsqrt(tl.load(var + channel, real, 0.0) + EPSILON) / rows
+    )
     level = tl.load(sum_g + channel, real, 0.0) / rows
     values = tl.load(cells(x, x_stride, row, channel), owned, 0.0).to(tl.float32)
     through = level[None, :] + slope[None, :] * (values - tl.load(mean + channel, real, 0.0)[None, :])

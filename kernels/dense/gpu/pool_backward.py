@@ -47,11 +47,17 @@ def _pool_backward(
     values = tl.load(cells(x, x_stride, row, channel), owned, 0.0).to(tl.float32)
     dz = tl.where(activate(values, scale, shift) > 0, da, 0.0)
     tl.store(cells(g, g_stride, row, channel), scale * dz, owned)
-    store_sums(sums, tile, channel, channels, dz, dz * (values - tl.load(mean + channel, real, 0.0)[None, :]))
+    centred = values - tl.load(mean + channel, real, 0.0)[None, :]
+    store_sums(sums, tile, channel, channels, tl.sum(dz, 0), tl.sum(dz * centred, 0))
 
 
 def pool_backward(
-    pool: Literal["max", "mean", "global"], x: Tensor, norm: Norm, winner: Tensor | None, dy: Tensor, sink: Sink
+    pool: Literal["max", "mean", "global"],
+    x: Tensor,
+    norm: Norm,
+    winner: Tensor | None,
+    dy: Tensor,
+    sink: Sink,
 ) -> None:
     rows, channels = pixels(x), x.shape[3]
     sums = partials(x, triton.cdiv(rows, ROWS), 2, channels)

@@ -36,13 +36,17 @@ class TritonPrimitives:
         conv1x1(x, norm, w, out, stats, choose_tile(self._tiles, "conv1x1", x))
 
     def conv1x1_backward(self, x: Tensor, norm: Norm, w: Tensor, dy: Tensor, dw: Tensor, sink: Sink) -> None:
-        conv_backward(x, norm, w, dy, dw, sink, add=True, tile=choose_tile(self._tiles, "conv1x1_backward", x))
+        conv_backward(
+            x, norm, w, dy, dw, sink, add=True, tile=choose_tile(self._tiles, "conv1x1_backward", x)
+        )
 
     def conv3x3(self, x: Tensor, norm: Norm, w: Tensor, out: Tensor, stats: Stats | None) -> None:
         conv3x3(x, norm, w, out, stats, choose_tile(self._tiles, "conv3x3", x))
 
     def conv3x3_backward(self, x: Tensor, norm: Norm, w: Tensor, dy: Tensor, dw: Tensor, sink: Sink) -> None:
-        conv_backward(x, norm, w, dy, dw, sink, add=False, tile=choose_tile(self._tiles, "conv3x3_backward", x))
+        conv_backward(
+            x, norm, w, dy, dw, sink, add=False, tile=choose_tile(self._tiles, "conv3x3_backward", x)
+        )
 
     def max_pool_backward(self, x: Tensor, norm: Norm, winner: Tensor, dy: Tensor, sink: Sink) -> None:
         pool_backward("max", x, norm, winner, dy, sink)

@@ -16,9 +16,9 @@ CHANNEL_PARTS, WEIGHT_PARTS = tl.constexpr(128), tl.constexpr(16)  # per step
 def store_sums(
     sums: tl.tensor, part: tl.tensor, channel: tl.tensor, channels: tl.tensor, dz: tl.tensor, dzx: tl.tensor
 ) -> None:
-    """`sums[part]` gets the column sums of dz and of `dzx = dz * (x - mean)`."""
-    tl.store(sums + 2 * part * channels + channel, tl.sum(dz, 0), channel < channels)
-    tl.store(sums + (2 * part + 1) * channels + channel, tl.sum(dzx, 0), channel < channels)
+    """`sums[part]` gets one program's sums of dz and of `dz * (x - mean)`."""
+    tl.store(sums + 2 * part * channels + channel, dz, channel < channels)
+    tl.store(sums + (2 * part + 1) * channels + channel, dzx, channel < channels)
 
 
 @triton.jit(do_not_specialize=["parts"])
@@ -69,7 +69,12 @@ def sum_weights(dws: Tensor, dw: Tensor) -> None:
 
 
 def sum_reader(
-    sums: Tensor, norm: Norm, sink: Sink, add: bool = False, dws: Tensor | None = None, dw: Tensor | None = None
+    sums: Tensor,
+    norm: Norm,
+    sink: Sink,
+    add: bool = False,
+    dws: Tensor | None = None,
+    dw: Tensor | None = None,
 ) -> None:
     """Fill the sink's per-channel part from `[parts, 2, C]` sums and, in the same launch, dw from its parts."""
     parts, _, channels = sums.shape

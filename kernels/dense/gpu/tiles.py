@@ -28,7 +28,6 @@ CANDIDATES = {
         Tile(128, 128, 32, 8, 3),
         Tile(64, 64, 64, 4, 3),
         Tile(64, 128, 32, 4, 4),
-        Tile(64, 128, 64, 4, 3),
         Tile(32, 64, 128, 4, 3),
     ),
     "conv3x3": (
@@ -37,17 +36,17 @@ CANDIDATES = {
         Tile(128, 32, 64, 8, 3),
         Tile(32, 32, 128, 4, 2),
     ),
+    # A warp keeps the weight gradient of 16 columns, which leaves registers for few rows.
     "conv1x1_backward": (
-        Tile(64, 64, 0, 8, 2),
-        Tile(64, 32, 0, 4, 2),
         Tile(32, 64, 0, 4, 3),
-        Tile(32, 64, 0, 8, 4),
+        Tile(32, 64, 0, 4, 2),
+        Tile(32, 128, 0, 8, 3),
+        Tile(16, 32, 0, 2, 3),
     ),
     "conv3x3_backward": (
-        Tile(32, 64, 0, 8, 2),
-        Tile(32, 32, 0, 4, 2),
+        Tile(16, 64, 0, 4, 3),
         Tile(64, 32, 0, 8, 2),
-        Tile(32, 32, 0, 8, 3),
+        Tile(16, 128, 0, 8, 2),
     ),
 }
 TILES_VERSION = hashlib.sha256(repr(CANDIDATES).encode()).hexdigest()[:12]

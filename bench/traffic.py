@@ -1,0 +1,162 @@
+"""A model of one training step on the fused GPU path: launches, memory traffic, operations and the time they need.
+
+Nothing is measured. The real schedule and launchers run on meta tensors, and every launch is counted.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from endoshot.kernels.dense.cases import operations, tensors
+from endoshot.kernels.dense.gpu.launch import recorded
+from endoshot.kernels.dense.gpu.primitives import TritonPrimitives
+from endoshot.kernels.dense.layout import Layout, backbone_shapes
+from endoshot.kernels.dense.primitives import Primitives
+from endoshot.kernels.dense.schedule import Schedule
+
+
+class Chip(NamedTuple):
+    """Data-sheet figures: bytes a second, and dense bf16 operations a second."""
+
+    name: str
+    bandwidth: float
+    peak: float
+
+
+CHIPS = (Chip("A100", 2.039e12, 312e12), Chip("H100", 3.35e12, 989e12))
+
+HEAD, CLASS_VECTOR = (512, 256, 128), 768
+HEAD_LAUNCHES = 98
+HEAD_BYTES = (
+    20  # a parameter is read forward and backward; its gradient is written, then moved to the flat buffer
+)
+ADAM_BYTES, ADAM_OPERATIONS = (
+    28,
+    12,
+)  # a parameter and two moments are read and written, and a gradient is read
+CUDNN_CHANNELS = 8  # what cuDNN is taken to pad the images to, for the tensor cores
+
+RATES = "; ".join(f"{c.name}: {c.bandwidth / 1e9:,.0f} GB/s, {c.peak / 1e12:.0f} TFLOP/s" for c in CHIPS)
+ASSUMPTIONS = f"""\
+This is a model, not a measurement.
+
+- Each launch moves each of its operands to or from device memory once, and twice if it updates it in place.
+- Reading an operand again within a launch is taken to hit L2. Nothing is taken to stay there between
+  launches, not even partial sums.
+- Two items are allowances. cuDNN gets two more launches a call, and a copy of the images padded to
+  {CUDNN_CHANNELS} channels. Heads and losses get {HEAD_LAUNCHES} launches and {HEAD_BYTES} bytes a parameter.
+- A row's floor is the longer of its bytes and its operations at the data-sheet rates of the 80 GB SXM cards
+  ({RATES}). Launches take no time."""
+
+
+@dataclass
+class Row:
+    """The work of one kind in a step of `frames` frames."""
+
+    name: str
+    frames: int
+    launches: int = 0
+    bytes: int = 0
+    operations: int = 0
+
+    def floor(self, chip: Chip) -> float:
+        """Seconds."""
+        return max(self.bytes / chip.bandwidth, self.operations / chip.peak)
+
+
+def traffic_model(layers: tuple[int, ...] = (6, 12, 24, 16), batch: int = 16, size: int = 224) -> list[Row]:
+    """One bf16 training step with the default tiles, by kind of work."""
+    images = torch.empty(batch, size, size, 3, dtype=torch.bfloat16, device="meta")
+    layout, running = map(Layout, backbone_shapes(layers))
+    counter = _Counter(batch)
+    buffers = layout.zeros("meta"), layout.zeros("meta"), running.zeros("meta")
+    schedule = Schedule(cast(Primitives, counter), layers, images, *buffers)
+    with counter:
+        features = schedule.forward(training=True)
+        schedule.backward()
+    for name in ("stem", "stem_backward"):
+        counter.rows[name].launches += 2
+        counter.rows[name].bytes += 2 * images.nbytes // 3 * CUDNN_CHANNELS
+    heads = sum(
+        (inputs + 1) * outputs
+        for width in (features.shape[1], CLASS_VECTOR)
+        for inputs, outputs in pairwise((width, *HEAD))
+    )
+    parameters = layout.size + heads
+    return [
+        Row("gather", batch, 1, images.numel() + images.nbytes, 2 * images.numel()),
+        *counter.rows.values(),
+        Row("heads and losses", batch, HEAD_LAUNCHES, HEAD_BYTES * heads, 6 * batch * heads),
+        Row("Adam", batch, 1, ADAM_BYTES * parameters, ADAM_OPERATIONS * parameters),
+    ]
+
+
+def format_traffic(rows: list[Row]) -> str:
+    """A Markdown table with a total, followed by the model's assumptions."""
+    header = [
+        "Launches",
+        "MB a step",
+        "MB a frame",
+        "GFLOP a step",
+        *(f"{chip.name} floor, ms" for chip in CHIPS),
+    ]
+    lines = [f"| Work (modelled) | {' | '.join(header)} |", "|---|" + "---:|" * len(header)]
+    table = {
+        row.name: (
+            *(row.launches, row.bytes / 1e6, row.bytes / 1e6 / row.frames, row.operations / 1e9),
+            *(1e3 * row.floor(chip) for chip in CHIPS),
+        )
+        for row in rows
+    }
+    table["**Total**"] = tuple(map(sum, zip(*table.values(), strict=True)))
+    for name, values in table.items():
+        cells = map(format, values, (",d", ",.0f", ".1f", ".1f", *[".2f"] * len(CHIPS)))
+        lines.append(f"| {name} | {' | '.join(cells)} |")
+    return "\n".join([*lines, "", ASSUMPTIONS])
+
+
+class _Counter(TorchDispatchMode):
+    """Stands in for the primitives, and charges each with its Triton launches and the torch calls inside it."""
+
+    def __init__(self, frames: int) -> None:
+        super().__init__()
+        self._row = self._outside = Row("weight copy, running statistics", frames)
+        self.rows = {self._outside.name: self._outside}
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return partial(self._count, name, getattr(TritonPrimitives(), name))
+
+    def __torch_dispatch__(
+        self, call: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = call(*args, **(kwargs or {}))
+        if (
+            call is torch.ops.aten.convolution.default
+        ):  # cuDNN keeps the input's layout, which meta tensors do not
+            result = result.contiguous(memory_format=torch.channels_last)
+        if not call.is_view and call is not torch.ops.aten.new_empty.default:
+            # A copy returns its destination, which it does not read.
+            self._launched(args, None if call is torch.ops.aten.copy_.default else result)
+        return result
+
+    def _count(self, name: str, primitive: Callable[..., None], *arguments: Any) -> None:
+        self._row = self.rows.setdefault(name, Row(name, self._outside.frames))
+        with recorded() as launches:
+            primitive(*arguments)
+        for launch in launches:
+            self._launched(launch.arguments)
+        if name in ("conv1x1_backward", "norm_backward"):
+            x: Tensor = arguments[0]
+            self._row.bytes += x.nbytes  # g, shaped like x, is read as well as written
+        self._row.operations += operations(name, arguments)
+        self._row = self._outside
+
+    def _launched(self, *operands: Any) -> None:
+        self._row.launches += 1
+        self._row.bytes += sum(tensor.nbytes for tensor in tensors(operands))
