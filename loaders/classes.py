@@ -45,6 +45,8 @@ def read_classes(path: Path, need_groups: bool = True) -> Classes:
         key = class_key(name)
         if not key:
             table.complain(row, "the class has no name")
+        elif min(name) < " ":
+            table.complain(row, f"the name {name!r} contains a control character")
         elif "|" in name:
             table.complain(row, f"the name {name!r} contains '|', which separates labels")
         elif first_rows.setdefault(key, row) != row:

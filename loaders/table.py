@@ -26,7 +26,7 @@ NUMBER = re.compile(r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?")
 NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
 # Three zeros are left out: 1.000 is a thousand in much of the world.
 WHOLE_NUMBER = re.compile(r"([0-9]{1,12})(?:[.,]00?)?")
-FLAG = re.compile(r"([01])(?:[.,]0+)?")
+FLAG = re.compile(r"([01])(?:[.,]0+)?(?:[eE]\+?0+)?")
 FLAG_WORDS = {"0": False, "1": True, "false": False, "true": True, "no": False, "yes": True}
 END = "\0end of table"
 

@@ -276,3 +276,10 @@ def test_real_imports_agree_with_the_frames_table(real_data, out, format, source
     imported, expected = written(out), written(real_data / "m2cai16" / "frames.csv")
     assert imported.keys() == expected.keys()
     assert np.mean([imported[name][0] == expected[name][0] for name in expected]) >= agreement
+
+
+def test_real_cholect50_labels(real_data, tmp_path, out):
+    touch(tmp_path, [f"VID13/{n:06}.png" for n in range(982)] + [f"VID73/{n:06}.png" for n in range(1356)])
+    frames = import_dataset("cholect50", real_data / "formats" / "cholect50", out, tmp_path).frames
+    assert [frames.videos.count(video) for video in ("VID13", "VID73")] == [982, 160]
+    assert written(out)["000271.png"][:2] == ({"grasper", "hook"}, "VID13")

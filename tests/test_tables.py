@@ -54,6 +54,7 @@ def message(function, *arguments):
         CLEAN.replace("val\n", "val\npath,labels,video,split\n"),
         FLAGS,
         FLAGS.replace(",1", ",1.0").replace(",0", ",0.0"),
+        FLAGS.replace(",1", ",1.000e+00").replace(",0", ",0E+00"),
         FLAGS.replace(",1", ",TRUE").replace(",0", ",False"),
         FLAGS.replace(",", ";").replace(";1", ";1,0"),
     ],
@@ -157,6 +158,7 @@ def test_classes(save, tmp_path):
     assert read_classes(tmp_path / "c.csv") == CLASSES
     assert read_classes(save("Name;Group\nA;S1-UC\nB; s2 uc\n")).groups == ("s1", "s2")
     assert read_classes(save("name\nNone\n"), need_groups=False) == Classes(("None",), ("s2",), ("",))
+    assert "control character" in message(read_classes, save("name,group\nHook\0,seen\n"))
     assert class_key("Cre\u0300me-Bag") == class_key("crème bag")
     text = message(
         read_classes, save("name,group,phrase\nA b,seen,\na_B,new,\n,s1,\nx|y,s1,\nC,s1,so, long\n")

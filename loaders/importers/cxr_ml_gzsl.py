@@ -22,6 +22,8 @@ def read(request: Request) -> Dataset:
     dataset = Dataset(list(FINDINGS))
     images = ImagesByName(request, dataset)
     for file in files:
+        if not file.stat().st_size:
+            dataset.problems.append(f"{file}: the list is empty")
         for row, line in enumerate(text_lines(file), 1):
             if not line.strip():
                 continue

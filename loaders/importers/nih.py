@@ -18,7 +18,8 @@ def patient_of(name: str) -> str:
 
 def read(request: Request) -> Dataset:
     """Read `Data_Entry_2017.csv`, or a table like it. The patient stands in for the video."""
-    file = request.label_files("Data_Entry*.csv")[-1]
+    files = request.label_files("*.csv")
+    file = ([file for file in files if file.name.startswith(("Data_Entry", "sample_labels"))] or files)[-1]
     table = open_table(file, COLUMNS)
     name_at, labels_at = table.column(COLUMNS[0]), table.column(COLUMNS[1])
     patient_at = table.column(COLUMNS[2], required=False)
@@ -30,7 +31,7 @@ def read(request: Request) -> Dataset:
         if file.with_name(name).is_file()
         for line in text_lines(file.with_name(name))
     }
-    dataset = Dataset(problems=table.problems)
+    dataset = Dataset(notes=[f"read {file}"], problems=table.problems)
     images = ImagesByName(request, dataset)
     for row, cells in table.rows():
         name, findings = cells[name_at], [finding.strip() for finding in cells[labels_at].split("|")]

@@ -13,6 +13,7 @@ SHARES = np.array([0.6, 0.15, 0.25])  # of the frames, for train, val and test
 RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
 TRAIN, VAL, TEST = range(3)
 CANDIDATES = 20  # videos tried for each class that a split lacks
+ENOUGH = 10  # frames of a class in a split; with fewer, its figures are mostly noise
 
 
 def listed_splits(videos: Sequence[str], lists: Mapping[str, Sequence[str]]) -> list[str]:
@@ -48,7 +49,7 @@ def draw_splits(
     sizes = np.bincount(units)
     offers = _offers(units, labels, np.asarray(groups))
     shares = SHARES * np.isin(SPLITS, wanted)
-    offers[shares == 0] = False
+    offers[shares == 0] = 0
     shares /= shares.sum()
     # An empty split is worse than any number of absent classes, and an empty training split is worst.
     weights = np.ones((len(SPLITS), len(groups) + 1))
@@ -62,32 +63,37 @@ def draw_splits(
         splits[order] = np.searchsorted(np.cumsum(shares)[:-1], middles)
         lacking = _mend(splits, offers, weights, generator)
         uneven = np.abs(np.bincount(splits, sizes, len(SPLITS)) / sizes.sum() - shares).max()
+        scarce = np.count_nonzero(_counts(splits, offers) < ENOUGH)
         # Within five points of the shares, the first draw stands, so that seeds give different splits.
-        if (cost := (lacking, max(uneven, 0.05))) < least:
+        if (cost := (lacking, max(uneven, 0.05) + 0.05 * scarce)) < least:
             best, least = splits, cost
     return np.array(SPLITS)[best[units]]
 
 
 def _offers(units: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """bool [split, video, class + 1]: the classes that a video would bring to a split, and whether any.
+    """[split, video, class + 1]: the frames, up to ENOUGH, that a video brings of each class, and of any.
 
     Only frames that the protocol lets the split use count.
     """
-    offers = np.zeros((len(SPLITS), units.max() + 1, len(groups) + 1), bool)
+    offers = np.zeros((len(SPLITS), units.max() + 1, len(groups) + 1), np.uint8)
     barred = {TRAIN: groups != "seen", VAL: groups == "s2", TEST: np.zeros(len(groups), bool)}
     for split, classes in barred.items():
         rows, columns = np.nonzero(labels & ~labels[:, classes].any(axis=1, keepdims=True))
-        offers[split, units[rows], columns] = True
-    offers[..., -1] = offers.any(axis=2)
+        places, counts = np.unique(units[rows] * offers.shape[2] + columns, return_counts=True)
+        offers[split].flat[places] = np.minimum(counts, ENOUGH)
+    offers[..., -1] = offers.max(axis=2)
     return offers
+
+
+def _counts(splits: np.ndarray, offers: np.ndarray) -> np.ndarray:
+    return np.stack([offers[split, splits == split].sum(axis=0, dtype=int) for split in range(len(SPLITS))])
 
 
 def _mend(
     splits: np.ndarray, offers: np.ndarray, weights: np.ndarray, generator: np.random.Generator
 ) -> float:
     """Move videos to splits that lack a class, while that helps. Returns the weight of what still lacks."""
-    counts = np.stack([offers[split, splits == split].sum(axis=0) for split in range(len(SPLITS))])
-    possible = offers.any(axis=1)
+    counts, possible = _counts(splits, offers), offers.any(axis=1)
 
     def lacking(counts: np.ndarray) -> float:
         return float(weights[(counts == 0) & possible].sum())

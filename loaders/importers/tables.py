@@ -187,7 +187,8 @@ def _split(
     if missing and free.any():
         pool = frames.take(free)
         frames.splits[free] = draw_splits(pool.videos, pool.labels, classes.groups, ["train", *missing], seed)
-        dataset.notes.append(f"split: {' and '.join(missing)} drawn by video, with seed {seed}")
+        if drawn := [split for split in missing if split in frames.splits]:
+            dataset.notes.append(f"split: {' and '.join(drawn)} drawn by video, with seed {seed}")
     if nameless := frames.videos.count(""):
         dataset.warnings.append(
             f"{nameless:,} frames name no video, so a recording may lie in two splits; see --video-pattern"
