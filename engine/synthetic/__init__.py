@@ -4,7 +4,6 @@ Each is written as `frames.csv`, `classes.csv` and JPEGs under `frames/`, byte f
 with the same NumPy and Pillow. Training videos show only `seen` classes, and validation videos no `s2`.
 """
 
-import csv
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import numpy as np
 from endoshot.engine.synthetic.drawing import draw_frame
 from endoshot.engine.synthetic.parts import SHAFTS, TIPS, Instrument
 from endoshot.loaders.files import whole_file
+from endoshot.loaders.table import write_table
 
 FRAMES_PER_VIDEO = 32
 GROUPS_SHOWN = {"train": ("seen",), "val": ("seen", "s1"), "test": ("seen", "s1", "s2")}
@@ -73,7 +73,7 @@ def _draw_set(
 ) -> None:
     """`crowding[n]` is the share of frames that show n instruments."""
     rng = np.random.default_rng(seed)
-    rows = [("path", "labels", "video", "split")]
+    rows = []
     videos = 0
     for split, count in frames.items():
         allowed = [instrument for instrument in classes if instrument.group in GROUPS_SHOWN[split]]
@@ -93,10 +93,6 @@ def _draw_set(
                 draw_frame(shown, height, tint, rng).save(partial, quality=88, comment="synthetic")
             rows.append((path, "|".join(instrument.name for instrument in shown), video, split))
     described = [(instrument.name, instrument.group, instrument.phrase) for instrument in classes]
-    _write_table(folder / "classes.csv", [("name", "group", "phrase"), *described])
-    _write_table(folder / "frames.csv", rows)  # last, so that a folder that has it is complete
-
-
-def _write_table(path: Path, rows: Sequence[Sequence[str]]) -> None:
-    with whole_file(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows(rows)
+    write_table(folder / "classes.csv", ("name", "group", "phrase"), described)
+    # Last, so that a folder that has this table is complete.
+    write_table(folder / "frames.csv", ("path", "labels", "video", "split"), rows)
