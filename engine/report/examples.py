@@ -1,0 +1,96 @@
+"""The frames of the paper's Figure 6: one for each way that the featured variants are right or wrong."""
+
+import contextlib
+import hashlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from endoshot.engine.report.evidence import Evidence
+from endoshot.loaders.errors import InputError
+from endoshot.loaders.files import whole_file
+from endoshot.loaders.frames import Frames, frame_name
+from endoshot.loaders.pillow_decoder import read_picture
+from endoshot.loaders.source import Source
+
+LONGEST = 480  # pixels
+CASES = {
+    1: {"Right": (True,), "Wrong": (False,)},
+    2: {
+        "Both right": (True, True),
+        "Only the first right": (True, False),
+        "Only the second right": (False, True),
+        "Both wrong": (False, False),
+    },
+}
+
+
+@dataclass
+class Example:
+    case: str
+    count: int
+    """Test frames of this case. If there are none, the rest is empty."""
+    frame: str = ""
+    truth: list[int] = field(default_factory=list)
+    picks: list[list[int]] = field(default_factory=list)
+    """The classes that each featured variant picked."""
+    picture: Image.Image | None = None
+    problem: str = ""
+    """Why there is no picture."""
+
+
+def find_examples(evidence: Evidence, folder: Path) -> list[Example]:
+    """A variant is right on a frame if all its picks are. Pictures are kept in `folder` and reused."""
+    frames, picks = evidence.frames, [v.picks for v in evidence.featured if v.picks is not None]
+    if frames is None or not picks:
+        return []
+    truth = frames.labels
+    right = np.stack([(own == truth).all(1) for own in picks], 1)
+    open_question = truth.any(1) & ~truth.all(1)
+    unseen = truth[:, np.array(evidence.featured[-1].record.classes.groups) != "seen"].any(1)
+    examples = []
+    for case, pattern in CASES[len(picks)].items():
+        rows = np.flatnonzero(open_question & (right == pattern).all(1))
+        example = Example(case, len(rows))
+        if len(rows):
+            # A fixed rule that never looks at a picture or a margin, so that no example is hand-picked.
+            preferred = rows[unseen[rows]] if unseen[rows].any() else rows
+            row = int(preferred[len(preferred) // 2])
+            try:
+                example.picture = _kept_picture(frames, row, folder)
+            except InputError as error:
+                row, example.picture = _kept_instead(frames, rows, folder) or (row, None)
+                example.problem = "" if example.picture else getattr(error, "cause", str(error))
+            example.frame = frame_name(frames.paths[row], frames.numbers[row])
+            example.truth = np.flatnonzero(truth[row]).tolist()
+            example.picks = [np.flatnonzero(own[row]).tolist() for own in picks]
+        examples.append(example)
+    return examples
+
+
+def _picture_name(frames: Frames, row: int) -> str:
+    name = frame_name(frames.paths[row], frames.numbers[row])
+    return f"{hashlib.sha256(name.encode()).hexdigest()[:16]}.jpg"
+
+
+def _kept_picture(frames: Frames, row: int, folder: Path) -> Image.Image:
+    """Always read from the kept file, so that the report is the same once the images are gone."""
+    path = folder / _picture_name(frames, row)
+    with contextlib.suppress(InputError):
+        return read_picture(Source(path), LONGEST)
+    picture = read_picture(frames.source(row), LONGEST)
+    with whole_file(path) as partial:
+        picture.save(partial, quality=92)
+    return read_picture(Source(path), LONGEST)
+
+
+def _kept_instead(frames: Frames, rows: np.ndarray, folder: Path) -> tuple[int, Image.Image] | None:
+    """Another frame of the same case whose picture an earlier report kept."""
+    kept = {path.name for path in folder.glob("*.jpg")}
+    for row in rows.tolist():
+        if _picture_name(frames, row) in kept:
+            with contextlib.suppress(InputError):
+                return row, _kept_picture(frames, row, folder)
+    return None

@@ -1,0 +1,137 @@
+"""The tables with a column for each group: all means, the differences, and the paper's Tables 1 to 3."""
+
+from endoshot.engine.metrics import METRICS
+from endoshot.engine.report.chance import Verdict
+from endoshot.engine.report.comparisons import PAPER_TABLES, Comparison
+from endoshot.engine.report.evidence import Evidence, Results, by_grouping
+from endoshot.engine.report.statistics import CONFIDENCE, Estimate
+from endoshot.engine.report.table import Cell, Row, Table, estimate_cell, estimate_record
+from endoshot.engine.report.wording import METRIC_TITLES, MINUS, counted, listed, p_value, percent
+
+MARKS = {Verdict.UNCLEAR: "†", Verdict.BLIND: "‡", Verdict.BELOW: "↓", Verdict.FORCED: "§"}
+PAPER_METRICS = ("auroc", "accuracy")
+MEANS_NOTE = "Mean ± deviation over replicates, and the 95 % interval of the mean, in percent."
+
+
+def results_table(evidence: Evidence) -> Table | None:
+    if not evidence.scored:
+        return None
+    table = Table("All variants and metrics", "", ["Variant", "n", *evidence.groups])
+    for metric in METRICS:
+        table.rows.append(Row(METRIC_TITLES[metric], kind="heading"))
+        for alike in by_grouping(evidence.scored):
+            for variant in alike:
+                _add_means(table, variant, metric)
+            _add_chance(table, alike[0], metric)
+    table.note = MEANS_NOTE + _key(table)
+    return table
+
+
+def paper_table(number: int, evidence: Evidence, comparisons: list[Comparison]) -> Table | None:
+    own = [one for one in comparisons if one.table == number]
+    if not own:
+        return None
+    table = Table(f"Table {number}. {PAPER_TABLES[number][0]}", "", ["Variant", "n", *evidence.groups])
+    variants = [variant for one in own for variant in (one.first, one.second)]
+    alike = len(by_grouping(variants)) == 1
+    for metric in PAPER_METRICS:
+        table.rows.append(Row(METRIC_TITLES[metric], kind="heading"))
+        for one in own:
+            for variant in (one.first, one.second):
+                _add_means(table, variant, metric)
+                if not alike:
+                    _add_chance(table, variant, metric)
+            table.rows.append(_difference_row("difference", one, metric, evidence.groups, "difference"))
+        if alike:
+            _add_chance(table, variants[0], metric)
+    table.note = f"{MEANS_NOTE} A difference is the second row minus the first. {_family(comparisons)}"
+    for one in own:
+        if one.confounders:
+            table.note += f" {one.first.name} and {one.second.name} also differ in {listed(one.confounders)}."
+    table.note += _key(table)
+    return table
+
+
+def differences_table(evidence: Evidence, comparisons: list[Comparison]) -> Table | None:
+    if not comparisons:
+        return None
+    note = f"Mean ± deviation of the difference, and its 95 % interval, in points. {_family(comparisons)}"
+    table = Table("Differences between variants", note, ["Metric", "n", *evidence.groups])
+    for one in comparisons:
+        test = "paired" if one.paired else "not paired, Welch's test"
+        changed = f"differ in {listed(one.changed)}" if one.changed else "same settings"
+        table.rows.append(
+            Row(f"{one.second.name} {MINUS} {one.first.name} ({changed}; {test})", kind="heading")
+        )
+        for metric in METRICS:
+            table.rows.append(_difference_row(METRIC_TITLES[metric], one, metric, evidence.groups, "value"))
+            for group in evidence.groups:
+                difference = one.differences.get((group, metric), Estimate())
+                table.records.append(
+                    {"variant": one.second.name, "minus": one.first.name, "group": group, "metric": metric}
+                    | estimate_record(difference)
+                    | {"test": "paired" if one.paired else "welch", "p": difference.p}
+                    | {"p_holm": one.adjusted.get((group, metric))}
+                )
+    return table
+
+
+def difference_cell(comparison: Comparison, group: str, metric: str) -> Cell:
+    difference = comparison.differences.get((group, metric))
+    if difference is None:
+        return Cell("not compared", below=("other classes",))
+    if not comparison.first.has(group):
+        return Cell("no classes")
+    if comparison.paired and not comparison.pairs:
+        return Cell("no pairs")
+    cell, p = estimate_cell(difference, signed=True), comparison.adjusted.get((group, metric))
+    if p is not None:
+        return cell._replace(below=(*cell.below, p_value(p)), strong=p < 1 - CONFIDENCE)
+    if difference.mean is None:
+        return cell
+    return cell._replace(below=(*cell.below, "no spread, no test" if difference.n > 1 else "no test"))
+
+
+def _difference_row(label: str, comparison: Comparison, metric: str, groups: list[str], kind: str) -> Row:
+    sizes = f"{len(comparison.first.finished)}, {len(comparison.second.finished)}"
+    n = Cell(str(len(comparison.pairs)) if comparison.paired else sizes)
+    return Row(label, (n, *(difference_cell(comparison, group, metric) for group in groups)), kind)
+
+
+def _add_means(table: Table, variant: Results, metric: str) -> None:
+    cells = [Cell(str(len(variant.finished)))]
+    for group in table.header[2:]:
+        result, verdict = variant.estimate(group, metric), variant.verdict(group, metric)
+        cell = estimate_cell(result)._replace(mark=MARKS.get(verdict, ""))
+        cells.append(cell if variant.has(group) else Cell("no classes"))
+        table.records.append(
+            {"variant": variant.name, "group": group, "metric": metric}
+            | estimate_record(result)
+            | {"chance": variant.chance_of(group, metric)}
+            | {"chance_reach": variant.chance_of(group, metric, "luck")}
+            | {"fixed_ranking": variant.chance_of(group, metric, "blind"), "verdict": verdict}
+        )
+    table.rows.append(Row(variant.name, tuple(cells)))
+
+
+def _add_chance(table: Table, variant: Results, metric: str) -> None:
+    for label, kind in (("chance", "level"), ("fixed ranking", "blind")):
+        levels = [variant.chance_of(group, metric, kind) for group in table.header[2:]]
+        if any(level is not None for level in levels):
+            cells = [Cell("" if level is None else percent(level)) for level in (None, *levels)]
+            table.rows.append(Row(label, tuple(cells), "chance"))
+
+
+def _family(comparisons: list[Comparison]) -> str:
+    tests = sum(len(one.adjusted) for one in comparisons)
+    if not tests:
+        return "No difference can be tested: that takes two replicates or more, and some spread."
+    return (
+        f"The p-values are two-sided and Holm-corrected over one family, the {counted(tests, 'test')} "
+        "between variants in this report; bold is p < 0.05. The intervals are not corrected."
+    )
+
+
+def _key(table: Table) -> str:
+    used = {cell.mark for row in table.rows for cell in row.cells}
+    return "".join(f" {mark} {verdict.capitalize()}." for verdict, mark in MARKS.items() if mark in used)

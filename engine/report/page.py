@@ -1,0 +1,113 @@
+"""Writes the report: the files of DIR/report, and then the page that holds them all."""
+
+import base64
+import io
+from pathlib import Path
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from matplotlib.figure import Figure
+from PIL import Image
+
+from endoshot.engine.report import provenance, wording
+from endoshot.engine.report.box_plots import box_plots
+from endoshot.engine.report.class_tables import CLASS_METRICS, class_table
+from endoshot.engine.report.comparisons import PAPER_TABLES, compare
+from endoshot.engine.report.cosines import cosine_figure
+from endoshot.engine.report.curves import curves
+from endoshot.engine.report.drawing import save_figure, variant_colours
+from endoshot.engine.report.evidence import gather
+from endoshot.engine.report.example_figure import example_figure
+from endoshot.engine.report.examples import find_examples
+from endoshot.engine.report.group_tables import (
+    difference_cell,
+    differences_table,
+    paper_table,
+    results_table,
+)
+from endoshot.engine.report.latex import format_latex
+from endoshot.engine.report.table import Table
+from endoshot.engine.report.warnings import find_warnings
+from endoshot.engine.runs import REPORT
+from endoshot.loaders.files import write_text
+from endoshot.loaders.table import write_table
+
+FILES = "report"
+
+
+def write_report(folder: Path | str) -> Path:
+    """Write DIR/report.html and DIR/report/ for a run, finished or not, and return the page's path."""
+    evidence = gather(folder)
+    files, comparisons = evidence.run.folder / FILES, compare(evidence)
+    examples = find_examples(evidence, files / "examples")
+    tables = {
+        "results": results_table(evidence),
+        **{f"table-{number}": paper_table(number, evidence, comparisons) for number in PAPER_TABLES},
+        "differences": differences_table(evidence, comparisons),
+        **{f"class-{metric}": class_table(metric, evidence) for metric in CLASS_METRICS},
+    }
+    for name, table in tables.items():
+        _write_table(table, files / name)
+    figures = {
+        "figure-5": _write_figure(box_plots(evidence), files / "figure-5"),
+        "figure-6": _write_figure(example_figure(evidence, examples), files / "figure-6"),
+        "curves": _write_figure(curves(evidence), files / "curves"),
+        "cosines": _write_figure(cosine_figure(evidence), files / "cosines"),
+    }
+
+    environment = Environment(
+        loader=FileSystemLoader(Path(__file__).parent / "templates"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals["wording"] = wording
+    environment.filters["picture_uri"] = _picture_uri
+    featured = set(evidence.featured)
+    page = environment.get_template("page.html").render(
+        title=evidence.run.folder.resolve().name,
+        evidence=evidence,
+        record=evidence.run.record,
+        colours=variant_colours(evidence),
+        headline=next((one for one in comparisons if {one.first, one.second} == featured), None),
+        difference_cell=difference_cell,
+        warnings=find_warnings(evidence, comparisons),
+        tables=tables,
+        figures=figures,
+        examples=examples,
+        epochs=provenance.chosen_epochs(evidence),
+        frame_counts=provenance.frame_counts(evidence),
+        settings=provenance.settings(evidence),
+    )
+    write_text(evidence.run.folder / REPORT, page)
+    return evidence.run.folder / REPORT
+
+
+def _write_table(table: Table | None, stem: Path) -> None:
+    if table is None:
+        _remove_stale(stem, ".csv", ".tex")
+        return
+    write_table(stem.with_suffix(".csv"), list(table.records[0]), (row.values() for row in table.records))
+    write_text(stem.with_suffix(".tex"), format_latex(table))
+
+
+def _write_figure(figure: Figure | None, stem: Path) -> str | None:
+    if figure is None:
+        _remove_stale(stem, ".png", ".pdf")
+        return None
+    return _data_uri("png", save_figure(figure, stem))
+
+
+def _remove_stale(stem: Path, *suffixes: str) -> None:
+    for suffix in suffixes:
+        stem.with_suffix(suffix).unlink(missing_ok=True)
+
+
+def _picture_uri(picture: Image.Image) -> str:
+    content = io.BytesIO()
+    picture.save(content, "JPEG", quality=88)
+    return _data_uri("jpeg", content.getvalue())
+
+
+def _data_uri(kind: str, content: bytes) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"

@@ -1,0 +1,54 @@
+"""What produced a run: its frames, its settings and the epochs that it kept."""
+
+from dataclasses import asdict
+from statistics import median
+
+from endoshot.engine.report.evidence import Evidence, Results
+from endoshot.engine.report.wording import listed
+
+USED = {"train": "training frames used", "val": "validation frames used", "test": "test frames used"}
+
+Facts = dict[str, list[str]]
+"""By name, one value if all variants agree, or else one for each variant."""
+
+
+def frame_counts(evidence: Evidence) -> Facts:
+    def counts(variant: Results) -> dict[str, str]:
+        used = {USED.get(split, split): n for split, n in variant.record.frames.items()}
+        left_out = {f"left out: {reason}": n for reason, n in variant.record.left_out.items()}
+        return {name: f"{n:,}" for name, n in (used | left_out).items()}
+
+    return _side_by_side([counts(variant) for variant in evidence.variants], "0")
+
+
+def settings(evidence: Evidence) -> Facts:
+    def texts(variant: Results) -> dict[str, str]:
+        values = {"replicates": variant.record.replicates} | asdict(variant.record.settings)
+        if variant.record.init_digest:
+            values["fingerprint of init"] = variant.record.init_digest
+        return {name: _text(value) for name, value in values.items()}
+
+    return _side_by_side([texts(variant) for variant in evidence.variants], "none")
+
+
+def chosen_epochs(evidence: Evidence) -> list[str]:
+    found = []
+    for variant in evidence.scored:
+        epochs = sorted(outcome.best_epoch for outcome in variant.finished.values() if outcome.best_epoch)
+        if epochs:
+            span = f" (from {epochs[0]} to {epochs[-1]})" if epochs[0] < epochs[-1] else ""
+            found.append(f"{variant.name}, {median(epochs):g} of {variant.record.settings.epochs}{span}")
+    return found
+
+
+def _side_by_side(columns: list[dict[str, str]], absent: str) -> Facts:
+    rows = {name: [column.get(name, absent) for column in columns] for column in columns for name in column}
+    return {name: row[:1] if len(set(row)) == 1 else row for name, row in rows.items()}
+
+
+def _text(value: object) -> str:
+    if isinstance(value, dict):
+        return listed((f"{name}: {text}" for name, text in value.items()), len(value)) or "as in the table"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return "none" if value is None else str(value)

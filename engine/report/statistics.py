@@ -1,0 +1,78 @@
+"""Means and differences over replicates, with Student's t. None stands for what cannot be computed."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import stats
+
+CONFIDENCE = 0.95
+ROUNDING = 1e-12  # fractions closer than this are equal, and their spread is no evidence
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A mean over `n` replicates, its sample deviation and interval, and for a difference its p-value."""
+
+    n: int = 0
+    mean: float | None = None
+    deviation: float | None = None
+    low: float | None = None
+    high: float | None = None
+    p: float | None = None
+
+
+@functools.cache
+def t_quantile(freedom: float) -> float:
+    """How many standard errors a two-sided interval reaches."""
+    return float(stats.t.ppf((1 + CONFIDENCE) / 2, freedom))
+
+
+def estimate(values: np.ndarray) -> Estimate:
+    """The mean of the values that are not NaN. One value has no deviation and no interval."""
+    values = values[~np.isnan(values)]
+    n = len(values)
+    if n < 2:
+        return Estimate(n, float(values[0]) if n else None)
+    mean = float(values.mean())
+    deviation = float(values.std(ddof=1)) if np.ptp(values) > ROUNDING else 0.0
+    reach = t_quantile(n - 1) * deviation / math.sqrt(n)
+    return Estimate(n, mean, deviation, mean - reach, mean + reach)
+
+
+def paired_difference(first: np.ndarray, second: np.ndarray) -> Estimate:
+    """`second - first`, pair by pair, with a two-sided t-test unless all pairs differ by the same."""
+    found = estimate(second - first)
+    if found.mean is None or not found.deviation:
+        return found
+    return replace(found, p=_two_sided(found.mean / found.deviation * math.sqrt(found.n), found.n - 1))
+
+
+def unpaired_difference(first: np.ndarray, second: np.ndarray) -> Estimate:
+    """`second - first` for independent samples, by Welch's test. `n` is the smaller sample's size."""
+    a, b = estimate(first), estimate(second)
+    if a.mean is None or b.mean is None:
+        return Estimate()
+    n, mean = min(a.n, b.n), b.mean - a.mean
+    if a.deviation is None or b.deviation is None:
+        return Estimate(n, mean)
+    if a.deviation == b.deviation == 0:
+        return Estimate(n, mean, None, mean, mean)
+    u, v = a.deviation**2 / a.n, b.deviation**2 / b.n
+    error, freedom = math.sqrt(u + v), (u + v) ** 2 / (u**2 / (a.n - 1) + v**2 / (b.n - 1))
+    reach = t_quantile(freedom) * error
+    return Estimate(n, mean, None, mean - reach, mean + reach, _two_sided(mean / error, freedom))
+
+
+def holm(p: Sequence[float]) -> list[float]:
+    """Holm's step-down adjustment of one family of p-values, in their order."""
+    order = np.argsort(p, kind="stable")
+    adjusted = np.empty(len(p))
+    adjusted[order] = np.maximum.accumulate(np.asarray(p)[order] * np.arange(len(p), 0, -1))
+    return [min(1.0, value) for value in adjusted.tolist()]
+
+
+def _two_sided(t: float, freedom: float) -> float:
+    return float(2 * stats.t.sf(abs(t), freedom))

@@ -1,0 +1,43 @@
+"""How names, numbers and lists are written, the same in the page, the tables and the figures."""
+
+from collections.abc import Iterable
+
+from endoshot.engine.report.statistics import Estimate
+
+METRIC_TITLES = {
+    "auroc": "AUROC",
+    "accuracy": "Accuracy",
+    "strict_accuracy": "Strict accuracy",
+    "macro_f1": "Macro-F1",
+}
+MINUS = "\N{MINUS SIGN}"
+LISTED = 12
+
+
+def percent(fraction: float, signed: bool = False) -> str:
+    rounded = round(fraction * 100, 1)
+    sign = MINUS if rounded < 0 else "+" if signed and rounded else ""
+    return f"{sign}{abs(rounded):.1f}"
+
+
+def spread(result: Estimate) -> str:
+    return "" if result.deviation is None else f"± {percent(result.deviation)}"
+
+
+def interval(result: Estimate, signed: bool = False) -> str:
+    if result.low is None or result.high is None:
+        return ""
+    return f"[{percent(result.low, signed)}, {percent(result.high, signed)}]"
+
+
+def p_value(p: float) -> str:
+    return "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+
+
+def listed(items: Iterable[object], most: int = LISTED) -> str:
+    texts = [str(item) for item in items]
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")

@@ -1,0 +1,100 @@
+"""Run folders with synthetic scores, written through the same classes as a real run's."""
+
+import numpy as np
+import torch
+from PIL import Image
+
+from endoshot.engine.metrics import ALL_GROUPS, METRICS, evaluate
+from endoshot.engine.runs import TEST_FRAMES, Epoch, Outcome, Record, Run, VariantRecord
+from endoshot.engine.settings import Settings
+from endoshot.loaders.classes import Classes
+from endoshot.loaders.frames import Frames, write_frames
+from endoshot.loaders.scores import write_scores
+
+NAMES = ("Grasper", "Hook", "Clipper", "Bipolar", "SpecimenBag", "Scissors", "Irrigator")
+GROUPS = ("seen", "seen", "seen", "s1", "s1", "s2", "s2")
+
+
+def random_truth(frames=120, classes=7):
+    return np.random.default_rng(1).random((frames, classes)) < np.linspace(0.4, 0.2, classes)
+
+
+def start_run(folder, variants=None, replicates=3, names=NAMES, groups=GROUPS, **record):
+    """A run that has written its record and nothing else."""
+    entries = {}
+    for name, settings in (variants or {"phrases-zscore": Settings(epochs=4)}).items():
+        own = tuple(settings.groups.get(n, g) for n, g in zip(names, groups, strict=True))
+        classes = Classes(tuple(names), own, tuple(f"A synthetic {n}." for n in names))
+        counts, left_out = {"train": 624, "val": 169, "test": 120}, {"training frames that show no class": 9}
+        entries[name] = VariantRecord(settings, classes, replicates, counts, left_out, [], None)
+    defaults = {
+        "command": "endoshot study frames.csv --classes classes.csv --out run",
+        "directory": "/data/synthetic",
+        "created": "2025-01-01 12:00",
+        "root": str(folder.parent / "images"),
+        "path": {"device": "cpu", "backend": "fused", "precision": "fp32"},
+        "hardware": {"processor": "Synthetic CPU", "cores": 2},
+        "versions": {"endoshot": "0.1.0", "torch": "2.11.0"},
+        "fingerprints": {"frames": "0123abcd" * 8},
+        "skipped": {},
+        "notices": [],
+    }
+    run = Run(folder, Record(**defaults | record, variants=entries))
+    run.save()
+    return run
+
+
+def add_data(run, truth, pictures=True):
+    """The test frames, their images and the class vectors."""
+    root, count = run.folder.parent / "images", len(truth)
+    paths = [f"{i}.png" for i in range(count)]
+    frames = Frames(root, root, paths, [None] * count, truth, np.full(count, "test"), [""] * count, [])
+    write_frames(run.folder / TEST_FRAMES, frames, next(iter(run.record.variants.values())).classes)
+    root.mkdir(exist_ok=True)
+    for i, path in enumerate(paths if pictures else []):
+        Image.new("RGB", (64, 36), (120 + i % 120, 70, 60)).save(root / path)
+    for name, variant in run.record.variants.items():
+        random = np.random.default_rng(len(variant.settings.embedding))
+        run.vectors_path(name).parent.mkdir(exist_ok=True)
+        vectors = random.normal(size=(truth.shape[1], 24)) + 2 * random.normal(size=24)
+        np.save(run.vectors_path(name), vectors.astype(np.float32))
+
+
+def finish(run, variant, replicate, scores):
+    files, frames, record = run.replicate(variant, replicate), run.test_frames(), run.record.variants[variant]
+    scores = np.asarray(scores, np.float32)
+    write_scores(files.scores, frames.paths, frames.numbers, record.classes.names, scores)
+    labels = torch.from_numpy(frames.labels.astype(np.uint8))
+    values = evaluate(torch.from_numpy(scores)[None], labels, record.classes.groups)[0]
+    metrics = {
+        group: {m: None if np.isnan(v) else float(v) for m, v in zip(METRICS, row, strict=True)}
+        for group, row in zip(ALL_GROUPS, values, strict=True)
+    }
+    random = np.random.default_rng(replicate)
+    history = [
+        Epoch(e, *(random.uniform(0.8, 1.2, 3) / e**0.5), 0.6 - random.uniform(0.2, 0.4) / e**0.5, 1.0)
+        for e in range(1, record.settings.epochs + 1)
+    ]
+    files.write_history(history)
+    best = max(history, key=lambda epoch: epoch.val_macro_f1).epoch
+    files.conclude(Outcome(None, best, metrics, {files.scores.name: files.scores.stat().st_size}))
+
+
+def fail(run, variant, replicate):
+    files = run.replicate(variant, replicate)
+    files.write_history([Epoch(1, 0.9, 0.9, 0.9, 0.3, 1.0), Epoch(2, np.inf, np.nan, np.nan, 0.2, 1.0)])
+    files.conclude(Outcome(failure="its loss or weights stopped being finite in epoch 2"))
+
+
+def finished_run(folder, variants=None, truth=None, pictures=True, **options):
+    """Seen classes are learned well, and unseen ones the better the later the variant; the first, not at all."""
+    run = start_run(folder, variants, **options)
+    truth = random_truth(classes=len(options.get("names", NAMES))) if truth is None else truth
+    add_data(run, truth, pictures)
+    for v, (name, record) in enumerate(run.record.variants.items()):
+        skill = np.where(np.array(record.classes.groups) == "seen", 1.5, 0.25 * v)
+        shared = np.random.default_rng(v + 100).normal(size=truth.shape)
+        for i in range(record.replicates):
+            noise = np.random.default_rng([v, i]).normal(size=truth.shape)
+            finish(run, name, i, truth * skill + 0.7 * (shared + noise))
+    return run
