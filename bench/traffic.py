@@ -1,4 +1,4 @@
-"""A model of one training step on the fused GPU path: launches, memory traffic, operations and the time they need.
+"""A model of one fused training step on a GPU: launches, traffic, operations and the time they need.
 
 Nothing is measured. The real schedule and launchers run on meta tensors, and every launch is counted.
 """
@@ -33,13 +33,10 @@ CHIPS = (Chip("A100", 2.039e12, 312e12), Chip("H100", 3.35e12, 989e12))
 
 HEAD, CLASS_VECTOR = (512, 256, 128), 768
 HEAD_LAUNCHES = 98
-HEAD_BYTES = (
-    20  # a parameter is read forward and backward; its gradient is written, then moved to the flat buffer
-)
-ADAM_BYTES, ADAM_OPERATIONS = (
-    28,
-    12,
-)  # a parameter and two moments are read and written, and a gradient is read
+# A head's parameter is read forward and backward; its gradient is written, then moved to the flat buffer.
+HEAD_BYTES = 20
+ADAM_BYTES = 28  # a parameter and two moments are read and written, and a gradient is read
+ADAM_OPERATIONS = 12
 CUDNN_CHANNELS = 8  # what cuDNN is taken to pad the images to, for the tensor cores
 
 RATES = "; ".join(f"{c.name}: {c.bandwidth / 1e9:,.0f} GB/s, {c.peak / 1e12:.0f} TFLOP/s" for c in CHIPS)
@@ -122,7 +119,7 @@ def format_traffic(rows: list[Row]) -> str:
 
 
 class _Counter(TorchDispatchMode):
-    """Stands in for the primitives, and charges each with its Triton launches and the torch calls inside it."""
+    """Stands in for the primitives, and charges each with its Triton launches and its torch calls."""
 
     def __init__(self, frames: int) -> None:
         super().__init__()
@@ -136,9 +133,8 @@ class _Counter(TorchDispatchMode):
         self, call: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         result = call(*args, **(kwargs or {}))
-        if (
-            call is torch.ops.aten.convolution.default
-        ):  # cuDNN keeps the input's layout, which meta tensors do not
+        if call is torch.ops.aten.convolution.default:
+            # cuDNN keeps the input's layout, which meta tensors do not.
             result = result.contiguous(memory_format=torch.channels_last)
         if not call.is_view and call is not torch.ops.aten.new_empty.default:
             # A copy returns its destination, which it does not read.

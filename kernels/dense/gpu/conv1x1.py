@@ -14,9 +14,9 @@ from endoshot.kernels.dense.primitives import Norm, Stats
 @triton.jit(do_not_specialize=["rows", "measure"])
 def _conv1x1(
     x: tl.tensor, x_stride: tl.tensor, mean: tl.tensor, var: tl.tensor, gamma: tl.tensor, beta: tl.tensor,
-    w: tl.tensor, w_output_stride: tl.tensor, w_input_stride: tl.tensor, out: tl.tensor, out_stride: tl.tensor,
-    moments: tl.tensor, measure: tl.tensor, rows: tl.tensor, channels: tl.tensor, outputs: tl.tensor,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    w: tl.tensor, w_output_stride: tl.tensor, w_input_stride: tl.tensor, out: tl.tensor,
+    out_stride: tl.tensor, moments: tl.tensor, measure: tl.tensor, rows: tl.tensor, channels: tl.tensor,
+    outputs: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, output = place(outputs, COLUMNS)
     row = tile * ROWS + tl.arange(0, ROWS)
@@ -41,7 +41,8 @@ def conv1x1(x: Tensor, norm: Norm | None, w: Tensor, out: Tensor, stats: Stats |
     moments = partials(x, triton.cdiv(rows, tile.rows), 2, outputs)
     launch(
         _conv1x1, len(moments) * triton.cdiv(outputs, tile.columns), x, x.stride(2), *(norm or (None,) * 4),
-        w, w.stride(0), w.stride(3), out, out.stride(2), moments, int(stats is not None), rows, x.shape[3], outputs,
-        ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, num_warps=tile.warps, num_stages=tile.stages,
+        w, w.stride(0), w.stride(3), out, out.stride(2), moments, int(stats is not None), rows, x.shape[3],
+        outputs, ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, num_warps=tile.warps,
+        num_stages=tile.stages,
     )  # fmt: skip
     merge_moments(moments, tile.rows, rows, stats)

@@ -3,7 +3,8 @@
 With only 32 outputs, loading and normalising the input once per tap would cost more than the products. So the
 three taps of a kernel row share one load, and the sideways shift is applied to their results:
 
-    p[j][m] = sum over i of a[m + (i - 1) * W] @ w[:, i, j].T        out[m] = p[0][m - 1] + p[1][m] + p[2][m + 1]
+    p[j][m] = sum over i of a[m + (i - 1) * W] @ w[:, i, j].T
+    out[m] = p[0][m - 1] + p[1][m] + p[2][m + 1]
 
 A tile's first and last rows serve only as neighbours, so tiles overlap by two rows.
 """
@@ -22,9 +23,9 @@ from endoshot.kernels.dense.primitives import Norm, Stats
 @triton.jit(do_not_specialize=["rows", "height", "width", "measure"])
 def _conv3x3(
     x: tl.tensor, x_stride: tl.tensor, mean: tl.tensor, var: tl.tensor, gamma: tl.tensor, beta: tl.tensor,
-    w: tl.tensor, out: tl.tensor, out_stride: tl.tensor, moments: tl.tensor, measure: tl.tensor, rows: tl.tensor,
-    height: tl.tensor, width: tl.tensor, CHANNELS: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    w: tl.tensor, out: tl.tensor, out_stride: tl.tensor, moments: tl.tensor, measure: tl.tensor,
+    rows: tl.tensor, height: tl.tensor, width: tl.tensor, CHANNELS: tl.constexpr, OUTPUTS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     tl.static_assert(CHANNELS % DEPTH == 0)
     tl.static_assert(OUTPUTS % COLUMNS == 0)
@@ -60,8 +61,8 @@ def conv3x3(x: Tensor, norm: Norm, w: Tensor, out: Tensor, stats: Stats | None, 
     rows, span, outputs = pixels(x), tile.rows - 2, len(w)
     moments = partials(x, triton.cdiv(rows, span), 2, outputs)
     launch(
-        _conv3x3, len(moments) * (outputs // tile.columns), x, x.stride(2), *norm, w, out, out.stride(2), moments,
-        int(stats is not None), rows, *x.shape[1:3], CHANNELS=x.shape[3], OUTPUTS=outputs, ROWS=tile.rows,
-        COLUMNS=tile.columns, DEPTH=tile.depth, num_warps=tile.warps, num_stages=tile.stages,
+        _conv3x3, len(moments) * (outputs // tile.columns), x, x.stride(2), *norm, w, out, out.stride(2),
+        moments, int(stats is not None), rows, *x.shape[1:3], CHANNELS=x.shape[3], OUTPUTS=outputs,
+        ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     merge_moments(moments, span, rows, stats)

@@ -1,14 +1,15 @@
 """Both gradients of a reader's convolution in one pass over x.
 
-Let `d[m, (tap, k)]` be dy at the output pixel that sees pixel m through that tap; for 1 x 1 it is dy itself. Then
+Let `d[m, (tap, k)]` be dy at the output pixel that sees pixel m through that tap (for 1 x 1, dy itself). Then
 
     da[m, c] = d[m, :] @ w[:, c]        dw[:, c] = sum over m of d[m, :] * a[m, c]
 
-so both products use the same tiles of d and x. A program keeps a few columns of w and dw, and walks down its part
-of the rows. Tiles are powers of two, so the ninth tap of a 3 x 3 kernel has products of its own.
+so both products use the same tiles of d and x. A program keeps a few columns of w and dw, and walks down its
+part of the rows. Tiles are powers of two, so the ninth tap of a 3 x 3 kernel has products of its own.
 
-Tiles of x, da and dw are held transposed, channels first. Each warp then owns whole channels, so their sums stay
-within the warp, and d is the right operand of both products, so one copy of it in shared memory serves both.
+Tiles of x, da and dw are held transposed, channels first. Each warp then owns whole channels, so their sums
+stay within the warp, and d is the right operand of both products, so one copy of it in shared memory serves
+both.
 """
 
 import triton
@@ -34,10 +35,8 @@ def _load_taps(
     inside = live[:, None]
     if TAPS == 9:
         down, right = 1 - term // (3 * OUTPUTS), 1 - term // OUTPUTS % 3
-        line, column = (
-            (row // width % height)[:, None] + down[None, :],
-            (row % width)[:, None] + right[None, :],
-        )
+        line = (row // width % height)[:, None] + down[None, :]
+        column = (row % width)[:, None] + right[None, :]
         inside = inside & (line >= 0) & (line < height) & (column >= 0) & (column < width)
         term = (down * width + right) * stride + term % OUTPUTS
     return tl.load(cells(dy, stride, row, term), inside, 0.0)
@@ -54,9 +53,9 @@ def _weight_offsets(
 def _conv_backward(
     x: tl.tensor, x_stride: tl.tensor, mean: tl.tensor, var: tl.tensor, gamma: tl.tensor, beta: tl.tensor,
     w: tl.tensor, dy: tl.tensor, dy_stride: tl.tensor, g: tl.tensor, g_stride: tl.tensor, dws: tl.tensor,
-    sums: tl.tensor, rows: tl.tensor, span: tl.tensor, height: tl.tensor, width: tl.tensor, channels: tl.tensor,
-    OUTPUTS: tl.constexpr, TAPS: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
+    sums: tl.tensor, rows: tl.tensor, span: tl.tensor, height: tl.tensor, width: tl.tensor,
+    channels: tl.tensor, OUTPUTS: tl.constexpr, TAPS: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     TERMS: tl.constexpr = 8 * OUTPUTS if TAPS == 9 else OUTPUTS
     part, channel = place(channels, COLUMNS)
@@ -120,13 +119,14 @@ def conv_backward(
 ) -> None:
     """For a 1 x 1 or 3 x 3 kernel whose number of outputs is a power of two."""
     rows, channels = pixels(x), x.shape[3]
-    # The parts do not follow the tile: timed alone, a kernel would ask for traffic that slows the other lanes.
+    # Parts are not tuned: timed alone, a kernel would ask for traffic that slows the other lanes.
     span = part_span(rows, triton.cdiv(channels, 64))
     parts = triton.cdiv(rows, span)
     dws, sums = partials(x, parts, dw.numel()), partials(x, parts, 2, channels)
     launch(
-        _conv_backward, parts * triton.cdiv(channels, tile.columns), x, x.stride(2), *norm, w, dy, dy.stride(2),
-        sink.g, sink.g.stride(2), dws, sums, rows, span, *x.shape[1:], OUTPUTS=len(w), TAPS=w.shape[1] * w.shape[2],
-        ADD=add, ROWS=tile.rows, COLUMNS=tile.columns, STAGES=tile.stages, num_warps=tile.warps,
+        _conv_backward, parts * triton.cdiv(channels, tile.columns), x, x.stride(2), *norm, w, dy,
+        dy.stride(2), sink.g, sink.g.stride(2), dws, sums, rows, span, *x.shape[1:], OUTPUTS=len(w),
+        TAPS=w.shape[1] * w.shape[2], ADD=add, ROWS=tile.rows, COLUMNS=tile.columns, STAGES=tile.stages,
+        num_warps=tile.warps,
     )  # fmt: skip
     sum_reader(sums, norm, sink, add, dws, dw)

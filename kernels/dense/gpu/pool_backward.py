@@ -16,9 +16,9 @@ from endoshot.kernels.dense.primitives import Norm, Sink
 @triton.jit(do_not_specialize=["rows", "height", "width"])
 def _pool_backward(
     x: tl.tensor, x_stride: tl.tensor, mean: tl.tensor, var: tl.tensor, gamma: tl.tensor, beta: tl.tensor,
-    winner: tl.tensor, dy: tl.tensor, dy_stride: tl.tensor, g: tl.tensor, g_stride: tl.tensor, sums: tl.tensor,
-    rows: tl.tensor, height: tl.tensor, width: tl.tensor, channels: tl.tensor, POOL: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    winner: tl.tensor, dy: tl.tensor, dy_stride: tl.tensor, g: tl.tensor, g_stride: tl.tensor,
+    sums: tl.tensor, rows: tl.tensor, height: tl.tensor, width: tl.tensor, channels: tl.tensor,
+    POOL: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, channel = place(channels, COLUMNS)
     row = tile * ROWS + tl.arange(0, ROWS)

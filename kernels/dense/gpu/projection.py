@@ -1,4 +1,4 @@
-"""A transition's 1 x 1 convolution. It is too wide for `conv_backward`, so `dw = dy.T @ x` has its own kernel."""
+"""A transition's convolution. It is too wide for `conv_backward`, so `dw = dy.T @ x` has its own kernel."""
 
 import torch
 import triton
@@ -48,8 +48,9 @@ def project_backward(x: Tensor, w: Tensor, dy: Tensor, dw: Tensor, dx: Tensor) -
     span = part_span(rows, across)
     dws = partials(x, triton.cdiv(rows, span), dw.numel())
     launch(
-        _weight_gradient, len(dws) * across, x, x.stride(2), dy, dy.stride(2), dws, rows, span, channels, outputs,
-        OUTPUTS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, num_warps=tile.warps, num_stages=tile.stages,
+        _weight_gradient, len(dws) * across, x, x.stride(2), dy, dy.stride(2), dws, rows, span, channels,
+        outputs, OUTPUTS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, num_warps=tile.warps,
+        num_stages=tile.stages,
     )  # fmt: skip
     sum_weights(dws, dw)
 

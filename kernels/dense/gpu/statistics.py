@@ -56,6 +56,6 @@ def merge_moments(moments: Tensor, span: int, rows: int, stats: Stats | None) ->
     if stats is not None:
         tiles, _, channels = moments.shape
         launch(
-            _merge_moments, channels // COLUMNS, moments, *stats, tiles, span, rows, channels,
-            TILES=256, COLUMNS=COLUMNS, num_warps=8,
+            _merge_moments, channels // COLUMNS, moments, *stats, tiles, span, rows, channels, TILES=256,
+            COLUMNS=COLUMNS, num_warps=8,
         )  # fmt: skip

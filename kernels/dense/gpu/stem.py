@@ -18,8 +18,8 @@ ROWS, COLUMNS = 256, 64  # tall, because this is the largest map and every tile'
 
 @triton.jit(do_not_specialize=["rows", "measure"])
 def _move(
-    y: tl.tensor, out: tl.tensor, out_stride: tl.tensor, moments: tl.tensor, measure: tl.tensor, rows: tl.tensor,
-    channels: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    y: tl.tensor, out: tl.tensor, out_stride: tl.tensor, moments: tl.tensor, measure: tl.tensor,
+    rows: tl.tensor, channels: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, channel = place(channels, COLUMNS)
     row = tile * ROWS + tl.arange(0, ROWS)

@@ -76,11 +76,11 @@ def sum_reader(
     dws: Tensor | None = None,
     dw: Tensor | None = None,
 ) -> None:
-    """Fill the sink's per-channel part from `[parts, 2, C]` sums and, in the same launch, dw from its parts."""
+    """Fill the sink's per-channel part from `[parts, 2, C]` sums and, in the same launch, dw from `dws`."""
     parts, _, channels = sums.shape
     size = 0 if dw is None else dw.numel()
     first = triton.cdiv(size, WEIGHTS.value)
     launch(
-        _sum_reader, first + channels // COLUMNS.value, sums, norm.var, norm.gamma, *sink[1:], channels, parts,
-        first, dws, dw, size, ADD=add,
+        _sum_reader, first + channels // COLUMNS.value, sums, norm.var, norm.gamma, *sink[1:], channels,
+        parts, first, dws, dw, size, ADD=add,
     )  # fmt: skip

@@ -23,7 +23,7 @@ CALLS, REPLAYS = 8, 5
 
 
 def graph_seconds(call: Callable[[], None]) -> float:
-    """The time of one call, already compiled, inside a CUDA graph: these kernels are shorter than a launch."""
+    """The time of one call, already compiled, in a CUDA graph: these kernels are shorter than a launch."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         for _ in range(CALLS):
@@ -43,9 +43,9 @@ def tune(
 ) -> Tiles:
     """The fastest tiles for the schedule that `build` makes. Call it before any capture, on an idle device.
 
-    The schedule only lends its shapes: its parameters, gradients and statistics are left alone. A candidate that
-    cannot run or disagrees with the reference on any shape is dropped for all, with a warning, and RuntimeError
-    is raised if a convolution has none left. fp32 has one tile, so it gives an empty result.
+    The schedule only lends its shapes: its parameters, gradients and statistics are left alone. A candidate
+    that cannot run or disagrees with the reference on any shape is dropped for all, with a warning, and
+    RuntimeError is raised if a convolution has none left. fp32 has one tile, so it gives an empty result.
     """
     passing = {name: list(range(len(tiles))) for name, tiles in CANDIDATES.items()}
     times: dict[tuple[str, str], dict[int, float]] = {}
