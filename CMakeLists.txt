@@ -23,7 +23,27 @@ set(SMALL_KERNELS ${NATIVE}/adam.cpp ${NATIVE}/gather.cpp ${NATIVE}/ranking.cpp 
 # A square root that may set errno cannot be vectorised. Without contraction, a loop's vector body and its
 # scalar tail round alike, so results do not depend on where threads split the work.
 set_source_files_properties(${SMALL_KERNELS} PROPERTIES COMPILE_OPTIONS "-fno-math-errno;-ffp-contract=off")
-nanobind_add_module(_native NOMINSIZE ${NATIVE}/module.cpp ${SMALL_KERNELS})
+nanobind_add_module(_native NOMINSIZE ${NATIVE}/module.cpp ${NATIVE}/dense/bindings.cpp ${SMALL_KERNELS})
 target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
+
+# The dense-block kernels are compiled once per instruction set; the module chooses among them when it runs.
+function(add_dense_kernels name lanes)
+  add_library(dense_${name} OBJECT ${NATIVE}/dense/kernels.cpp)
+  target_compile_definitions(dense_${name} PRIVATE ISA=${name} LANES=${lanes})
+  target_compile_options(dense_${name} PRIVATE -fno-math-errno -ffp-contract=fast -Wno-psabi ${ARGN})
+  target_link_libraries(dense_${name} PRIVATE OpenMP::OpenMP_CXX)
+  target_link_libraries(_native PRIVATE dense_${name})
+endfunction()
+
+add_dense_kernels(portable 4)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_compile_definitions(_native PRIVATE ENDOSHOT_X86)
+  add_dense_kernels(avx2 8 -mavx2 -mfma -mtune=skylake)
+  add_dense_kernels(avx512 16 -mavx512f -mfma)
+endif()
+if(ENDOSHOT_SANITIZE)
+  target_compile_definitions(_native PRIVATE ENDOSHOT_SANITIZE)
+  add_dense_kernels(portable16 16 -O1)
+endif()
 
 install(TARGETS _native LIBRARY DESTINATION endoshot)

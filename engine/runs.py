@@ -150,6 +150,11 @@ class Run:
             raise InputError(f"{self.folder} has no variant {name!r}; {suggestion(name, names)}")
         return name
 
+    def owns(self, path: Path) -> bool:
+        """Whether a file is one that the run keeps."""
+        kept = [self.folder / name for name in (RECORD, RESULTS, REPORT, TEST_FRAMES, *self.record.variants)]
+        return path.exists() and any(path.resolve().is_relative_to(own.resolve()) for own in kept)
+
     def test_frames(self) -> Frames:
         """The test frames and their labels, in the order of every scores.csv. The images may be gone."""
         classes = next(iter(self.record.variants.values())).classes

@@ -10,7 +10,15 @@ from endoshot.engine.settings import Options, Settings, flag, suggestion
 from endoshot.loaders.errors import InputError
 
 NAME = re.compile(r"\w[\w .+=-]{0,63}(?<![ .])")
-RESERVED = ("report", "report.html", "results.csv", "run.json", "tensorboard", "test-frames.csv")
+RESERVED = (
+    "report",
+    "report.html",
+    "results.csv",
+    "run.json",
+    "study.toml",
+    "tensorboard",
+    "test-frames.csv",
+)
 
 
 def paper_variants(base: Settings | None = None) -> dict[str, Settings]:
@@ -61,7 +69,9 @@ def _apply(base: Settings, table: dict[str, Any], path: Path, place: str) -> Set
         if key in (option.name for option in fields(Options)):
             raise InputError(f"{path}, {place}: {written!r} holds for the whole run; give it as {flag(key)}")
         if key not in declared:
-            raise InputError(f"{path}, {place}: unknown key {written!r}; {suggestion(key, [*declared, 'variants'])}")
+            raise InputError(
+                f"{path}, {place}: unknown key {written!r}; {suggestion(key, [*declared, 'variants'])}"
+            )
         if key in changes:
             raise InputError(f"{path}, {place}: {written!r} is set twice")
         if isinstance(value, str) and "choices" in declared[key].metadata:

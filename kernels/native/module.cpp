@@ -3,6 +3,7 @@
 namespace endoshot {
 
 void bind_adam(nanobind::module_& module);
+void bind_dense(nanobind::module_& module);
 void bind_gather(nanobind::module_& module);
 void bind_ranking(nanobind::module_& module);
 void bind_topk(nanobind::module_& module);
@@ -12,6 +13,7 @@ void bind_topk(nanobind::module_& module);
 NB_MODULE(_native, module) {
   using namespace endoshot;
   bind_adam(module);
+  bind_dense(module);
   bind_gather(module);
   bind_ranking(module);
   bind_topk(module);

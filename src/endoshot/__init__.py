@@ -1,3 +1,53 @@
 """Generalized zero-shot, multi-label recognition of surgical instruments."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from endoshot.engine.check import check as check
+    from endoshot.engine.export import export as export
+    from endoshot.engine.prediction import predict as predict
+    from endoshot.engine.report import write_report as write_report
+    from endoshot.engine.runs import open_run as open_run
+    from endoshot.engine.scoring import score as score
+    from endoshot.engine.settings import Options as Options
+    from endoshot.engine.settings import Settings as Settings
+    from endoshot.engine.showcases import control as control
+    from endoshot.engine.showcases import demo as demo
+    from endoshot.engine.status import status as status
+    from endoshot.engine.training import study as study
+    from endoshot.engine.training import train as train
+    from endoshot.engine.variants import paper_variants as paper_variants
+    from endoshot.engine.variants import read_variants as read_variants
+    from endoshot.loaders.errors import InputError as InputError
+    from endoshot.loaders.importers import import_dataset as import_dataset
+
+# Imported on first use, so that `endoshot --help` does not wait for torch.
+_MODULES = {
+    "engine.check": ("check",),
+    "engine.export": ("export",),
+    "engine.prediction": ("predict",),
+    "engine.report": ("write_report",),
+    "engine.runs": ("open_run",),
+    "engine.scoring": ("score",),
+    "engine.settings": ("Options", "Settings"),
+    "engine.showcases": ("control", "demo"),
+    "engine.status": ("status",),
+    "engine.training": ("study", "train"),
+    "engine.variants": ("paper_variants", "read_variants"),
+    "loaders.errors": ("InputError",),
+    "loaders.importers": ("import_dataset",),
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'endoshot' has no attribute {name!r}")
+    return getattr(import_module(f"endoshot.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*_HOMES, "__version__"])

@@ -1,3 +1,5 @@
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -36,3 +38,10 @@ def topk(
     picked: NDArray[np.int32],
     correct: NDArray[np.int32],
 ) -> None: ...
+def instruction_sets() -> list[str]: ...
+
+class Dense:
+    """One method per primitive, on arrays: see kernels/dense/native.py."""
+
+    def __init__(self, threads: int, instructions: str, /) -> None: ...
+    def __getattr__(self, primitive: str) -> Callable[..., None]: ...

@@ -1,0 +1,46 @@
+"""Three back ends with one behaviour. Each works on a lane's buffers, so weights move freely between them."""
+
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+
+from endoshot.engine.buffers import Buffers
+from endoshot.engine.jobs import Shape
+from endoshot.engine.machine import Compute
+from endoshot.engine.settings import Settings
+
+
+class Backend(Protocol):
+    capturable: bool
+    """Whether `learn` and `score` may go into a CUDA graph."""
+
+    def restart(self, settings: Settings, step: int) -> None:
+        """The buffers now hold another replicate, which has taken `step` steps."""
+
+    def learn(self, frames: Tensor, plan: Tensor, truth: Tensor) -> Tensor:
+        """Take one optimizer step on the planned frames, and return the three losses."""
+
+    def score(self, frames: Tensor, plan: Tensor) -> Tensor:
+        """`[batch, classes]` scores in evaluation mode."""
+
+    def macro_f1(self, scores: Tensor, truth: Tensor, members: Tensor) -> Tensor: ...
+
+    def evaluate(self, scores: Tensor, truth: Tensor, groups: tuple[str, ...]) -> np.ndarray: ...
+
+
+def make_backend(shape: Shape, compute: Compute, buffers: Buffers) -> Backend:
+    # torchvision, scikit-learn and the compiler take seconds to import, and `fused` on a CPU needs none of them.
+    if compute.backend == "reference":
+        from endoshot.engine.backends.reference import ReferenceBackend
+
+        return ReferenceBackend(shape, buffers)
+    from endoshot.engine.backends.fast import FastBackend
+
+    if compute.backend == "compiled":
+        from endoshot.engine.backends.compiled import CompiledBackbone
+
+        return FastBackend(buffers, CompiledBackbone(shape, buffers), compile_heads=True)
+    from endoshot.engine.backends.fused import fused_backbone
+
+    return FastBackend(buffers, fused_backbone(shape, compute, buffers), compile_heads=buffers.images.is_cuda)

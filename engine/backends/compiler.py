@@ -1,0 +1,30 @@
+"""The one place where torch.compile is applied."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from endoshot.loaders.files import cache_dir
+
+MOST_SHAPES = 256  # each shape of a study compiles for training and for evaluation; torch's limit is 8
+
+
+@functools.cache
+def compiled(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """One compilation for all lanes, since weights are arguments; kept on disk between runs.
+
+    The mode is the default one. `reduce-overhead` would put every lane's graph into one memory pool, and graphs
+    that share a pool must not run at once.
+    """
+    from torch._dynamo import config
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    # torch fills this variable in with a temporary folder, which a reboot or another node would not have.
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_dir("compiled"))
+    limits: Any = config
+    limits.recompile_limit = max(limits.recompile_limit, MOST_SHAPES)
+    return torch.compile(function, fullgraph=True, dynamic=False)

@@ -1,0 +1,76 @@
+"""The `reference` back end: torchvision, torch.optim, plain torch losses and scikit-learn."""
+
+import warnings
+
+import torch
+from torch import Tensor, nn
+
+from endoshot.engine import metrics_reference
+from endoshot.engine.backends.stock import stock_backbone, stock_features
+from endoshot.engine.buffers import Buffers
+from endoshot.engine.jobs import Shape
+from endoshot.engine.method import class_scores, losses
+from endoshot.engine.settings import Settings
+from endoshot.kernels.gather import gather_reference
+from endoshot.kernels.ranking import ranking_loss_reference
+
+
+class ReferenceBackend:
+    capturable = False
+    macro_f1 = staticmethod(metrics_reference.macro_f1)
+    evaluate = staticmethod(metrics_reference.evaluate)
+
+    def __init__(self, shape: Shape, buffers: Buffers) -> None:
+        self._buffers = buffers
+        self._backbone = stock_backbone(shape.layers, buffers.named(buffers.parameters, buffers.statistics))
+        self._heads = {name: nn.Parameter(view) for name, view in buffers.heads(buffers.parameters).items()}
+        self._named = dict(self._backbone.named_parameters(prefix="features")) | self._heads
+
+    def restart(self, settings: Settings, step: int) -> None:
+        """Split optimisation is taken literally: two optimizers, each with its own losses."""
+        buffers = self._buffers
+        semantic = [name for name in self._named if name.startswith("semantic.")]
+        visual = [name for name in self._named if name not in semantic]
+        sides = [(visual + semantic, slice(0, 3))]
+        if settings.optimizer == "split":
+            sides = [(visual, slice(0, 2)), (semantic, slice(2, 3))]
+        first, second = buffers.layout.views(buffers.first), buffers.layout.views(buffers.second)
+        self._sides = []
+        for names, terms in sides:
+            parameters = [self._named[name] for name in names]
+            adam = torch.optim.Adam(parameters, settings.lr, weight_decay=settings.weight_decay)
+            for name, parameter in zip(names, parameters, strict=True):
+                adam.state[parameter] = {
+                    "step": torch.tensor(float(step)),
+                    "exp_avg": first[name],
+                    "exp_avg_sq": second[name],
+                }
+            cycle = torch.optim.lr_scheduler.OneCycleLR(adam, settings.lr, total_steps=len(buffers.schedule))
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+                for _ in range(step):
+                    cycle.step()
+            self._sides.append((parameters, terms, adam, cycle))
+
+    def learn(self, frames: Tensor, plan: Tensor, truth: Tensor) -> Tensor:
+        buffers = self._buffers
+        gather_reference(frames, plan, buffers.images)
+        features = stock_features(self._backbone.train(), buffers.images)
+        no_stop = torch.zeros_like(buffers.split)
+        parts = losses(
+            self._heads, features, buffers.texts, truth, buffers.margin, no_stop, ranking_loss_reference
+        )
+        weighted = parts * buffers.loss_weights
+        for parameters, terms, adam, _ in self._sides:
+            weighted[terms].sum().backward(inputs=parameters, retain_graph=adam is not self._sides[-1][2])
+        for _, _, adam, cycle in self._sides:
+            adam.step()
+            adam.zero_grad()
+            cycle.step()
+        return parts.detach()
+
+    @torch.no_grad()
+    def score(self, frames: Tensor, plan: Tensor) -> Tensor:
+        gather_reference(frames, plan, self._buffers.images)
+        features = stock_features(self._backbone.eval(), self._buffers.images)
+        return class_scores(self._heads, features, self._buffers.vectors)

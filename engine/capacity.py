@@ -1,0 +1,40 @@
+"""How many lanes fit, and how a CPU's cores are best divided among them."""
+
+import math
+
+from endoshot.engine.jobs import Shape
+from endoshot.engine.machine import Compute
+from endoshot.engine.weights import model_layouts
+from endoshot.kernels.dense.layout import BOTTLENECK, STEM, dense_blocks
+
+MOST_LANES = 25
+SCRATCH_BYTES = 64 << 20
+THREAD_LOSS = 0.08  # share of a step that a second thread does not speed up; see docs/performance.md
+
+
+def lane_bytes(shape: Shape, compute: Compute) -> int:
+    """An estimate of one lane's memory, from the maps that it keeps for the backward pass."""
+    side = shape.size / 4
+    values = 3 * STEM * (2 * side) ** 2
+    for block in dense_blocks(shape.layers):
+        kept = 2.5 * block.channels + BOTTLENECK * (block.layers + 1)
+        if compute.backend != "fused":  # each layer's concatenation, its normalised copy, and gradients
+            kept += sum(2.5 * channels + BOTTLENECK for _, channels in block.named_layers())
+        values += kept * side * side
+        side /= 2
+    # Five flat buffers, their rounded or autograd copy, and a checkpoint on its way out.
+    weights = (
+        model_layouts(shape.layers, shape.width)[0].size * 4 * (7 if compute.device.type == "cuda" else 14)
+    )
+    scores = shape.scored * shape.classes * 4
+    return int(values * shape.batch * compute.dtype.itemsize) + weights + scores + SCRATCH_BYTES
+
+
+def threads_per_replicate(cores: int, jobs: int, most_lanes: int) -> int:
+    """The division that finishes first. Lanes side by side lose less than threads do, but can leave cores idle."""
+
+    def time(threads: int) -> float:
+        lanes = max(1, min(cores // threads, most_lanes))
+        return math.ceil(jobs / lanes) * (THREAD_LOSS + (1 - THREAD_LOSS) / threads)
+
+    return min(range(1, cores + 1), key=time)

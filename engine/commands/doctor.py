@@ -1,0 +1,31 @@
+"""Show what this machine will use, and check each fast path against its reference."""
+
+from argparse import ArgumentParser, Namespace
+
+from endoshot.engine.commands.declared import add_declared, read_declared
+from endoshot.engine.settings import Options
+
+
+def configure(parser: ArgumentParser) -> None:
+    add_declared(parser, Options(), ("device", "backend", "precision", "decoder"))
+
+
+def run(arguments: Namespace) -> int:
+    from endoshot.engine.doctor import describe, examine
+
+    options = read_declared(arguments, Options)
+    machine = describe(options)
+    for key, value in machine.items():
+        print(f"{key:17}{value}")
+    print(f"\n{'check':58}{'error':>9}{'allowed':>9}")
+    failures = 0
+    for check in examine(options):
+        verdict = "ok" if check.passed else f"FAILED: use {check.remedy}"
+        print(f"{check.name:58}{check.error:9.1e}{check.bound:9.1e}  {verdict}", flush=True)
+        failures += not check.passed
+    if machine["device"] == "cpu":
+        print("\nNot checked, as no GPU is in use: Triton kernels, CUDA graphs and streams, DALI on a GPU.")
+        if arguments.backend == "auto":
+            print("The compiled back end takes minutes to build on a CPU; --backend compiled checks it.")
+    print(f"{failures} checks failed." if failures else "All checks passed.")
+    return 1 if failures else 0

@@ -1,0 +1,41 @@
+"""The frames and labels that lanes read: on the device if they fit, streamed to it if not."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+UPLOAD_BYTES = 1 << 28
+
+
+@dataclass(frozen=True)
+class Data:
+    pixels: Tensor
+    """uint8 `[frames, size, size, 3]`; on the host if `streamed`."""
+    labels: Tensor
+    """uint8 `[frames, classes]` on the device."""
+    streamed: bool
+
+
+def place_data(pixels: np.ndarray, labels: np.ndarray, device: torch.device, streamed: bool = False) -> Data:
+    """On a CPU the store's memory map is used as it is."""
+    frames = torch.from_numpy(pixels)
+    if device.type == "cuda" and not streamed:
+        resident = torch.empty_like(frames, device=device)
+        rows = max(1, UPLOAD_BYTES // frames[0].numel())
+        for there, here in zip(resident.split(rows), frames.split(rows), strict=True):
+            there.copy_(here)
+        frames = resident
+    return Data(frames, torch.from_numpy(labels).to(device, torch.uint8), streamed)
+
+
+def upload(target: Tensor, source: Tensor | np.ndarray) -> None:
+    """Copy from the host without waiting. torch reuses a pinned block only after the copy from it has run."""
+    source = torch.as_tensor(source)
+    target.copy_(source.to(target.dtype).pin_memory() if target.is_cuda else source, non_blocking=True)
+
+
+def download(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Copies on the host, which may be read once the stream has drained."""
+    return {name: tensor.to("cpu", non_blocking=True, copy=True) for name, tensor in tensors.items()}

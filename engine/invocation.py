@@ -1,0 +1,40 @@
+"""The command line that repeats a Python call of `train` or `study`."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from endoshot.engine.settings import Options, Settings, flag
+
+STUDY_FILE = "study.toml"
+
+
+def _changed(settings: Settings | Options) -> dict[str, Any]:
+    defaults = type(settings)()
+    values = {setting.name: getattr(settings, setting.name) for setting in fields(settings)}
+    return {name: value for name, value in values.items() if value != getattr(defaults, name)}
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{_toml(key)} = {_toml(text)}" for key, text in value.items()) + " }"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def study_file(variants: Mapping[str, Settings]) -> str:
+    """The text of a `--config` file that defines these variants."""
+    return "\n".join(
+        f"[variants.{_toml(name)}]\n"
+        + "".join(f"{key} = {_toml(value)}\n" for key, value in _changed(settings).items())
+        for name, settings in variants.items()
+    )
+
+
+def study_command(frames: Path, classes: Path, out: Path, options: Options) -> str:
+    words = ["endoshot", "study", frames, "--classes", classes, "--out", out, "--config", out / STUDY_FILE]
+    for name, value in _changed(options).items():
+        words += [flag(name)] if value is True else [flag(name), value]
+    return shlex.join(map(str, words))

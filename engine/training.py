@@ -1,0 +1,247 @@
+"""`train` and `study`: from two tables to a finished run folder."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+import numpy as np
+import torch
+from filelock import FileLock
+
+from endoshot.engine.capacity import lane_bytes
+from endoshot.engine.choice import choose_on_cpu, choose_on_gpu
+from endoshot.engine.curves import require_tensorboard
+from endoshot.engine.estimate import disk_estimate
+from endoshot.engine.inputs import Inputs, init_digest, load_inputs, variant_classes
+from endoshot.engine.invocation import STUDY_FILE, study_command, study_file
+from endoshot.engine.jobs import Job
+from endoshot.engine.machine import (
+    Compute,
+    computing,
+    find_device,
+    find_precision,
+    find_rank,
+    hardware,
+    versions,
+)
+from endoshot.engine.pool import Pool
+from endoshot.engine.progress import notify
+from endoshot.engine.protocol import selection_warnings
+from endoshot.engine.results import write_results
+from endoshot.engine.resume import compare_inputs, compare_settings, continued_options, earlier_run
+from endoshot.engine.runs import REPORT, RESULTS, TEST_FRAMES, Record, Run, VariantRecord, open_run
+from endoshot.engine.settings import AUTO, Options, Settings
+from endoshot.engine.variants import check_names, paper_variants
+from endoshot.loaders.classes import read_classes
+from endoshot.loaders.decode import choose_decoder
+from endoshot.loaders.errors import InputError
+from endoshot.loaders.files import remove_partials, whole_file, write_text
+from endoshot.loaders.frames import read_frames, write_frames
+
+LOCK, REPORTED = ".lock", ".reported"
+
+
+def train(
+    frames: Path | str,
+    classes: Path | str,
+    out: Path | str,
+    settings: Settings | None = None,
+    options: Options | None = None,
+    *,
+    command: str | None = None,
+) -> Run:
+    """Train the replicates of one variant into the folder `out`, or resume them. See `study`."""
+    settings = settings or Settings()
+    return study(frames, classes, out, {settings.name: settings}, options, command=command, estimate=False)
+
+
+def study(
+    frames: Path | str,
+    classes: Path | str,
+    out: Path | str,
+    variants: Mapping[str, Settings] | None = None,
+    options: Options | None = None,
+    *,
+    command: str | None = None,
+    estimate: bool = True,
+) -> Run:
+    """Train all replicates of all variants (by default the paper's six), then write the results and the report.
+
+    What `out` already holds of the same run is kept. Bad input raises InputError before anything is written.
+    `command` is recorded as the one that repeats the run. Progress goes to standard error.
+    """
+    frames, classes, out, rank = Path(frames), Path(classes), Path(out), find_rank()
+    requested = options = options or Options()
+    variants = {
+        name: _anchored(s) for name, s in (paper_variants() if variants is None else variants).items()
+    }
+    if not variants:
+        raise InputError("a study needs at least one variant")
+    check_names(list(variants))
+    if options.tensorboard:
+        require_tensorboard()
+    say = notify if rank.number == 0 else lambda message: None
+
+    listed = read_classes(classes)
+    table = read_frames(frames, listed, None if options.root is None else Path(options.root))
+    tables = {name: variant_classes(listed, name, settings) for name, settings in variants.items()}
+    if earlier := earlier_run(out, variants):
+        compare_settings(earlier, variants, tables)
+        options = continued_options(earlier, options)
+    device = find_device(options.device)
+    find_precision(options.precision, device, options.backend)
+    options = replace(options, device=device.type, decoder=choose_decoder(options.decoder))
+    inputs = load_inputs(table, tables, variants, options, device.index, earlier, say)
+
+    out.mkdir(parents=True, exist_ok=True)
+    with FileLock(out / LOCK):
+        if earlier := earlier_run(out, variants):  # again, as another process may have started it meanwhile
+            compare_settings(earlier, variants, tables)
+            compare_inputs(earlier, inputs)
+            options = continued_options(earlier, options)
+        compute, lanes = _choose(
+            options, device, inputs, -(-len(variants) * options.replicates // rank.count)
+        )
+        remove_partials(out)
+        repeat = command or study_command(frames, classes, out, requested)
+        run = _record(out, earlier, inputs, options, compute, lanes, repeat)
+        if command is None:
+            write_text(out / STUDY_FILE, study_file(variants))
+
+    # Replicate by replicate, so that a study that is still going already compares all its variants.
+    jobs = [Job(variant, replicate) for replicate in range(options.replicates) for variant in inputs.variants]
+    for line in _description(run, inputs, options, lanes):
+        say(line)
+    if estimate:
+        say(disk_estimate(out, jobs, lanes * rank.count, sum(p.nbytes for p in inputs.pixels.values())))
+    with computing(compute.threads):
+        Pool(run, inputs, options, compute, lanes, rank, estimates=estimate and rank.number == 0).train(jobs)
+    return _conclude(out)
+
+
+def _anchored(settings: Settings) -> Settings:
+    """With local files named by absolute path, so that `predict` finds an encoder from any directory."""
+    paths = {key: getattr(settings, key) for key in ("init", "label_encoder", "phrase_encoder")}
+    found: dict = {
+        key: str(Path(path).absolute()) for key, path in paths.items() if path and Path(path).exists()
+    }
+    return replace(settings, **found)
+
+
+def _choose(options: Options, device: torch.device, inputs: Inputs, jobs: int) -> tuple[Compute, int]:
+    if device.type == "cpu":
+        return choose_on_cpu(options, [variant.shape for variant in inputs.variants], jobs)
+    stock = Compute(device, "reference", "fp32", 1)
+    largest = max(inputs.variants, key=lambda variant: lane_bytes(variant.shape, stock))
+    with computing(torch.get_num_threads()):
+        pixels = inputs.pixels[largest.shape.size]
+        return choose_on_gpu(options, device, largest, pixels, inputs.frames.labels, jobs, notify)
+
+
+def _record(
+    out: Path,
+    earlier: Run | None,
+    inputs: Inputs,
+    options: Options,
+    compute: Compute,
+    lanes: int,
+    command: str,
+) -> Run:
+    """Write run.json, extended by what is new, and then any file beside it that is missing."""
+    variants = dict(earlier.record.variants) if earlier else {}
+    for variant in inputs.variants:
+        before = variants.get(variant.name)
+        variants[variant.name] = VariantRecord(
+            settings=variant.settings,
+            classes=variant.classes,
+            replicates=max(options.replicates, before.replicates if before else 0),
+            frames={split: len(rows) for split, rows in variant.selection.by_split().items()},
+            left_out=variant.selection.left_out,
+            warnings=selection_warnings(inputs.frames, variant.classes, variant.selection),
+            init_digest=init_digest(variant.init),
+        )
+    path = {"device": compute.device.type, "backend": compute.backend, "precision": compute.precision}
+    record = Record(
+        command=command,
+        directory=str(Path.cwd()),
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        root=str(inputs.frames.root.absolute()),
+        path=path | {"decoder": options.decoder, "threads": compute.threads, "concurrency": lanes},
+        hardware=hardware(compute.device),
+        versions=versions(),
+        fingerprints=inputs.fingerprints,
+        skipped=inputs.skipped,
+        notices=inputs.notices,
+        variants=variants,
+    )
+    if earlier:
+        began = earlier.record
+        others = [f"{name} {now}" for name, now in record.versions.items() if began.versions.get(name) != now]
+        others += [
+            now
+            for key in ("processor", "gpu")
+            if (now := record.hardware.get(key)) != began.hardware.get(key)
+        ]
+        notices = (
+            began.notices + record.notices + [f"The run was resumed with {', '.join(others)}."] * bool(others)
+        )
+        record = replace(
+            began,
+            command=command,
+            directory=record.directory,
+            root=record.root,
+            fingerprints=began.fingerprints | record.fingerprints,
+            skipped=began.skipped | record.skipped,
+            notices=list(dict.fromkeys(notices)),
+            variants=variants,
+        )
+    run = Run(out, record)
+    run.save()
+    first = inputs.variants[0]
+    write_frames(out / TEST_FRAMES, inputs.frames.take(first.selection.test), first.classes)
+    for variant in inputs.variants:
+        if not (path_of_vectors := run.vectors_path(variant.name)).exists():
+            remove_partials(path_of_vectors.parent)
+            with whole_file(path_of_vectors) as partial:
+                np.save(partial, variant.vectors)
+    return run
+
+
+def _description(run: Run, inputs: Inputs, options: Options, lanes: int) -> list[str]:
+    path, card = run.record.path, run.record.hardware
+    lines = [
+        f"Device {path['device']} ({card.get('gpu') or card['processor'] + ', ' + card['instructions']}), "
+        f"back end {path['backend']}, precision {path['precision']}, decoder {path['decoder']}, "
+        f"concurrency {lanes}, threads {path['threads']}"
+    ]
+    if options.concurrency != AUTO and lanes < int(options.concurrency):
+        lines.append(f"--concurrency {options.concurrency} is more than there is work or free memory for")
+    for variant in inputs.variants:
+        record = run.record.variants[variant.name]
+        used = ", ".join(f"{count:,} {split}" for split, count in record.frames.items())
+        left = ", ".join(f"{count:,} {reason}" for reason, count in record.left_out.items())
+        lines += [f"Frames: {used}; left out: {left or 'none'}", *(f"Warning: {w}" for w in record.warnings)]
+    lines += [f"Skipped {frame}: {cause}" for frame, cause in list(inputs.skipped.items())[:20]]
+    return list(dict.fromkeys(lines))
+
+
+def _conclude(out: Path) -> Run:
+    """The first rank to get here writes the results and the report; the others find them up to date."""
+    from endoshot.engine.report import write_report  # matplotlib and scipy are slow to import
+
+    with FileLock(out / LOCK):
+        run = open_run(out)
+        ended = {name: {i: vars(o) for i, o in run.outcomes(name).items()} for name in run.record.variants}
+        state, stamp = json.dumps([run.record.command, ended]), out / REPORTED
+        files = (stamp, out / RESULTS, out / REPORT)
+        if (
+            find_rank().count == 1
+            or not all(map(Path.exists, files))
+            or stamp.read_text(errors="replace") != state
+        ):
+            write_results(run)
+            write_report(out)
+            write_text(stamp, state)
+    return run

@@ -1,0 +1,64 @@
+"""Short runs that keep nothing: for checking lanes, timing them, and benchmarks."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from endoshot.engine.data import Data, place_data
+from endoshot.engine.jobs import Job, Variant
+from endoshot.engine.lane import Lane
+from endoshot.engine.protocol import Selection
+from endoshot.engine.sampling import training_plan
+from endoshot.engine.settings import Settings
+from endoshot.engine.streams import Work, interleave
+from endoshot.loaders.classes import Classes
+
+RANDOM_GROUPS = ("seen", "s1", "seen", "s2", "seen", "s1", "s2")
+
+
+def random_task(
+    settings: Settings, device: torch.device, train: int, held_out: int, width: int = 768
+) -> tuple[Variant, Data]:
+    """Synthetic frames of coarse noise, with random labels and class vectors for seven classes."""
+    random, size, groups = np.random.default_rng(0), settings.image_size, np.array(RANDOM_GROUPS)
+    count, coarse = train + 2 * held_out, np.arange(size) * 4 // size
+    patches = random.integers(0, 192, (count, 4, 4, 3), np.uint8)[:, coarse][:, :, coarse]
+    pixels = np.ascontiguousarray(patches + random.integers(0, 64, patches.shape, np.uint8))
+    labels = random.random((count, len(groups))) < 0.3
+    labels[:train, groups != "seen"] = False
+    labels[train : train + held_out, groups == "s2"] = False
+    labels[~labels.any(1), 0] = True
+    names = tuple(f"class {i}" for i in range(len(groups)))
+    training, validation, test = np.split(np.arange(count), [train, train + held_out])
+    vectors = random.standard_normal((len(groups), width), np.float32)
+    selection = Selection(training, validation, test, {})
+    variant = Variant(settings.name, settings, Classes(names, RANDOM_GROUPS, names), vectors, selection)
+    return variant, place_data(pixels, labels, device)
+
+
+def frames_per_second(lanes: Sequence[Lane], job: Job, seconds: float) -> float:
+    """The training rate of all these lanes together. Each takes at least one step after its warm-up."""
+    settings = job.variant.settings
+    plan = training_plan(job.variant.selection.train, settings, job.replicate, 1)
+    steps: list[None] = []
+
+    def warm(lane: Lane) -> Work:
+        lane.reset(job)
+        yield from lane.train(plan[:1])
+
+    def timed(lane: Lane) -> Work:
+        while True:
+            lane.buffers.step.zero_()
+            lane.backend.restart(settings, 0)
+            for turn in lane.train(plan):
+                steps.append(None)
+                yield turn
+                if time.perf_counter() - started > seconds:
+                    return
+
+    interleave([(lane.stream, warm(lane)) for lane in lanes])
+    started = time.perf_counter()
+    interleave([(lane.stream, timed(lane)) for lane in lanes])
+    return len(steps) * settings.batch_size / (time.perf_counter() - started)

@@ -1,0 +1,59 @@
+// The dense-block primitives of kernels/dense/primitives.py, as one table per instruction set.
+#pragma once
+
+#include <cstdint>
+
+namespace endoshot::dense {
+
+using Index = int64_t;
+
+// [frames, height, width, channels], with `stride` floats from one pixel to the next.
+struct Map {
+  float* data;
+  Index frames, height, width, channels, stride;
+};
+
+struct Norm {
+  const float *mean, *var, *gamma, *beta;
+};
+
+// Both are null in evaluation.
+struct Stats {
+  float *mean, *var;
+};
+
+struct Sink {
+  Map g;
+  float *sum_g, *sum_gx, *dgamma, *dbeta;
+};
+
+// A lane's threads and scratch memory. Work is cut into `threads` fixed shares, so results depend on that
+// number and not on how the shares are scheduled.
+struct Team {
+  Index threads;
+  // Uninitialised, 64-byte aligned, and valid until the primitive returns. Not for use inside a share.
+  virtual float* scratch(Index floats) = 0;
+
+ protected:
+  ~Team() = default;
+};
+
+// A null `norm` reads x as it is; the backward pass then writes only `sink.g`, and overwrites it.
+struct Kernels {
+  void (*stem)(Team&, Map images, const float* w, Map out, Stats);
+  void (*stem_backward)(Team&, Map images, Map dy, float* dw);
+  void (*max_pool)(Team&, Map x, Norm, Map out, uint8_t* winner, Stats);
+  void (*max_pool_backward)(Team&, Map x, Norm, const uint8_t* winner, Map dy, Sink);
+  void (*conv1x1)(Team&, Map x, const Norm*, const float* w, Map out, Stats);
+  void (*conv1x1_backward)(Team&, Map x, const Norm*, const float* w, Map dy, float* dw, Sink);
+  void (*conv3x3)(Team&, Map x, Norm, const float* w, Map out, Stats);
+  void (*conv3x3_backward)(Team&, Map x, Norm, const float* w, Map dy, float* dw, Sink);
+  void (*mean_pool)(Team&, Map x, Norm, Index rows, Index columns, Map out);
+  void (*mean_pool_backward)(Team&, Map x, Norm, Index rows, Index columns, Map dy, Sink);
+  void (*norm_backward)(Team&, Map x, Stats, Map g, const float* sum_g, const float* sum_gx);
+};
+
+// portable16 has the vector width of AVX-512, so that the sanitized build tests that width on any processor.
+extern const Kernels portable, portable16, avx2, avx512;
+
+}  // namespace endoshot::dense

@@ -1,0 +1,63 @@
+// Vectors of LANES floats, and the division of work among threads.
+#pragma once
+
+#include "kernels.h"
+
+#define INLINED __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 8")
+
+namespace endoshot::dense {
+namespace {
+
+constexpr Index kLanes = LANES;
+constexpr Index kLine = 16;  // floats in a cache line
+using Vec = float __attribute__((vector_size(4 * LANES), aligned(4)));
+using Ints = int32_t __attribute__((vector_size(4 * LANES)));
+using Bytes = uint8_t __attribute__((vector_size(LANES), aligned(1)));
+
+inline Vec& vec(float* at) { return *reinterpret_cast<Vec*>(at); }
+inline Vec vec(const float* at) { return *reinterpret_cast<const Vec*>(at); }
+inline Vec relu(Vec x) { return x < 0 ? Vec{} : x; }  // this way round, a NaN stays one
+inline void zero(float* at, Index count) { __builtin_memset(at, 0, count * sizeof(float)); }
+inline void prefetch(const float* at) { __builtin_prefetch(at, 0, 2); }
+constexpr Index min(Index a, Index b) { return a < b ? a : b; }
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+
+inline Index pixels(const Map& map) { return map.frames * map.height * map.width; }
+inline float* pixel(const Map& map, Index row) { return map.data + row * map.stride; }
+inline float* pixel(const Map& map, Index frame, Index y, Index x) {
+  return pixel(map, (frame * map.height + y) * map.width + x);
+}
+inline bool inside(const Map& map, Index y, Index x) {
+  return y >= 0 && y < map.height && x >= 0 && x < map.width;
+}
+
+// Calls work(share, begin, end) for each thread's share of [0, count), empty ones too.
+template <typename Work>
+void in_shares(const Team& team, Index count, Work work) {
+  const Index shares = team.threads;
+#pragma omp parallel for num_threads(shares) schedule(static, 1) if (shares > 1)
+  for (Index share = 0; share < shares; ++share)
+    work(share, count * share / shares, count * (share + 1) / shares);
+}
+
+// Scratch memory of the same size for each share.
+struct PerShare {
+  PerShare(Team& team, Index floats)
+      : size(ceil_div(floats, kLine) * kLine), shares(team.threads), data(team.scratch(size * shares)) {}
+
+  float* operator[](Index share) const { return data + share * size; }
+
+  // The vector at `offset`, summed over the shares in their order.
+  Vec total(Index offset) const {
+    Vec sum = vec(data + offset);
+    for (Index share = 1; share < shares; ++share) sum += vec(data + share * size + offset);
+    return sum;
+  }
+
+  Index size, shares;
+  float* data;
+};
+
+}  // namespace
+}  // namespace endoshot::dense
