@@ -15,6 +15,7 @@ from endoshot.engine.report.evidence import Evidence
 from endoshot.engine.report.wording import METRIC_TITLES
 
 SLOT = 0.8  # of the distance between groups
+MARGIN = 6  # points above and below the data
 LEGEND_COLUMNS = 3
 CHANCE_DASHES = (0, (3, 1.5))
 
@@ -25,7 +26,9 @@ def box_plots(evidence: Evidence) -> Figure | None:
         return None
     figure = new_figure(5.4 + 0.22 * math.ceil((len(variants) + 1) / LEGEND_COLUMNS))
     groups, width = evidence.groups, SLOT / len(variants)
-    for axes, metric in zip(figure.subplots(2, 2, sharey=True).flat, METRICS, strict=True):
+    for axes, metric in zip(
+        figure.subplots(2, 2, gridspec_kw={"hspace": 0.06, "wspace": 0.04}).flat, METRICS, strict=True
+    ):
         for g, group in enumerate(groups):
             drawn = False
             for v, variant in enumerate(variants):
@@ -37,9 +40,12 @@ def box_plots(evidence: Evidence) -> Figure | None:
                     level = [chance * 100] * 2
                     axes.plot([left, left + width], level, color=INK, linewidth=1, linestyle=CHANCE_DASHES)
             if not drawn:
-                axes.text(g, 50, "undefined", ha="center", fontsize=8, color=GREY)
+                middle = axes.get_xaxis_transform()
+                axes.text(g, 0.5, "undefined", transform=middle, ha="center", fontsize=8, color=GREY)
         axes.set_xticks(range(len(groups)), groups)
-        axes.set(xlim=(-0.55, len(groups) - 0.45), ylim=(-3, 103))
+        low, high = axes.dataLim.intervaly if axes.lines else (0, 100)
+        axes.set_ylim(max(-2, low - MARGIN), min(102, high + MARGIN))
+        axes.set_xlim(-0.55, len(groups) - 0.45)
         axes.set_title(f"{METRIC_TITLES[metric]} (%)", fontsize=10, loc="left", color=INK)
         tidy(axes)
 

@@ -20,6 +20,7 @@ class Verdict(StrEnum):
     BELOW = "below chance"
     UNCLEAR = "cannot be told from chance"
     BLIND = "no better than a fixed ranking"
+    PARTIAL = "not above chance in every group"
     FORCED = "100 % for any scores"
     UNTESTED = "not tested against chance"
 

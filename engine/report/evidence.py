@@ -61,9 +61,13 @@ class Results:
     def verdict(self, group: str, metric: str) -> Verdict:
         if self.chance is None:
             return Verdict.UNTESTED
-        return self.chance.verdict(
-            self.estimate(group, metric), ALL_GROUPS.index(group), METRICS.index(metric)
-        )
+        g, m = ALL_GROUPS.index(group), METRICS.index(metric)
+        verdict = self.chance.verdict(self.estimate(group, metric), g, m)
+        # The seen classes alone can lift the harmonic mean above chance, which would read as transfer.
+        if group == "harmonic" and verdict == Verdict.ABOVE:
+            parts = {self.verdict(part, metric) for part in GROUPS if self.has(part)}
+            return Verdict.PARTIAL if parts & {Verdict.UNCLEAR, Verdict.BELOW} else verdict
+        return verdict
 
 
 @dataclass(eq=False)

@@ -7,6 +7,7 @@ from endoshot.engine.report.drawing import (
     FAINT,
     GREY,
     INK,
+    WIDTH,
     class_label,
     new_figure,
     variant_colours,
@@ -27,11 +28,12 @@ def example_figure(evidence: Evidence, examples: list[Example]) -> Figure | None
     if not examples:
         return None
     columns = [_lines(evidence, example) for example in examples]
-    lines, pictures = max(1, *map(len, columns)), 6 / len(examples)
+    aspect = max((e.picture.height / e.picture.width for e in examples if e.picture), default=0.6)
+    lines, pictures = max(1, *map(len, columns)), min(aspect, 1) * (WIDTH / len(examples) - 0.1)
     figure = new_figure(0.5 + pictures + LINE * lines)
     grid = figure.subplots(2, len(examples), height_ratios=[pictures, LINE * lines])
     for example, column, top, bottom in zip(examples, columns, *grid, strict=True):
-        _picture(top, example)
+        _picture(top, example, [variant_label(evidence, variant) for variant in evidence.featured])
         bottom.set_ylim(lines, 0)
         bottom.set_axis_off()
         for y, (text, colour, weight) in enumerate(column):
@@ -39,10 +41,9 @@ def example_figure(evidence: Evidence, examples: list[Example]) -> Figure | None
     return figure
 
 
-def _picture(axes: Axes, example: Example) -> None:
-    axes.set_title(
-        f"{example.case}\n{counted(example.count, 'test frame')}", fontsize=9, loc="left", color=INK
-    )
+def _picture(axes: Axes, example: Example, names: list[str]) -> None:
+    title = f"{example.case.format(*names)}\n{counted(example.count, 'test frame')}"
+    axes.set_title(title, fontsize=9 if max(map(len, names)) <= 18 else 7, loc="left", color=INK)
     axes.set(xticks=[], yticks=[], facecolor=FAINT, anchor="NW")
     axes.spines[:].set_visible(False)
     if example.picture:

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,8 +21,8 @@ CASES = {
     1: {"Right": (True,), "Wrong": (False,)},
     2: {
         "Both right": (True, True),
-        "Only the first right": (True, False),
-        "Only the second right": (False, True),
+        "Only {0} right": (True, False),
+        "Only {1} right": (False, True),
         "Both wrong": (False, False),
     },
 }
@@ -30,6 +31,7 @@ CASES = {
 @dataclass
 class Example:
     case: str
+    """A title, with places for the featured variants' names."""
     count: int
     """Test frames of this case. If there are none, the rest is empty."""
     frame: str = ""
@@ -46,6 +48,12 @@ def find_examples(evidence: Evidence, folder: Path) -> list[Example]:
     frames, picks = evidence.frames, [v.picks for v in evidence.featured if v.picks is not None]
     if frames is None or not picks:
         return []
+
+    def file_of(row: int) -> Path:
+        # With the run's start in the name, a later run in this folder takes over no picture.
+        key = f"{evidence.run.record.created} {frame_name(frames.paths[row], frames.numbers[row])}"
+        return folder / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.jpg"
+
     truth = frames.labels
     right = np.stack([(own == truth).all(1) for own in picks], 1)
     open_question = truth.any(1) & ~truth.all(1)
@@ -59,9 +67,9 @@ def find_examples(evidence: Evidence, folder: Path) -> list[Example]:
             preferred = rows[unseen[rows]] if unseen[rows].any() else rows
             row = int(preferred[len(preferred) // 2])
             try:
-                example.picture = _kept_picture(frames, row, folder)
+                example.picture = _kept_picture(frames, row, file_of(row))
             except InputError as error:
-                row, example.picture = _kept_instead(frames, rows, folder) or (row, None)
+                row, example.picture = _kept_instead(rows, file_of) or (row, None)
                 example.problem = "" if example.picture else getattr(error, "cause", str(error))
             example.frame = frame_name(frames.paths[row], frames.numbers[row])
             example.truth = np.flatnonzero(truth[row]).tolist()
@@ -70,14 +78,8 @@ def find_examples(evidence: Evidence, folder: Path) -> list[Example]:
     return examples
 
 
-def _picture_name(frames: Frames, row: int) -> str:
-    name = frame_name(frames.paths[row], frames.numbers[row])
-    return f"{hashlib.sha256(name.encode()).hexdigest()[:16]}.jpg"
-
-
-def _kept_picture(frames: Frames, row: int, folder: Path) -> Image.Image:
+def _kept_picture(frames: Frames, row: int, path: Path) -> Image.Image:
     """Always read from the kept file, so that the report is the same once the images are gone."""
-    path = folder / _picture_name(frames, row)
     with contextlib.suppress(InputError):
         return read_picture(Source(path), LONGEST)
     picture = read_picture(frames.source(row), LONGEST)
@@ -86,11 +88,9 @@ def _kept_picture(frames: Frames, row: int, folder: Path) -> Image.Image:
     return read_picture(Source(path), LONGEST)
 
 
-def _kept_instead(frames: Frames, rows: np.ndarray, folder: Path) -> tuple[int, Image.Image] | None:
+def _kept_instead(rows: np.ndarray, file_of: Callable[[int], Path]) -> tuple[int, Image.Image] | None:
     """Another frame of the same case whose picture an earlier report kept."""
-    kept = {path.name for path in folder.glob("*.jpg")}
     for row in rows.tolist():
-        if _picture_name(frames, row) in kept:
-            with contextlib.suppress(InputError):
-                return row, _kept_picture(frames, row, folder)
+        with contextlib.suppress(InputError):
+            return row, read_picture(Source(file_of(row)), LONGEST)
     return None

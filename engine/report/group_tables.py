@@ -8,12 +8,18 @@ from endoshot.engine.report.statistics import CONFIDENCE, Estimate
 from endoshot.engine.report.table import Cell, Row, Table, estimate_cell, estimate_record
 from endoshot.engine.report.wording import METRIC_TITLES, MINUS, counted, listed, p_value, percent
 
-MARKS = {Verdict.UNCLEAR: "†", Verdict.BLIND: "‡", Verdict.BELOW: "↓", Verdict.FORCED: "§"}
+MARKS = {
+    Verdict.UNCLEAR: "†",
+    Verdict.BLIND: "‡",
+    Verdict.BELOW: "↓",
+    Verdict.PARTIAL: "*",
+    Verdict.FORCED: "§",
+}
 PAPER_METRICS = ("auroc", "accuracy")
 MEANS_NOTE = "Mean ± deviation over replicates, and the 95 % interval of the mean, in percent."
 
 
-def results_table(evidence: Evidence) -> Table | None:
+def means_table(evidence: Evidence) -> Table | None:
     if not evidence.scored:
         return None
     table = Table("All variants and metrics", "", ["Variant", "n", *evidence.groups])
@@ -41,7 +47,7 @@ def paper_table(number: int, evidence: Evidence, comparisons: list[Comparison]) 
                 _add_means(table, variant, metric)
                 if not alike:
                     _add_chance(table, variant, metric)
-            table.rows.append(_difference_row("difference", one, metric, evidence.groups, "difference"))
+            _add_difference(table, "difference", one, metric, "difference")
         if alike:
             _add_chance(table, variants[0], metric)
     table.note = f"{MEANS_NOTE} A difference is the second row minus the first. {_family(comparisons)}"
@@ -64,15 +70,7 @@ def differences_table(evidence: Evidence, comparisons: list[Comparison]) -> Tabl
             Row(f"{one.second.name} {MINUS} {one.first.name} ({changed}; {test})", kind="heading")
         )
         for metric in METRICS:
-            table.rows.append(_difference_row(METRIC_TITLES[metric], one, metric, evidence.groups, "value"))
-            for group in evidence.groups:
-                difference = one.differences.get((group, metric), Estimate())
-                table.records.append(
-                    {"variant": one.second.name, "minus": one.first.name, "group": group, "metric": metric}
-                    | estimate_record(difference)
-                    | {"test": "paired" if one.paired else "welch", "p": difference.p}
-                    | {"p_holm": one.adjusted.get((group, metric))}
-                )
+            _add_difference(table, METRIC_TITLES[metric], one, metric, "value")
     return table
 
 
@@ -92,10 +90,20 @@ def difference_cell(comparison: Comparison, group: str, metric: str) -> Cell:
     return cell._replace(below=(*cell.below, "no spread, no test" if difference.n > 1 else "no test"))
 
 
-def _difference_row(label: str, comparison: Comparison, metric: str, groups: list[str], kind: str) -> Row:
-    sizes = f"{len(comparison.first.finished)}, {len(comparison.second.finished)}"
-    n = Cell(str(len(comparison.pairs)) if comparison.paired else sizes)
-    return Row(label, (n, *(difference_cell(comparison, group, metric) for group in groups)), kind)
+def _add_difference(table: Table, label: str, comparison: Comparison, metric: str, kind: str) -> None:
+    first, second = comparison.first, comparison.second
+    sizes = f"{len(first.finished)}, {len(second.finished)}"
+    cells = [Cell(str(len(comparison.pairs)) if comparison.paired else sizes)]
+    for group in table.header[2:]:
+        cells.append(difference_cell(comparison, group, metric))
+        difference = comparison.differences.get((group, metric), Estimate())
+        table.records.append(
+            {"variant": second.name, "minus": first.name, "group": group, "metric": metric}
+            | estimate_record(difference)
+            | {"test": "paired" if comparison.paired else "welch", "p": difference.p}
+            | {"p_holm": comparison.adjusted.get((group, metric))}
+        )
+    table.rows.append(Row(label, tuple(cells), kind))
 
 
 def _add_means(table: Table, variant: Results, metric: str) -> None:
@@ -108,17 +116,21 @@ def _add_means(table: Table, variant: Results, metric: str) -> None:
             {"variant": variant.name, "group": group, "metric": metric}
             | estimate_record(result)
             | {"chance": variant.chance_of(group, metric)}
-            | {"chance_reach": variant.chance_of(group, metric, "luck")}
+            | {"luck": variant.chance_of(group, metric, "luck")}
             | {"fixed_ranking": variant.chance_of(group, metric, "blind"), "verdict": verdict}
         )
     table.rows.append(Row(variant.name, tuple(cells)))
 
 
 def _add_chance(table: Table, variant: Results, metric: str) -> None:
-    for label, kind in (("chance", "level"), ("fixed ranking", "blind")):
-        levels = [variant.chance_of(group, metric, kind) for group in table.header[2:]]
-        if any(level is not None for level in levels):
-            cells = [Cell("" if level is None else percent(level)) for level in (None, *levels)]
+    chance, blind = [Cell("")], [Cell("")]
+    for group in table.header[2:]:
+        level, luck, fixed = (variant.chance_of(group, metric, kind) for kind in ("level", "luck", "blind"))
+        reach = "" if luck is None else f"± {percent(luck)}"
+        chance.append(Cell("") if level is None else Cell(percent(level), reach))
+        blind.append(Cell("" if fixed is None else percent(fixed)))
+    for label, cells in (("chance ± luck", chance), ("fixed ranking", blind)):
+        if any(cell.text for cell in cells):
             table.rows.append(Row(label, tuple(cells), "chance"))
 
 
@@ -134,4 +146,5 @@ def _family(comparisons: list[Comparison]) -> str:
 
 def _key(table: Table) -> str:
     used = {cell.mark for row in table.rows for cell in row.cells}
-    return "".join(f" {mark} {verdict.capitalize()}." for verdict, mark in MARKS.items() if mark in used)
+    marks = [f" {mark} {verdict.capitalize()}." for verdict, mark in MARKS.items() if mark in used]
+    return " Random scores land within chance ± luck 95 times in 100." + "".join(marks)

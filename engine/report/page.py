@@ -21,8 +21,8 @@ from endoshot.engine.report.examples import find_examples
 from endoshot.engine.report.group_tables import (
     difference_cell,
     differences_table,
+    means_table,
     paper_table,
-    results_table,
 )
 from endoshot.engine.report.latex import format_latex
 from endoshot.engine.report.table import Table
@@ -40,7 +40,7 @@ def write_report(folder: Path | str) -> Path:
     files, comparisons = evidence.run.folder / FILES, compare(evidence)
     examples = find_examples(evidence, files / "examples")
     tables = {
-        "results": results_table(evidence),
+        "means": means_table(evidence),
         **{f"table-{number}": paper_table(number, evidence, comparisons) for number in PAPER_TABLES},
         "differences": differences_table(evidence, comparisons),
         **{f"class-{metric}": class_table(metric, evidence) for metric in CLASS_METRICS},
@@ -66,6 +66,7 @@ def write_report(folder: Path | str) -> Path:
     featured = set(evidence.featured)
     page = environment.get_template("page.html").render(
         title=evidence.run.folder.resolve().name,
+        data=Path(evidence.run.record.root).name,
         evidence=evidence,
         record=evidence.run.record,
         colours=variant_colours(evidence),
@@ -87,7 +88,8 @@ def _write_table(table: Table | None, stem: Path) -> None:
     if table is None:
         _remove_stale(stem, ".csv", ".tex")
         return
-    write_table(stem.with_suffix(".csv"), list(table.records[0]), (row.values() for row in table.records))
+    header = list(dict.fromkeys(key for record in table.records for key in record))
+    write_table(stem.with_suffix(".csv"), header, (map(record.get, header) for record in table.records))
     write_text(stem.with_suffix(".tex"), format_latex(table))
 
 

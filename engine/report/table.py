@@ -32,7 +32,7 @@ class Table:
     header: list[str]
     rows: list[Row] = field(default_factory=list)
     records: list[dict[str, object]] = field(default_factory=list)
-    """The rows of the CSV file, all with the same keys. Figures are fractions."""
+    """The rows of the CSV file, which has a column for every key. Figures are fractions."""
 
 
 def estimate_cell(result: Estimate, signed: bool = False) -> Cell:
