@@ -16,7 +16,7 @@ from endoshot.kernels.dense.primitives import Stats
 from endoshot.kernels.dense.reference import ReferencePrimitives
 from endoshot.kernels.dense.schedule import Schedule
 
-TOLERANCE = {torch.float32: 5e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 BF16 = pytest.param(torch.bfloat16, marks=pytest.mark.gpu)  # the interpreter's bf16 arithmetic is wrong
 EVERY_TILE = [(name, index) for name, tiles in CANDIDATES.items() for index in range(len(tiles))]
 

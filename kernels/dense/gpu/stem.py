@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 from endoshot.kernels.dense.gpu.launch import launch, partials, pixels
 from endoshot.kernels.dense.gpu.maps import cells, place
@@ -49,7 +50,7 @@ def stem(images: Tensor, w: Tensor, out: Tensor, stats: Stats | None) -> None:
 def stem_backward(images: Tensor, dy: Tensor, dw: Tensor) -> None:
     """cuDNN rounds this one gradient to the maps' dtype, as it does under autocast."""
     with exact_cudnn():
-        gradient = torch.nn.grad.conv2d_weight(_nchw(images), _nchw(dw).shape, _nchw(dy), stride=2, padding=3)
+        gradient = conv2d_weight(_nchw(images), _nchw(dw).shape, _nchw(dy), stride=2, padding=3)
     _nchw(dw).copy_(gradient)
 
 
