@@ -89,7 +89,8 @@ def load_inputs(
     readable = np.ones(len(frames), bool)
     readable[list(unreadable)] = False
 
-    ready, fingerprints = [], {}
+    ready = []
+    fingerprints: dict[str, str] = {}
     for name, settings in variants.items():
         mask = kept[settings.stride][rows]
         selection = select_frames(frames, classes[name].groups, mask & readable)
@@ -165,5 +166,5 @@ def _fingerprints(frames: Frames, contents: np.ndarray, used: np.ndarray, stride
         found[f"{split} labels{note}"] = (
             f"{frames.labels[rows].sum()} labels, {digest([frames.labels[rows]])}"
         )
-    found["test paths"] = digest(f"{_frame_name(frames, row)}\n".encode() for row in rows)
+    found["test paths"] = digest(f"{_frame_name(frames, row)}\n".encode() for row in rows.tolist())
     return found

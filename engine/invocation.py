@@ -9,7 +9,7 @@ from typing import Any
 
 from endoshot.engine.settings import Options, Settings, flag
 
-STUDY_FILE = "study.toml"
+STUDY_FILE = "repeat.toml"
 
 
 def _changed(settings: Settings | Options) -> dict[str, Any]:

@@ -43,9 +43,9 @@ class Rank(NamedTuple):
     """This process among those that torchrun or srun started."""
 
     number: int = 0
-    count: int = 1
+    world: int = 1
     local_number: int = 0
-    local_count: int = 1
+    local_world: int = 1
 
 
 def find_rank() -> Rank:
@@ -88,7 +88,7 @@ def find_precision(name: str, device: torch.device, backend: str) -> str:
 
 def usable_cores() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(allowed, psutil.cpu_count(logical=False) or allowed) // find_rank().local_count)
+    return max(1, min(allowed, psutil.cpu_count(logical=False) or allowed) // find_rank().local_world)
 
 
 def free_memory(device: torch.device) -> int:
@@ -96,7 +96,7 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return int(torch.cuda.mem_get_info(device)[0] * MEMORY_SHARE)
-    return int(psutil.virtual_memory().available * MEMORY_SHARE / find_rank().local_count)
+    return int(psutil.virtual_memory().available * MEMORY_SHARE / find_rank().local_world)
 
 
 @contextmanager

@@ -43,7 +43,7 @@ class Pool:
         self._jobs = jobs
         self._archive = Archive(self.run, self.concurrency, self.options.tensorboard, notify)
         self._progress = Progress(self.run, jobs, shown=self.rank.number == 0)
-        left = list(dict.fromkeys(jobs[self.rank.number :: self.rank.count] + jobs))
+        left = list(dict.fromkeys(jobs[self.rank.number :: self.rank.world] + jobs))
         try:
             while left:
                 for shape in dict.fromkeys(job.variant.shape for job in left):
@@ -67,7 +67,7 @@ class Pool:
             return None
 
         # No more than this rank's share at once, so that the other ranks find work.
-        count = min(self.concurrency, -(-len(jobs) // self.rank.count))
+        count = min(self.concurrency, -(-len(jobs) // self.rank.world))
         firsts = [job for _ in range(count) if (job := claim())]
         if not firsts:
             return
@@ -94,7 +94,7 @@ class Pool:
             notify(f"The frame store ({pixels.nbytes / 2**30:.1f} GiB) is {place}")
         lanes = build_lanes(variant, compute, data, len(firsts), notify)
         if self.estimates:
-            notify(time_estimate(lanes, firsts[0], self._jobs, self._progress, self.rank.count))
+            notify(time_estimate(lanes, firsts[0], self._jobs, self._progress, self.rank.world))
             self.estimates = False
         if not self._progress.has_begun:
             self._progress.start()

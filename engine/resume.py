@@ -66,9 +66,9 @@ def compare_settings(run: Run, variants: Mapping[str, Settings], classes: Mappin
             )
             # A request that shares no variant with the run extends it only along the paper's axes.
             if not recorded.keys() & variants.keys():
-                changes += min(
-                    (_changes(r.settings, settings, VARIANT_AXES) for r in recorded.values()), key=len
-                )
+                against_each = [_changes(r.settings, settings, VARIANT_AXES) for r in recorded.values()]
+                nearest = min(against_each, key=len)
+                changes += nearest
         differences += [f"{name}: {change}" for change in changes]
     _refuse(run, differences)
 

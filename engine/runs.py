@@ -195,4 +195,5 @@ def open_run(folder: Path | str) -> Run:
 
 def _variant(entry: dict[str, Any]) -> VariantRecord:
     classes = Classes(**{key: tuple(values) for key, values in entry["classes"].items()})
-    return VariantRecord(**entry | {"settings": Settings(**entry["settings"]), "classes": classes})
+    entry.update(settings=Settings(**entry["settings"]), classes=classes)
+    return VariantRecord(**entry)

@@ -67,8 +67,8 @@ def _whole_frames(frames: np.ndarray, size: int) -> np.ndarray:
 def _crops(random: np.random.Generator, count: int, size: int) -> np.ndarray:
     """Top, left, height and width: the first of several tries that fits, or else the whole frame."""
     area = size * size * random.uniform(*CROP_AREA, (count, CROP_TRIES))
-    aspect = np.exp(random.uniform(*np.log(CROP_ASPECT), (count, CROP_TRIES)))
+    aspect = np.exp(random.uniform(np.log(CROP_ASPECT[0]), np.log(CROP_ASPECT[1]), (count, CROP_TRIES)))
     tries = np.rint(np.sqrt([area / aspect, area * aspect])).astype(np.int64)
-    fits = (tries <= size).all(0)
+    fits = tries.max(0) <= size
     sides = np.where(fits.any(1), tries[:, np.arange(count), fits.argmax(1)], size)
     return np.concatenate([random.integers(size - sides + 1), sides]).T

@@ -54,8 +54,9 @@ def _study(
     from filelock import FileLock
 
     from endoshot.engine.progress import notify
+    from endoshot.engine.recording import LOCK
     from endoshot.engine.resume import earlier_run
-    from endoshot.engine.training import LOCK, study
+    from endoshot.engine.training import study
 
     data = out / name
     if earlier_run(out, variants) is not None and not data.exists():

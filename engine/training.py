@@ -1,20 +1,19 @@
 """`train` and `study`: from two tables to a finished run folder."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import replace
-from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
 from filelock import FileLock
 
 from endoshot.engine.capacity import lane_bytes
 from endoshot.engine.choice import choose_on_cpu, choose_on_gpu
 from endoshot.engine.curves import require_tensorboard
+from endoshot.engine.errors import FaultyPathError
 from endoshot.engine.estimate import disk_estimate
-from endoshot.engine.inputs import Inputs, init_digest, load_inputs, variant_classes
+from endoshot.engine.inputs import Inputs, load_inputs, variant_classes
 from endoshot.engine.invocation import STUDY_FILE, study_command, study_file
 from endoshot.engine.jobs import Job
 from endoshot.engine.machine import (
@@ -23,24 +22,19 @@ from endoshot.engine.machine import (
     find_device,
     find_precision,
     find_rank,
-    hardware,
-    versions,
 )
 from endoshot.engine.pool import Pool
 from endoshot.engine.progress import notify
-from endoshot.engine.protocol import selection_warnings
-from endoshot.engine.results import write_results
+from endoshot.engine.recording import LOCK, conclude_run, record_run, withdraw_run
 from endoshot.engine.resume import compare_inputs, compare_settings, continued_options, earlier_run
-from endoshot.engine.runs import REPORT, RESULTS, TEST_FRAMES, Record, Run, VariantRecord, open_run
+from endoshot.engine.runs import Run
 from endoshot.engine.settings import AUTO, Options, Settings
 from endoshot.engine.variants import check_names, paper_variants
 from endoshot.loaders.classes import read_classes
 from endoshot.loaders.decode import choose_decoder
 from endoshot.loaders.errors import InputError
-from endoshot.loaders.files import remove_partials, whole_file, write_text
-from endoshot.loaders.frames import read_frames, write_frames
-
-LOCK, REPORTED = ".lock", ".reported"
+from endoshot.loaders.files import remove_partials, write_text
+from endoshot.loaders.frames import read_frames
 
 
 def train(
@@ -102,11 +96,11 @@ def study(
             compare_inputs(earlier, inputs)
             options = continued_options(earlier, options)
         compute, lanes = _choose(
-            options, device, inputs, -(-len(variants) * options.replicates // rank.count)
+            options, device, inputs, -(-len(variants) * options.replicates // rank.world)
         )
         remove_partials(out)
         repeat = command or study_command(frames, classes, out, requested)
-        run = _record(out, earlier, inputs, options, compute, lanes, repeat)
+        run = record_run(out, earlier, inputs, options, compute, lanes, repeat)
         if command is None:
             write_text(out / STUDY_FILE, study_file(variants))
 
@@ -115,16 +109,21 @@ def study(
     for line in _description(run, inputs, options, lanes):
         say(line)
     if estimate:
-        say(disk_estimate(out, jobs, lanes * rank.count, sum(p.nbytes for p in inputs.pixels.values())))
-    with computing(compute.threads):
-        Pool(run, inputs, options, compute, lanes, rank, estimates=estimate and rank.number == 0).train(jobs)
-    return _conclude(out)
+        say(disk_estimate(out, jobs, lanes * rank.world, sum(p.nbytes for p in inputs.pixels.values())))
+    try:
+        with computing(compute.threads):
+            Pool(run, inputs, options, compute, lanes, rank, estimate and rank.number == 0).train(jobs)
+    except (FaultyPathError, InputError):
+        if rank.world == 1:
+            withdraw_run(out)
+        raise
+    return conclude_run(out)
 
 
 def _anchored(settings: Settings) -> Settings:
     """With local files named by absolute path, so that `predict` finds an encoder from any directory."""
     paths = {key: getattr(settings, key) for key in ("init", "label_encoder", "phrase_encoder")}
-    found: dict = {
+    found: dict[str, Any] = {
         key: str(Path(path).absolute()) for key, path in paths.items() if path and Path(path).exists()
     }
     return replace(settings, **found)
@@ -138,75 +137,6 @@ def _choose(options: Options, device: torch.device, inputs: Inputs, jobs: int) -
     with computing(torch.get_num_threads()):
         pixels = inputs.pixels[largest.shape.size]
         return choose_on_gpu(options, device, largest, pixels, inputs.frames.labels, jobs, notify)
-
-
-def _record(
-    out: Path,
-    earlier: Run | None,
-    inputs: Inputs,
-    options: Options,
-    compute: Compute,
-    lanes: int,
-    command: str,
-) -> Run:
-    """Write run.json, extended by what is new, and then any file beside it that is missing."""
-    variants = dict(earlier.record.variants) if earlier else {}
-    for variant in inputs.variants:
-        before = variants.get(variant.name)
-        variants[variant.name] = VariantRecord(
-            settings=variant.settings,
-            classes=variant.classes,
-            replicates=max(options.replicates, before.replicates if before else 0),
-            frames={split: len(rows) for split, rows in variant.selection.by_split().items()},
-            left_out=variant.selection.left_out,
-            warnings=selection_warnings(inputs.frames, variant.classes, variant.selection),
-            init_digest=init_digest(variant.init),
-        )
-    path = {"device": compute.device.type, "backend": compute.backend, "precision": compute.precision}
-    record = Record(
-        command=command,
-        directory=str(Path.cwd()),
-        created=datetime.now(UTC).isoformat(timespec="seconds"),
-        root=str(inputs.frames.root.absolute()),
-        path=path | {"decoder": options.decoder, "threads": compute.threads, "concurrency": lanes},
-        hardware=hardware(compute.device),
-        versions=versions(),
-        fingerprints=inputs.fingerprints,
-        skipped=inputs.skipped,
-        notices=inputs.notices,
-        variants=variants,
-    )
-    if earlier:
-        began = earlier.record
-        others = [f"{name} {now}" for name, now in record.versions.items() if began.versions.get(name) != now]
-        others += [
-            now
-            for key in ("processor", "gpu")
-            if (now := record.hardware.get(key)) != began.hardware.get(key)
-        ]
-        notices = (
-            began.notices + record.notices + [f"The run was resumed with {', '.join(others)}."] * bool(others)
-        )
-        record = replace(
-            began,
-            command=command,
-            directory=record.directory,
-            root=record.root,
-            fingerprints=began.fingerprints | record.fingerprints,
-            skipped=began.skipped | record.skipped,
-            notices=list(dict.fromkeys(notices)),
-            variants=variants,
-        )
-    run = Run(out, record)
-    run.save()
-    first = inputs.variants[0]
-    write_frames(out / TEST_FRAMES, inputs.frames.take(first.selection.test), first.classes)
-    for variant in inputs.variants:
-        if not (path_of_vectors := run.vectors_path(variant.name)).exists():
-            remove_partials(path_of_vectors.parent)
-            with whole_file(path_of_vectors) as partial:
-                np.save(partial, variant.vectors)
-    return run
 
 
 def _description(run: Run, inputs: Inputs, options: Options, lanes: int) -> list[str]:
@@ -225,23 +155,3 @@ def _description(run: Run, inputs: Inputs, options: Options, lanes: int) -> list
         lines += [f"Frames: {used}; left out: {left or 'none'}", *(f"Warning: {w}" for w in record.warnings)]
     lines += [f"Skipped {frame}: {cause}" for frame, cause in list(inputs.skipped.items())[:20]]
     return list(dict.fromkeys(lines))
-
-
-def _conclude(out: Path) -> Run:
-    """The first rank to get here writes the results and the report; the others find them up to date."""
-    from endoshot.engine.report import write_report  # matplotlib and scipy are slow to import
-
-    with FileLock(out / LOCK):
-        run = open_run(out)
-        ended = {name: {i: vars(o) for i, o in run.outcomes(name).items()} for name in run.record.variants}
-        state, stamp = json.dumps([run.record.command, ended]), out / REPORTED
-        files = (stamp, out / RESULTS, out / REPORT)
-        if (
-            find_rank().count == 1
-            or not all(map(Path.exists, files))
-            or stamp.read_text(errors="replace") != state
-        ):
-            write_results(run)
-            write_report(out)
-            write_text(stamp, state)
-    return run

@@ -15,7 +15,7 @@ RESERVED = (
     "report.html",
     "results.csv",
     "run.json",
-    "study.toml",
+    "repeat.toml",
     "tensorboard",
     "test-frames.csv",
 )

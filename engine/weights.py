@@ -43,13 +43,16 @@ def initialize(tensors: Tensors, seed: int, replicate: int) -> None:
             bound = 1 / math.sqrt(tensors[name.replace("bias", "weight")].shape[1])
             tensor.uniform_(-bound, bound, generator=generators[part])
         elif tensor.dim() == 4:
-            tensor.copy_(torch.randn(tensor.shape, generator=generators[part]) * math.sqrt(2 / tensor[0].numel()))
+            tensor.copy_(
+                torch.randn(tensor.shape, generator=generators[part]) * math.sqrt(2 / tensor[0].numel())
+            )
         else:
             tensor.fill_(kind in ("weight", "running_var"))
 
 
 def read_backbone(path: Path, backbone: str) -> Tensors:
     """The backbone's tensors from a torchvision DenseNet state dict, saved as safetensors or by torch.save."""
+    state: object
     try:
         if path.suffix.lower() == ".safetensors":
             state = load_file(path)
@@ -57,8 +60,18 @@ def read_backbone(path: Path, backbone: str) -> Tensors:
             state = torch.load(path, map_location="cpu", weights_only=True)
     except FileNotFoundError:
         raise InputError(f"--init {path}: no such file") from None
-    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError, ValueError):
-        raise InputError(f"--init {path}: not a file of plain tensors (.safetensors, or a state dict)") from None
+    except (
+        SafetensorError,
+        pickle.UnpicklingError,
+        RuntimeError,
+        EOFError,
+        KeyError,
+        IndexError,
+        ValueError,
+    ):
+        raise InputError(
+            f"--init {path}: not a file of plain tensors (.safetensors, or a state dict)"
+        ) from None
     if isinstance(state, dict):
         state = state.get("state_dict", state)
     if not isinstance(state, dict):

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
+from tiny import make_tiny
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -46,3 +47,14 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("needs the real sample files beside the checkout")
     return folder
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    return make_tiny(tmp_path / "data")
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    """Drawing the report takes longer than training a tiny run."""
+    monkeypatch.setattr("endoshot.engine.report.write_report", lambda folder: None)

@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Runs the tests of the C++ kernels on a build with AddressSanitizer. Needs GCC, and the environment that
+# scripts/setup.sh makes (or $PYTHON).
+set -euo pipefail
+cd "$(dirname "$0")/.."
+python=${PYTHON:-$PWD/.venv/bin/python}
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+cmake -S . -B "$work/build" -DCMAKE_BUILD_TYPE=Release -DENDOSHOT_SANITIZE=ON -DPython_EXECUTABLE="$python" >/dev/null
+cmake --build "$work/build" --parallel 2 >/dev/null
+
+# The sanitized module is put in the installed one's place before anything imports that.
+# libstdc++ must be loaded with the runtime, or the runtime cannot intercept a C++ exception.
+LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
+  "$python" - "$work"/build/_native*.so <<'PYTHON'
+import importlib.util, sys
+import endoshot, pytest
+
+spec = importlib.util.spec_from_file_location("endoshot._native", sys.argv[1])
+endoshot._native = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(endoshot._native)
+assert "portable16" in endoshot._native.instruction_sets(), "this is not the sanitized build"
+files = [f"tests/test_{name}.py" for name in ("dense_native", "ranking", "topk", "adam", "gather")]
+sys.exit(pytest.main(["-q", "--capture=sys", "-k", "not triton and not compile", *files]))
+PYTHON

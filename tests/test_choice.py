@@ -1,0 +1,151 @@
+"""The choices that a GPU run makes, with the CPU standing in for the device and timings made up."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from tiny import numbers_of
+
+from endoshot import Options, Settings
+from endoshot.engine import choice, crew, doctor
+from endoshot.engine.backends import fast
+from endoshot.engine.capacity import threads_per_replicate
+from endoshot.engine.cli import main
+from endoshot.engine.jobs import Job
+from endoshot.engine.lane import Lane
+from endoshot.engine.trial import random_task
+from endoshot.kernels.dense.native import NativePrimitives
+
+CPU = torch.device("cpu")
+SMALL = Settings(backbone="densenet21", image_size=32, batch_size=8, epochs=1)
+
+
+@pytest.fixture
+def proving(monkeypatch):
+    """Make CPU runs prove their fast path first, as GPU runs do."""
+    for module in (crew, choice):
+        monkeypatch.setattr(module, "needs_proof", lambda compute: compute.backend != "reference")
+
+
+@pytest.fixture
+def choose(proving, monkeypatch):
+    variant, data = random_task(SMALL, CPU, 16, 8, width=8)
+    rates = {"fused": {1: 100, 2: 180, 3: 183, 4: 183}, "reference": {1: 20, 2: 20}}
+
+    def run(**options):
+        def rate(lanes, job, seconds):
+            run.timed.append((lanes[0].compute.backend, len(lanes)))
+            return rates[lanes[0].compute.backend][len(lanes)]
+
+        run.timed, run.said = [], []
+        monkeypatch.setattr(choice, "frames_per_second", rate)
+        compute, lanes = choice.choose_on_gpu(
+            Options(**options), CPU, variant, data.pixels.numpy(), data.labels.numpy(), 25, run.said.append
+        )
+        return compute.backend, lanes
+
+    monkeypatch.setattr(choice, "GPU_BACKENDS", ("fused", "reference"))
+    return run
+
+
+def spoil_conv3x3(monkeypatch):
+    sound = NativePrimitives.conv3x3
+    monkeypatch.setattr(
+        NativePrimitives, "conv3x3", lambda self, x, norm, w, *more: sound(self, x, norm, w * 1.01, *more)
+    )
+
+
+def limit_lanes(monkeypatch, room):
+    built = []
+
+    def lane(*arguments):
+        if len(built) >= room:
+            raise torch.OutOfMemoryError
+        built.append(1)
+        return Lane(*arguments)
+
+    monkeypatch.setattr(crew, "Lane", lane)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+
+
+def test_the_fastest_is_taken_and_remembered(choose, cache):
+    assert choose() == ("fused", 2)
+    assert choose.timed == [("fused", 1), ("fused", 2), ("fused", 4), ("reference", 1), ("reference", 2)]
+    assert (choose(), choose.timed) == (("fused", 2), [])
+    assert "Fastest on this GPU: fused with 2 lanes" in choose.said[-1]
+    [stored] = cache.glob("choices/*.json")
+    stored.write_text(stored.read_text().replace('"lanes": 2', '"lanes": 7'))
+    assert choose() == ("fused", 2)
+    assert choose.timed
+    assert (choose(backend="fused", concurrency=7), choose.timed) == (("fused", 7), [])
+
+
+def test_a_wrong_candidate_is_never_timed(choose, monkeypatch):
+    spoil_conv3x3(monkeypatch)
+    assert choose() == ("reference", 1)
+    assert all(backend == "reference" for backend, _ in choose.timed)
+    assert "conv3x3" in choose.said[0]
+
+
+def test_the_sweep_ends_where_memory_does(choose, monkeypatch):
+    limit_lanes(monkeypatch, 3)
+    assert choose(backend="fused") == ("fused", 2)
+    assert any("Out of GPU memory" in line for line in choose.said)
+
+
+def test_a_faulty_path_stops_the_run_and_names_the_way_round(tiny, tmp_path, proving, monkeypatch, capsys):
+    spoil_conv3x3(monkeypatch)
+    assert main(tiny.words(tmp_path / "run", "--backend", "fused")) == 1
+    assert "Use --backend compiled" in capsys.readouterr().err
+    assert not numbers_of(tmp_path / "run")
+    monkeypatch.setattr("endoshot.engine.report.write_report", id)
+    assert main(tiny.words(tmp_path / "run", "--backend", "reference")) == 0
+
+
+def test_running_out_of_memory_lowers_the_concurrency(tiny, tmp_path, no_report, monkeypatch, capsys):
+    common = {"replicates": 4, "concurrency": 4, "checkpoint_every": 0}
+    tiny.train(tmp_path / "calm", **common)
+    with monkeypatch.context() as patch:
+        limit_lanes(patch, 3)
+        tiny.train(tmp_path / "early", **common)
+    assert "lowering the concurrency from 4 to 2" in capsys.readouterr().err
+    steps, adam = iter(range(1000)), fast.adam_step
+
+    def adam_or_fail(*buffers):
+        if next(steps) == 30:
+            raise torch.OutOfMemoryError
+        adam(*buffers)
+
+    monkeypatch.setattr(fast, "adam_step", adam_or_fail)
+    tiny.train(tmp_path / "late", **common)
+    assert "with a concurrency of 2" in capsys.readouterr().err
+    assert numbers_of(tmp_path / "calm") == numbers_of(tmp_path / "early") == numbers_of(tmp_path / "late")
+
+
+@pytest.mark.parametrize(
+    ("cores", "jobs", "lanes", "threads"),
+    [(2, 1, 1, 2), (2, 150, 25, 1), (2, 3, 3, 2), (16, 4, 4, 4), (8, 150, 2, 4)],
+)
+def test_cores_go_to_lanes_unless_they_would_idle(cores, jobs, lanes, threads):
+    assert threads_per_replicate(cores, jobs, lanes) == threads
+
+
+def test_a_size_that_cannot_fit_is_refused():
+    shape = Job(random_task(SMALL, CPU, 16, 8)[0], 0).variant.shape._replace(batch=4096, size=2048)
+    with pytest.raises(ValueError, match="does not fit"):
+        choice.choose_on_cpu(replace(Options(), device="cpu"), [shape], 1)
+
+
+def test_the_doctor_passes_a_sound_machine_and_fails_a_faulty_path(monkeypatch, capsys):
+    assert main(["doctor", "--device", "cpu"]) == 0
+    assert "3 lanes at once" in capsys.readouterr().out
+    spoil_conv3x3(monkeypatch)
+    failed = [
+        check.name for check in doctor.examine(Options(device="cpu", decoder="pillow")) if not check.passed
+    ]
+    assert "fused: dense block: conv3x3" in failed
+
+
+@pytest.mark.gpu
+def test_the_doctor_passes_on_this_gpu():
+    assert [check for check in doctor.examine(Options(device="cuda")) if not check.passed] == []

@@ -1,0 +1,103 @@
+import numpy as np
+import pytest
+import torch
+
+from endoshot import _native
+from endoshot.engine.kernel_checks import relative_error
+from endoshot.engine.settings import BACKBONES
+from endoshot.engine.weights import initialize
+from endoshot.kernels.dense.cases import NAMES, case_error, make_case
+from endoshot.kernels.dense.layout import Layout, backbone_shapes
+from endoshot.kernels.dense.native import NativePrimitives
+from endoshot.kernels.dense.primitives import Stats
+from endoshot.kernels.dense.reference import ReferencePrimitives
+from endoshot.kernels.dense.schedule import Schedule
+
+SHAPES = [(1, 2, 2, 32), (3, 7, 7, 992), (16, 7, 7, 64), (2, 9, 30, 288), (5, 3, 2, 1920), (1, 29, 17, 96)]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_primitive_matches_its_reference_on_every_instruction_set(name):
+    for index, shape in enumerate(SHAPES):
+        case = make_case(name, *shape, torch.float32, "cpu")
+        for instructions in _native.instruction_sets():
+            threads = (1, 2, 5)[index % 3]
+            assert case_error(NativePrimitives(threads, instructions), case) < 2e-5, (shape, instructions)
+
+
+def run_backbone(primitives, layers, batch, height, width, dtype, training):
+    layout, running = map(Layout, backbone_shapes(layers))
+    parameters, statistics = layout.zeros(), running.zeros()
+    initialize(layout.views(parameters) | running.views(statistics), 0, 0)
+    random = torch.Generator().manual_seed(1)
+    images = torch.randn(batch, height, width, 3, generator=random).to(dtype)
+    gradients, statistics = layout.zeros(dtype=dtype), statistics.to(dtype)
+    schedule = Schedule(primitives, layers, images, parameters.to(dtype), gradients, statistics)
+    schedule.feature_gradient.copy_(torch.randn(schedule.features.shape, generator=random))
+    schedule.forward(training)
+    schedule.backward()
+    return schedule.features, statistics, gradients
+
+
+@pytest.mark.parametrize(
+    ("backbone", "batch", "height", "width", "training"),
+    [
+        ("densenet21", 7, 32, 32, True),
+        ("densenet21", 1, 32, 32, False),
+        ("densenet21", 1, 97, 75, True),
+        ("densenet121", 3, 64, 64, True),
+        ("densenet169", 2, 33, 33, False),
+        ("densenet201", 3, 64, 64, True),
+    ],
+)
+def test_backbone_is_as_close_to_float64_as_stock_operators_are(backbone, batch, height, width, training):
+    shape = BACKBONES[backbone], batch, height, width
+    exact = run_backbone(ReferencePrimitives(), *shape, torch.float64, training)
+    stock = run_backbone(ReferencePrimitives(), *shape, torch.float32, training)
+    ours = run_backbone(NativePrimitives(2), *shape, torch.float32, training)
+    # One ReLU that rounding tips over moves the gradients by far more than it moves the features.
+    for got, peer, want, floor in zip(ours, stock, exact, (1e-5, 1e-5, 2e-2), strict=True):
+        assert relative_error(got, want) < 5 * relative_error(peer, want) + floor
+    again = run_backbone(NativePrimitives(2), *shape, torch.float32, training)
+    assert all(map(torch.equal, ours, again))
+
+
+def test_a_large_mean_does_not_cancel_the_variance():
+    x, out = 1000 + torch.randn(2, 20, 20, 32), torch.empty(2, 20, 20, 32)
+    stats = Stats(torch.empty(32), torch.empty(32))
+    NativePrimitives(2).project(x, torch.eye(32).view(32, 1, 1, 32), out, stats)
+    torch.testing.assert_close(stats.var, x.double().var((0, 1, 2), correction=0).float(), rtol=1e-5, atol=0)
+
+
+def test_a_nan_is_not_swallowed_by_the_relu():
+    case = make_case("conv1x1", 1, 3, 3, 32, torch.float32, "cpu")
+    case.arguments[0][0, 0, 0, 0] = torch.nan
+    case.run(NativePrimitives(1))
+    assert case.arguments[3][0, 0, 0].isnan().all()
+    assert case.arguments[3][0, 1:].isfinite().all()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_argument_is_checked_at_the_boundary(name):
+    arguments = make_case(name, 2, 6, 6, 64, torch.float32, "cpu").arguments
+    primitive = getattr(NativePrimitives(1), name)
+
+    def spoil(argument, how):
+        return (
+            type(argument)(*argument[:-1], how(argument[-1]))
+            if isinstance(argument, tuple)
+            else how(argument)
+        )
+
+    for place, argument in enumerate(arguments):
+        for how, error in ((lambda t: t[:-1], ValueError), (lambda t: t.double(), TypeError)):
+            with pytest.raises(error):
+                primitive(*arguments[:place], spoil(argument, how), *arguments[place + 1 :])
+
+
+def test_unevenly_spaced_pixels_and_unknown_instructions_are_refused():
+    x, w = np.zeros((2, 4, 4, 32), np.float32), np.zeros((32, 1, 1, 32), np.float32)
+    with pytest.raises(ValueError, match="evenly spaced"):
+        _native.Dense(1, "portable").project(x[:, :, :3], w, x[:, :, :3].copy(), None)
+    with pytest.raises(ValueError, match="instruction set"):
+        NativePrimitives(1, "mmx")
