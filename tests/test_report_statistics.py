@@ -20,7 +20,8 @@ pytestmark = pytest.mark.filterwarnings("error")
 A = np.array([0.61, 0.55, 0.70, 0.58, 0.66, 0.52])
 B = np.array([0.68, 0.57, 0.79, 0.56, 0.75, 0.63])
 GROUPS = ("seen", "seen", "seen", "s1", "s1", "s2", "s2")
-SEEN, S2, AUROC, ACCURACY = 0, 2, 0, 1
+SEEN, S2 = 0, 2
+AUROC, ACCURACY, MACRO_F1 = 0, 1, 3
 
 
 def metrics(scores, truth, groups):
@@ -98,7 +99,7 @@ def test_chance_is_undefined_where_the_metric_is():
     scores = np.random.default_rng(0).random((1, *truth.shape))
     chance = find_chance(truth, GROUPS)
     np.testing.assert_array_equal(np.isnan(chance.level), np.isnan(metrics(scores, truth, GROUPS)[0]))
-    assert chance.verdict(estimate(np.ones(3)), S2, ACCURACY) == Verdict.FORCED
+    assert {chance.verdict(estimate(np.ones(3)), S2, m) for m in (ACCURACY, MACRO_F1)} == {Verdict.FORCED}
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,8 @@ def box_plots(evidence: Evidence) -> Figure | None:
                 axes.text(g, 0.5, "undefined", transform=middle, ha="center", fontsize=8, color=GREY)
         axes.set_xticks(range(len(groups)), groups)
         low, high = axes.dataLim.intervaly if axes.lines else (0, 100)
-        axes.set_ylim(max(-2, low - MARGIN), min(102, high + MARGIN))
+        rim = (high - low + MARGIN) / 40  # so that a dot at 0 or 100 is whole
+        axes.set_ylim(max(-rim, low - MARGIN), min(100 + rim, high + MARGIN))
         axes.set_xlim(-0.55, len(groups) - 0.45)
         axes.set_title(f"{METRIC_TITLES[metric]} (%)", fontsize=10, loc="left", color=INK)
         tidy(axes)
@@ -82,5 +83,5 @@ def _box(axes: Axes, values: np.ndarray, at: float, width: float, colour: str) -
             capprops=line,
         )
     offsets = np.linspace(-0.3, 0.3, len(values) + 2)[1:-1] * width
-    size = 2.2 if len(values) > 1 else 6
+    size = max(2.6, 6 / len(values) ** 0.35)
     axes.plot(at + offsets, values, "o", color=colour, markersize=size, markeredgewidth=0, zorder=3)

@@ -4,7 +4,7 @@ from endoshot.engine.report.evidence import Evidence, Results, by_grouping
 from endoshot.engine.report.group_tables import MEANS_NOTE
 from endoshot.engine.report.statistics import estimate
 from endoshot.engine.report.table import Cell, Row, Table, estimate_cell, estimate_record
-from endoshot.engine.report.wording import percent
+from endoshot.engine.report.wording import listed, percent
 
 CLASS_METRICS = {
     "auroc": ("AUROC per class", "It is undefined for a class that is in no test frame, or in all."),
@@ -21,7 +21,9 @@ def class_table(metric: str, evidence: Evidence) -> Table | None:
     note = f"{MEANS_NOTE} Support is the number of test frames that show the class. {remark}"
     table = Table(title, note, ["Class", "Group", "Support", "Chance", *names])
     support = evidence.frames.labels.sum(0).tolist()
-    for alike in by_grouping(evidence.scored):
+    for alike in (blocks := by_grouping(evidence.scored)):
+        if len(blocks) > 1:
+            table.rows.append(Row(f"As grouped in {listed(v.name for v in alike)}", kind="heading"))
         classes = alike[0].record.classes
         for c, (name, group) in enumerate(zip(classes.names, classes.groups, strict=True)):
             results = {v: estimate((v.class_auroc if metric == "auroc" else v.class_f1)[:, c]) for v in alike}

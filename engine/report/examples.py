@@ -17,7 +17,7 @@ from endoshot.loaders.pillow_decoder import read_picture
 from endoshot.loaders.source import Source
 
 LONGEST = 480  # pixels
-CASES = {
+CASES: dict[int, dict[str, tuple[bool, ...]]] = {
     1: {"Right": (True,), "Wrong": (False,)},
     2: {
         "Both right": (True, True),
@@ -57,7 +57,7 @@ def find_examples(evidence: Evidence, folder: Path) -> list[Example]:
     truth = frames.labels
     right = np.stack([(own == truth).all(1) for own in picks], 1)
     open_question = truth.any(1) & ~truth.all(1)
-    unseen = truth[:, np.array(evidence.featured[-1].record.classes.groups) != "seen"].any(1)
+    unseen = truth @ (np.array(evidence.featured[-1].record.classes.groups) != "seen")
     examples = []
     for case, pattern in CASES[len(picks)].items():
         rows = np.flatnonzero(open_question & (right == pattern).all(1))

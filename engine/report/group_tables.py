@@ -50,7 +50,7 @@ def paper_table(number: int, evidence: Evidence, comparisons: list[Comparison]) 
             _add_difference(table, "difference", one, metric, "difference")
         if alike:
             _add_chance(table, variants[0], metric)
-    table.note = f"{MEANS_NOTE} A difference is the second row minus the first. {_family(comparisons)}"
+    table.note = f"{MEANS_NOTE} A difference is the second row minus the first. {family_note(comparisons)}"
     for one in own:
         if one.confounders:
             table.note += f" {one.first.name} and {one.second.name} also differ in {listed(one.confounders)}."
@@ -61,7 +61,7 @@ def paper_table(number: int, evidence: Evidence, comparisons: list[Comparison]) 
 def differences_table(evidence: Evidence, comparisons: list[Comparison]) -> Table | None:
     if not comparisons:
         return None
-    note = f"Mean ± deviation of the difference, and its 95 % interval, in points. {_family(comparisons)}"
+    note = f"Mean ± deviation of the difference, and its 95 % interval, in points. {family_note(comparisons)}"
     table = Table("Differences between variants", note, ["Metric", "n", *evidence.groups])
     for one in comparisons:
         test = "paired" if one.paired else "not paired, Welch's test"
@@ -134,7 +134,7 @@ def _add_chance(table: Table, variant: Results, metric: str) -> None:
             table.rows.append(Row(label, tuple(cells), "chance"))
 
 
-def _family(comparisons: list[Comparison]) -> str:
+def family_note(comparisons: list[Comparison]) -> str:
     tests = sum(len(one.adjusted) for one in comparisons)
     if not tests:
         return "No difference can be tested: that takes two replicates or more, and some spread."

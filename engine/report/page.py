@@ -21,6 +21,7 @@ from endoshot.engine.report.examples import find_examples
 from endoshot.engine.report.group_tables import (
     difference_cell,
     differences_table,
+    family_note,
     means_table,
     paper_table,
 )
@@ -71,6 +72,7 @@ def write_report(folder: Path | str) -> Path:
         record=evidence.run.record,
         colours=variant_colours(evidence),
         headline=next((one for one in comparisons if {one.first, one.second} == featured), None),
+        family=family_note(comparisons),
         difference_cell=difference_cell,
         warnings=find_warnings(evidence, comparisons),
         tables=tables,

@@ -47,7 +47,7 @@ def find_warnings(evidence: Evidence, comparisons: list[Comparison]) -> list[Cav
         Caveat("The run is not finished", "Figures cover the finished replicates only.", each(_unfinished)),
         Caveat(
             "Failed replicates",
-            "They are left out of every figure, so the means describe only trainings that went well.",
+            "They are left out of the results, so the means describe only trainings that went well.",
             each(_failed),
         ),
         Caveat(
