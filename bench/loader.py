@@ -1,0 +1,84 @@
+"""Decoding HD files through DALI against Pillow, and taking batches from the frame store."""
+
+import os
+from collections import deque
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+
+import torch
+
+from endoshot.bench.ceiling import same_terms
+from endoshot.bench.harness import Harness
+from endoshot.bench.kernel_jobs import store_job
+from endoshot.bench.kernels import checked_trial
+from endoshot.bench.pictures import HD, SMALL, level_error, write_pictures
+from endoshot.bench.setup import Setup
+from endoshot.bench.trials import Contender, Figure, Results, Trial, Trials, WrongResultError, within
+from endoshot.engine.data import place_data
+from endoshot.engine.machine import find_device, usable_cores
+from endoshot.loaders.decode import choose_decoder, decode
+from endoshot.loaders.source import Source
+from endoshot.loaders.store import open_store
+
+DECODERS, READERS = ("dali", "pillow"), ("endoshot", "eager")
+CHOICES = (*DECODERS, *READERS)
+FORMATS = {"JPEG": (".jpg", 48), "PNG": (".png", 24)}  # frames a core in one turn
+LEVELS = 2.0  # of 255; nvJPEG rounds and upsamples colour in its own way
+
+
+def _refuse_fallback(notice: str) -> None:
+    raise WrongResultError(notice)
+
+
+def _decoder(name: str, setup: Setup, pictures: dict[str, list[Path]]) -> Trials:
+    gpu = find_device(setup.device).index if name == "dali" else None
+    size, trials = setup.settings().image_size, []
+
+    def decode_all(sources: list[Source]) -> None:
+        deque(decode(sources, size, name, gpu, _refuse_fallback), maxlen=0)
+
+    for kind, paths in pictures.items():
+        count = len(paths) if setup.quick else FORMATS[kind][1] * usable_cores()
+        sources = list(islice(cycle(map(Source, paths)), count))
+        figure = Figure(f"decode {kind}", unit="frames", work=count)
+        for row, frame in decode(sources[: len(paths)], size, name, gpu, _refuse_fallback):
+            if isinstance(frame, str):
+                raise WrongResultError(frame)
+            figure.checked = max(figure.checked, within(kind, level_error(frame, paths[row]), LEVELS))
+        trials.append(Trial(figure, partial(decode_all, sources)))
+    yield trials
+
+
+def _reader(name: str, setup: Setup, scratch: Path, paths: list[Path]) -> Trials:
+    os.environ["ENDOSHOT_CACHE"] = str(scratch)
+    settings = setup.settings()
+    sources = list(islice(cycle(map(Source, paths)), 16 * settings.batch_size))
+    store = open_store(sources, settings.image_size, "pillow", None, lambda _: None)
+    with same_terms(setup) as compute:
+        frames = place_data(store.pixels, torch.zeros(len(sources), 1).numpy(), compute.device).pixels
+        job = store_job(compute, frames, settings.batch_size)
+        call = job.ours if name == "endoshot" else job.stock(lambda function: function)
+        figure = Figure("batch from the store", unit="frames", work=settings.batch_size)
+        yield [checked_trial(figure, job, call, graphed=frames.is_cuda)]
+
+
+def run(setup: Setup, scratch: Path) -> Results:
+    names, size = setup.chosen(CHOICES), SMALL if setup.quick else HD
+    notes = [
+        f"Files are synthetic, {size[0]} x {size[1]}, and are resized as for the store. Both decoders use all "
+        "cores. DALI's time includes building its pipeline and comparing its first frames with Pillow's."
+    ]
+    if "dali" in names and choose_decoder("auto") != "dali":
+        names.remove("dali")
+        notes.append("DALI is not installed, so it was not timed.")
+    pictures = {kind: write_pictures(scratch, suffix, size) for kind, (suffix, _) in FORMATS.items()}
+    small = write_pictures(scratch, ".bmp", SMALL)
+    contenders = [
+        Contender(n, partial(_decoder, n, setup, pictures), n == "pillow") for n in names if n in DECODERS
+    ]
+    contenders += [
+        Contender(n, partial(_reader, n, setup, scratch, small), n == "eager") for n in names if n in READERS
+    ]
+    with Harness(setup.rounds or (2 if setup.quick else 3), 0.01 if setup.quick else 0.3) as harness:
+        return Results(harness.race("loader", contenders), [], notes)

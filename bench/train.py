@@ -1,0 +1,108 @@
+"""Whole steps, evaluation and whole epochs against stock PyTorch, and a sweep over concurrency."""
+
+from functools import partial
+from pathlib import Path
+
+from endoshot.bench.harness import ContenderError, Harness
+from endoshot.bench.pictures import HD, SMALL, write_pictures
+from endoshot.bench.setup import COMPILED_PEER, Setup
+from endoshot.bench.train_lanes import one_lane, sweep, sweep_name
+from endoshot.bench.train_peers import peer
+from endoshot.bench.train_task import EPOCH_STEPS, Expected, expect
+from endoshot.bench.trials import Contender, Figure, Results, Target, find, speedup
+from endoshot.engine.capacity import MOST_LANES
+from endoshot.engine.machine import usable_cores
+from endoshot.engine.progress import notify
+from endoshot.engine.settings import Options
+
+PEERS = ("usual", "eager", COMPILED_PEER)
+BACKENDS = ("fused", "compiled", "reference")
+CHOICES = (*BACKENDS, "sweep", *PEERS)
+GPU_LANES = (2, 4, 8, 16, MOST_LANES)
+# The engine saves when one more epoch would pass the allowance, so never sooner than halfway through it.
+CHECKPOINT_SECONDS = Options().checkpoint_every / 2
+
+
+def run(setup: Setup, scratch: Path) -> Results:
+    on_gpu, names = setup.device == "cuda", setup.chosen(CHOICES)
+    if not on_gpu:  # there they only repeat the peers
+        names = [name for name in names if name not in BACKENDS[1:] or name in setup.only]
+    pictures = write_pictures(scratch, ".jpg", SMALL if setup.quick else HD) if "usual" in names else []
+    traces = setup.out / "traces" if setup.trace else None
+    with Harness(setup.rounds or (2 if setup.quick else 5), 0.01 if setup.quick else 1.0, traces) as harness:
+        notify("train: taking a step of the reference")
+        try:
+            expected = harness.apart(partial(expect, setup))
+        except ContenderError as error:
+            return Results([Figure("train", "the reference", failure=str(error))])
+        contenders = [
+            Contender(n, partial(one_lane, n, setup, expected, scratch)) for n in names if n in BACKENDS
+        ]
+        contenders += [
+            Contender(n, partial(peer, n, setup, expected, pictures), True) for n in names if n in PEERS
+        ]
+        if COMPILED_PEER in names:
+            notify("train: torch.compile takes minutes the first time, and comes from the cache afterwards")
+        # Last, so that the sweep takes only the memory that the others leave.
+        figures = harness.race("train", contenders + (_sweep(setup, expected) if "sweep" in names else []))
+    steps = EPOCH_STEPS["cpu" if setup.quick else setup.device]
+    notes = [
+        "Frames are synthetic. `usual` decodes JPEG files in a DataLoader, whose workers' memory is not "
+        "counted, and loops over frames for the ranking loss. `eager` is channels-last on decoded frames.",
+        f"An epoch is {steps} steps, validation on a quarter as many frames, the history and a checkpoint. "
+        "Its rate counts the training frames, and is compared with the peers' bare step.",
+        "`checkpoint` waits for the whole write, which a run does not; so its share is an upper bound.",
+        "Every contender is credited with the products of direct convolutions, pooling first in transitions.",
+    ]
+    if on_gpu:
+        notes.append("The rows of the sweep share one process: their GPU memory is that of all its lanes.")
+    return Results(figures, _targets(figures, on_gpu), notes)
+
+
+def _sweep(setup: Setup, expected: Expected) -> list[Contender]:
+    cores = usable_cores()
+    if setup.device == "cuda":
+        return [Contender("sweep", partial(sweep, setup, expected, setup.concurrency or GPU_LANES, cores))]
+    divisions = [(lanes, max(1, cores // lanes)) for lanes in setup.concurrency]
+    divisions = divisions or [(min(cores, MOST_LANES), max(1, cores // MOST_LANES)), (1, 1)]
+    return [
+        Contender(sweep_name(lanes, threads), partial(sweep, setup, expected, [lanes], threads))
+        for lanes, threads in dict.fromkeys(divisions)
+    ]
+
+
+def _targets(figures: list[Figure], on_gpu: bool) -> list[Target]:
+    at = partial(find, figures)
+    step, eager, checkpoint = at("step", "fused"), at("step", "eager"), at("checkpoint", "fused")
+    saving = Target(
+        f"a checkpoint every {CHECKPOINT_SECONDS:.0f} s, % of a replicate's time",
+        100 * checkpoint.median / CHECKPOINT_SECONDS if checkpoint else None,
+        "<=",
+        2,
+    )
+    if on_gpu:
+        swept = [f for f in figures if f.case == "step" and f.contender.startswith("fused") and not f.failure]
+        best = at("step", *(figure.contender for figure in swept))
+        name, per_lane = best.contender if best else "fused", best.lane_peak / 2**30 if best else None
+        return [
+            Target(f"{name} against eager", speedup(best, eager), ">=", 15),
+            Target(f"{name} against {COMPILED_PEER}", speedup(best, at("step", COMPILED_PEER)), ">=", 2),
+            Target("GiB a lane", per_lane, "<=", 2),
+            saving,
+        ]
+    stock = at("step", "eager", COMPILED_PEER)
+    rival = f"the faster of eager and {COMPILED_PEER}"
+    if stock and not (eager and at("step", COMPILED_PEER)):
+        rival = f"{stock.contender} alone"
+    peak = max((figure.host_peak for figure in figures if figure.contender == "fused"), default=0)
+    memory = peak / eager.host_peak if peak and eager and eager.host_peak else None
+    evaluation = speedup(at("evaluation", "fused"), at("evaluation", "eager"))
+    return [
+        Target(f"a step against {rival}", speedup(step, stock), ">=", 2),
+        Target(
+            "whole epochs against that peer's bare step", speedup(at("epochs", "fused"), stock), ">=", 1.85
+        ),
+        Target("evaluation against eager", evaluation, ">=", 2),
+        Target("one replicate's peak memory against eager's", memory, "<=", 0.5),
+        saving,
+    ]
