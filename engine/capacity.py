@@ -9,7 +9,7 @@ from endoshot.kernels.dense.layout import BOTTLENECK, STEM, dense_blocks
 
 MOST_LANES = 25
 SCRATCH_BYTES = 64 << 20
-THREAD_LOSS = 0.08  # share of a step that a second thread does not speed up; see docs/performance.md
+THREAD_LOSS = 0.1  # share of a step that a second thread does not speed up; see docs/performance.md
 
 
 def lane_bytes(shape: Shape, compute: Compute) -> int:

@@ -1,17 +1,13 @@
 """Turning `auto` into a back end, a precision, threads and lanes. A GPU's choice is measured and remembered."""
 
-import hashlib
-import json
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock
 
-from endoshot.engine.backends.fused import fused_backbone
-from endoshot.engine.buffers import Buffers
 from endoshot.engine.capacity import MOST_LANES, lane_bytes, threads_per_replicate
 from endoshot.engine.crew import (
     add_lanes,
@@ -24,10 +20,10 @@ from endoshot.engine.crew import (
 from endoshot.engine.errors import FaultyPathError
 from endoshot.engine.jobs import Job, Shape, Variant
 from endoshot.engine.lane_checks import check_concurrency
-from endoshot.engine.machine import Compute, find_precision, free_memory, hardware, usable_cores, versions
+from endoshot.engine.machine import Compute, computing, find_precision, free_memory, usable_cores
 from endoshot.engine.settings import AUTO, Options
 from endoshot.engine.trial import frames_per_second
-from endoshot.loaders.files import cache_dir, write_json
+from endoshot.engine.tuned import remembered, with_tiles
 
 Notify = Callable[[str], None]
 GPU_BACKENDS = ("fused", "compiled", "reference")
@@ -78,6 +74,7 @@ def choose_on_gpu(
 
     def measure() -> dict[str, Any]:
         rates: dict[tuple[str, int], float] = {}
+        wrong: list[bool] = []
         for backend in backends:
             try:
                 trials = _time_lanes(
@@ -97,13 +94,16 @@ def choose_on_gpu(
                 else too_large(variant.shape, device)
             )
         backend, lanes = max(rates, key=rates.__getitem__)
-        return {"backend": backend, "lanes": lanes, "rate": rates[backend, lanes]}
+        # What stopped a candidate, such as a missing compiler, may be mended by the next run.
+        return {"backend": backend, "lanes": lanes, "rate": rates[backend, lanes], "provisional": any(wrong)}
 
-    wrong: list[bool] = []
-    if len(backends) == 1 and (options.concurrency != AUTO or most == 1):
-        return path(backends[0]), most
-    question = [variant.shape[:4], backends, most, options.concurrency, options.precision]
-    choice = remembered("choices", device, question, measure)
+    # Free memory is part of the question, so that a choice made beside another process does not stick.
+    room = round(2 * math.log2(max(1, free_memory(device))))
+    question = [variant.shape[:4], backends, most, options.concurrency, options.precision, room]
+    with computing(threads):  # as in training, or the compiler would trace everything again
+        if len(backends) == 1 and (options.concurrency != AUTO or most == 1):
+            return path(backends[0]), most
+        choice = remembered("choices", device, question, measure)
     notify(
         f"Fastest on this GPU: {choice['backend']} with {choice['lanes']} lanes, {choice['rate']:,.0f} frames/s"
     )
@@ -123,8 +123,6 @@ def _time_lanes(
     shape = variant.shape
     data = place_store(pixels, labels, shape, compute, most)
     count = 1 if sweep else most
-    if sweep:
-        most = max(1, min(most, free_memory(compute.device) // lane_bytes(shape, compute)))
     lanes, rates = [first_lane(variant, compute, data, notify)], dict[int, float]()
     while True:
         fitted = add_lanes(lanes, count, shape, compute, data)
@@ -134,7 +132,7 @@ def _time_lanes(
         if failed := [check.name for check in checks if not check.passed]:
             if not rates:
                 raise FaultyPathError(
-                    f"the check '{failed[0]}' failed. Use --concurrency 1 or --backend reference."
+                    f"the check '{failed[0]}' failed. Use --concurrency 1 to avoid that path."
                 )
             notify(f"Not using {compute.backend} with {len(lanes)} lanes: the check '{failed[0]}' failed")
             return rates
@@ -146,39 +144,3 @@ def _time_lanes(
         if not fitted or count >= most:
             return rates
         count = min(2 * count, most)
-
-
-def with_tiles(compute: Compute, shape: Shape, notify: Notify) -> Compute:
-    """Give `fused` on a GPU its tile sizes, which are tuned once per device and shape, before any capture."""
-    if compute.device.type != "cuda" or compute.backend != "fused":
-        return compute
-    from endoshot.kernels.dense.gpu.tuning import TILES_VERSION, tune
-
-    def measure() -> dict[str, Any]:
-        notify("Tuning tile sizes for this GPU, once")
-        return tune(lambda primitives: fused_backbone(shape, compute, Buffers(shape, compute), primitives))
-
-    question = [TILES_VERSION, shape[:3], compute.precision]
-    return replace(compute, tiles=remembered("tiles", compute.device, question, measure))
-
-
-def remembered(
-    kind: str, device: torch.device, question: Any, measure: Callable[[], dict[str, Any]]
-) -> dict[str, Any]:
-    """The cached answer for this model of GPU and these versions; measured anew if there is none that is sound."""
-
-    def digest(content: Any) -> str:
-        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:24]
-
-    card = {key: value for key, value in hardware(device).items() if key.startswith("gpu")}
-    path = cache_dir(kind) / f"{digest([card, versions(), question])}.json"
-    with FileLock(path.with_suffix(".lock")):
-        try:
-            stored = json.loads(path.read_bytes())
-            if stored["digest"] == digest(stored["answer"]):
-                return dict(stored["answer"])
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
-            pass
-        answer = measure()
-        write_json(path, {"answer": answer, "digest": digest(answer)})
-        return answer

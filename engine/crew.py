@@ -12,7 +12,7 @@ from endoshot.engine.errors import FaultyPathError
 from endoshot.engine.jobs import Shape, Variant
 from endoshot.engine.kernel_checks import Check, check_kernels
 from endoshot.engine.lane import Lane
-from endoshot.engine.lane_checks import check_concurrency, check_step, stock_step
+from endoshot.engine.lane_checks import check_concurrency, check_replay, check_step, stock_step
 from endoshot.engine.machine import Compute, free_memory
 from endoshot.loaders.errors import InputError
 
@@ -48,9 +48,12 @@ def place_store(pixels: np.ndarray, labels: np.ndarray, shape: Shape, compute: C
 
 
 def add_lanes(lanes: list[Lane], count: int, shape: Shape, compute: Compute, data: Data) -> bool:
-    """Extend `lanes` to `count`. If memory runs out, stop one short of what fitted and return False."""
+    """Extend `lanes` to `count`. Returns False if memory ends before that."""
     try:
         while len(lanes) < count:
+            # Better to stop short of the wall: there, cuDNN changes algorithm and a capture fails in other ways.
+            if lanes and free_memory(compute.device) < lane_bytes(shape, compute):
+                return False
             lanes.append(Lane(shape, compute, data))
     except torch.OutOfMemoryError:
         if not lanes:
@@ -83,6 +86,7 @@ def first_lane(variant: Variant, compute: Compute, data: Data, notify: Callable[
     lane = Lane(variant.shape, compute, data)
     if stock is not None:
         insist(check_step(lane, variant, *stock))
+    insist(check_replay(lane, variant))
     return lane
 
 
@@ -95,7 +99,7 @@ def build_lanes(
 ) -> list[Lane]:
     lanes = [first_lane(variant, compute, data, notify)]
     if not add_lanes(lanes, count, variant.shape, compute, data):
-        notify(f"Out of GPU memory: lowering the concurrency from {count} to {len(lanes)}")
+        notify(f"Out of memory: lowering the concurrency from {count} to {len(lanes)}")
     if needs_proof(compute):
         insist(check_concurrency(lanes, variant))
         notify(f"The {compute.backend} back end agrees with the reference, and its lanes with a serial run")

@@ -13,7 +13,7 @@ from PIL import Image
 from endoshot.engine.crew import release_memory
 from endoshot.engine.kernel_checks import Check, check_kernels
 from endoshot.engine.lane import Lane
-from endoshot.engine.lane_checks import check_concurrency, check_step, stock_step
+from endoshot.engine.lane_checks import check_concurrency, check_replay, check_step, stock_step
 from endoshot.engine.machine import (
     Compute,
     computing,
@@ -23,8 +23,10 @@ from endoshot.engine.machine import (
     usable_cores,
     versions,
 )
+from endoshot.engine.progress import notify
 from endoshot.engine.settings import AUTO, Options, Settings
 from endoshot.engine.trial import random_task
+from endoshot.engine.tuned import with_tiles
 from endoshot.loaders.decode import choose_decoder, decode
 from endoshot.loaders.files import cache_dir
 from endoshot.loaders.source import Source
@@ -90,10 +92,12 @@ def _guarded(path: str, remedy: str, checks: Callable[[], Iterator[Check]]) -> I
 
 def _check_backend(compute: Compute) -> Iterator[Check]:
     variant, data = random_task(SMALL, compute.device, train=32, held_out=8)
+    compute = with_tiles(compute, variant.shape, notify)
     if compute.backend != "reference":
         yield from check_kernels(compute)
     lanes = [Lane(variant.shape, compute, data) for _ in range(LANES)]
     yield from check_step(lanes[0], variant, *stock_step(variant, compute, data))
+    yield from check_replay(lanes[0], variant)
     yield from check_concurrency(lanes, variant)
 
 

@@ -26,6 +26,7 @@ FLOORS = {  # added to each bound, since one sample of stock's error can be smal
     "fp32": {"losses": 1e-4, "scores": 1e-4, "statistics": 1e-4, "gradients": 2e-2, "gradient sizes": 1e-2},
     "bf16": {"losses": 5e-2, "scores": 5e-2, "statistics": 1e-2, "gradients": 5e-2, "gradient sizes": 1e-1},
 }
+DIRECTION, DIRECTION_FLOOR = "gradient direction", 0.1  # one minus the cosine
 REPLAY_FLOORS = {"fp32": 1e-3, "bf16": 2e-2}  # cuDNN's atomics; on a CPU there is no allowance at all
 REPLAY_STEPS = 3
 
@@ -65,48 +66,65 @@ def _observe(
     return seen
 
 
+def _errors(got: Tensors, want: Tensors) -> dict[str, float]:
+    errors = {name: relative_error(got[name], want[name]) for name in want}
+    return errors | {
+        DIRECTION: 1
+        - float(torch.cosine_similarity(got["gradients"].double(), want["gradients"].double(), 0))
+    }
+
+
 def stock_step(variant: Variant, compute: Compute, data: Data) -> tuple[Tensors, dict[str, float]]:
     """One step of the fp32 reference, and how far stock PyTorch at this precision strays from it."""
-    exact = Lane(variant.shape, replace(compute, backend="reference", precision="fp32"), data)
-    [want] = _observe([exact], variant, [0], 1)
-    if compute.precision == "fp32":
-        [stock] = _observe([exact], variant, [0], 1, JITTER)
-    else:
-        del exact
-        [stock] = _observe(
-            [Lane(variant.shape, replace(compute, backend="reference"), data)], variant, [0], 1
-        )
-    return want, {name: relative_error(stock[name], want[name]) for name in want}
+    stock = replace(compute, backend="reference")
+    [want] = _observe([Lane(variant.shape, replace(stock, precision="fp32"), data)], variant, [0], 1)
+    jitter = JITTER if compute.precision == "fp32" else 0
+    [strayed] = _observe([Lane(variant.shape, stock, data)], variant, [0], 1, jitter)
+    return want, _errors(strayed, want)
 
 
 def check_step(
     lane: Lane, variant: Variant, want: Tensors, stock_errors: dict[str, float]
 ) -> Iterator[Check]:
-    [got] = _observe([lane], variant, [0], 1)
+    errors, remedy = _errors(_observe([lane], variant, [0], 1)[0], want), _other_backend(lane.compute)
     for name, floor in FLOORS[lane.compute.precision].items():
-        error, bound = relative_error(got[name], want[name]), MULTIPLE * stock_errors[name] + floor
-        yield Check(f"whole step: {name}", error, bound, _other_backend(lane.compute))
+        yield Check(f"whole step: {name}", errors[name], MULTIPLE * stock_errors[name] + floor, remedy)
+    # In bf16 the bound on the gradients admits even unrelated ones. This one asks for half of stock's cosine.
+    bound = (1 + stock_errors[DIRECTION]) / 2 + DIRECTION_FLOOR
+    yield Check(f"whole step: {DIRECTION}", errors[DIRECTION], bound, remedy)
+
+
+def check_replay(lane: Lane, variant: Variant) -> Iterator[Check]:
+    """A lane's graphs against the same kernels launched one by one. A CPU has no graphs."""
+    if lane.compute.device.type == "cuda":
+        with lane.without_graphs():
+            [launched], bound = _in_turn([lane], variant)
+        [replayed] = _observe([lane], variant, [0], REPLAY_STEPS)
+        yield Check(
+            "graph replay against launches", _distance(replayed, launched), bound, "--backend reference"
+        )
 
 
 def check_concurrency(lanes: Sequence[Lane], variant: Variant) -> Iterator[Check]:
-    """Graph replay against plain launches, and all lanes at once against one lane after another."""
-    compute, numbers = lanes[0].compute, range(len(lanes))
-    floor = REPLAY_FLOORS[compute.precision] if compute.device.type == "cuda" else 0.0
-
-    def distance(got: Tensors, want: Tensors) -> float:
-        return max(relative_error(got[name], want[name]) for name in want)
-
-    serial = [_observe([lane], variant, [n], REPLAY_STEPS)[0] for lane, n in zip(lanes, numbers, strict=True)]
-    if compute.device.type == "cuda":
-        with lanes[0].without_graphs():
-            launched, again = (_observe(lanes[:1], variant, [0], REPLAY_STEPS)[0] for _ in range(2))
-        floor += MULTIPLE * distance(again, launched)
-        yield Check(
-            "graph replay against launches", distance(serial[0], launched), floor, "--backend reference"
-        )
+    """All lanes at once against one after another."""
     if len(lanes) > 1:
-        error = max(map(distance, _observe(lanes, variant, numbers, REPLAY_STEPS), serial))
-        yield Check(f"{len(lanes)} lanes at once against in turn", error, floor, "--concurrency 1")
+        serial, bound = _in_turn(lanes, variant)
+        error = max(map(_distance, _observe(lanes, variant, range(len(lanes)), REPLAY_STEPS), serial))
+        yield Check(f"{len(lanes)} lanes at once against in turn", error, bound, "--concurrency 1")
+
+
+def _in_turn(lanes: Sequence[Lane], variant: Variant) -> tuple[list[Tensors], float]:
+    """What the lanes give when each runs alone, and how far a sound repetition may lie from that."""
+    serial = [_observe([lane], variant, [number], REPLAY_STEPS)[0] for number, lane in enumerate(lanes)]
+    compute = lanes[0].compute
+    if compute.device.type != "cuda":
+        return serial, 0.0
+    [again] = _observe(lanes[:1], variant, [0], REPLAY_STEPS)
+    return serial, REPLAY_FLOORS[compute.precision] + MULTIPLE * _distance(again, serial[0])
+
+
+def _distance(got: Tensors, want: Tensors) -> float:
+    return max(relative_error(got[name], want[name]) for name in want)
 
 
 def _other_backend(compute: Compute) -> str:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import torch
 
 from endoshot.engine.archive import Archive
-from endoshot.engine.choice import with_tiles
 from endoshot.engine.crew import build_lanes, place_store, release_memory, too_large
 from endoshot.engine.estimate import time_estimate
 from endoshot.engine.inputs import Inputs
@@ -21,6 +20,7 @@ from endoshot.engine.replicate import train_replicate
 from endoshot.engine.runs import Run
 from endoshot.engine.settings import Options
 from endoshot.engine.streams import Work, interleave
+from endoshot.engine.tuned import with_tiles
 
 WAIT_SECONDS = 0.5
 

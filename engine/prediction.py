@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from endoshot.engine.crew import insist, needs_proof
 from endoshot.engine.data import download, place_data, upload
 from endoshot.engine.jobs import Shape
+from endoshot.engine.kernel_checks import check_kernels
 from endoshot.engine.lane import Lane
 from endoshot.engine.machine import Compute, computing, find_device, find_precision, usable_cores
 from endoshot.engine.progress import notify
@@ -17,6 +19,7 @@ from endoshot.engine.runs import open_run
 from endoshot.engine.settings import AUTO, Options
 from endoshot.engine.streams import Turn, Work, interleave
 from endoshot.engine.trained import Trained, load_trained
+from endoshot.engine.tuned import with_tiles
 from endoshot.loaders.classes import read_classes
 from endoshot.loaders.decode import choose_decoder, decode
 from endoshot.loaders.errors import InputError, refuse
@@ -69,15 +72,14 @@ def predict(
     models = load_trained(run, variant, replicate, table, encoder)
 
     device = find_device(options.device)
-    same = (
-        run.record.path
-        if run.record.path["device"] == device.type
-        else {"backend": "fused", "precision": AUTO}
-    )
-    backend = same["backend"] if options.backend == AUTO else options.backend
-    keeps_precision = options.precision == AUTO and backend == same["backend"]
-    precision = find_precision(same["precision"] if keeps_precision else options.precision, device, backend)
-    trained_on_pillow = options.decoder == AUTO and run.record.path["decoder"] == "pillow"
+    path = run.record.path
+    backend = options.backend
+    if backend == AUTO:
+        backend = path["backend"] if path["device"] == device.type else "fused"
+    keeps = path["precision"] == "fp32" or (path["device"], path["backend"]) == (device.type, backend)
+    precision = path["precision"] if keeps and options.precision == AUTO else options.precision
+    precision = find_precision(precision, device, backend)
+    trained_on_pillow = options.decoder == AUTO and path["decoder"] == "pillow"
     decoder = choose_decoder("pillow" if trained_on_pillow else options.decoder)
     compute = Compute(device, backend, precision, usable_cores())
     notify(f"Device {device.type}, back end {backend}, precision {precision}, decoder {decoder}")
@@ -93,6 +95,9 @@ def predict(
     unreadable: dict[int, str] = {}
     frames = _readable(decode(sources, size, decoder, device.index, notify), unreadable)
     with computing(compute.threads):
+        compute = with_tiles(compute, shape, notify)
+        if needs_proof(compute):
+            insist(check_kernels(compute))
         lane, done = Lane(shape, compute, data, trains=False), 0
         while decoded := dict(islice(frames, chunk)):
             if unreadable and not options.skip_unreadable:

@@ -74,6 +74,7 @@ def record_run(
             command=command,
             directory=record.directory,
             root=record.root,
+            path=record.path,
             fingerprints=began.fingerprints | record.fingerprints,
             skipped=began.skipped | record.skipped,
             notices=list(dict.fromkeys(notices)),

@@ -31,7 +31,7 @@ def earlier_run(folder: Path, variants: Mapping[str, Settings]) -> Run | None:
     return run
 
 
-def continued_options(run: Run, options: Options) -> Options:
+def continued_options(run: Run, options: Options, variants: Mapping[str, Settings]) -> Options:
     """`auto` means what the run began with: another path would change the numbers."""
     path = run.record.path
     kept = [name for name in KEPT_OPTIONS if name != "threads" or path["device"] == "cpu"]
@@ -44,7 +44,9 @@ def continued_options(run: Run, options: Options) -> Options:
             if now not in (AUTO, path[name])
         ],
     )
-    if path["device"] == "cuda" and options.concurrency == AUTO:
+    recorded = run.record.variants
+    grows = any(name not in recorded or recorded[name].replicates < options.replicates for name in variants)
+    if path["device"] == "cuda" and options.concurrency == AUTO and not grows:  # more work may use more lanes
         kept.append("concurrency")
     return replace(options, **{name: path[name] for name in kept})
 

@@ -83,7 +83,7 @@ def study(
     tables = {name: variant_classes(listed, name, settings) for name, settings in variants.items()}
     if earlier := earlier_run(out, variants):
         compare_settings(earlier, variants, tables)
-        options = continued_options(earlier, options)
+        options = continued_options(earlier, options, variants)
     device = find_device(options.device)
     find_precision(options.precision, device, options.backend)
     options = replace(options, device=device.type, decoder=choose_decoder(options.decoder))
@@ -94,7 +94,7 @@ def study(
         if earlier := earlier_run(out, variants):  # again, as another process may have started it meanwhile
             compare_settings(earlier, variants, tables)
             compare_inputs(earlier, inputs)
-            options = continued_options(earlier, options)
+            options = continued_options(earlier, options, variants)
         compute, lanes = _choose(
             options, device, inputs, -(-len(variants) * options.replicates // rank.world)
         )
@@ -134,9 +134,8 @@ def _choose(options: Options, device: torch.device, inputs: Inputs, jobs: int) -
         return choose_on_cpu(options, [variant.shape for variant in inputs.variants], jobs)
     stock = Compute(device, "reference", "fp32", 1)
     largest = max(inputs.variants, key=lambda variant: lane_bytes(variant.shape, stock))
-    with computing(torch.get_num_threads()):
-        pixels = inputs.pixels[largest.shape.size]
-        return choose_on_gpu(options, device, largest, pixels, inputs.frames.labels, jobs, notify)
+    pixels = inputs.pixels[largest.shape.size]
+    return choose_on_gpu(options, device, largest, pixels, inputs.frames.labels, jobs, notify)
 
 
 def _description(run: Run, inputs: Inputs, options: Options, lanes: int) -> list[str]:

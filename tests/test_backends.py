@@ -12,7 +12,7 @@ from endoshot.engine.data import download
 from endoshot.engine.jobs import Job
 from endoshot.engine.kernel_checks import relative_error
 from endoshot.engine.lane import Lane
-from endoshot.engine.lane_checks import check_concurrency, check_step, stock_step
+from endoshot.engine.lane_checks import check_concurrency, check_replay, check_step, stock_step
 from endoshot.engine.machine import Compute, computing
 from endoshot.engine.sampling import training_plan
 from endoshot.engine.streams import Turn, interleave
@@ -102,7 +102,7 @@ def test_whole_steps_follow_the_reference_and_a_stopped_gradient_equals_two_opti
 def test_compiled_bf16_stays_within_stock_autocasts_error(task):
     lane = lane_for("compiled", *task, precision="bf16")
     checks = list(check_step(lane, task[0], *stock_step(task[0], lane.compute, task[1])))
-    assert len(checks) == 5
+    assert len(checks) == 6
     assert all(check.passed for check in checks), checks
 
 
@@ -192,6 +192,14 @@ def test_the_step_check_catches_a_wrong_loss(task, monkeypatch):
     assert failed == {"losses", "gradients", "gradient sizes"}
 
 
+def test_the_bf16_step_check_catches_gradients_that_only_point_the_wrong_way(task):
+    lane = lane_for("reference", *task, precision="bf16")
+    want, stock_errors = stock_step(task[0], lane.compute, task[1])
+    assert all(check.passed for check in check_step(lane, task[0], want, stock_errors))
+    checks = check_step(lane, task[0], want | {"gradients": want["gradients"].flip(0)}, stock_errors)
+    assert "whole step: gradient direction" in [check.name for check in checks if not check.passed]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("backend", ["fused", "compiled"])
@@ -211,5 +219,5 @@ def test_concurrent_replay_equals_serial_replay_in_bf16(backend):
     variant, data = random_task(SETTINGS, torch.device("cuda", 0), train=24, held_out=11, width=16)
     lanes = [lane_for(backend, variant, data, "bf16") for _ in range(4)]
     checks = [*check_step(lanes[0], variant, *stock_step(variant, lanes[0].compute, data))]
-    checks += check_concurrency(lanes, variant)
+    checks += [*check_replay(lanes[0], variant), *check_concurrency(lanes, variant)]
     assert all(check.passed for check in checks), checks

@@ -44,6 +44,7 @@ def choose(proving, monkeypatch):
         )
         return compute.backend, lanes
 
+    monkeypatch.setattr(choice, "free_memory", lambda device: 2**34)
     monkeypatch.setattr(choice, "GPU_BACKENDS", ("fused", "reference"))
     return run
 
@@ -80,11 +81,12 @@ def test_the_fastest_is_taken_and_remembered(choose, cache):
     assert (choose(backend="fused", concurrency=7), choose.timed) == (("fused", 7), [])
 
 
-def test_a_wrong_candidate_is_never_timed(choose, monkeypatch):
+def test_a_wrong_candidate_is_never_timed_nor_its_absence_remembered(choose, cache, monkeypatch):
     spoil_conv3x3(monkeypatch)
     assert choose() == ("reference", 1)
     assert all(backend == "reference" for backend, _ in choose.timed)
     assert "conv3x3" in choose.said[0]
+    assert not list(cache.glob("choices/*.json"))
 
 
 def test_the_sweep_ends_where_memory_does(choose, monkeypatch):

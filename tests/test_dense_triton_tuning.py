@@ -62,7 +62,7 @@ def test_a_tile_that_fails_on_one_shape_is_dropped_for_all(fault, triton_device,
     monkeypatch.setattr(primitives, "conv1x1", faulty)
     with pytest.warns(UserWarning, match=f"conv1x1/4x96: dropped .* {fault}"):
         tiles = tuning.tune(builder(triton_device)[0], fewest_rows)
-    assert rows_of(tiles) == {"conv1x1/4x64": 64, "conv1x1/4x96": 64}
+    assert rows_of(tiles) == {"conv1x1": 128, "conv1x1/4x64": 64, "conv1x1/4x96": 64}
 
 
 def test_no_working_tile_is_an_error(triton_device, monkeypatch, only_conv1x1):

@@ -9,6 +9,7 @@ from tiny import Tiny, contents, numbers_of
 import endoshot
 from endoshot.engine.archive import Archive
 from endoshot.engine.cli import main
+from endoshot.engine.resume import continued_options
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -44,6 +45,16 @@ def test_more_replicates_or_variants_train_only_what_is_new(tiny, tmp_path):
     assert before.items() < stamps(out).items()
     assert numbers_of(out) == numbers_of(tmp_path / "at once")
     assert list(tiny.train(out, normalize="raw").record.variants) == ["phrases-zscore", "wide", "phrases-raw"]
+
+
+def test_a_resumed_gpu_run_keeps_its_choice_but_may_add_lanes_for_more_work(tiny, tmp_path):
+    run = tiny.train(tmp_path / "run", replicates=1, epochs=1)
+    run.record.path |= {"device": "cuda", "backend": "compiled", "precision": "bf16"}
+    same, more = (
+        continued_options(run, endoshot.Options(replicates=n), run.record.variants) for n in (1, 25)
+    )
+    assert (same.backend, same.precision, same.concurrency) == ("compiled", "bf16", 1)
+    assert (more.backend, more.concurrency) == ("compiled", "auto")
 
 
 def relabel(tiny):

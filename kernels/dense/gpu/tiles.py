@@ -64,4 +64,5 @@ def tile_key(name: str, x: Tensor) -> str:
 def choose_tile(tiles: Tiles, name: str, x: Tensor) -> Tile:
     if x.dtype == torch.float32:
         return FP32_TILE
-    return CANDIDATES[name][tiles.get(tile_key(name, x), 0 if pixels(x) >= LARGE_MAP else 1)]
+    default = tiles.get(name, 0 if pixels(x) >= LARGE_MAP else 1)
+    return CANDIDATES[name][tiles.get(tile_key(name, x), default)]

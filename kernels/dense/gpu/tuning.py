@@ -62,7 +62,9 @@ def tune(
                 times[name, key][index] = seconds(partial(case.clone().run, primitives))
         if not passing[name]:
             raise RuntimeError(f"no tile of {name} works on this device")
-    return {key: min(passing[name], key=taken.__getitem__) for (name, key), taken in times.items()}
+    # Shapes that were not tuned must not fall back on a candidate that was dropped.
+    defaults = {name: left[0] for name, left in passing.items() if len(left) < len(CANDIDATES[name])}
+    return defaults | {key: min(passing[name], key=taken.__getitem__) for (name, key), taken in times.items()}
 
 
 def _fault(primitives: Primitives, case: Case) -> str | None:
@@ -90,8 +92,6 @@ def _convolutions(build: Callable[[Primitives], Schedule]) -> dict[str, tuple[st
             return partial(note, name)
 
     schedule = build(cast(Primitives, Listener()))
-    schedule.forward(
-        training=False
-    )  # the same shapes as in training, without touching the running statistics
+    schedule.forward(training=False)  # training's shapes, without touching the running statistics
     schedule.backward()
     return found
