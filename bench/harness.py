@@ -5,6 +5,7 @@ import pickle
 import re
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Sequence
 from multiprocessing import Pipe
 from pathlib import Path
@@ -16,6 +17,7 @@ from endoshot.loaders.files import cache_dir
 
 T = TypeVar("T")
 EXIT_SECONDS = 20
+SETTLE_SECONDS = 0.03  # the last contender's OpenMP threads spin for a moment before they sleep
 
 
 class ContenderError(Exception):
@@ -116,6 +118,7 @@ class Harness:
     def _turn(self, process: Process, index: int, figure: Figure) -> None:
         if figure.failure:
             return
+        time.sleep(SETTLE_SECONDS)
         try:
             seconds, host, gpu = process.ask("turn", index, self._least)
         except ContenderError as error:

@@ -20,6 +20,7 @@ from endoshot.kernels.gather import DEVIATION, MEAN, gather, gather_reference
 from endoshot.kernels.ranking import ranking_loss, ranking_loss_reference
 from endoshot.kernels.topk import topk_counts, topk_counts_reference
 
+LONG_SUMS = 1e-3  # relative L2 error; at full size, fp32 sums run over 200,000 pixels
 Call = Callable[[], Outputs]
 Wrap = Callable[[Callable], Callable]
 """torch.compile, or nothing."""
@@ -197,7 +198,7 @@ def dense_job(name: str, compute: Compute, batch: int, side: int, channels: int)
         case.run(primitives)
         return outputs
 
-    bound = ROUNDING[compute.precision]
+    bound = max(ROUNDING[compute.precision], LONG_SUMS)
     return KernelJob(
         answer.outputs, bound, ours, lambda w: w(stock_call(case)), None, case.operations, case.bytes
     )

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 from endoshot.bench.ceiling import Ceiling
 from endoshot.bench.trials import Figure, Results, Target, fastest_peer, speedup
@@ -46,7 +47,7 @@ def _row(figure: Figure, figures: list[Figure], ceiling: Ceiling | None) -> Row:
         return dict.fromkeys(COLUMNS) | {"case": figure.case, "contender": figure.contender}
     times = figure.median, min(figure.seconds), max(figure.seconds)
     median, *extremes = (figure.work / t if figure.unit else 1000 * t / figure.work for t in times)
-    values = (
+    values: tuple[Any, ...] = (
         *(
             figure.case,
             figure.contender,
@@ -65,7 +66,7 @@ def _row(figure: Figure, figures: list[Figure], ceiling: Ceiling | None) -> Row:
 def _cell(value: str | float | None, form: str = "") -> str:
     if value is None:
         return ""
-    return (form or ("{:,.0f}" if float(value) >= 100 else "{:#.3g}")).format(value)
+    return (form or ("{:,.0f}" if float(value) >= 99.95 else "{:#.3g}")).format(value)
 
 
 def _verdict(target: Target, judged: bool) -> str:

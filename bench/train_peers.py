@@ -89,7 +89,7 @@ class Trainer:
         self.model = Model(
             variant, compute, looped_ranking_loss if name == "usual" else ranking_loss_reference
         )
-        self.model.to(memory_format=self.format)  # type: ignore[call-overload]
+        self.model.to(memory_format=self.format)
         self.losses: Callable[[Tensor, Tensor], Tensor] = self.model
         if name == COMPILED_PEER:
             self.losses = torch.compile(self.model, mode="reduce-overhead" if device.type == "cuda" else None)

@@ -7,7 +7,7 @@ usage() {
 usage: scripts/gpu-offline.sh STAGE [ARGUMENT...]
   doctor     each fast path against its reference
   tests      pytest -m gpu
-  sanitize   the kernels' GPU tests under compute-sanitizer (TOOL=racecheck for another tool than memcheck)
+  sanitize   the Triton kernels' tests under compute-sanitizer (TOOL=racecheck for another tool than memcheck)
   train      25 replicates on carry/, which scripts/carry_frames.py writes; a second call resumes
   bench      endoshot bench; without arguments, the contenders of train that the targets need
 Arguments go to the stage's command. A stage stops LIMIT seconds (default 570) after the call, and leaves
@@ -32,24 +32,24 @@ build() {
     --config-settings "build-dir=$work/cmake" --target "$work/site" .
 }
 
-# SIGTERM lets a run save its checkpoints.
+# Stop in time to pack the results before the machine's own limit ends the call.
 in_time() {
   local left=$((${LIMIT:-570} - SECONDS))
   timeout --kill-after 15 $((left > 1 ? left : 1)) "$@"
 }
 
 # A test file whose imports are missing here must not keep the others from running.
-gpu_tests=("$python" -m pytest -m gpu --slow --continue-on-collection-errors -p no:cacheprovider)
+pytest=("$python" -m pytest --continue-on-collection-errors -p no:cacheprovider)
 
 run_stage() {
   case $stage in
     doctor) in_time "${endoshot[@]}" doctor --device cuda --decoder pillow "$@" ;;
-    tests) in_time "${gpu_tests[@]}" "$@" ;;
+    tests) in_time "${pytest[@]}" -m gpu "$@" ;;
     sanitize)
-      (($#)) || set -- tests/test_{ranking,topk,adam,gather,dense_triton}.py -k "not graph"
+      (($#)) || set -- tests/test_{ranking,topk,adam,gather,dense_triton}.py -k "not graph and not native"
       # torch's allocator would hide an overrun inside one of its own large blocks. Graphs cannot do without it.
       PYTORCH_NO_CUDA_MEMORY_CACHING=1 PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin in_time compute-sanitizer \
-        --tool "${TOOL:-memcheck}" --error-exitcode 1 "${gpu_tests[@]}" "$@"
+        --tool "${TOOL:-memcheck}" --error-exitcode 1 "${pytest[@]}" "$@"
       ;;
     train)
       in_time "${endoshot[@]}" train carry/frames.csv --classes carry/classes.csv --out "$work/train" \

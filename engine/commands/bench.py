@@ -47,7 +47,8 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     given = {field.name: getattr(arguments, field.name) for field in fields(Setup)}
-    setup = Setup(**given | {name: tuple(given[name]) for name in ("concurrency", "only")})
+    given |= {name: tuple(given[name]) for name in ("concurrency", "only")}
+    setup = Setup(**given)
 
     from endoshot.bench.suite import run_benchmarks
 
