@@ -12,12 +12,16 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from endoshot.bench.trials import Contender, Figure
-from endoshot.engine.progress import notify
 from endoshot.loaders.files import cache_dir
 
 T = TypeVar("T")
 EXIT_SECONDS = 20
 SETTLE_SECONDS = 0.03  # the last contender's OpenMP threads spin for a moment before they sleep
+
+
+def notify(message: str) -> None:
+    """The engine's own would load torch into every contender's process, and into its peak memory."""
+    print(message, file=sys.stderr, flush=True)
 
 
 class ContenderError(Exception):

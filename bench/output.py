@@ -132,6 +132,10 @@ def write_plot(stem: Path, results: Results, title: str) -> None:
         label = f"  {figure.rate / base_rate:.2f}x, {_cell(row['median'])} {row['unit']}"
         axes.text(high, place, label, va="center", fontsize=7, color=INK)
     axes.set_yticks([place for place, *_ in bars], [f"{f.case}: {f.contender}" for _, f, _ in bars])
+    if widest > 20:  # or one large lead would flatten all other bars
+        axes.set_xscale("symlog", linthresh=1)
+        axes.xaxis.set_major_formatter("{x:g}")
+        widest *= 5
     axes.set(xlim=(0, 1.3 * widest), ylim=(bars[-1][0] + 0.8, -0.8))
     axes.axvline(1, color=GREY, linewidth=0.6, zorder=0)
     axes.grid(axis="x", color=FAINT, linewidth=0.6)
