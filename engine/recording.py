@@ -13,13 +13,23 @@ from endoshot.engine.inputs import Inputs, init_digest
 from endoshot.engine.machine import Compute, find_rank, hardware, versions
 from endoshot.engine.protocol import selection_warnings
 from endoshot.engine.results import write_results
-from endoshot.engine.runs import RECORD, REPORT, RESULTS, TEST_FRAMES, Record, Run, VariantRecord, open_run
+from endoshot.engine.runs import (
+    LOCK,
+    RECORD,
+    REPORT,
+    RESULTS,
+    TEST_FRAMES,
+    Record,
+    Run,
+    VariantRecord,
+    open_run,
+)
 from endoshot.engine.settings import Options
 from endoshot.engine.status import status
 from endoshot.loaders.files import remove_partials, whole_file, write_text
 from endoshot.loaders.frames import write_frames
 
-LOCK, REPORTED = ".lock", ".reported"
+REPORTED = ".reported"
 
 
 def record_run(
@@ -104,8 +114,6 @@ def withdraw_run(out: Path) -> None:
 
 def conclude_run(out: Path) -> Run:
     """The first rank to get here writes the results and the report; the others find them up to date."""
-    from endoshot.engine.report import write_report  # matplotlib and scipy are slow to import
-
     with FileLock(out / LOCK):
         run = open_run(out)
         ended = {name: {i: vars(o) for i, o in run.outcomes(name).items()} for name in run.record.variants}
@@ -116,7 +124,22 @@ def conclude_run(out: Path) -> Run:
             or not all(map(Path.exists, files))
             or stamp.read_text(errors="replace") != state
         ):
-            write_results(run)
-            write_report(out)
+            _publish(run)
             write_text(stamp, state)
     return run
+
+
+def report_run(folder: Path) -> Path:
+    """Write the results and the report of what has ended so far, and return the report's path."""
+    run = open_run(folder)
+    with FileLock(folder / LOCK):
+        return _publish(run)
+
+
+def _publish(run: Run) -> Path:
+    from endoshot.engine.report import write_report  # matplotlib and scipy are slow to import
+
+    for written in ("", "report", "report/examples"):
+        remove_partials(run.folder / written)
+    write_results(run)
+    return write_report(run.folder)

@@ -18,6 +18,7 @@ from endoshot.loaders.table import write_table
 
 FORMAT = 1
 RECORD, RESULTS, REPORT, TEST_FRAMES = "run.json", "results.csv", "report.html", "test-frames.csv"
+LOCK = ".lock"  # of the run folder for its own files, and of each replicate's folder
 
 
 class Epoch(NamedTuple):
@@ -82,7 +83,7 @@ class ReplicateFolder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.scores, self.weights = folder / "scores.csv", folder / "weights.safetensors"
-        self.checkpoint, self.lock = folder / "checkpoint.safetensors", folder / ".lock"
+        self.checkpoint, self.lock = folder / "checkpoint.safetensors", folder / LOCK
         self._history, self._outcome = folder / "history.csv", folder / "outcome.json"
 
     def outcome(self) -> Outcome | None:

@@ -11,8 +11,8 @@ from endoshot.loaders.errors import InputError
 if TYPE_CHECKING:
     from endoshot.engine.runs import Run
 
-DEMO = Settings(image_size=64, epochs=8, lr=1e-3, augment="flip", backbone="densenet21")
-DEMO_OPTIONS = Options(replicates=3)
+DEMO = Settings(image_size=64, epochs=15, lr=1e-3, augment="flip", backbone="densenet21")
+DEMO_OPTIONS = Options(replicates=4)
 CONTROL = Settings(image_size=64, epochs=12, lr=1e-3, augment="flip", backbone="densenet21")
 CONTROL_OPTIONS = Options(replicates=5)
 
@@ -54,8 +54,8 @@ def _study(
     from filelock import FileLock
 
     from endoshot.engine.progress import notify
-    from endoshot.engine.recording import LOCK
     from endoshot.engine.resume import earlier_run
+    from endoshot.engine.runs import LOCK
     from endoshot.engine.training import study
 
     data = out / name

@@ -25,9 +25,9 @@ from endoshot.engine.machine import (
 )
 from endoshot.engine.pool import Pool
 from endoshot.engine.progress import notify
-from endoshot.engine.recording import LOCK, conclude_run, record_run, withdraw_run
+from endoshot.engine.recording import conclude_run, record_run, withdraw_run
 from endoshot.engine.resume import compare_inputs, compare_settings, continued_options, earlier_run
-from endoshot.engine.runs import Run
+from endoshot.engine.runs import LOCK, Run
 from endoshot.engine.settings import AUTO, Options, Settings
 from endoshot.engine.variants import check_names, paper_variants
 from endoshot.loaders.classes import read_classes

@@ -53,6 +53,8 @@ def read_variants(path: Path, base: Settings | None = None) -> dict[str, Setting
         content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{path}: not a UTF-8 TOML file: {error}") from None
+    if not content:
+        raise InputError(f"{path}: defines no variant and no setting")
     tables = content.pop("variants", {})
     if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
         raise InputError(f"{path}: give each variant a table of its own, as in [variants.wide-margin]")

@@ -77,8 +77,11 @@ def _score(table: Table, row: int, at: int, text: str) -> float:
 
 
 def match_frames(scores: Scores, frames: Frames) -> np.ndarray:
-    """For each row of `scores`, its row in `frames`. Unknown and repeated frames are errors."""
-    root = str(frames.root.absolute())
+    """For each row of `scores`, its row in `frames`. Unknown and repeated frames are errors.
+
+    A relative path counts from the frames' root, or else from the working directory, as `predict` writes it.
+    """
+    root, here = str(frames.root.absolute()), str(Path.cwd())
     rows = {
         frame_key(root, *frame): i for i, frame in enumerate(zip(frames.paths, frames.numbers, strict=True))
     }
@@ -86,6 +89,8 @@ def match_frames(scores: Scores, frames: Frames) -> np.ndarray:
     problems = []
     for i, frame in enumerate(zip(scores.paths, scores.numbers, strict=True)):
         row = rows.get(frame_key(root, *frame))
+        if row is None:
+            row = rows.get(frame_key(here, *frame))
         if row is None:
             problems.append(f"{scores.where(i)}: {frame_name(*frame)} is not in {frames.table}")
         elif matched.setdefault(row, i) != i:

@@ -155,6 +155,22 @@ def test_score_gives_a_runs_own_results_in_any_row_order(trained, tmp_path, caps
     assert got == pytest.approx({(r["group"], r["metric"]): float(r["value"]) for r in results})
 
 
+def test_score_reads_what_predict_wrote(trained, tmp_path, monkeypatch):
+    tiny, run = trained
+    monkeypatch.chdir(tiny.folder.parent)
+    images = [path.relative_to(Path.cwd()) for path in held_out(tiny)]
+    endoshot.predict(run.folder, images, replicate=0).write(tmp_path / "scores.csv")
+    want = endoshot.score(run.replicate(VARIANT, 0).scores, tiny.frames, tiny.classes)
+    assert endoshot.score(tmp_path / "scores.csv", tiny.frames, tiny.classes) == pytest.approx(want)
+
+
+def test_a_moved_run_reports(trained):
+    _, run = trained
+    (run.folder / "report.html").unlink()
+    assert command("report", run.folder) == 0
+    assert "data:image" in (run.folder / "report.html").read_text()
+
+
 def test_the_python_examples_in_the_docs_run(tiny, monkeypatch):
     page = (Path(__file__).parents[1] / "docs" / "python.md").read_text()
     monkeypatch.chdir(tiny.folder)

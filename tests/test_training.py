@@ -184,6 +184,7 @@ def test_the_recorded_command_repeats_a_python_call(tiny, tmp_path):
         ('[variants.a]\ngroups = { Hok = "s1" }', "did you mean 'Hook'"),
         ('[variants.a]\ngroups = { Hook = "s3" }', "unknown group 's3'"),
         ("margin = ", "variants.toml"),
+        ("", "defines no variant"),
     ],
 )
 def test_a_bad_config_is_refused(tiny, tmp_path, capsys, text, message):

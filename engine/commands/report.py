@@ -9,10 +9,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from endoshot.engine.report import write_report
-    from endoshot.engine.results import write_results
-    from endoshot.engine.runs import open_run
+    from endoshot.engine.recording import report_run
 
-    write_results(open_run(arguments.folder))
-    print(write_report(arguments.folder))
+    print(report_run(arguments.folder))
     return 0

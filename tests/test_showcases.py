@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+
+import endoshot
+from endoshot.engine.cli import main
+
+
+def mean_auroc(run, variant, group):
+    return np.mean([outcome.metrics[group]["auroc"] for outcome in run.outcomes(variant).values()])
+
+
+def test_the_demo_learns_its_seen_classes_and_ends_on_a_report(tmp_path, capsys):
+    """With random class vectors in the encoders' place, so that it needs no network."""
+    vectors, out = str(tmp_path / "vectors.npy"), tmp_path / "demo"
+    np.save(vectors, np.random.default_rng(0).standard_normal((8, 32)))
+    encoders = ["--label-encoder", vectors, "--phrase-encoder", vectors]
+    assert main(["demo", "--out", str(out), "--replicates", "1", "--epochs", "10", *encoders]) == 0
+    assert str(out / "report.html") in capsys.readouterr().out
+    assert "synthetic" in (out / "report.html").read_text()
+    for variant in ("labels-raw", "phrases-zscore"):
+        assert mean_auroc(endoshot.open_run(out), variant, "seen") > 0.85
+
+
+def test_the_demo_leaves_another_run_alone(tiny, tmp_path, no_report):
+    tiny.train(tmp_path / "run", replicates=1, epochs=1)
+    assert main(["demo", "--out", str(tmp_path / "run")]) == 2
+    assert not (tmp_path / "run" / "synthetic-demo").exists()
+
+
+@pytest.mark.slow
+def test_the_control_transfers_with_true_sentences_only(tmp_path):
+    run = endoshot.control(tmp_path / "control", options=endoshot.Options(replicates=2))
+    assert mean_auroc(run, "true-sentences", "s2") > 0.75
+    assert mean_auroc(run, "shuffled-sentences", "s2") < 0.7
