@@ -9,7 +9,6 @@ from endoshot.bench.setup import Setup
 from endoshot.bench.train_task import Expected, make_task
 from endoshot.bench.trials import Figure, Trial, Trials, all_within
 from endoshot.engine.archive import Archive
-from endoshot.engine.choice import with_tiles
 from endoshot.engine.crew import add_lanes, release_memory
 from endoshot.engine.data import download
 from endoshot.engine.jobs import Job, Variant
@@ -21,6 +20,7 @@ from endoshot.engine.replicate import train_replicate
 from endoshot.engine.runs import TEST_FRAMES, Record, Run, VariantRecord
 from endoshot.engine.sampling import training_plan
 from endoshot.engine.streams import Turn, Work, interleave
+from endoshot.engine.tuned import with_tiles
 from endoshot.loaders.table import write_table
 
 STEPS_AT_ONCE = {"cpu": 1, "cuda": 16}
