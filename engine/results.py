@@ -11,7 +11,8 @@ def metric_values(run: Run, variant: str) -> dict[int, np.ndarray]:
     """`[ALL_GROUPS, METRICS]` by replicate, NaN where undefined and throughout for a failed replicate."""
     return {
         replicate: np.array(
-            [[outcome.metrics.get(group, {}).get(metric) for metric in METRICS] for group in ALL_GROUPS], float
+            [[outcome.metrics.get(group, {}).get(metric) for metric in METRICS] for group in ALL_GROUPS],
+            float,
         )
         for replicate, outcome in run.outcomes(variant).items()
     }
@@ -39,7 +40,9 @@ def summary(run: Run) -> str:
             lines.append(" " * 10 + "".join(f"{metric:>17}" for metric in METRICS))
             for group, row in zip(ALL_GROUPS, table, strict=True):
                 lines.append(f"  {group:8}" + "".join(f"{_cell(cell):>17}" for cell in row))
-        lines += [f"  replicate {i} failed: {o.failure}" for i, o in run.outcomes(variant).items() if o.failure]
+        lines += [
+            f"  replicate {i} failed: {o.failure}" for i, o in run.outcomes(variant).items() if o.failure
+        ]
     return "\n".join(lines)
 
 

@@ -83,7 +83,9 @@ class Settings:
     ranking_weight: float = declare(1.0, "weight of the ranking loss", within=(0, math.inf))
     alignment_weight: float = declare(0.01, "weight of the alignment loss", within=(0, math.inf))
     consistency_weight: float = declare(0.01, "weight of the consistency loss", within=(0, math.inf))
-    seed: int = declare(0, "with a replicate's number, decides all that is random in it", within=(0, 2**63 - 1))
+    seed: int = declare(
+        0, "with a replicate's number, decides all that is random in it", within=(0, 2**63 - 1)
+    )
     augment: str = declare("none", "crop: random resized crop and flip", choices=("none", "flip", "crop"))
     backbone: str = declare("densenet121", "the image network", choices=tuple(BACKBONES))
     init: str | None = declare(
@@ -103,7 +105,9 @@ class Settings:
     )
     stride: int = declare(1, "keep every Nth training frame of each video", within=(1, 10**9))
     no_s2_text: bool = declare(False, "keep the text of s2 classes out of training and of the z-score")
-    shuffle_text: bool = declare(False, "a control: give every class another's vector, anew in each replicate")
+    shuffle_text: bool = declare(
+        False, "a control: give every class another's vector, anew in each replicate"
+    )
     groups: dict[str, str] = field(default_factory=dict)
     """Groups that replace those of the classes table, by class name."""
     phrases: dict[str, str] = field(default_factory=dict)
@@ -145,7 +149,10 @@ class Options:
     concurrency: int | str = declare(AUTO, "replicates trained at once", within=(1, 32), metavar="auto|N")
     threads: int | str = declare(AUTO, "threads per replicate on a CPU", within=(1, 256), metavar="auto|N")
     checkpoint_every: float = declare(
-        120.0, "most work to lose if killed; 0 saves after each epoch", within=(0, math.inf), metavar="SECONDS"
+        120.0,
+        "most work to lose if killed; 0 saves after each epoch",
+        within=(0, math.inf),
+        metavar="SECONDS",
     )
     root: str | None = declare(None, "folder that the table's paths are relative to", metavar="DIR")
     skip_unreadable: bool = declare(False, "go on without frames that cannot be read, and record which")
