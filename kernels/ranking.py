@@ -90,15 +90,18 @@ def _scale_slopes(ctx: Any, upstream: Tensor, _: Tensor | None) -> tuple[Tensor,
 def _operator(name: str, launch: Callable[..., None]) -> Callable[..., tuple[Tensor, Tensor]]:
     """Make a launcher differentiable, and opaque to torch.compile."""
 
-    @torch.library.custom_op(f"endoshot::{name}", mutates_args=())
     def frame_losses(scores: Tensor, truth: Tensor, margin: Tensor) -> tuple[Tensor, Tensor]:
         losses, slopes = _allocate(scores, truth, margin)
         launch(scores.contiguous(), truth.contiguous(), margin, losses, slopes)
         return losses, slopes
 
-    frame_losses.register_fake(_allocate)
-    frame_losses.register_autograd(_scale_slopes, setup_context=_keep_slopes)
-    return frame_losses
+    # Not torch.library.custom_op: its first call imports the compiler, which takes seconds and 100 MB.
+    qualified = f"endoshot::{name}"
+    torch.library.define(qualified, "(Tensor scores, Tensor truth, Tensor margin) -> (Tensor, Tensor)")
+    torch.library.impl(qualified, "default", frame_losses)
+    torch.library.register_fake(qualified, _allocate)
+    torch.library.register_autograd(qualified, _scale_slopes, setup_context=_keep_slopes)
+    return getattr(torch.ops.endoshot, name).default
 
 
 _frame_losses_triton = _operator("ranking_triton", _launch_triton)

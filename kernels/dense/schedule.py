@@ -5,10 +5,12 @@ once, when it is written, and its batch-norm backward runs once, after its last 
 device: the work is done by `Primitives`.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,9 +26,20 @@ from endoshot.kernels.dense.layout import (
 from endoshot.kernels.dense.primitives import Norm, Primitives, Sink, Stats
 
 MOMENTUM = 0.1
+CACHE_LINE = 64
 CPU_ROW_PADDING = 16  # rows 1,024 floats apart would all fall into the same cache sets
 
 Call = Callable[[], None]
+Grid = tuple[int, int, int]  # frames, height, width
+
+
+def _zeros(count: int, like: Tensor) -> Tensor:
+    """On a CPU from numpy, which asks Linux for huge pages; strided rows miss the TLB less with those."""
+    if not like.is_cpu:
+        return like.new_zeros(count)
+    size = count * like.itemsize
+    memory = np.zeros(size + CACHE_LINE, np.uint8)
+    return torch.from_numpy(memory[-memory.ctypes.data % CACHE_LINE :][:size]).view(like.dtype)
 
 
 class Map(NamedTuple):
@@ -101,32 +114,45 @@ class Schedule:
             call()
 
     def _allocate(self, blocks: list[Block]) -> None:
+        """Activations last the whole step. Gradients are short-lived, and share two arenas."""
         batch, height, width, _ = self.images.shape
         padding = CPU_ROW_PADDING if self.images.is_cpu else 0
+        stem = batch, (height + 1) // 2, (width + 1) // 2
+        grids = [(batch, (stem[1] + 1) // 2 >> i, (stem[2] + 1) // 2 >> i) for i in range(len(blocks))]
         first = 0
 
-        def empty(channels: int) -> Tensor:
-            return self.images.new_zeros(batch, height, width, channels + padding)[..., :channels]
+        def own(grid: Grid, channels: int, padding: int = 0) -> Tensor:
+            return _zeros(math.prod(grid) * (channels + padding), self.images).view(*grid, -1)[..., :channels]
 
-        def new_map(channels: int, g: Tensor | None = None) -> Map:
+        def sharing(maps: list[tuple[Grid, int]]) -> list[Tensor]:
+            arena = _zeros(
+                max(math.prod(grid) * (channels + padding) for grid, channels in maps), self.images
+            )
+            return [arena[: math.prod(g) * (c + padding)].view(*g, c + padding)[..., :c] for g, c in maps]
+
+        def new_map(x: Tensor, g: Tensor) -> Map:
             nonlocal first
-            first += channels
-            return Map(empty(channels), empty(channels) if g is None else g, first - channels)
+            first += x.shape[3]
+            return Map(x, g, first - x.shape[3])
 
-        height, width = (height + 1) // 2, (width + 1) // 2
-        self._stem = new_map(STEM)
-        height, width = (height + 1) // 2, (width + 1) // 2
-        self._winner = self.images.new_zeros(batch, height, width, STEM, dtype=torch.uint8)
+        # A block's gradient is dead before the previous block's is begun. So is a bottleneck's before the next
+        # is written, and all of them before the stem's.
+        block_gradients = sharing([(grid, block.channels) for grid, block in zip(grids, blocks, strict=True)])
+        *bottleneck_gradients, stem_gradient = sharing(
+            [*((grid, BOTTLENECK) for grid in grids), (stem, STEM)]
+        )
+        self._stem = new_map(own(stem, STEM), stem_gradient)
+        self._winner = self.images.new_zeros(*grids[0], STEM, dtype=torch.uint8)
         self._blocks: list[Map] = []
         self._bottlenecks: dict[str, Map] = {}
-        self._pooled: list[Tensor] = []
-        for block in blocks:
-            self._blocks.append(new_map(block.channels))
-            shared = empty(BOTTLENECK)  # a bottleneck's gradient lives for one layer only
-            self._bottlenecks |= {name: new_map(BOTTLENECK, shared) for name, _ in block.named_layers()}
-            height, width = height // 2, width // 2
-            if block is not blocks[-1]:
-                self._pooled.append(self.images.new_zeros(2, batch, height, width, block.channels))
+        for block, grid, g, shared in zip(blocks, grids, block_gradients, bottleneck_gradients, strict=True):
+            self._blocks.append(new_map(own(grid, block.channels, padding), g))
+            for name, _ in block.named_layers():
+                self._bottlenecks[name] = new_map(own(grid, BOTTLENECK), shared)
+        self._pooled = [
+            (own(grid, block.channels), own(grid, block.channels))
+            for block, grid in zip(blocks, grids[1:], strict=False)
+        ]
 
     def _plan(self, blocks: list[Block], training: bool) -> tuple[list[Call], list[Call]]:
         """Both passes as lists of calls. Each stage adds its forward call and the calls that undo it."""

@@ -12,6 +12,7 @@ void bind_topk(nanobind::module_& module);
 
 NB_MODULE(_native, module) {
   using namespace endoshot;
+  nanobind::set_leak_warnings(false);  // a lane that is alive at exit is no leak
   bind_adam(module);
   bind_dense(module);
   bind_gather(module);

@@ -16,31 +16,77 @@ constexpr Index kWide = 128, kNarrow = 32;
 // A line is added to each distance between points, or all 36 would fall into one cache set.
 constexpr Index kWeightStep = kWide * kNarrow + kLine;
 
-// Size x Size pixels of a map, around the tile with the given number. Those off the map are null.
+// Size x Size pixels of a map, around the tile with the given number.
 template <int Size>
-struct Window {
-  Window(const Map& map, Index tile) {
-    const Index across = ceil_div(map.width, kTile), down = ceil_div(map.height, kTile),
+class Window {
+ public:
+  Window(const Map& map, Index tile) : down_(map.width * map.stride), across_(map.stride) {
+    const Index columns = ceil_div(map.width, kTile), rows = ceil_div(map.height, kTile),
                 rim = (Size - kTile) / 2;
-    const Index frame = tile / (across * down), top = tile / across % down * kTile - rim,
-                left = tile % across * kTile - rim;
+    const Index top = tile / columns % rows * kTile - rim, left = tile % columns * kTile - rim;
+    corner_ = pixel(map, tile / (columns * rows), top, left);
     for (int i = 0; i < Size; ++i) {
-      for (int j = 0; j < Size; ++j) {
-        at[i][j] = inside(map, top + i, left + j) ? pixel(map, frame, top + i, left + j) : nullptr;
-      }
+      rows_ |= inside(map, top + i, 0) << i;
+      columns_ |= inside(map, 0, left + i) << i;
     }
   }
 
-  void fetch(Index channels) const {
-    for (int i = 0; i < Size; ++i) {
-      for (int j = 0; j < Size; ++j) {
-        for (Index c = 0; at[i][j] && c < channels; c += kLine) prefetch(at[i][j] + c);
-      }
-    }
+  // Calls work(has), where has(i, j) says whether a pixel is on the map. Most windows need no such test.
+  template <typename Work>
+  INLINED void visit(Work work) const {
+    if ((rows_ & columns_) == (1 << Size) - 1) return work([](int, int) INLINED { return true; });
+    work([this](int i, int j) INLINED { return (rows_ >> i & columns_ >> j & 1) != 0; });
   }
 
-  float* at[Size][Size];
+  float* at(int i, int j) const { return corner_ + i * down_ + j * across_; }
+
+ private:
+  float* corner_;
+  Index down_, across_;
+  int rows_ = 0, columns_ = 0;
 };
+
+// Fetches a run of tiles from memory, a line at a time, behind the products. The transforms do too little
+// arithmetic to hide that themselves. Off the map a prefetch is harmless.
+template <Index Tiles>
+class Fetcher {
+ public:
+  Fetcher(const Map& map, Index first) : down_(map.width * map.stride), across_(map.stride) {
+    for (Index t = 0; t < Tiles; ++t) corners_[t] = Window<kTile>(map, first + t).at(0, 0);
+  }
+
+  // For `product`, whose rows are the tiles: channels [c, c + count) of each tile's pixel number `place`.
+  auto lines(Index place, Index c, Index count) const {
+    const Index offset = place / kTile * down_ + place % kTile * across_ + c;
+    return [=, this](Index t) INLINED {
+      for (Index i = 0; i < count; i += kLine) prefetch(corners_[t] + offset + i);
+    };
+  }
+
+ private:
+  const float* corners_[Tiles];
+  Index down_, across_;
+};
+
+// Transforms a window's channels, each pixel as read(c) gives it, into points that are `step` floats apart.
+template <typename T, typename Read>
+inline void transform_window(const Map& map, Index tile, Read read_at, float* points, Index step) {
+  const Window<T::kIn> in(map, tile);
+  in.visit([&](auto has) INLINED {
+    for (Index c = 0; c < map.channels; c += kLanes) {
+      const auto read = read_at(c);
+      transform<T>([&](int i, int j) INLINED { return has(i, j) ? read(vec(in.at(i, j) + c)) : Vec{}; },
+                   to_points(points + c, step));
+    }
+  });
+}
+
+inline auto through(const Reader& reader) {
+  return [&](Index c)
+             INLINED { return [channels = reader.at(c)](Vec x) INLINED { return channels.read(x); }; };
+}
+
+constexpr auto as_it_is = [](Index) { return [](Vec x) { return x; }; };
 
 inline Index tiles(const Map& map) {
   return map.frames * ceil_div(map.height, kTile) * ceil_div(map.width, kTile);
@@ -66,29 +112,30 @@ void conv3x3(Team& team, Map x, Norm norm, const float* w, Map out, Stats stats)
     for (Index first = begin; first < end; first += kTiles) {
       const Index count = min(kTiles, end - first);
       for (Index t = 0; t < count; ++t) {
-        const Window<kSpan> in(x, first + t);
-        for (Index c = 0; c < kWide; c += kLanes) {
-          const Channels channels = reader.at(c);
-          transform<Input>([&](int i, int j)
-                               INLINED { return in.at[i][j] ? channels.read(vec(in.at[i][j] + c)) : Vec{}; },
-                           to_points(wide + t * kWide + c, kWideStep));
-        }
+        transform_window<Input>(x, first + t, through(reader), wide + t * kWide, kWideStep);
       }
+      // Each two points bring in one pixel of the next tiles, and one of the output.
+      const Fetcher<kTiles> next(x, first + kTiles), written(out, first);
       for (Index point = 0; point < kPoints; ++point) {
         for (Index o = 0; o < kNarrow; o += kPanel) {
+          const auto wide_lines = next.lines(point / 2, point % 2 * kWide / 2 + 2 * o, 2 * kPanel);
+          const auto narrow_lines = written.lines(point / 2, o, point % 2 * kPanel);
+          const auto fetch = [=](Index t) INLINED { wide_lines(t), narrow_lines(t); };
           product(count, kWide, {wide + point * kWideStep, kWide, 1},
-                  {weights + point * kWeightStep + o * kWide}, nothing,
+                  {weights + point * kWeightStep + o * kWide}, fetch,
                   store_to(narrow + point * kNarrowStep + o, kNarrow));
         }
       }
       for (Index t = 0; t < count; ++t) {
         const Window<kTile> to(out, first + t);
-        for (Index c = 0; c < kNarrow; c += kLanes) {
-          transform<Output>(from_points(narrow + t * kNarrow + c, kNarrowStep),
-                            [&](int i, int j, Vec value) INLINED {
-                              if (to.at[i][j]) vec(to.at[i][j] + c) = value;
-                            });
-        }
+        to.visit([&](auto has) INLINED {
+          for (Index c = 0; c < kNarrow; c += kLanes) {
+            transform<Output>(from_points(narrow + t * kNarrow + c, kNarrowStep),
+                              [&](int i, int j, Vec value) INLINED {
+                                if (has(i, j)) vec(to.at(i, j) + c) = value;
+                              });
+          }
+        });
       }
     }
   });
@@ -122,20 +169,11 @@ void conv3x3_backward(Team& team, Map x, Norm norm, const float* w, Map dy, floa
     for (Index first = begin; first < end; first += kTiles) {
       const Index count = min(kTiles, end - first);
       for (Index t = 0; t < count; ++t) {
-        const Window<kSpan> gradient(dy, first + t);
-        for (Index c = 0; c < kNarrow; c += kLanes) {
-          transform<Input>([&](int i, int j)
-                               INLINED { return gradient.at[i][j] ? vec(gradient.at[i][j] + c) : Vec{}; },
-                           to_points(narrow + t * kNarrow + c, kNarrowStep));
-        }
-        const Window<kTile> in(x, first + t);
-        for (Index c = 0; c < kWide; c += kLanes) {
-          const Channels channels = reader.at(c);
-          transform<OutputAdjoint>(
-              [&](int i, int j) INLINED { return in.at[i][j] ? channels.read(vec(in.at[i][j] + c)) : Vec{}; },
-              to_points(wide + t * kWide + c, kWideStep));
-        }
+        transform_window<Input>(dy, first + t, as_it_is, narrow + t * kNarrow, kNarrowStep);
+        transform_window<OutputAdjoint>(x, first + t, through(reader), wide + t * kWide, kWideStep);
       }
+      // 16 points bring in these tiles of g, 16 the next ones of x, and the last 4 those of dy.
+      const Fetcher<kTiles> written(sink.g, first), next(x, first + kTiles), next_dy(dy, first + kTiles);
       for (Index point = 0; point < kPoints; ++point) {
         const float* gradient = narrow + point * kNarrowStep;
         for (Index c = 0; c < kWide; c += kPanel) {
@@ -143,18 +181,23 @@ void conv3x3_backward(Team& team, Map x, Norm norm, const float* w, Map dy, floa
           const Index place = point * kWeightStep + c * kNarrow;
           product(kNarrow, count, {gradient, 1, kNarrow}, {panel, kWide}, nothing,
                   add_to(partials[share] + place, kPanel));
-          product(count, kNarrow, {gradient, kNarrow, 1}, {weights + place}, nothing, store_to(panel, kWide));
+          const auto fetch = point < 32 ? (point < 16 ? written : next).lines(point % 16, c, kPanel)
+                                        : next_dy.lines(point % 4 * 4 + c / kNarrow, c % kNarrow, kPanel);
+          product(count, kNarrow, {gradient, kNarrow, 1}, {weights + place}, fetch, store_to(panel, kWide));
         }
       }
       for (Index t = 0; t < count; ++t) {
         const Window<kTile> in(x, first + t), g(sink.g, first + t);
-        for (Index c = 0; c < kWide; c += kLanes) {
-          Channels channels = reader.at(c);
-          transform<Output>(from_points(wide + t * kWide + c, kWideStep), [&](int i, int j, Vec da) INLINED {
-            if (in.at[i][j]) vec(g.at[i][j] + c) = channels.back(vec(in.at[i][j] + c), da);
-          });
-          reader.add(share, c, channels);
-        }
+        in.visit([&](auto has) INLINED {
+          for (Index c = 0; c < kWide; c += kLanes) {
+            Channels channels = reader.at(c);
+            transform<Output>(from_points(wide + t * kWide + c, kWideStep),
+                              [&](int i, int j, Vec da) INLINED {
+                                if (has(i, j)) vec(g.at(i, j) + c) = channels.back(vec(in.at(i, j) + c), da);
+                              });
+            reader.add(share, c, channels);
+          }
+        });
       }
       reader.carry(share);
     }

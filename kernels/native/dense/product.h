@@ -69,8 +69,7 @@ inline const float* transposed_panels(Team& team, const float* w, Index columns,
     for (Index panel = begin; panel < end; ++panel) {
       const float* from = w + panel * kPanel * depth;
       float* to = panels + panel * kPanel * depth;
-      Index k = 0;
-      for (; k + 4 <= depth; k += 4) {
+      for (Index k = 0; k + 4 <= depth; k += 4) {
         for (Index j = 0; j < kPanel; j += 4) {
           Four r[4];
           UNROLLED for (int i = 0; i < 4; ++i) r[i] =
@@ -80,7 +79,7 @@ inline const float* transposed_panels(Team& team, const float* w, Index columns,
           }
         }
       }
-      for (; k < depth; ++k) {
+      for (Index k = depth - depth % 4; k < depth; ++k) {
         for (Index j = 0; j < kPanel; ++j) to[k * kPanel + j] = from[j * depth + k];
       }
     }
