@@ -8,8 +8,6 @@
 OneCycle moves beta1 as well as the rate. As Python numbers, both would be frozen into a CUDA graph.
 """
 
-from importlib.util import find_spec
-
 import torch
 from torch import Tensor
 
@@ -18,44 +16,6 @@ from endoshot import _native
 BETA2 = 0.999
 EPSILON = 1e-8
 ELEMENTS_PER_TILE = 1024  # two 16-byte loads a thread from each buffer
-
-if find_spec("triton"):
-    import triton
-    import triton.language as tl
-
-    @triton.jit
-    def adam_kernel(
-        parameters: tl.tensor,
-        gradients: tl.tensor,
-        first: tl.tensor,
-        second: tl.tensor,
-        schedule: tl.tensor,
-        step: tl.tensor,
-        size: tl.int64,
-        steps: tl.int64,
-        BETA2: tl.constexpr,
-        EPSILON: tl.constexpr,
-        TILE: tl.constexpr,
-    ) -> None:
-        row = tl.load(step)
-        scheduled = (row >= 0) & (row < steps)
-        step_size = tl.load(schedule + 4 * row, mask=scheduled, other=float("nan"))
-        blend = tl.load(schedule + 4 * row + 1, mask=scheduled, other=0.0)
-        correction = tl.load(schedule + 4 * row + 2, mask=scheduled, other=0.0)
-        decay = tl.load(schedule + 4 * row + 3, mask=scheduled, other=0.0)
-
-        index = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-        inside = index < size
-        parameter = tl.load(parameters + index, mask=inside, other=0.0)
-        gradient = tl.load(gradients + index, mask=inside, other=0.0) + decay * parameter
-        mean = tl.load(first + index, mask=inside, other=0.0)
-        square = tl.load(second + index, mask=inside, other=0.0)
-        mean += blend * (gradient - mean)
-        square = BETA2 * square + (1 - BETA2) * gradient * gradient
-        parameter -= tl.div_rn(step_size * mean, tl.sqrt_rn(square) * correction + EPSILON)
-        tl.store(first + index, mean, mask=inside)
-        tl.store(second + index, square, mask=inside)
-        tl.store(parameters + index, parameter, mask=inside)
 
 
 def one_cycle_schedule(steps: int, peak: float, weight_decay: float) -> Tensor:
@@ -97,6 +57,10 @@ def adam_step_triton(
     parameters: Tensor, gradients: Tensor, first: Tensor, second: Tensor, schedule: Tensor, step: Tensor
 ) -> None:
     """`adam_step` through the Triton kernel."""
+    import triton
+
+    from endoshot.kernels.gpu.adam import adam_kernel
+
     size = parameters.numel()
     buffers = parameters, gradients, first, second
     if any(buffer.shape != (size,) for buffer in buffers) or schedule.shape[1:] != (4,) or step.shape != (1,):

@@ -59,5 +59,7 @@ def test_adam_moves_sixteen_bytes_at_a_time(kernels):
 
 def test_the_cpu_paths_import_without_triton():
     imports = "from endoshot.kernels import adam, auroc, gather, ranking, topk"
-    program = f"import sys; sys.modules['triton'] = None; {imports}; print(hasattr(adam, 'adam_kernel'))"
+    program = (
+        f"import sys; sys.modules['triton'] = None; {imports}; print('endoshot.kernels.gpu' in sys.modules)"
+    )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "False"

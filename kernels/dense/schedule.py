@@ -109,50 +109,49 @@ class Schedule:
         return self.features
 
     def backward(self) -> None:
-        """Overwrite the backbone's gradients, given `feature_gradient` and the last forward pass."""
+        """Overwrite the backbone's gradients, given `feature_gradient`. It uses up the last forward pass."""
         for call in self._passes[self._training][1]:
             call()
 
     def _allocate(self, blocks: list[Block]) -> None:
-        """Activations last the whole step. Gradients are short-lived, and share two arenas."""
+        """Activations last the whole step. Gradients are short-lived, and take turns in the same memory."""
         batch, height, width, _ = self.images.shape
         padding = CPU_ROW_PADDING if self.images.is_cpu else 0
         stem = batch, (height + 1) // 2, (width + 1) // 2
         grids = [(batch, (stem[1] + 1) // 2 >> i, (stem[2] + 1) // 2 >> i) for i in range(len(blocks))]
         first = 0
 
-        def own(grid: Grid, channels: int, padding: int = 0) -> Tensor:
-            return _zeros(math.prod(grid) * (channels + padding), self.images).view(*grid, -1)[..., :channels]
-
-        def sharing(maps: list[tuple[Grid, int]]) -> list[Tensor]:
-            arena = _zeros(
-                max(math.prod(grid) * (channels + padding) for grid, channels in maps), self.images
-            )
-            return [arena[: math.prod(g) * (c + padding)].view(*g, c + padding)[..., :c] for g, c in maps]
+        def sharing(*maps: tuple[Grid, int, int]) -> list[Tensor]:
+            """Maps on one piece of memory, each given by its grid, channels and padding."""
+            sizes = [math.prod(grid) * (channels + extra) for grid, channels, extra in maps]
+            memory = _zeros(max(sizes), self.images)
+            return [memory[:n].view(*g, -1)[..., :c] for n, (g, c, _) in zip(sizes, maps, strict=True)]
 
         def new_map(x: Tensor, g: Tensor) -> Map:
             nonlocal first
             first += x.shape[3]
             return Map(x, g, first - x.shape[3])
 
-        # A block's gradient is dead before the previous block's is begun. So is a bottleneck's before the next
-        # is written, and all of them before the stem's.
-        block_gradients = sharing([(grid, block.channels) for grid, block in zip(grids, blocks, strict=True)])
-        *bottleneck_gradients, stem_gradient = sharing(
-            [*((grid, BOTTLENECK) for grid in grids), (stem, STEM)]
-        )
-        self._stem = new_map(own(stem, STEM), stem_gradient)
+        wholes = [(grid, block.channels, padding) for block, grid in zip(blocks, grids, strict=True)]
+        pooled = [(grid, block.channels, 0) for block, grid in zip(blocks, grids[1:], strict=False)]
+        block_gradients = sharing(*wholes)
+        brief_gradients = sharing(*((grid, BOTTLENECK, padding) for grid in grids), *pooled)
+        self._pooled = [
+            (sharing(one)[0], g) for one, g in zip(pooled, brief_gradients[len(blocks) :], strict=True)
+        ]
         self._winner = self.images.new_zeros(*grids[0], STEM, dtype=torch.uint8)
         self._blocks: list[Map] = []
         self._bottlenecks: dict[str, Map] = {}
-        for block, grid, g, shared in zip(blocks, grids, block_gradients, bottleneck_gradients, strict=True):
-            self._blocks.append(new_map(own(grid, block.channels, padding), g))
-            for name, _ in block.named_layers():
-                self._bottlenecks[name] = new_map(own(grid, BOTTLENECK), shared)
-        self._pooled = [
-            (own(grid, block.channels), own(grid, block.channels))
-            for block, grid in zip(blocks, grids[1:], strict=False)
-        ]
+        for index, block in enumerate(blocks):
+            all_layers = (block.layers * batch, *grids[index][1:]), BOTTLENECK, 0
+            if index == 0:  # the stem's gradient comes last, when these activations have served
+                middles, stem_gradient = sharing(all_layers, (stem, STEM, padding))
+                self._stem = new_map(sharing((stem, STEM, 0))[0], stem_gradient)
+            else:
+                [middles] = sharing(all_layers)
+            self._blocks.append(new_map(sharing(wholes[index])[0], block_gradients[index]))
+            for (name, _), middle in zip(block.named_layers(), middles.split(batch), strict=True):
+                self._bottlenecks[name] = new_map(middle, brief_gradients[index])
 
     def _plan(self, blocks: list[Block], training: bool) -> tuple[list[Call], list[Call]]:
         """Both passes as lists of calls. Each stage adds its forward call and the calls that undo it."""

@@ -17,32 +17,29 @@ void conv1x1(Team& team, Map x, const Norm* norm, const float* w, Map out, Stats
   const Index panels = out.channels / kPanel;
   const Index step = ceil_div(x.channels / kLine, ceil_div(x.channels, kDepth)) * kLine;
 
-  in_shares(team, pixels(x), [&](Index share, Index begin, Index end) {
+  in_runs(team, pixels(x), kRows, !stats.mean, [&](Index share, Index first, Index rows) {
     float* a = operands[share];
-    for (Index first = begin; first < end; first += kRows) {
-      const Index rows = min(kRows, end - first);
-      for (Index k = 0; k < x.channels; k += step) {
-        const Index depth = min(step, x.channels - k);
-        for (Index row = 0; row < rows; ++row) {
-          const float* from = pixel(x, first + row) + k;
-          for (Index c = 0; c < depth; c += kLanes) {
-            vec(a + row * kStride + c) = norm ? reader.at(k + c).read(vec(from + c)) : vec(from + c);
-          }
-        }
-        const float* next = k + step < x.channels ? pixel(x, first) + k + step : pixel(x, first + kRows);
-        for (Index panel = 0; panel < panels; ++panel) {
-          float* to = pixel(out, first) + panel * kPanel;
-          const auto fetch = [=, stride = x.stride, out_stride = out.stride](Index row) INLINED {
-            for (Index c = panel * kLine; c < step; c += panels * kLine) prefetch(next + row * stride + c);
-            prefetch(to + row * out_stride);
-          };
-          const Right b{weights + (panel * x.channels + k) * kPanel};
-          if (k == 0) product(rows, depth, {a, kStride, 1}, b, fetch, store_to(to, out.stride));
-          if (k > 0) product(rows, depth, {a, kStride, 1}, b, fetch, add_to(to, out.stride));
+    for (Index k = 0; k < x.channels; k += step) {
+      const Index depth = min(step, x.channels - k);
+      for (Index row = 0; row < rows; ++row) {
+        const float* from = pixel(x, first + row) + k;
+        for (Index c = 0; c < depth; c += kLanes) {
+          vec(a + row * kStride + c) = norm ? reader.at(k + c).read(vec(from + c)) : vec(from + c);
         }
       }
-      moments.add(share, first, rows);
+      const float* next = k + step < x.channels ? pixel(x, first) + k + step : pixel(x, first + kRows);
+      for (Index panel = 0; panel < panels; ++panel) {
+        float* to = pixel(out, first) + panel * kPanel;
+        const auto fetch = [=, stride = x.stride, out_stride = out.stride](Index row) INLINED {
+          for (Index c = panel * kLine; c < step; c += panels * kLine) prefetch(next + row * stride + c);
+          prefetch(to + row * out_stride);
+        };
+        const Right b{weights + (panel * x.channels + k) * kPanel};
+        if (k == 0) product(rows, depth, {a, kStride, 1}, b, fetch, store_to(to, out.stride));
+        if (k > 0) product(rows, depth, {a, kStride, 1}, b, fetch, add_to(to, out.stride));
+      }
     }
+    moments.add(share, first, rows);
   });
   moments.finish();
 }

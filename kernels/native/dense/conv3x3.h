@@ -107,36 +107,33 @@ void conv3x3(Team& team, Map x, Norm norm, const float* w, Map out, Stats stats)
   const Reader reader(team, norm, kWide);
   const PerShare wides(team, kPoints * kWideStep), narrows(team, kPoints * kNarrowStep);
 
-  in_shares(team, tiles(x), [&](Index share, Index begin, Index end) {
+  in_runs(team, tiles(x), kTiles, true, [&](Index share, Index first, Index count) {
     float *wide = wides[share], *narrow = narrows[share];
-    for (Index first = begin; first < end; first += kTiles) {
-      const Index count = min(kTiles, end - first);
-      for (Index t = 0; t < count; ++t) {
-        transform_window<Input>(x, first + t, through(reader), wide + t * kWide, kWideStep);
+    for (Index t = 0; t < count; ++t) {
+      transform_window<Input>(x, first + t, through(reader), wide + t * kWide, kWideStep);
+    }
+    // Each two points bring in one pixel of the next tiles, and one of the output.
+    const Fetcher<kTiles> next(x, first + kTiles), written(out, first);
+    for (Index point = 0; point < kPoints; ++point) {
+      for (Index o = 0; o < kNarrow; o += kPanel) {
+        const auto wide_lines = next.lines(point / 2, point % 2 * kWide / 2 + 2 * o, 2 * kPanel);
+        const auto narrow_lines = written.lines(point / 2, o, point % 2 * kPanel);
+        const auto fetch = [=](Index t) INLINED { wide_lines(t), narrow_lines(t); };
+        product(count, kWide, {wide + point * kWideStep, kWide, 1},
+                {weights + point * kWeightStep + o * kWide}, fetch,
+                store_to(narrow + point * kNarrowStep + o, kNarrow));
       }
-      // Each two points bring in one pixel of the next tiles, and one of the output.
-      const Fetcher<kTiles> next(x, first + kTiles), written(out, first);
-      for (Index point = 0; point < kPoints; ++point) {
-        for (Index o = 0; o < kNarrow; o += kPanel) {
-          const auto wide_lines = next.lines(point / 2, point % 2 * kWide / 2 + 2 * o, 2 * kPanel);
-          const auto narrow_lines = written.lines(point / 2, o, point % 2 * kPanel);
-          const auto fetch = [=](Index t) INLINED { wide_lines(t), narrow_lines(t); };
-          product(count, kWide, {wide + point * kWideStep, kWide, 1},
-                  {weights + point * kWeightStep + o * kWide}, fetch,
-                  store_to(narrow + point * kNarrowStep + o, kNarrow));
+    }
+    for (Index t = 0; t < count; ++t) {
+      const Window<kTile> to(out, first + t);
+      to.visit([&](auto has) INLINED {
+        for (Index c = 0; c < kNarrow; c += kLanes) {
+          transform<Output>(from_points(narrow + t * kNarrow + c, kNarrowStep),
+                            [&](int i, int j, Vec value) INLINED {
+                              if (has(i, j)) vec(to.at(i, j) + c) = value;
+                            });
         }
-      }
-      for (Index t = 0; t < count; ++t) {
-        const Window<kTile> to(out, first + t);
-        to.visit([&](auto has) INLINED {
-          for (Index c = 0; c < kNarrow; c += kLanes) {
-            transform<Output>(from_points(narrow + t * kNarrow + c, kNarrowStep),
-                              [&](int i, int j, Vec value) INLINED {
-                                if (has(i, j)) vec(to.at(i, j) + c) = value;
-                              });
-          }
-        });
-      }
+      });
     }
   });
   take_stats(team, out, stats);

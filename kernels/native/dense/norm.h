@@ -80,9 +80,8 @@ inline void take_stats(Team& team, Map map, Stats stats) {
   constexpr Index kRun = 64;
   if (!stats.mean) return;
   const Moments moments(team, map, stats);
-  in_shares(team, pixels(map), [&](Index share, Index begin, Index end) {
-    for (Index row = begin; row < end; row += kRun) moments.add(share, row, min(kRun, end - row));
-  });
+  in_runs(team, pixels(map), kRun, false,
+          [&](Index share, Index first, Index rows) { moments.add(share, first, rows); });
   moments.finish();
 }
 

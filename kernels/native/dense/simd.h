@@ -59,5 +59,24 @@ struct PerShare {
   float* data;
 };
 
+// Calls work(share, first, length) for runs of at most `run` that cover [0, count). With `helping`, a thread
+// that has finished its share takes runs of the others, so that one slow core does not hold up the rest. That
+// is only for work that sums nothing per share.
+template <typename Work>
+void in_runs(Team& team, Index count, Index run, bool helping, Work work) {
+  const Index shares = team.threads;
+  const PerShare cursors(team, kLine);
+  const auto cursor = [&](Index share) { return reinterpret_cast<Index*>(cursors[share]); };
+  for (Index share = 0; share < shares; ++share) *cursor(share) = count * share / shares;
+  in_shares(team, shares, [&](Index share, Index, Index) {
+    for (Index i = 0; i < (helping ? shares : 1); ++i) {
+      const Index owner = (share + i) % shares, end = count * (owner + 1) / shares;
+      for (Index first; (first = __atomic_fetch_add(cursor(owner), run, __ATOMIC_RELAXED)) < end;) {
+        work(share, first, min(run, end - first));
+      }
+    }
+  });
+}
+
 }  // namespace
 }  // namespace endoshot::dense

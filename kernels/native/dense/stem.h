@@ -29,18 +29,16 @@ void stem(Team& team, Map images, const float* w, Map out, Stats stats) {
   const float* weights = transposed_panels(team, w, out.channels, kPatch);
   const Moments moments(team, out, stats);
   const PerShare patches(team, out.width * kPatch);
-  in_shares(team, out.frames * out.height, [&](Index share, Index begin, Index end) {
-    for (Index line = begin; line < end; ++line) {
-      gather_patches(images, out, line, patches[share]);
-      for (Index o = 0; o < out.channels; o += kPanel) {
-        float* to = pixel(out, line * out.width) + o;
-        product(
-            out.width, kPatch, {patches[share], kPatch, 1}, {weights + o * kPatch},
-            [=, stride = out.stride](Index row) INLINED { prefetch(to + row * stride); },
-            store_to(to, out.stride));
-      }
-      moments.add(share, line * out.width, out.width);
+  in_runs(team, out.frames * out.height, 1, !stats.mean, [&](Index share, Index line, Index) {
+    gather_patches(images, out, line, patches[share]);
+    for (Index o = 0; o < out.channels; o += kPanel) {
+      float* to = pixel(out, line * out.width) + o;
+      product(
+          out.width, kPatch, {patches[share], kPatch, 1}, {weights + o * kPatch},
+          [=, stride = out.stride](Index row) INLINED { prefetch(to + row * stride); },
+          store_to(to, out.stride));
     }
+    moments.add(share, line * out.width, out.width);
   });
   moments.finish();
 }
