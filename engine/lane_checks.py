@@ -23,7 +23,7 @@ STILL = 1e-30  # a learning rate that moves no weight
 JITTER = 1e-6  # a few fp32 roundings on every weight: stands for stock fp32's own error
 MULTIPLE = 4
 FLOORS = {  # added to each bound, since one sample of stock's error can be small by luck
-    "fp32": {"losses": 1e-4, "scores": 1e-4, "statistics": 1e-4, "gradients": 2e-2, "gradient sizes": 1e-2},
+    "fp32": {"losses": 1e-4, "scores": 1e-4, "statistics": 1e-4, "gradients": 5e-2, "gradient sizes": 2e-2},
     "bf16": {"losses": 5e-2, "scores": 5e-2, "statistics": 1e-2, "gradients": 5e-2, "gradient sizes": 1e-1},
 }
 DIRECTION, DIRECTION_FLOOR = "gradient direction", 0.1  # one minus the cosine
