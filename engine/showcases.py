@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 DEMO = Settings(image_size=64, epochs=15, lr=1e-3, augment="flip", backbone="densenet21")
 DEMO_OPTIONS = Options(replicates=4)
 CONTROL = Settings(image_size=64, epochs=12, lr=1e-3, augment="flip", backbone="densenet21")
-CONTROL_OPTIONS = Options(replicates=5)
+CONTROL_OPTIONS = Options(replicates=3)
 
 
 def demo(
