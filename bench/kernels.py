@@ -13,11 +13,11 @@ from endoshot.bench.kernel_jobs import Call, KernelJob
 from endoshot.bench.setup import COMPILED_PEER, Setup
 from endoshot.bench.trials import Contender, Figure, Results, Target, Trial, Trials, find, speedup, within
 from endoshot.engine.crew import release_memory
-from endoshot.engine.kernel_checks import relative_error
 from endoshot.engine.machine import find_precision
 from endoshot.engine.progress import notify
 from endoshot.engine.trial import random_task
 from endoshot.engine.tuned import with_tiles
+from endoshot.kernels.compare import relative_error
 from endoshot.kernels.dense.cases import NAMES
 
 CONTENDERS = ("endoshot", "eager", COMPILED_PEER, "scikit-learn")

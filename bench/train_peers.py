@@ -18,12 +18,12 @@ from endoshot.bench.train_task import Expected, make_task
 from endoshot.bench.trials import Figure, Trial, Trials, within
 from endoshot.engine.data import Data
 from endoshot.engine.jobs import Job, Variant
-from endoshot.engine.kernel_checks import relative_error
 from endoshot.engine.lane_checks import FLOORS, MULTIPLE, STILL
 from endoshot.engine.machine import Compute
 from endoshot.engine.method import HEAD_WIDTHS, class_scores, losses
 from endoshot.engine.sampling import training_plan
 from endoshot.engine.weights import initialize, model_layouts
+from endoshot.kernels.compare import relative_error
 from endoshot.kernels.gather import DEVIATION, MEAN
 from endoshot.kernels.ranking import ranking_loss_reference
 

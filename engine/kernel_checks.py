@@ -11,6 +11,7 @@ from endoshot.engine.backends.fused import device_primitives
 from endoshot.engine.machine import Compute
 from endoshot.kernels.adam import adam_step, adam_step_reference, one_cycle_schedule
 from endoshot.kernels.auroc import auroc, auroc_reference
+from endoshot.kernels.compare import relative_error as relative_error
 from endoshot.kernels.dense.cases import NAMES, case_error, make_case
 from endoshot.kernels.gather import gather, gather_reference
 from endoshot.kernels.ranking import ranking_loss, ranking_loss_reference
@@ -28,13 +29,7 @@ class Check(NamedTuple):
 
     @property
     def passed(self) -> bool:
-        return self.error <= self.bound
-
-
-def relative_error(got: Tensor, want: Tensor) -> float:
-    """The L2 norm of the difference over that of `want`; infinite if either holds a NaN."""
-    error = float((got.double() - want.double()).norm() / want.double().norm().clamp(min=1e-30))
-    return math.inf if math.isnan(error) else error
+        return math.isfinite(self.error) and math.isfinite(self.bound) and self.error <= self.bound
 
 
 def check_kernels(compute: Compute) -> Iterator[Check]:

@@ -12,12 +12,13 @@ import torch
 
 from endoshot.engine.data import Data, download
 from endoshot.engine.jobs import Job, Variant
-from endoshot.engine.kernel_checks import Check, relative_error
+from endoshot.engine.kernel_checks import Check
 from endoshot.engine.lane import Lane
 from endoshot.engine.machine import Compute
 from endoshot.engine.sampling import training_plan
 from endoshot.engine.streams import Turn, Work, interleave
 from endoshot.engine.weights import Tensors
+from endoshot.kernels.compare import relative_error
 
 STILL = 1e-30  # a learning rate that moves no weight
 JITTER = 1e-6  # a few fp32 roundings on every weight: stands for stock fp32's own error

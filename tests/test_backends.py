@@ -10,7 +10,6 @@ from endoshot import Settings
 from endoshot.engine.backends import fast
 from endoshot.engine.data import download
 from endoshot.engine.jobs import Job
-from endoshot.engine.kernel_checks import relative_error
 from endoshot.engine.lane import Lane
 from endoshot.engine.lane_checks import check_concurrency, check_replay, check_step, stock_step
 from endoshot.engine.machine import Compute, computing
@@ -18,6 +17,7 @@ from endoshot.engine.sampling import training_plan
 from endoshot.engine.streams import Turn, interleave
 from endoshot.engine.trial import random_task
 from endoshot.kernels.adam import adam_step_reference
+from endoshot.kernels.compare import relative_error
 from endoshot.kernels.dense.reference import ReferencePrimitives
 from endoshot.kernels.ranking import ranking_loss_reference
 

@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from endoshot import _native
-from endoshot.engine.kernel_checks import relative_error
 from endoshot.engine.settings import BACKBONES
 from endoshot.engine.weights import initialize
+from endoshot.kernels.compare import tensor_errors
 from endoshot.kernels.dense.cases import NAMES, case_error, make_case
 from endoshot.kernels.dense.layout import Layout, backbone_shapes
 from endoshot.kernels.dense.native import NativePrimitives
@@ -29,6 +29,11 @@ def run_backbone(primitives, layers, batch, height, width, dtype, training):
     layout, running = map(Layout, backbone_shapes(layers))
     parameters, statistics = layout.zeros(), running.zeros()
     initialize(layout.views(parameters) | running.views(statistics), 0, 0)
+    for name, view in layout.views(parameters).items():
+        if name.endswith(
+            "bias"
+        ):  # at zero, later norms undo norm0's scale, whose gradient is then only rounding
+            view.fill_(0.5)
     random = torch.Generator().manual_seed(1)
     images = torch.randn(batch, height, width, 3, generator=random).to(dtype)
     gradients, statistics = layout.zeros(dtype=dtype), statistics.to(dtype)
@@ -36,7 +41,7 @@ def run_backbone(primitives, layers, batch, height, width, dtype, training):
     schedule.feature_gradient.copy_(torch.randn(schedule.features.shape, generator=random))
     schedule.forward(training)
     schedule.backward()
-    return schedule.features, statistics, gradients
+    return {"features": schedule.features} | running.views(statistics), layout.views(gradients)
 
 
 @pytest.mark.parametrize(
@@ -56,10 +61,14 @@ def test_backbone_is_as_close_to_float64_as_stock_operators_are(backbone, batch,
     stock = run_backbone(ReferencePrimitives(), *shape, torch.float32, training)
     ours = run_backbone(NativePrimitives(2), *shape, torch.float32, training)
     # One ReLU that rounding tips over moves these gradients by a few percent, and stock may have none by luck.
-    for got, peer, want, floor in zip(ours, stock, exact, (1e-5, 1e-5, 0.1), strict=True):
-        assert relative_error(got, want) < 5 * relative_error(peer, want) + floor
+    for got, peer, want, floor in zip(ours, stock, exact, (1e-5, 0.1), strict=True):
+        peers = tensor_errors(peer, want)
+        for name, error in tensor_errors(got, want).items():
+            assert error < min(5 * peers[name] + floor, 0.5), name
     again = run_backbone(NativePrimitives(2), *shape, torch.float32, training)
-    assert all(map(torch.equal, ours, again))
+    assert all(
+        torch.equal(one[name], two[name]) for one, two in zip(ours, again, strict=True) for name in one
+    )
 
 
 def test_a_large_mean_does_not_cancel_the_variance():

@@ -2,13 +2,10 @@ import pytest
 import torch
 from torchvision.models import DenseNet
 
+from endoshot.kernels.compare import relative_error
 from endoshot.kernels.dense.layout import Layout, backbone_shapes
 from endoshot.kernels.dense.reference import ReferencePrimitives
 from endoshot.kernels.dense.schedule import Schedule
-
-
-def relative(got, want):
-    return float((got - want).norm() / want.norm())
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -32,12 +29,12 @@ def test_schedule_matches_torchvision_in_float64(layers, batch, size, training):
 
     want = stock.features(images.permute(0, 3, 1, 2)).relu().mean((2, 3))
     want.backward(schedule.feature_gradient.normal_())
-    assert relative(schedule.forward(training), want.detach()) < 1e-10
+    assert relative_error(schedule.forward(training), want.detach()) < 1e-10
     schedule.backward()
 
     stock_parameters = dict(stock.features.named_parameters(prefix="features"))
     assert list(stock_parameters) == list(layout.shapes)
     for name, got in layout.views(gradients).items():
-        assert relative(got, stock_parameters[name].grad) < 1e-10, name
+        assert relative_error(got, stock_parameters[name].grad) < 1e-10, name
     for name, got in running_layout.views(statistics).items():
-        assert relative(got, state[name]) < 1e-10, name
+        assert relative_error(got, state[name]) < 1e-10, name

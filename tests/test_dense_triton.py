@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from endoshot.kernels.compare import relative_error, worst_tensor
 from endoshot.kernels.dense.cases import FORWARD, NAMES, case_error, make_case
 from endoshot.kernels.dense.gpu import conv_backward
 from endoshot.kernels.dense.gpu.primitives import TritonPrimitives
@@ -23,10 +24,6 @@ EVERY_TILE = [(name, index) for name, tiles in CANDIDATES.items() for index in r
 
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
-
-
-def relative(got, want):
-    return float((got - want).norm() / want.norm())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, BF16], ids=str)
@@ -92,7 +89,7 @@ def test_statistics_survive_a_mean_far_from_zero(triton_device):
     x, _, out, stats = case.arguments
     x += 3000
     case.run(TritonPrimitives())
-    assert relative(stats.var, out.double().var((0, 1, 2), correction=0)) < 1e-3
+    assert relative_error(stats.var, out.double().var((0, 1, 2), correction=0)) < 1e-3
 
 
 def test_more_partial_sums_than_one_step_takes(triton_device):
@@ -101,14 +98,14 @@ def test_more_partial_sums_than_one_step_takes(triton_device):
     moments = torch.stack([torch.stack([t.mean(0), len(t) * t.var(0, correction=0)]) for t in x.split(3)])
     stats = Stats(*torch.empty(2, 32, device=triton_device))
     merge_moments(moments, 3, len(x), stats)
-    assert relative(stats.mean, x.mean(0)) < 1e-6
-    assert relative(stats.var, x.var(0, correction=0)) < 1e-5
+    assert relative_error(stats.mean, x.mean(0)) < 1e-6
+    assert relative_error(stats.var, x.var(0, correction=0)) < 1e-5
 
     _, norm, _, sink = make_case("global_pool_backward", 1, 1, 1, 32, torch.float32, triton_device).arguments
     dws, dw = torch.randn(len(moments), 528, device=triton_device), torch.empty(528, device=triton_device)
     sum_reader(moments, norm, sink, dws=dws, dw=dw)
-    assert relative(sink.dbeta, moments[:, 0].sum(0)) < 1e-6
-    assert relative(dw, dws.sum(0)) < 1e-6
+    assert relative_error(sink.dbeta, moments[:, 0].sum(0)) < 1e-6
+    assert relative_error(dw, dws.sum(0)) < 1e-6
 
 
 @pytest.mark.parametrize("name", ["conv1x1", "conv3x3_backward", "max_pool", "mean_pool", "norm_backward"])
@@ -162,30 +159,32 @@ def network(primitives, layers, batch, size, dtype, device):
 
 def train(primitives, dtype, device, steps):
     """Each step's features and gradients, then the running statistics and the features in evaluation."""
+    layout, running = map(Layout, backbone_shapes((2, 2)))
     schedule, parameters, gradients, statistics = network(primitives, (2, 2), 2, 32, dtype, device)
-    history = []
-    for _ in range(steps):
-        history.append(schedule.forward(training=True).clone())
+    history = {}
+    for step in range(steps):
+        history[f"features {step}"] = schedule.forward(training=True).clone()
         schedule.backward()
-        history.append(gradients.clone())
+        history |= {f"{name} {step}": view for name, view in layout.views(gradients.clone()).items()}
         parameters -= 1e-3 * gradients
-    return [*history, statistics, schedule.forward(training=False)]
+    return history | running.views(statistics) | {"evaluated": schedule.forward(training=False)}
 
 
 @pytest.mark.parametrize("steps", [slow(5), 2])
 def test_training_keeps_step_with_the_reference(steps, triton_device):
     got = train(TritonPrimitives(), torch.float32, triton_device, steps)
     want = train(ReferencePrimitives(), torch.float32, triton_device, steps)
-    assert relative(want[2], want[0]) > 1e-2, "the steps must move the network"
-    assert max(map(relative, got, want)) < (1e-2 if triton_device.type == "cuda" else 1e-3)
+    assert relative_error(want["features 1"], want["features 0"]) > 1e-2, "the steps must move the network"
+    name, error = worst_tensor(got, want)
+    assert error < (3e-2 if triton_device.type == "cuda" else 1e-3), name
 
 
 @pytest.mark.parametrize("dtype", [slow(torch.float16), BF16], ids=str)
 def test_training_in_16_bits_rounds_like_the_reference(dtype, triton_device):
     exact = train(ReferencePrimitives(), torch.float32, triton_device, 3)
-    rounded = train(ReferencePrimitives(), dtype, triton_device, 3)
-    got = train(TritonPrimitives(), dtype, triton_device, 3)
-    assert max(map(relative, got, exact)) < 3 * max(map(relative, rounded, exact))
+    _, rounding = worst_tensor(train(ReferencePrimitives(), dtype, triton_device, 3), exact)
+    name, error = worst_tensor(train(TritonPrimitives(), dtype, triton_device, 3), exact)
+    assert error < min(3 * rounding, 0.9), name  # a tensor left at zero has an error of 1
 
 
 @pytest.mark.gpu

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from endoshot.kernels.compare import relative_error
 from endoshot.kernels.dense.layout import BOTTLENECK, GROWTH, STEM
 from endoshot.kernels.dense.primitives import EPSILON, Norm, Primitives, Sink, Stats
 from endoshot.kernels.dense.reference import ReferencePrimitives
@@ -142,8 +143,8 @@ def case_error(primitives: Primitives, case: Case) -> float:
     want.run(ReferencePrimitives())
     worst = 0.0
     for ours, theirs in zip(got.outputs, want.outputs, strict=True):
-        error = float((ours.double() - theirs.double()).norm()) / (float(theirs.double().norm()) or 1.0)
-        if not math.isfinite(error) or (error and not ours.is_floating_point()):
+        error = relative_error(ours, theirs)
+        if error and not ours.is_floating_point():
             return math.inf
         worst = max(worst, error)
     for output, before in zip(got.outputs, case.outputs, strict=True):
