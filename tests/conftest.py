@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from emulator.process import Emulator, start_process
 from hypothesis import settings
 from tiny import make_tiny
 
@@ -39,6 +40,19 @@ def cache(tmp_path_factory, monkeypatch):
 def triton_device():
     """Where Triton kernels run: on the GPU if there is one, or else under the interpreter."""
     return torch.device("cuda" if HAS_GPU else "cpu")
+
+
+@pytest.fixture(scope="session")
+def emulator_process(tmp_path_factory):
+    pytest.importorskip("triton")
+    with start_process(tmp_path_factory.mktemp("libcuda")) as process:
+        yield process
+
+
+@pytest.fixture(params=[80, 90], ids="sm_{}".format)
+def emulator(request, emulator_process):
+    """Runs compiled Triton kernels on the CPU, for an A100 and for an H100. See tests/emulator."""
+    return Emulator(emulator_process, request.param)
 
 
 @pytest.fixture(scope="session")
