@@ -1,6 +1,7 @@
 """The same training step as people write it in stock PyTorch."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
 
@@ -15,15 +16,14 @@ from endoshot.bench.ceiling import same_terms
 from endoshot.bench.pictures import level_error
 from endoshot.bench.setup import COMPILED_PEER, Setup
 from endoshot.bench.train_task import Expected, make_task
-from endoshot.bench.trials import Figure, Trial, Trials, within
+from endoshot.bench.trials import Figure, Trial, Trials, all_within, within
 from endoshot.engine.data import Data
 from endoshot.engine.jobs import Job, Variant
-from endoshot.engine.lane_checks import FLOORS, MULTIPLE, STILL
+from endoshot.engine.lane_checks import STILL, checking_weights, compare_step
 from endoshot.engine.machine import Compute
 from endoshot.engine.method import HEAD_WIDTHS, class_scores, losses
 from endoshot.engine.sampling import training_plan
 from endoshot.engine.weights import initialize, model_layouts
-from endoshot.kernels.compare import relative_error
 from endoshot.kernels.gather import DEVIATION, MEAN
 from endoshot.kernels.ranking import ranking_loss_reference
 
@@ -59,7 +59,7 @@ class Model(nn.Module):
         self.layout, self.running = model_layouts(settings.layers, variant.shape.width)
         first = self.layout.views(self.layout.zeros()) | self.running.views(self.running.zeros())
         initialize(first, settings.seed, 0)
-        self.load_state_dict(self.state_dict() | first)
+        self.load_state_dict(self.state_dict() | first | checking_weights(variant.shape))
         self.to(device)
         self.heads = {n: p for n, p in self.named_parameters() if not n.startswith("features.")}
         self.vectors = torch.tensor(Job(variant, 0).class_vectors()[0], dtype=torch.float32, device=device)
@@ -83,7 +83,7 @@ class Trainer:
 
     def __init__(self, name: str, variant: Variant, compute: Compute, data: Data) -> None:
         settings, device = variant.settings, compute.device
-        self.variant, self.pixels = variant, data.pixels
+        self.variant, self.compute, self.pixels = variant, compute, data.pixels
         self.truth = data.labels[:, variant.columns("seen")]
         self.format = torch.contiguous_format if name == "usual" else torch.channels_last
         self.model = Model(
@@ -102,7 +102,7 @@ class Trainer:
         self.restart(STILL)
 
     def restart(self, lr: float) -> None:
-        shape, decay = self.variant.shape, self.variant.settings.weight_decay
+        shape, decay = self.variant.shape, 0 if lr == STILL else self.variant.settings.weight_decay
         self.adam = torch.optim.Adam(self.model.parameters(), lr, weight_decay=decay)
         self.cycle = torch.optim.lr_scheduler.OneCycleLR(self.adam, lr, shape.steps * shape.epochs)
 
@@ -139,12 +139,8 @@ class Trainer:
             view.copy_(self.adam.state[model.get_parameter(name)]["exp_avg"])
         for name, view in model.running.views(got["statistics"]).items():
             view.copy_(model.get_buffer(name))
-        got["gradient sizes"] = torch.stack([view.norm() for view in moments.values()])
-        errors = {name: relative_error(got[name], want) for name, want in expected.tensors.items()}
-        return max(
-            within(name, errors[name], MULTIPLE * expected.stock_errors[name] + floor)
-            for name, floor in FLOORS[precision].items()
-        )
+        shape, compute = self.variant.shape, replace(self.compute, precision=precision)
+        return all_within(compare_step(got, expected.tensors, expected.stock_errors, shape, compute))
 
 
 class Files(Dataset[tuple[Tensor, Tensor]]):

@@ -99,13 +99,16 @@ class WrongResultError(Exception):
 
 def within(name: str, error: float, bound: float) -> float:
     """The share of its bound that an error takes. Raises WrongResultError past it."""
-    if not error <= bound:
+    if not error <= bound < math.inf:
         raise WrongResultError(f"{name} is off by {error:.2g}, and {bound:.2g} is allowed")
     return error / bound if error else 0.0
 
 
 def all_within(checks: Iterable[Bounded]) -> float:
-    return max((within(check.name, check.error, check.bound) for check in checks), default=0.0)
+    return max(
+        (within(getattr(check, "title", check.name), check.error, check.bound) for check in checks),
+        default=0.0,
+    )
 
 
 def seconds_each(repeat: Callable[[], object], least: float) -> float:

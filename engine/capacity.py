@@ -1,6 +1,9 @@
-"""How many lanes fit, and how a CPU's cores are best divided among them."""
+"""How many lanes fit, how many finish a study first, and how a CPU's cores are divided among them."""
 
 import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from endoshot.engine.jobs import Shape
 from endoshot.engine.machine import Compute
@@ -28,6 +31,24 @@ def lane_bytes(shape: Shape, compute: Compute) -> int:
     )
     scores = shape.scored * shape.classes * 4
     return int(values * shape.batch * compute.dtype.itemsize) + weights + scores + SCRATCH_BYTES
+
+
+def quickest_lanes(rates: Mapping[int, float], jobs: Sequence[int], worthwhile: float) -> int:
+    """The fewest lanes that finish within a factor `worthwhile` of the shortest time.
+
+    `rates` is by number of lanes, and `jobs` counts the jobs of each shape. These run in rounds, and a last round
+    that is nearly empty runs at the rate of few lanes: 25 jobs end sooner as 9 + 9 + 7 than as 8 + 8 + 8 + 1.
+    """
+    timed = sorted(rates)
+
+    def one_round(lanes: int) -> float:
+        return float(np.interp(lanes, [0, *timed], [0, *(count / rates[count] for count in timed)]))
+
+    times = {
+        lanes: sum(count // lanes * one_round(lanes) + one_round(count % lanes) for count in jobs)
+        for lanes in range(timed[0], timed[-1] + 1)
+    }
+    return min(lanes for lanes, time in times.items() if time <= worthwhile * min(times.values()))
 
 
 def threads_per_replicate(cores: int, jobs: int, most_lanes: int) -> int:

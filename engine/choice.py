@@ -1,32 +1,43 @@
 """Turning `auto` into a back end, a precision, threads and lanes. A GPU's choice is measured and remembered."""
 
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from endoshot.engine.capacity import MOST_LANES, lane_bytes, threads_per_replicate
+from endoshot.engine.capacity import MOST_LANES, lane_bytes, quickest_lanes, threads_per_replicate
 from endoshot.engine.crew import (
     add_lanes,
+    configuration,
     first_lane,
+    has_passed,
+    insist,
+    mark_passed,
+    must_stream,
     needs_proof,
-    place_store,
     release_memory,
     too_large,
 )
+from endoshot.engine.data import Data
 from endoshot.engine.errors import FaultyPathError
+from endoshot.engine.isolation import cause, isolated, requested_compute
 from endoshot.engine.jobs import Job, Shape, Variant
+from endoshot.engine.lane import Lane
 from endoshot.engine.lane_checks import check_concurrency
 from endoshot.engine.machine import Compute, computing, find_precision, free_memory, usable_cores
 from endoshot.engine.settings import AUTO, Options
-from endoshot.engine.trial import frames_per_second
+from endoshot.engine.trial import frames_per_second, task_like
 from endoshot.engine.tuned import remembered, with_tiles
+from endoshot.loaders.errors import InputError
 
 Notify = Callable[[str], None]
-GPU_BACKENDS = ("fused", "compiled", "reference")
+Rates = dict[int, float]  # frames/s by number of lanes
+T = TypeVar("T")
+GPU_BACKENDS = ("fused", "compiled", "reference")  # in order of preference
 TRIAL_SECONDS = 1.0
 WORTHWHILE = 1.03  # more lanes must gain this much over fewer
 
@@ -62,85 +73,114 @@ def choose_on_gpu(
     labels: np.ndarray,
     jobs: int,
     notify: Notify,
+    note: Notify | None = None,
+    others: Sequence[Shape] = (),
 ) -> tuple[Compute, int]:
-    """Check each candidate against the reference, time those that pass, and take the fastest."""
-    backends = GPU_BACKENDS if options.backend == AUTO else (options.backend,)
-    most = min(jobs, MOST_LANES if options.concurrency == AUTO else int(options.concurrency))
+    """The first back end that passes its trials, and the number of lanes that finishes `jobs` first.
+
+    `variant` is the largest, and `others` holds the shape of each other one. Trials run on random frames and
+    labels, with room left for `pixels`. `note` hears what the run should record.
+    """
+    shares = Counter([variant.shape, *others])
+    counts = [math.ceil(jobs * share / shares.total()) for share in shares.values()]
+    most = min(max(counts), MOST_LANES if options.concurrency == AUTO else int(options.concurrency))
+    sweep = options.concurrency == AUTO and most > 1
     threads = min(4, usable_cores()) if options.threads == AUTO else int(options.threads)
 
-    def path(backend: str) -> Compute:
+    def attempt(backend: str) -> tuple[Compute, int]:
         compute = Compute(device, backend, find_precision(options.precision, device, backend), threads)
-        return with_tiles(compute, variant.shape, notify)
+        lanes = most
+        if rates := _tried(compute, variant.shape, pixels.nbytes, most, sweep, notify):
+            lanes = quickest_lanes(rates, counts, WORTHWHILE)
+            timed = ", ".join(f"{rate:,.0f} with {count}" for count, rate in rates.items())
+            notify(
+                f"Taking {backend} with {lanes} lanes for {jobs} replicates (frames/s in its trial: {timed})"
+            )
+        for shape in list(shares)[1:]:
+            _tried(compute, shape, 0, lanes, False, notify)
+        return with_tiles(compute, variant.shape, notify), lanes
+
+    backends = GPU_BACKENDS if options.backend == AUTO else (options.backend,)
+    return first_sound(backends, attempt, too_large(variant.shape, device), note or notify)
+
+
+def first_sound(backends: Sequence[str], attempt: Callable[[str], T], no_room: InputError, note: Notify) -> T:
+    """What `attempt` gives for the first back end that it does not fail on. A failure is never remembered."""
+    faults = []
+    for backend in backends:
+        try:
+            return attempt(backend)
+        except InputError:
+            raise
+        except Exception as error:  # a compiler can fail in any way; the next candidate may do without it
+            if not isinstance(error, torch.OutOfMemoryError):
+                faults.append(cause(error))
+            if len(backends) > 1:
+                note(f"Not using the {backend} back end: {cause(error)}.")
+        release_memory()
+    if not faults:
+        raise no_room
+    if len(backends) > 1:
+        raise FaultyPathError("no back end runs on this GPU; try --device cpu")
+    raise FaultyPathError(
+        f"the {backends[0]} back end does not work on this GPU: {faults[0]}. "
+        "In a new run, --backend auto takes the first that does."
+    )
+
+
+def _tried(compute: Compute, shape: Shape, store_bytes: int, most: int, sweep: bool, notify: Notify) -> Rates:
+    """The rates of a sweep, or else none. Raises unless the configuration passes its trial, or has before."""
+    if not sweep and has_passed(compute, shape, most):
+        return {}
+    streamed = must_stream(store_bytes, shape, compute, most)
+    reserved = 0 if streamed else store_bytes
+    details = {"shape": shape, "most": most, "sweep": sweep, "streamed": streamed}
 
     def measure() -> dict[str, Any]:
-        rates: dict[tuple[str, int], float] = {}
-        wrong: list[bool] = []
-        for backend in backends:
-            try:
-                trials = _time_lanes(
-                    path(backend), variant, pixels, labels, most, options.concurrency == AUTO, notify
-                )
-                rates |= {(backend, lanes): rate for lanes, rate in trials.items()}
-            except Exception as error:  # a compiler can fail in any way; the next candidate may do without it
-                if len(backends) == 1 and not isinstance(error, torch.OutOfMemoryError):
-                    raise
-                notify(f"Not using the {backend} back end: {type(error).__name__}: {str(error)[:500]}")
-                wrong.append(not isinstance(error, torch.OutOfMemoryError))
-            release_memory()
-        if not rates:
-            raise (
-                FaultyPathError("no back end runs on this GPU; try --device cpu")
-                if any(wrong)
-                else too_large(variant.shape, device)
-            )
-        backend, lanes = max(rates, key=rates.__getitem__)
-        # What stopped a candidate, such as a missing compiler, may be mended by the next run.
-        return {"backend": backend, "lanes": lanes, "rate": rates[backend, lanes], "provisional": any(wrong)}
+        notify(
+            f"Trying the {compute.backend} back end at this size, in a process of its own. A pass is remembered."
+        )
+        [rates] = isolated(_trial, compute, details | {"reserved": reserved}, notify)
+        return {"rates": rates}
 
     # Free memory is part of the question, so that a choice made beside another process does not stick.
-    room = round(2 * math.log2(max(1, free_memory(device))))
-    question = [variant.shape[:4], backends, most, options.concurrency, options.precision, room]
-    with computing(threads):  # as in training, or the compiler would trace everything again
-        if len(backends) == 1 and (options.concurrency != AUTO or most == 1):
-            return path(backends[0]), most
-        choice = remembered("choices", device, question, measure)
-    notify(
-        f"Fastest on this GPU: {choice['backend']} with {choice['lanes']} lanes, {choice['rate']:,.0f} frames/s"
-    )
-    return path(choice["backend"]), choice["lanes"]
+    room = round(2 * math.log2(max(1, free_memory(compute.device) - reserved)))
+    question = [configuration(compute, shape), most, sweep, streamed, room]
+    return dict(remembered("choices", compute.device, question, measure)["rates"])
 
 
-def _time_lanes(
-    compute: Compute,
-    variant: Variant,
-    pixels: np.ndarray,
-    labels: np.ndarray,
-    most: int,
-    sweep: bool,
-    notify: Notify,
-) -> dict[int, float]:
-    """Frames/s by number of lanes, doubling them for as long as that is right, fits and pays."""
-    shape = variant.shape
-    data = place_store(pixels, labels, shape, compute, most)
-    count = 1 if sweep else most
-    lanes, rates = [first_lane(variant, compute, data, notify)], dict[int, float]()
+def _trial(request: dict[str, Any], notify: Notify) -> Iterator[list[tuple[int, float]]]:
+    """Tune, check and time one configuration. Its tiles and what it compiles stay in the cache."""
+    compute = requested_compute(request)
+    variant, data = task_like(Shape(*request["shape"]), compute.device)
+    if request["streamed"]:
+        data = replace(data, pixels=data.pixels.cpu(), streamed=True)
+    store = torch.empty(request["reserved"], dtype=torch.uint8, device=compute.device)
+    with computing(compute.threads):  # as in training, or the compiler would trace everything again
+        compute = with_tiles(compute, variant.shape, notify)
+        lanes, rates = [first_lane(variant, compute, data, notify)], Rates()
+        if request["sweep"]:
+            rates = time_lanes(lanes, variant, data, request["most"], notify)
+        else:
+            add_lanes(lanes, request["most"], variant.shape, compute, data)
+        if needs_proof(compute) and len(lanes) > 1:
+            notify(f"Checking {len(lanes)} lanes at once against in turn")
+            insist(check_concurrency(lanes, variant))
+    if not needs_proof(compute) or has_passed(compute, variant.shape):
+        mark_passed(compute, variant.shape, len(lanes))
+    del store
+    yield list(rates.items())
+
+
+def time_lanes(lanes: list[Lane], variant: Variant, data: Data, most: int, notify: Notify) -> Rates:
+    """Time the first lane, then double `lanes` for as long as that fits and pays."""
+    compute, rates, fitted = lanes[0].compute, Rates(), True
     while True:
-        fitted = add_lanes(lanes, count, shape, compute, data)
-        if not fitted:
-            notify(f"Out of GPU memory: {compute.backend} has room for {len(lanes)} lanes")
-        checks = check_concurrency(lanes, variant) if needs_proof(compute) else ()
-        if failed := [check.name for check in checks if not check.passed]:
-            if not rates:
-                raise FaultyPathError(
-                    f"the check '{failed[0]}' failed. Use --concurrency 1 to avoid that path."
-                )
-            notify(f"Not using {compute.backend} with {len(lanes)} lanes: the check '{failed[0]}' failed")
-            return rates
         rate = frames_per_second(lanes, Job(variant, 0), TRIAL_SECONDS)
         notify(f"{compute.backend} with {len(lanes)} lanes: {rate:,.0f} frames/s")
-        if rates and rate < WORTHWHILE * max(rates.values()):
-            return rates
+        pays = rate >= WORTHWHILE * max(rates.values(), default=0)
         rates[len(lanes)] = rate
-        if not fitted or count >= most:
-            return rates
-        count = min(2 * count, most)
+        if not (pays and fitted and len(lanes) < most):
+            return {count: rate for count, rate in rates.items() if count <= len(lanes)}
+        if not (fitted := add_lanes(lanes, min(2 * len(lanes), most), variant.shape, compute, data)):
+            notify(f"Out of GPU memory: {compute.backend} has room for {len(lanes)} lanes")

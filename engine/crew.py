@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,10 +13,19 @@ from endoshot.engine.errors import FaultyPathError
 from endoshot.engine.jobs import Shape, Variant
 from endoshot.engine.kernel_checks import Check, check_kernels
 from endoshot.engine.lane import Lane
-from endoshot.engine.lane_checks import check_concurrency, check_replay, check_step, stock_step
+from endoshot.engine.lane_checks import (
+    check_concurrency,
+    check_enlarged_step,
+    check_replay,
+    check_step,
+    least_checked_size,
+    stock_step,
+)
 from endoshot.engine.machine import Compute, free_memory
+from endoshot.engine.tuned import recalled, remember
 from endoshot.loaders.errors import InputError
 
+Notify = Callable[[str], None]
 LANES_BESIDE_STORE = 4  # streaming the frames costs less than training on fewer lanes than this
 
 
@@ -23,7 +33,7 @@ def insist(checks: Iterable[Check]) -> None:
     for check in checks:
         if not check.passed:
             raise FaultyPathError(
-                f"the check '{check.name}' failed on this machine (error {check.error:.2g}, allowed "
+                f"the check '{check.title}' failed on this machine (error {check.error:.2g}, allowed "
                 f"{check.bound:.2g}). Use {check.remedy} to avoid that path; `endoshot doctor` shows all checks."
             )
 
@@ -40,11 +50,14 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
+def must_stream(store_bytes: int, shape: Shape, compute: Compute, lanes: int) -> bool:
+    needed = store_bytes + min(lanes, LANES_BESIDE_STORE) * lane_bytes(shape, compute)
+    return compute.device.type == "cuda" and needed > free_memory(compute.device)
+
+
 def place_store(pixels: np.ndarray, labels: np.ndarray, shape: Shape, compute: Compute, lanes: int) -> Data:
     """Resident if the store leaves room for the lanes, and streamed if not."""
-    needed = pixels.nbytes + min(lanes, LANES_BESIDE_STORE) * lane_bytes(shape, compute)
-    streamed = compute.device.type == "cuda" and needed > free_memory(compute.device)
-    return place_data(pixels, labels, compute.device, streamed)
+    return place_data(pixels, labels, compute.device, must_stream(pixels.nbytes, shape, compute, lanes))
 
 
 def add_lanes(lanes: list[Lane], count: int, shape: Shape, compute: Compute, data: Data) -> bool:
@@ -66,27 +79,58 @@ def add_lanes(lanes: list[Lane], count: int, shape: Shape, compute: Compute, dat
     return False
 
 
-def first_lane(variant: Variant, compute: Compute, data: Data, notify: Callable[[str], None]) -> Lane:
-    """On a GPU, raises FaultyPathError unless the kernels and a whole step agree with the reference."""
+def configuration(compute: Compute, shape: Shape) -> list[Any]:
+    """What decides the kernels that a lane launches. The length of a run does not."""
+    return [compute.backend, compute.precision, shape._replace(steps=0, epochs=0, scored=0)]
+
+
+def has_passed(compute: Compute, shape: Shape, lanes: int = 0) -> bool:
+    """Whether this configuration has agreed with the reference here, and then run on so many lanes at once."""
+    trial = recalled("trials", compute.device, configuration(compute, shape))
+    return trial is not None and trial["lanes"] >= lanes
+
+
+def mark_passed(compute: Compute, shape: Shape, lanes: int = 0) -> None:
+    if not has_passed(compute, shape, lanes):
+        remember("trials", compute.device, configuration(compute, shape), {"lanes": lanes})
+
+
+def first_lane(
+    variant: Variant, compute: Compute, data: Data, notify: Notify, note: Notify | None = None
+) -> Lane:
+    """On a GPU, raises FaultyPathError unless the kernels and a whole step agree with the reference.
+
+    That is not repeated for a configuration that has passed its trial. `note` hears what the run should record.
+    """
+    stock, compared = None, False
+    if needs_proof(compute) and not has_passed(compute, variant.shape):
+        notify("Compiling the kernels and checking each against its reference")
+        insist(check_kernels(compute))
+        notify("Taking one step of the reference, to check a whole step against")
+        try:
+            if variant.shape.size < least_checked_size(variant.shape.batch):
+                insist(check_enlarged_step(variant.shape, compute))
+            else:
+                stock = stock_step(variant, compute, data)
+            compared = True
+        except torch.OutOfMemoryError:
+            (note or notify)(
+                "The reference does not fit into memory at this size, so only single kernels are checked against it"
+            )
+        release_memory()
     if compute.backend == "compiled":
         notify(
             "Compiling the network. That takes minutes the first time, and comes from the cache afterwards."
         )
-    if not needs_proof(compute):
-        return Lane(variant.shape, compute, data)
-    insist(check_kernels(compute))
-    try:
-        stock = stock_step(variant, compute, data)
-    except torch.OutOfMemoryError:
-        stock = None
-        notify(
-            "The reference does not fit into memory at this size, so only single kernels are checked against it"
-        )
-    release_memory()
+    elif needs_proof(compute):
+        notify("Compiling the step, or loading it from the cache, and capturing its graphs")
     lane = Lane(variant.shape, compute, data)
     if stock is not None:
         insist(check_step(lane, variant, *stock))
-    insist(check_replay(lane, variant))
+    if needs_proof(compute):
+        insist(check_replay(lane, variant))
+    if compared:
+        mark_passed(compute, variant.shape)
     return lane
 
 
@@ -95,11 +139,13 @@ def needs_proof(compute: Compute) -> bool:
 
 
 def build_lanes(
-    variant: Variant, compute: Compute, data: Data, count: int, notify: Callable[[str], None]
+    variant: Variant, compute: Compute, data: Data, count: int, notify: Notify, note: Notify | None = None
 ) -> list[Lane]:
-    lanes = [first_lane(variant, compute, data, notify)]
+    lanes = [first_lane(variant, compute, data, notify, note)]
+    if needs_proof(compute) and count > 1:
+        notify(f"Capturing {count} lanes, and checking them at once against in turn")
     if not add_lanes(lanes, count, variant.shape, compute, data):
-        notify(f"Out of memory: lowering the concurrency from {count} to {len(lanes)}")
+        (note or notify)(f"Out of memory: lowering the concurrency from {count} to {len(lanes)}")
     if needs_proof(compute):
         insist(check_concurrency(lanes, variant))
         notify(f"The {compute.backend} back end agrees with the reference, and its lanes with a serial run")

@@ -3,14 +3,20 @@
 import math
 import tempfile
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
-from endoshot.engine.crew import release_memory
+from endoshot.engine import isolation
+from endoshot.engine.capacity import MOST_LANES
+from endoshot.engine.choice import GPU_BACKENDS, Rates, time_lanes
+from endoshot.engine.crew import add_lanes, release_memory
+from endoshot.engine.driver import find_driver
 from endoshot.engine.kernel_checks import Check, check_kernels
 from endoshot.engine.lane import Lane
 from endoshot.engine.lane_checks import check_concurrency, check_replay, check_step, stock_step
@@ -31,7 +37,7 @@ from endoshot.loaders.decode import choose_decoder, decode
 from endoshot.loaders.files import cache_dir
 from endoshot.loaders.source import Source
 
-SMALL = Settings(backbone="densenet21", image_size=64, batch_size=8, augment="crop", epochs=1)
+SMALL = Settings(backbone="densenet21", image_size=64, batch_size=16, augment="crop", epochs=1)
 LANES = 3
 DECODER_LEVELS = 1.0  # mean difference from Pillow, of 255
 
@@ -39,38 +45,40 @@ DECODER_LEVELS = 1.0  # mean difference from Pillow, of 255
 def describe(options: Options | None = None) -> dict[str, str]:
     """The machine, and what a run with these options would use on it."""
     options = options or Options()
-    device = find_device(options.device)
-    backend = options.backend
-    if backend == AUTO:
-        backend = (
-            "the fastest that passes its checks" if device.type == "cuda" else _backends(options, device)[0]
-        )
+    notices: list[str] = []
+    device = find_device(options.device, notices.append)
+    backend = ", or else ".join(_backends(options, device))
     return {
         "device": str(device),
         **{
             key.replace("_gib", " (GiB)").replace("_", " "): str(value)
             for key, value in hardware(device).items()
         },
+        **({"driver": find_driver().version or "unknown"} if device.type == "cuda" else {}),
         "back end": backend,
         "precision": find_precision(options.precision, device, options.backend),
         "decoder": choose_decoder(options.decoder),
         "caches": str(cache_dir("")),
         "versions": ", ".join(f"{name} {version}" for name, version in versions().items()),
+        **({"notice": " ".join(notices)} if notices else {}),
     }
 
 
-def examine(options: Options | None = None) -> Iterator[Check]:
-    """Check the decoder, and each back end that `auto` may choose here or the one named, on a small DenseNet."""
+def examine(options: Options | None = None, rates: dict[str, Rates] | None = None) -> Iterator[Check]:
+    """Check the decoder, and each back end that `auto` may choose here or the one named.
+
+    A CPU checks a small DenseNet. A GPU checks the paper's, each back end in a process of its own, and those
+    that pass are timed into `rates` if that is given.
+    """
     options = options or Options()
-    device = find_device(options.device)
+    device = find_device(options.device, lambda notice: None)  # `describe` shows it
     if choose_decoder(options.decoder) == "dali":
         yield from _guarded("DALI", "--decoder pillow", partial(_check_dali, device.index))
     for backend in _backends(options, device):
         compute = Compute(
             device, backend, find_precision(options.precision, device, backend), min(2, usable_cores())
         )
-        with computing(compute.threads):
-            yield from _guarded(backend, "another --backend", partial(_check_backend, compute))
+        yield from _guarded(backend, "another --backend", partial(_check_isolated, compute, rates))
         release_memory()
 
 
@@ -78,27 +86,54 @@ def _backends(options: Options, device: torch.device) -> tuple[str, ...]:
     if options.backend != AUTO:
         return (options.backend,)
     if device.type == "cuda":
-        return "fused", "compiled"
+        return GPU_BACKENDS
     return ("reference",) if options.precision == "bf16" else ("fused",)
 
 
 def _guarded(path: str, remedy: str, checks: Callable[[], Iterator[Check]]) -> Iterator[Check]:
     try:
         for check in checks():
-            yield check._replace(name=f"{path}: {check.name}")
+            yield Check(f"{path}: {check.title}", *check[1:])
     except Exception as error:  # whatever stops a path is a finding, and the other paths are still checked
-        yield Check(f"{path}: {type(error).__name__}: {str(error)[:500]}", math.inf, 0, remedy)
+        yield Check(f"{path}: {isolation.cause(error)}", math.inf, 0, remedy)
 
 
-def _check_backend(compute: Compute) -> Iterator[Check]:
-    variant, data = random_task(SMALL, compute.device, train=32, held_out=8)
-    compute = with_tiles(compute, variant.shape, notify)
-    if compute.backend != "reference":
-        yield from check_kernels(compute)
-    lanes = [Lane(variant.shape, compute, data) for _ in range(LANES)]
-    yield from check_step(lanes[0], variant, *stock_step(variant, compute, data))
-    yield from check_replay(lanes[0], variant)
-    yield from check_concurrency(lanes, variant)
+def _check_isolated(compute: Compute, rates: dict[str, Rates] | None) -> Iterator[Check]:
+    on_gpu = compute.device.type == "cuda"
+    timed = rates is not None and isolation.needs_child(compute.device)
+    details = {"settings": asdict(Settings() if on_gpu else SMALL), "timed": timed}
+    for kind, content in isolation.isolated(_check_backend, compute, details, notify):
+        if kind == "check":
+            yield Check(*content)
+        elif rates is not None:
+            rates[compute.backend] = dict(content)
+
+
+def _check_backend(request: dict[str, Any], notify: Callable[[str], None]) -> Iterator[tuple[str, Any]]:
+    compute, settings = isolation.requested_compute(request), Settings(**request["settings"])
+    variant, data = random_task(settings, compute.device, 4 * settings.batch_size, settings.batch_size)
+    lanes: list[Lane] = []
+
+    def checks(compute: Compute) -> Iterator[Check]:
+        if compute.backend != "reference":
+            yield from check_kernels(compute)
+        stock = stock_step(variant, compute, data)
+        release_memory()
+        if compute.backend == "compiled":
+            notify("Compiling the network. That takes minutes the first time.")
+        add_lanes(lanes, LANES, variant.shape, compute, data)
+        yield from check_step(lanes[0], variant, *stock)
+        yield from check_replay(lanes[0], variant)
+        yield from check_concurrency(lanes, variant)
+
+    with computing(compute.threads):
+        passed = True
+        for check in checks(with_tiles(compute, variant.shape, notify)):
+            passed &= check.passed
+            yield "check", (check.title, *check[1:])
+        if passed and request["timed"]:
+            del lanes[1:]
+            yield "rates", list(time_lanes(lanes, variant, data, MOST_LANES, notify).items())
 
 
 def _check_dali(gpu: int | None) -> Iterator[Check]:

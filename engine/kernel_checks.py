@@ -31,6 +31,24 @@ class Check(NamedTuple):
     def passed(self) -> bool:
         return math.isfinite(self.error) and math.isfinite(self.bound) and self.error <= self.bound
 
+    @property
+    def title(self) -> str:
+        return self.name
+
+
+class TensorCheck(Check):
+    """A check of many tensors, each by itself. Its title names the worst."""
+
+    tensor = ""
+
+    def at(self, tensor: str) -> "TensorCheck":
+        self.tensor = tensor
+        return self
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} ({self.tensor})" if self.tensor else self.name
+
 
 def check_kernels(compute: Compute) -> Iterator[Check]:
     """The kernels that `compiled` and `fused` share, and for `fused` the dense-block primitives."""

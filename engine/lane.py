@@ -110,6 +110,10 @@ class Lane:
         self.buffers.parameters.copy_(self.buffers.best_parameters)
         self.buffers.statistics.copy_(self.buffers.best_statistics)
 
+    @property
+    def has_graphs(self) -> bool:
+        return self._score is not None
+
     @contextmanager
     def without_graphs(self) -> Iterator[None]:
         """Launch each kernel from Python for a while, to have something to compare the graphs with."""

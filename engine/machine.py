@@ -2,7 +2,7 @@
 
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -14,6 +14,8 @@ import torch
 
 import endoshot
 from endoshot import _native
+from endoshot.engine.driver import gpu_problem
+from endoshot.engine.progress import notify
 from endoshot.engine.settings import AUTO
 from endoshot.loaders.errors import InputError
 
@@ -59,14 +61,19 @@ def find_rank() -> Rank:
     return Rank(*(int(os.environ.get(name, default)) for name, default in zip(names, Rank(), strict=True)))
 
 
-def find_device(name: str = AUTO) -> torch.device:
-    """Resolve `auto`, `cpu` or `cuda` to this rank's device."""
+def find_device(name: str = AUTO, note: Callable[[str], None] = notify) -> torch.device:
+    """Resolve `auto`, `cpu` or `cuda` to this rank's device. `note` hears why `auto` passes over a GPU."""
     # Read when CUDA starts. With the default of 8, further streams would queue behind one another.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
-    if name == "cpu" or (name == AUTO and not torch.cuda.is_available()):
+    if name == "cpu":
         return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise InputError("--device cuda: torch finds no CUDA device on this machine")
+    problem = gpu_problem(find_rank().local_number)
+    if problem or not torch.cuda.is_available():
+        if name != AUTO:
+            raise InputError(f"--device cuda: {problem or 'torch finds no CUDA device on this machine'}")
+        if problem:
+            note(f"Running on the CPU, as the GPU is unusable: {problem}.")
+        return torch.device("cpu")
     device = torch.device("cuda", find_rank().local_number % torch.cuda.device_count())
     torch.cuda.set_device(device)
     return device

@@ -16,6 +16,7 @@ from endoshot.engine.jobs import Job
 from endoshot.engine.lane import Lane
 from endoshot.engine.machine import Compute, Rank
 from endoshot.engine.progress import Progress, notify
+from endoshot.engine.recording import record_notice
 from endoshot.engine.replicate import train_replicate
 from endoshot.engine.runs import Run
 from endoshot.engine.settings import Options
@@ -77,12 +78,16 @@ class Pool:
             if len(firsts) == 1:
                 raise too_large(jobs[0].variant.shape, self.compute.device) from None
             self.concurrency = len(firsts) // 2
-            notify(
+            self._note(
                 f"Out of GPU memory: going on from the checkpoints with a concurrency of {self.concurrency}"
             )
         self._archive.settle()
         self._archive.check()
         release_memory()
+
+    def _note(self, notice: str) -> None:
+        notify(notice)
+        record_notice(self.run.folder, notice)
 
     def _run_lanes(self, firsts: list[Job], claim: Callable[[], Job | None]) -> None:
         variant = firsts[0].variant
@@ -92,7 +97,7 @@ class Pool:
         if compute.device.type == "cuda":
             place = "streamed from the host" if data.streamed else "resident on the GPU"
             notify(f"The frame store ({pixels.nbytes / 2**30:.1f} GiB) is {place}")
-        lanes = build_lanes(variant, compute, data, len(firsts), notify)
+        lanes = build_lanes(variant, compute, data, len(firsts), notify, self._note)
         if self.estimates:
             notify(time_estimate(lanes, firsts[0], self._jobs, self._progress, self.rank.world))
             self.estimates = False

@@ -1,15 +1,18 @@
 """Scoring new images and videos with a run's replicates."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from endoshot.engine.crew import insist, needs_proof
+from endoshot.engine.choice import GPU_BACKENDS, first_sound
+from endoshot.engine.crew import has_passed, insist, mark_passed, needs_proof, too_large
 from endoshot.engine.data import download, place_data, upload
+from endoshot.engine.isolation import isolated, requested_compute
 from endoshot.engine.jobs import Shape
 from endoshot.engine.kernel_checks import check_kernels
 from endoshot.engine.lane import Lane
@@ -21,7 +24,7 @@ from endoshot.engine.streams import Turn, Work, interleave
 from endoshot.engine.trained import Trained, load_trained
 from endoshot.engine.tuned import with_tiles
 from endoshot.loaders.classes import read_classes
-from endoshot.loaders.decode import choose_decoder, decode
+from endoshot.loaders.decode import choose_decoder, decode, working_decoder
 from endoshot.loaders.errors import InputError, refuse
 from endoshot.loaders.scores import write_scores
 from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Source
@@ -73,31 +76,26 @@ def predict(
 
     device = find_device(options.device)
     path = run.record.path
-    backend = options.backend
-    if backend == AUTO:
-        backend = path["backend"] if path["device"] == device.type else "fused"
-    keeps = path["precision"] == "fp32" or (path["device"], path["backend"]) == (device.type, backend)
-    precision = path["precision"] if keeps and options.precision == AUTO else options.precision
-    precision = find_precision(precision, device, backend)
-    trained_on_pillow = options.decoder == AUTO and path["decoder"] == "pillow"
-    decoder = choose_decoder("pillow" if trained_on_pillow else options.decoder)
-    compute = Compute(device, backend, precision, usable_cores())
-    notify(f"Device {device.type}, back end {backend}, precision {precision}, decoder {decoder}")
-    notify(f"Scoring {len(sources):,} frames with {len(models)} replicate(s) of {variant}")
-
     size, batch = record.settings.image_size, record.settings.batch_size
     chunk = min(len(sources), max(batch, CHUNK_BYTES // (3 * size * size)))
-    pixels = np.zeros((chunk, size, size, 3), np.uint8)
-    data = place_data(pixels, np.zeros((0, 0), bool), device, streamed=device.type == "cuda")
     width = models[0].vectors.shape[1]
     shape = Shape(record.settings.layers, batch, size, width, len(table.names), 0, 0, 0, 0, chunk)
+    decoder = "pillow" if options.decoder == AUTO and path["decoder"] == "pillow" else options.decoder
+    has_images = any(source.frame is None for source in sources)
+    decoder = working_decoder(decoder, device.index, notify) if has_images else choose_decoder(decoder)
+    compute = _choose(path, options, device, shape)
+    notify(
+        f"Device {device.type}, back end {compute.backend}, precision {compute.precision}, decoder {decoder}"
+    )
+    notify(f"Scoring {len(sources):,} frames with {len(models)} replicate(s) of {variant}")
+
+    pixels = np.zeros((chunk, size, size, 3), np.uint8)
+    data = place_data(pixels, np.zeros((0, 0), bool), device, streamed=device.type == "cuda")
     mean, deviation = np.full((2, len(sources), len(table.names)), np.nan, np.float32)
     unreadable: dict[int, str] = {}
     frames = _readable(decode(sources, size, decoder, device.index, notify), unreadable)
     with computing(compute.threads):
         compute = with_tiles(compute, shape, notify)
-        if needs_proof(compute):
-            insist(check_kernels(compute))
         lane, done = Lane(shape, compute, data, trains=False), 0
         while decoded := dict(islice(frames, chunk)):
             if unreadable and not options.skip_unreadable:
@@ -115,6 +113,44 @@ def predict(
         notify(f"Skipped {problem}")
     kept = [index for index in range(len(sources)) if index not in unreadable]
     return Prediction([sources[index] for index in kept], table.names, mean[kept], deviation[kept])
+
+
+def _choose(path: dict[str, Any], options: Options, device: torch.device, shape: Shape) -> Compute:
+    """What the run used if this machine has it. On a GPU, `auto` goes on to the next back end if that fails."""
+
+    def attempt(backend: str) -> Compute:
+        keeps = path["precision"] == "fp32" or (path["device"], path["backend"]) == (device.type, backend)
+        precision = path["precision"] if keeps and options.precision == AUTO else options.precision
+        compute = Compute(device, backend, find_precision(precision, device, backend), usable_cores())
+        if needs_proof(compute) and not has_passed(compute, shape):
+            notify(
+                f"Trying the {backend} back end for scoring, in a process of its own. A pass is remembered."
+            )
+            list(isolated(_trial, compute, {"shape": shape._replace(scored=shape.batch)}, notify))
+            mark_passed(compute, shape)
+        return compute
+
+    backends: Sequence[str] = (options.backend,)
+    if options.backend == AUTO:
+        backends = GPU_BACKENDS[GPU_BACKENDS.index(path["backend"]) if path["device"] == device.type else 0 :]
+    if device.type == "cpu":
+        return attempt(backends[0])
+    return first_sound(backends, attempt, too_large(shape, device), notify)
+
+
+def _trial(request: dict[str, Any], notify: Callable[[str], None]) -> Iterator[None]:
+    """Tune the tiles, check each kernel, and score one batch."""
+    compute, shape = requested_compute(request), Shape(*request["shape"])
+    shape = shape._replace(layers=tuple(shape.layers))
+    pixels = np.zeros((shape.batch, shape.size, shape.size, 3), np.uint8)
+    data = place_data(pixels, np.zeros((0, 0), bool), compute.device)
+    with computing(compute.threads):
+        compute = with_tiles(compute, shape, notify)
+        notify("Compiling the kernels and checking each against its reference")
+        insist(check_kernels(compute))
+        lane = Lane(shape, compute, data, trains=False)
+        interleave([(lane.stream, lane.score(np.arange(shape.batch)))])
+    yield
 
 
 def list_sources(inputs: Sequence[Path | str], every: int) -> list[Source]:

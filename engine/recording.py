@@ -102,6 +102,15 @@ def record_run(
     return run
 
 
+def record_notice(out: Path, notice: str) -> None:
+    """Add to run.json something that happened during training."""
+    with FileLock(out / LOCK):
+        run = open_run(out)
+        if notice not in run.record.notices:
+            run.record.notices.append(notice)
+            run.save()
+
+
 def withdraw_run(out: Path) -> None:
     """Remove a run that was refused before its first epoch, so that the folder takes the corrected command."""
     with FileLock(out / LOCK):

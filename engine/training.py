@@ -1,6 +1,6 @@
 """`train` and `study`: from two tables to a finished run folder."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,7 @@ from endoshot.engine.runs import LOCK, Run
 from endoshot.engine.settings import AUTO, Options, Settings
 from endoshot.engine.variants import check_names, paper_variants
 from endoshot.loaders.classes import read_classes
-from endoshot.loaders.decode import choose_decoder
+from endoshot.loaders.decode import with_decoder
 from endoshot.loaders.errors import InputError
 from endoshot.loaders.files import remove_partials, write_text
 from endoshot.loaders.frames import read_frames
@@ -84,10 +84,21 @@ def study(
     if earlier := earlier_run(out, variants):
         compare_settings(earlier, variants, tables)
         options = continued_options(earlier, options, variants)
-    device = find_device(options.device)
+    notices: list[str] = []
+
+    def note(message: str) -> None:
+        notify(message)
+        notices.append(message)
+
+    device = find_device(options.device, note)
     find_precision(options.precision, device, options.backend)
-    options = replace(options, device=device.type, decoder=choose_decoder(options.decoder))
-    inputs = load_inputs(table, tables, variants, options, device.index, earlier, say)
+    placed = replace(options, device=device.type)
+
+    def load(decoder: str) -> tuple[Options, Inputs]:
+        chosen = replace(placed, decoder=decoder)
+        return chosen, load_inputs(table, tables, variants, chosen, device.index, earlier, say)
+
+    options, inputs = with_decoder(options.decoder, load, note)
 
     out.mkdir(parents=True, exist_ok=True)
     with FileLock(out / LOCK):
@@ -96,8 +107,9 @@ def study(
             compare_inputs(earlier, inputs)
             options = continued_options(earlier, options, variants)
         compute, lanes = _choose(
-            options, device, inputs, -(-len(variants) * options.replicates // rank.world)
+            options, device, inputs, -(-len(variants) * options.replicates // rank.world), note
         )
+        inputs = replace(inputs, notices=[*notices, *inputs.notices])
         remove_partials(out)
         repeat = command or study_command(frames, classes, out, requested)
         run = record_run(out, earlier, inputs, options, compute, lanes, repeat)
@@ -129,13 +141,16 @@ def _anchored(settings: Settings) -> Settings:
     return replace(settings, **found)
 
 
-def _choose(options: Options, device: torch.device, inputs: Inputs, jobs: int) -> tuple[Compute, int]:
+def _choose(
+    options: Options, device: torch.device, inputs: Inputs, jobs: int, note: Callable[[str], None]
+) -> tuple[Compute, int]:
     if device.type == "cpu":
         return choose_on_cpu(options, [variant.shape for variant in inputs.variants], jobs)
     stock = Compute(device, "reference", "fp32", 1)
     largest = max(inputs.variants, key=lambda variant: lane_bytes(variant.shape, stock))
     pixels = inputs.pixels[largest.shape.size]
-    return choose_on_gpu(options, device, largest, pixels, inputs.frames.labels, jobs, notify)
+    others = [variant.shape for variant in inputs.variants if variant is not largest]
+    return choose_on_gpu(options, device, largest, pixels, inputs.frames.labels, jobs, notify, note, others)
 
 
 def _description(run: Run, inputs: Inputs, options: Options, lanes: int) -> list[str]:

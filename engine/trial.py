@@ -7,22 +7,28 @@ import numpy as np
 import torch
 
 from endoshot.engine.data import Data, place_data
-from endoshot.engine.jobs import Job, Variant
+from endoshot.engine.jobs import Job, Shape, Variant
 from endoshot.engine.lane import Lane
 from endoshot.engine.protocol import Selection
 from endoshot.engine.sampling import training_plan
-from endoshot.engine.settings import Settings
+from endoshot.engine.settings import BACKBONES, Settings
 from endoshot.engine.streams import Work, interleave
 from endoshot.loaders.classes import Classes
 
 RANDOM_GROUPS = ("seen", "s1", "seen", "s2", "seen", "s1", "s2")
+TRIAL_STEPS = 8  # in an epoch
 
 
 def random_task(
-    settings: Settings, device: torch.device, train: int, held_out: int, width: int = 768
+    settings: Settings,
+    device: torch.device,
+    train: int,
+    held_out: int,
+    width: int = 768,
+    class_groups: tuple[str, ...] = RANDOM_GROUPS,
 ) -> tuple[Variant, Data]:
-    """Synthetic frames of coarse noise, with random labels and class vectors for seven classes."""
-    random, size, groups = np.random.default_rng(0), settings.image_size, np.array(RANDOM_GROUPS)
+    """Synthetic frames of coarse noise, with random labels and class vectors. The first class is seen."""
+    random, size, groups = np.random.default_rng(0), settings.image_size, np.array(class_groups)
     count, coarse = train + 2 * held_out, np.arange(size) * 4 // size
     patches = random.integers(0, 192, (count, 4, 4, 3), np.uint8)[:, coarse][:, :, coarse]
     pixels = np.ascontiguousarray(patches + random.integers(0, 64, patches.shape, np.uint8))
@@ -34,8 +40,17 @@ def random_task(
     training, validation, test = np.split(np.arange(count), [train, train + held_out])
     vectors = random.standard_normal((len(groups), width), np.float32)
     selection = Selection(training, validation, test, {})
-    variant = Variant(settings.name, settings, Classes(names, RANDOM_GROUPS, names), vectors, selection)
+    variant = Variant(settings.name, settings, Classes(names, class_groups, names), vectors, selection)
     return variant, place_data(pixels, labels, device)
+
+
+def task_like(shape: Shape, device: torch.device) -> tuple[Variant, Data]:
+    """A short random task that launches the same kernels, on the same sizes, as jobs of this shape."""
+    [backbone] = (name for name, layers in BACKBONES.items() if layers == tuple(shape.layers))
+    settings = Settings(backbone=backbone, batch_size=shape.batch, image_size=shape.size, no_s2_text=True)
+    groups = ("seen",) * shape.seen + ("s1",) * (shape.texts - shape.seen)
+    groups += ("s2",) * (shape.classes - shape.texts)
+    return random_task(settings, device, TRIAL_STEPS * shape.batch, shape.batch, shape.width, groups)
 
 
 def frames_per_second(lanes: Sequence[Lane], job: Job, seconds: float) -> float:

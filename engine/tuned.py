@@ -1,16 +1,20 @@
 """What has been measured on this model of GPU and is kept for later runs."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from filelock import FileLock
 
+import endoshot
 from endoshot.engine.backends.fused import fused_backbone
 from endoshot.engine.buffers import Buffers
+from endoshot.engine.driver import find_driver
 from endoshot.engine.jobs import Shape
 from endoshot.engine.machine import Compute, hardware, versions
 from endoshot.loaders.files import cache_dir, write_json
@@ -23,7 +27,7 @@ def with_tiles(compute: Compute, shape: Shape, notify: Callable[[str], None]) ->
     from endoshot.kernels.dense.gpu.tuning import TILES_VERSION, tune
 
     def measure() -> dict[str, Any]:
-        notify("Tuning tile sizes for this GPU, once")
+        notify("Compiling the convolutions and tuning their tiles for this GPU, once")
         return tune(lambda primitives: fused_backbone(shape, compute, Buffers(shape, compute), primitives))
 
     question = [TILES_VERSION, shape[:3], compute.precision]
@@ -33,24 +37,45 @@ def with_tiles(compute: Compute, shape: Shape, notify: Callable[[str], None]) ->
 def remembered(
     kind: str, device: torch.device, question: Any, measure: Callable[[], dict[str, Any]]
 ) -> dict[str, Any]:
-    """The cached answer for this model of GPU and these versions; measured anew if there is none that is sound.
+    """The cached answer for this model of GPU, driver and versions; measured anew if there is none that is sound.
 
     An answer marked `provisional` is not kept.
     """
-
-    def digest(content: Any) -> str:
-        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:24]
-
-    card = {key: value for key, value in hardware(device).items() if key.startswith("gpu")}
-    path = cache_dir(kind) / f"{digest([card, versions(), question])}.json"
+    path = _path(kind, device, question)
     with FileLock(path.with_suffix(".lock")):
-        try:
-            stored = json.loads(path.read_bytes())
-            if stored["digest"] == digest(stored["answer"]):
-                return dict(stored["answer"])
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
-            pass
-        answer = measure()
-        if not answer.get("provisional"):
-            write_json(path, {"answer": answer, "digest": digest(answer)})
+        if (answer := recalled(kind, device, question)) is None:
+            answer = measure()
+            if not answer.get("provisional"):
+                remember(kind, device, question, answer)
         return answer
+
+
+def recalled(kind: str, device: torch.device, question: Any) -> dict[str, Any] | None:
+    try:
+        stored = json.loads(_path(kind, device, question).read_bytes())
+        return dict(stored["answer"]) if stored["digest"] == _digest(stored["answer"]) else None
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None
+
+
+def remember(kind: str, device: torch.device, question: Any, answer: dict[str, Any]) -> None:
+    write_json(_path(kind, device, question), {"answer": answer, "digest": _digest(answer)})
+
+
+def _path(kind: str, device: torch.device, question: Any) -> Path:
+    return cache_dir(kind) / f"{_digest([_setup(device), question])}.json"
+
+
+@functools.cache
+def _setup(device: torch.device) -> list[Any]:
+    """All that an answer depends on besides its question. A checkout's code changes without a new version."""
+    card = {key: value for key, value in hardware(device).items() if key.startswith("gpu")}
+    driver = find_driver().version if device.type == "cuda" else None
+    package, code = Path(endoshot.__file__).parent, hashlib.sha256()
+    for source in sorted(file for part in ("engine", "kernels") for file in (package / part).rglob("*.py")):
+        code.update(source.read_bytes())
+    return [card, driver, versions(), torch.version.cuda, code.hexdigest()]
+
+
+def _digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:24]

@@ -1,8 +1,10 @@
 """Decode and resize with DALI: on the GPU if one is given, and otherwise with its CPU operators."""
 
+import gc
 import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,8 +20,17 @@ BATCH = 32
 COMPARED_FRAMES = 4
 TOLERANCE = 1.5  # mean absolute difference from Pillow inside a frame's outermost pixels, of 255
 NAMED_FILES = 5
+LONGEST_CAUSE = 300
 XMP_TURN = re.compile(rb'tiff:Orientation(="|>)[2-8]')
 WAY_OUT = "Use --decoder pillow."
+
+
+class DaliStartError(InputError):
+    """DALI cannot decode even a plain JPEG here. `cause` is its own error, on one line."""
+
+    def __init__(self, message: str, cause: str = "") -> None:
+        super().__init__(message)
+        self.cause = cause
 
 
 class Encoded(NamedTuple):
@@ -35,7 +46,13 @@ def decode_images(
     images: Iterable[tuple[int, Path]], size: int, gpu: int | None, notify: Callable[[str], None]
 ) -> Iterator[tuple[int, np.ndarray | str]]:
     """Yield (index, uint8 [size, size, 3] or the cause why it is unreadable) for each (index, path)."""
-    pipeline = Pipeline(size, gpu)
+    with closing(Pipeline(size, gpu)) as pipeline:
+        yield from _decode_images(pipeline, images, size, notify)
+
+
+def _decode_images(
+    pipeline: "Pipeline", images: Iterable[tuple[int, Path]], size: int, notify: Callable[[str], None]
+) -> Iterator[tuple[int, np.ndarray | str]]:
     compared = 0
     by_pillow = 0
     named: list[str] = []
@@ -97,8 +114,20 @@ class Pipeline:
         Image.new("RGB", (64, 64)).save(plain, "JPEG")
         try:
             self._run([plain.getvalue()])
-        except (ImportError, RuntimeError) as error:
-            raise InputError(f"DALI does not work on this machine. {WAY_OUT}\n{error}") from error
+        except (ImportError, OSError, RuntimeError) as error:
+            with suppress(ImportError, OSError, RuntimeError):
+                self.close()
+            cause = " ".join(str(error).split())[:LONGEST_CAUSE]
+            raise DaliStartError(f"DALI does not work on this machine. {WAY_OUT}\n{error}", cause) from error
+
+    def close(self) -> None:
+        """DALI keeps freed GPU memory in a pool of its own, where torch cannot use it."""
+        self.built = None
+        if self.gpu is not None:
+            from nvidia.dali import backend
+
+            gc.collect()  # a pipeline and its operators refer to each other
+            backend.ReleaseUnusedMemory()  # type: ignore[attr-defined]  # DALI imports it with a star
 
     def decode(self, files: Sequence[bytes]) -> list[np.ndarray | None]:
         """A frame for each file, or None where DALI rejects it. Halving a failed batch finds the file."""

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from endoshot.loaders import dali_decoder, pillow_decoder
 from endoshot.loaders.errors import InputError
 from endoshot.loaders.source import Source, UnreadableError, file_problem
 from endoshot.loaders.video import past_the_end, probe_video, read_video
+
+T = TypeVar("T")
+PROBE_SIZE = 32
 
 
 def choose_decoder(name: str) -> str:
@@ -24,6 +28,28 @@ def choose_decoder(name: str) -> str:
     return "dali" if installed and name != "pillow" else "pillow"
 
 
+def with_decoder(name: str, use: Callable[[str], T], notify: Callable[[str], None]) -> T:
+    """Call `use` with the decoder that `name` stands for. Under `auto`, Pillow follows a DALI that cannot start."""
+    try:
+        return use(choose_decoder(name))
+    except dali_decoder.DaliStartError as error:
+        if name != "auto":
+            raise
+        notify(f"Decoding with Pillow, as DALI cannot start: {error.cause}")
+    return use("pillow")
+
+
+def working_decoder(name: str, gpu: int | None, notify: Callable[[str], None]) -> str:
+    """As `choose_decoder`, but `auto` is DALI only if that starts on this device."""
+
+    def start(decoder: str) -> str:
+        if (name, decoder) == ("auto", "dali"):
+            dali_decoder.Pipeline(PROBE_SIZE, gpu).close()
+        return decoder
+
+    return with_decoder(name, start, notify)
+
+
 def decode(
     sources: Sequence[Source], size: int, decoder: str, gpu: int | None, notify: Callable[[str], None]
 ) -> Generator[tuple[int, np.ndarray | str], None, None]:
@@ -34,7 +60,7 @@ def decode(
     """
     if any(source.frame is None for source in sources):
         images = ((index, source.path) for index, source in enumerate(sources) if source.frame is None)
-        if choose_decoder(decoder) == "dali":
+        if working_decoder(decoder, gpu, notify) == "dali":
             yield from dali_decoder.decode_images(images, size, gpu, notify)
         else:
             yield from pillow_decoder.decode_images(images, size)

@@ -20,7 +20,7 @@ from typing import BinaryIO
 import numpy as np
 from filelock import FileLock, Timeout
 
-from endoshot.loaders.decode import choose_decoder, decode
+from endoshot.loaders.decode import decode, with_decoder
 from endoshot.loaders.errors import InputError
 from endoshot.loaders.files import cache_dir, remove_partials, whole_file
 from endoshot.loaders.seal import SEAL_BYTES, is_intact, seal
@@ -69,7 +69,7 @@ def open_store(
     if all(source.frame is not None for source in sources):
         decoder = "pyav"  # no image decoder takes part, so one store serves whichever was chosen
     elif decoder == "auto":
-        decoder = choose_decoder(decoder)
+        return with_decoder(decoder, lambda chosen: open_store(sources, size, chosen, gpu, notify), notify)
     shape = (len(sources), size, size, 3)
     folder = cache_dir("frames") / _name(sources, size, decoder, gpu)
     path = folder / "store.bin"

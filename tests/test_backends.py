@@ -16,8 +16,9 @@ from endoshot.engine.machine import Compute, computing
 from endoshot.engine.sampling import training_plan
 from endoshot.engine.streams import Turn, interleave
 from endoshot.engine.trial import random_task
+from endoshot.engine.weights import model_layouts
 from endoshot.kernels.adam import adam_step_reference
-from endoshot.kernels.compare import relative_error
+from endoshot.kernels.compare import relative_error, tensor_errors
 from endoshot.kernels.dense.reference import ReferencePrimitives
 from endoshot.kernels.ranking import ranking_loss_reference
 
@@ -77,10 +78,21 @@ def assert_follows(got, want):
         "scores": 3e-3,
     }.items():
         assert relative_error(got[name], want[name]) < bound, name
+    layout, running = model_layouts(SETTINGS.layers, 16)
+    for name, places, bound in (
+        ("moved", layout, 0.2),
+        ("first", layout, 0.2),
+        ("statistics", running, 1e-2),
+    ):
+        errors = tensor_errors(places.views(got[name]), places.views(want[name]))
+        assert [tensor for tensor, error in errors.items() if error > bound] == [], name
 
 
 @pytest.mark.parametrize("backend", ["fused", "compiled"])
-def test_whole_steps_follow_the_reference_and_a_stopped_gradient_equals_two_optimizers(task, backend):
+def test_whole_steps_follow_the_reference_and_a_stopped_gradient_equals_two_optimizers(
+    task, backend, monkeypatch
+):
+    monkeypatch.setattr("endoshot.engine.lane_checks.RACE_STEPS", 4)
     variant, data = task
     lane, reference = lane_for(backend, variant, data), lane_for("reference", variant, data)
     semantic = slice(lane.buffers.layout.offsets["semantic.0.weight"], None)

@@ -6,13 +6,15 @@ import pytest
 import torch
 from tiny import numbers_of
 
-from endoshot import Options, Settings
-from endoshot.engine import choice, crew, doctor
+from endoshot import Options, Settings, open_run
+from endoshot.engine import choice, crew, doctor, lane_checks, tuned
 from endoshot.engine.backends import fast
-from endoshot.engine.capacity import threads_per_replicate
+from endoshot.engine.capacity import quickest_lanes, threads_per_replicate
 from endoshot.engine.cli import main
+from endoshot.engine.errors import FaultyPathError
 from endoshot.engine.jobs import Job
 from endoshot.engine.lane import Lane
+from endoshot.engine.machine import Compute
 from endoshot.engine.trial import random_task
 from endoshot.kernels.dense.native import NativePrimitives
 
@@ -25,6 +27,7 @@ def proving(monkeypatch):
     """Make CPU runs prove their fast path first, as GPU runs do."""
     for module in (crew, choice):
         monkeypatch.setattr(module, "needs_proof", lambda compute: compute.backend != "reference")
+    monkeypatch.setattr(lane_checks, "RACE_STEPS", 3)
 
 
 @pytest.fixture
@@ -69,24 +72,53 @@ def limit_lanes(monkeypatch, room):
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
 
 
-def test_the_fastest_is_taken_and_remembered(choose, cache):
+def test_fused_is_taken_without_trying_another_and_its_trial_is_remembered(choose, cache, monkeypatch):
     assert choose() == ("fused", 2)
-    assert choose.timed == [("fused", 1), ("fused", 2), ("fused", 4), ("reference", 1), ("reference", 2)]
+    assert choose.timed == [("fused", 1), ("fused", 2), ("fused", 4)]
     assert (choose(), choose.timed) == (("fused", 2), [])
-    assert "Fastest on this GPU: fused with 2 lanes" in choose.said[-1]
+    assert choose.said == [
+        "Taking fused with 2 lanes for 25 replicates (frames/s in its trial: 100 with 1, 180 with 2, 183 with 4)"
+    ]
+    assert (choose(backend="fused", concurrency=2), choose.said) == (("fused", 2), [])
+
+    monkeypatch.delattr(crew, "check_kernels")  # the comparison with the reference is not repeated
     [stored] = cache.glob("choices/*.json")
-    stored.write_text(stored.read_text().replace('"lanes": 2', '"lanes": 7'))
+    stored.write_text(stored.read_text().replace("183", "999"))
     assert choose() == ("fused", 2)
     assert choose.timed
-    assert (choose(backend="fused", concurrency=7), choose.timed) == (("fused", 7), [])
+    assert (choose(backend="fused", concurrency=5), choose.timed) == (("fused", 5), [])
+    assert "Checking 5 lanes at once against in turn" in choose.said
 
 
-def test_a_wrong_candidate_is_never_timed_nor_its_absence_remembered(choose, cache, monkeypatch):
-    spoil_conv3x3(monkeypatch)
-    assert choose() == ("reference", 1)
-    assert all(backend == "reference" for backend, _ in choose.timed)
-    assert "conv3x3" in choose.said[0]
-    assert not list(cache.glob("choices/*.json"))
+def test_a_pass_holds_only_for_its_card_shape_and_precision(monkeypatch):
+    compute, shape = Compute(CPU, "fused", "fp32", 1), random_task(SMALL, CPU, 16, 8)[0].shape
+    crew.mark_passed(compute, shape, 4)
+    assert crew.has_passed(compute, shape._replace(epochs=9, steps=9), 4)
+    assert not crew.has_passed(compute, shape, 5)
+    assert not crew.has_passed(compute, shape._replace(size=64))
+    assert not crew.has_passed(replace(compute, precision="bf16"), shape)
+    monkeypatch.setattr(tuned, "_setup", tuned._setup.__wrapped__)
+    assert crew.has_passed(compute, shape)
+    monkeypatch.setattr(tuned, "hardware", lambda device: {"gpu": "another"})
+    assert not crew.has_passed(compute, shape)
+
+
+def test_a_wrong_candidate_is_never_timed_nor_its_absence_remembered(choose, monkeypatch):
+    with monkeypatch.context() as patch:
+        spoil_conv3x3(patch)
+        assert choose() == ("reference", 1)
+        assert all(backend == "reference" for backend, _ in choose.timed)
+        assert any(line.startswith("Not using the fused") and "conv3x3" in line for line in choose.said)
+        with pytest.raises(FaultyPathError, match=r"fused back end does not work.*conv3x3"):
+            choose(backend="fused")
+    assert choose(concurrency=1) == ("fused", 1)
+
+
+@pytest.mark.parametrize(
+    ("jobs", "lanes"), [([25], 9), ([24], 8), ([150], 8), ([3], 3), ([10], 10), ([9, 9], 9)], ids=str
+)
+def test_lanes_are_chosen_by_the_time_of_the_whole_study(jobs, lanes):
+    assert quickest_lanes({1: 1500, 2: 2800, 4: 4600, 8: 6000, 16: 6050}, jobs, 1.03) == lanes
 
 
 def test_the_sweep_ends_where_memory_does(choose, monkeypatch):
@@ -121,6 +153,7 @@ def test_running_out_of_memory_lowers_the_concurrency(tiny, tmp_path, no_report,
     monkeypatch.setattr(fast, "adam_step", adam_or_fail)
     tiny.train(tmp_path / "late", **common)
     assert "with a concurrency of 2" in capsys.readouterr().err
+    assert "with a concurrency of 2" in open_run(tmp_path / "late").record.notices[0]
     assert numbers_of(tmp_path / "calm") == numbers_of(tmp_path / "early") == numbers_of(tmp_path / "late")
 
 
@@ -139,6 +172,7 @@ def test_a_size_that_cannot_fit_is_refused():
 
 
 def test_the_doctor_passes_a_sound_machine_and_fails_a_faulty_path(monkeypatch, capsys):
+    monkeypatch.setattr(lane_checks, "RACE_STEPS", 3)
     assert main(["doctor", "--device", "cpu"]) == 0
     assert "3 lanes at once" in capsys.readouterr().out
     spoil_conv3x3(monkeypatch)

@@ -37,7 +37,6 @@ class FastBackend:
         }
         self._head_gradients = list(buffers.heads(buffers.gradients).values())
         self._losses = compiled(losses) if compile_heads else losses
-        self._scores = compiled(class_scores) if compile_heads else class_scores
 
     def restart(self, settings: Settings, step: int) -> None:
         """All state is in the buffers."""
@@ -56,4 +55,4 @@ class FastBackend:
     @torch.no_grad()
     def score(self, frames: Tensor, plan: Tensor) -> Tensor:
         gather(frames, plan, self._buffers.images)
-        return self._scores(self._heads, self._backbone.forward(training=False), self._buffers.vectors)
+        return class_scores(self._heads, self._backbone.forward(training=False), self._buffers.vectors)

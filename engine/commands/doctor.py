@@ -17,15 +17,22 @@ def run(arguments: Namespace) -> int:
     machine = describe(options)
     for key, value in machine.items():
         print(f"{key:17}{value}")
-    print(f"\n{'check':58}{'error':>9}{'allowed':>9}")
+    print(f"\n{'error':>9}{'allowed':>9}  check")
     failures = 0
-    for check in examine(options):
+    rates: dict[str, dict[int, float]] = {}
+    for check in examine(options, rates):
         verdict = "ok" if check.passed else f"FAILED: use {check.remedy}"
-        print(f"{check.name:58}{check.error:9.1e}{check.bound:9.1e}  {verdict}", flush=True)
+        print(f"{check.error:9.1e}{check.bound:9.1e}  {check.name}: {verdict}", flush=True)
         failures += not check.passed
+    if rates:
+        print("\nTraining frames/s with the default settings, by number of lanes")
+    for backend, timed in rates.items():
+        print(f"{backend:17}{', '.join(f'{rate:,.0f} with {lanes}' for lanes, rate in timed.items())}")
     if machine["device"] == "cpu":
         print("\nNot checked, as no GPU is in use: Triton kernels, CUDA graphs and streams, DALI on a GPU.")
         if arguments.backend == "auto":
             print("The compiled back end takes minutes to build on a CPU; --backend compiled checks it.")
     print(f"{failures} checks failed." if failures else "All checks passed.")
+    if "notice" in machine:
+        print(machine["notice"])
     return 1 if failures else 0

@@ -1,0 +1,43 @@
+"""What the tests run in child processes."""
+
+import ctypes
+import os
+import resource
+import warnings
+
+
+def talk(request, notify):
+    print("stray output")
+    notify("working")
+    warnings.warn("a tile was dropped", stacklevel=1)
+    yield request
+    yield os.getpid()
+
+
+def crash(request, notify):
+    yield "before"
+    os.write(2, b"an illegal memory access\n")
+    abort()
+
+
+def abort(*_):
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.abort()
+
+
+def hang(request, notify):
+    yield os.getpid()
+    ctypes.PyDLL(None).sleep(600)  # holds the interpreter lock
+
+
+def refuse_other_processes(request, notify):
+    if os.getpid() != request["parent"]:
+        raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
+    yield "here"
+
+
+def run_out_of_memory(request, notify):
+    import torch
+
+    yield "before"
+    raise torch.OutOfMemoryError("CUDA out of memory")
