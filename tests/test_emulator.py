@@ -8,8 +8,8 @@ from emulator.faults import BadAddress, BlockRace, MissingBarrier, MissingWait, 
 from endoshot.kernels.dense.cases import make_case
 from endoshot.kernels.dense.gpu.primitives import TritonPrimitives
 
-# Each thread starts with the addresses of a word of its own: %cell in the tensor, %slot in shared memory. The word
-# that is %across from %slot belongs to a thread of the next warp.
+# Each thread starts with the addresses of a word of its own: %cell in the tensor, %slot in shared memory.
+# %across is the slot of a thread in a neighbouring warp, and %r0 numbers the threads of the whole launch.
 KERNEL = """
 .visible .entry planted(.param .u64 cells)
 {
@@ -38,53 +38,63 @@ def run(body, cells=None):
     return cells
 
 
-STORE, LOAD, LOAD_ACROSS = (
-    "st.shared.b32 [%slot], %thread;",
-    "ld.shared.b32 %r1, [%slot];",
-    "ld.shared.b32 %r1, [%across];",
-)
+def only_if(comparison, a, b):
+    return f"setp.{comparison}.u32 %p0, {a}, {b}; @%p0"
+
+
+LOAD, STORE = "ld.shared.b32 %r1, [%slot];", "st.shared.b32 [%slot], %thread;"
+LOAD_ACROSS, STORE_ACROSS = "ld.shared.b32 %r1, [%across];", "st.shared.b32 [%across], %thread;"
+STORE_FIRST_SLOT = "st.shared.b32 [global_smem], %thread;"
+LOAD_NEXT_SLOT, LOAD_TWO_SLOTS = "ld.shared.b32 %r1, [%slot+4];", "ld.shared.b64 %rd1, [%slot];"
+LOAD_NEXT_CELL, LOAD_TWO_CELLS = "ld.global.b32 %r1, [%cell+4];", "ld.global.b64 %rd1, [%cell];"
+STORE_CELL, STORE_PREVIOUS_CELL = "st.global.b32 [%cell], 1;", "st.global.b32 [%cell+-4], 1;"
+LOAD_CELL_ACROSS = "xor.b32 %r2, %r0, 32; mad.wide.u32 %rd1, %r2, 4, %rd0; ld.global.b32 %r1, [%rd1];"
 BARRIER, FENCE = "bar.sync 0;", "fence.proxy.async.shared::cta;"
 COPY = "cp.async.ca.shared.global [%slot], [%cell], 4; cp.async.commit_group;"
 COPY_WAIT, PRODUCT_WAIT = "cp.async.wait_group 0;", "wgmma.wait_group.sync.aligned 0;"
 # The descriptor points at the first 256 bytes of shared memory.
 PRODUCT = """
-    wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16 {%r4, %r5, %r6, %r7}, {%r8, %r9, %r10, %r11}, 0x80040, 0, 1, 1, 0;
+    wgmma.mma_async.sync.aligned.m64n8k16.f32.bf16.bf16
+        {%r4, %r5, %r6, %r7}, {%r8, %r9, %r10, %r11}, 0x80040, 0, 1, 1, 0;
     wgmma.commit_group.sync.aligned;
-"""  # noqa: E501
-ACROSS_IN_TENSOR = "sub.s64 %rd1, %cell, %rd0; xor.b64 %rd1, %rd1, 128; add.s64 %rd1, %rd1, %rd0;"
+"""
 
-# The fault, its message, and the code before, in and after the place whose omission causes it.
+# For each fault: a part of its message, then a kernel in three parts, of which the middle one prevents it.
 OMISSIONS = {
-    "read after write": (MissingBarrier, "another warp wrote", STORE, BARRIER, LOAD_ACROSS),
-    "write after read": (MissingBarrier, "another warp read", LOAD_ACROSS, BARRIER, STORE),
-    "write after write": (MissingBarrier, "another warp wrote", STORE, BARRIER, "st.shared.b32 [%across], 7;"),
-    "two writes at once": (
-        MissingBarrier, "different values", "", "setp.lt.u32 %p0, %thread, 1; @%p0", "st.shared.b32 [global_smem], %thread;",
-    ),
-    "global read after write": (
-        MissingBarrier, "reads global", f"st.global.b32 [%cell], 1; {ACROSS_IN_TENSOR}", BARRIER, "ld.global.b32 %r1, [%rd1];",
-    ),
-    "read of a copy": (MissingWait, "reads the target", COPY, COPY_WAIT, LOAD),
-    "read of the latest copy": (MissingWait, "reads the target", f"{COPY} cp.async.wait_group 1;", COPY_WAIT, LOAD),
-    "write over a copy": (MissingWait, "overwrites the target", COPY, COPY_WAIT, STORE),
-    "read of another warp's copy": (MissingBarrier, "another warp wrote", COPY + BARRIER + COPY_WAIT, BARRIER, LOAD_ACROSS),
-    "product of a copy": (MissingWait, "wgmma reads the target", COPY, COPY_WAIT, BARRIER + PRODUCT),
-    "product after write": (MissingBarrier, "since the last barrier", STORE + FENCE, BARRIER, PRODUCT),
-    "product without fence": (MissingBarrier, "fence.proxy.async", STORE, FENCE, BARRIER + PRODUCT),
-    "write under a product": (MissingWait, "overwrites the operand", PRODUCT, PRODUCT_WAIT, BARRIER + STORE),
-    "write after a product": (MissingBarrier, "another warpgroup", PRODUCT + PRODUCT_WAIT, BARRIER, STORE),
-    "result of a product": (MissingWait, "reads %r1", f"{PRODUCT} mov.b32 %r1, %r4;", PRODUCT_WAIT, "add.f32 %r2, %r1, %r1;"),
-    "read past the end": (BadAddress, "outside", "", "setp.lt.u32 %p0, %r0, 511; @%p0", "ld.global.b32 %r1, [%cell+4];"),
-    "write before the start": (BadAddress, "outside", "", "setp.gt.u32 %p0, %r0, 0; @%p0", "st.global.b32 [%cell+-4], 1;"),
-    "past shared memory": (BadAddress, "outside", "", "setp.lt.u32 %p0, %thread, 255; @%p0", "ld.shared.b32 %r1, [%slot+4];"),
-    "misaligned global": (BadAddress, "misaligned", "", "and.b64 %cell, %cell, -8;", "ld.global.b64 %rd1, [%cell];"),
-    "misaligned shared": (BadAddress, "misaligned", "", "and.b32 %slot, %slot, -8;", "ld.shared.b64 %rd1, [%slot];"),
-}  # fmt: skip
+    MissingBarrier: [
+        ("reads shared memory that another warp wrote", STORE, BARRIER, LOAD_ACROSS),
+        ("reads shared memory that another warp wrote", COPY + BARRIER + COPY_WAIT, BARRIER, LOAD_ACROSS),
+        ("overwrites shared memory that another warp read", LOAD_ACROSS, BARRIER, STORE),
+        ("overwrites shared memory that another warp wrote", STORE, BARRIER, STORE_ACROSS),
+        ("two warps store different values", "", only_if("eq", "%thread", 0), STORE_FIRST_SLOT),
+        ("reads global memory that another warp wrote", STORE_CELL, BARRIER, LOAD_CELL_ACROSS),
+        ("written since the last barrier", STORE + FENCE, BARRIER, PRODUCT),
+        ("no fence.proxy.async", STORE, FENCE, BARRIER + PRODUCT),
+        ("another warpgroup's wgmma", PRODUCT + PRODUCT_WAIT, BARRIER, STORE),
+    ],
+    MissingWait: [
+        ("reads the target of a cp.async", COPY, COPY_WAIT, LOAD),
+        ("reads the target of a cp.async", COPY + "cp.async.wait_group 1;", COPY_WAIT, LOAD),
+        ("overwrites the target of a cp.async", COPY, COPY_WAIT, STORE),
+        ("a wgmma reads the target of a cp.async", COPY, COPY_WAIT, BARRIER + PRODUCT),
+        ("overwrites the operand of a wgmma", PRODUCT, PRODUCT_WAIT, BARRIER + STORE),
+        ("the result of a wgmma", PRODUCT + "mov.b32 %r1, %r4;", PRODUCT_WAIT, "add.f32 %r2, %r1, %r1;"),
+    ],
+    BadAddress: [
+        ("global read lies outside", "", only_if("lt", "%r0", BLOCKS * THREADS - 1), LOAD_NEXT_CELL),
+        ("global write lies outside", "", only_if("gt", "%r0", 0), STORE_PREVIOUS_CELL),
+        ("outside the block's shared memory", "", only_if("lt", "%thread", THREADS - 1), LOAD_NEXT_SLOT),
+        ("global read of 8 bytes is misaligned", "", "and.b64 %cell, %cell, -8;", LOAD_TWO_CELLS),
+        ("shared access of 8 bytes is misaligned", "", "and.b32 %slot, %slot, -8;", LOAD_TWO_SLOTS),
+    ],
+}
 
 
-@pytest.mark.parametrize("name", OMISSIONS)
-def test_an_omission_is_seen_and_the_complete_kernel_passes(name):
-    fault, message, before, needed, after = OMISSIONS[name]
+@pytest.mark.parametrize(
+    ("fault", "message", "before", "needed", "after"),
+    [pytest.param(fault, *case, id=case[0]) for fault, cases in OMISSIONS.items() for case in cases],
+)
+def test_an_omission_is_seen_and_the_complete_kernel_passes(fault, message, before, needed, after):
     run(f"{before} {needed} {after}")
     with pytest.raises(fault, match=message):
         run(f"{before} {after}")

@@ -69,7 +69,7 @@ def parse(ptx):
             labels[statement[:-1]] = len(instructions)
         elif declared := re.fullmatch(r"\.reg\s*\.(\w+)\s+(.*)", statement):
             widths |= dict.fromkeys(_declared_names(declared[2]), bits_of(declared[1]))
-        elif not statement.startswith(".pragma"):
+        elif statement and not statement.startswith(".pragma"):
             instructions.append(_instruction(statement, source, widths))
     return Kernel(name, parameters, instructions, labels)
 
