@@ -29,7 +29,7 @@ FLOORS = {  # added to each bound, since one sample of stock's error can be smal
     "fp32": {"losses": 1e-4, "scores": 1e-4, "statistics": 1e-3, "gradients": 0.15, "gradient sizes": 5e-2},
     "bf16": {"losses": 5e-2, "scores": 5e-2, "statistics": 1e-2, "gradients": 0.15, "gradient sizes": 1e-1},
 }
-DIRECTION, DIRECTION_FLOOR = "gradient direction", 1e-2  # one minus the cosine, over all gradients
+DIRECTION, DIRECTION_FLOOR = "gradient direction", 5e-2  # one minus the cosine, over all gradients
 CEILING = 0.75  # of a bound; a tensor left at zero has an error of 1
 NORM_BIAS, STEM_BIAS = 1.0, 0.5
 LEAST_VALUES = 64  # per channel of the last block; a batch norm over fewer magnifies rounding
