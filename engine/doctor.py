@@ -39,6 +39,7 @@ from endoshot.loaders.source import Source
 
 SMALL = Settings(backbone="densenet21", image_size=64, batch_size=16, augment="crop", epochs=1)
 LANES = 3
+CPU_STEPS = 4  # of the concurrency check, where one step is long enough for the lanes to overlap
 DECODER_LEVELS = 1.0  # mean difference from Pillow, of 255
 
 
@@ -124,7 +125,7 @@ def _check_backend(request: dict[str, Any], notify: Callable[[str], None]) -> It
         add_lanes(lanes, LANES, variant.shape, compute, data)
         yield from check_step(lanes[0], variant, *stock)
         yield from check_replay(lanes[0], variant)
-        yield from check_concurrency(lanes, variant)
+        yield from check_concurrency(lanes, variant, CPU_STEPS if compute.device.type == "cpu" else None)
 
     with computing(compute.threads):
         passed = True

@@ -169,19 +169,21 @@ def check_replay(lane: Lane, variant: Variant) -> Iterator[Check]:
         yield _repeats("graph replay against launches", replayed, launched, lane, "--backend reference")
 
 
-def check_concurrency(lanes: Sequence[Lane], variant: Variant) -> Iterator[Check]:
-    """All lanes at once against one after another."""
+def check_concurrency(lanes: Sequence[Lane], variant: Variant, steps: int | None = None) -> Iterator[Check]:
+    """All lanes at once against one after another. `steps` replaces RACE_STEPS."""
     if len(lanes) > 1:
-        serial = [_train([lane], variant, [number])[0] for number, lane in enumerate(lanes)]
-        together = _train(lanes, variant, range(len(lanes)))
+        serial = [_train([lane], variant, [number], steps)[0] for number, lane in enumerate(lanes)]
+        together = _train(lanes, variant, range(len(lanes)), steps)
         name = f"{len(lanes)} lanes at once against in turn"
         yield _repeats(name, together, serial, lanes[0], "--concurrency 1")
 
 
-def _train(lanes: Sequence[Lane], variant: Variant, numbers: Sequence[int]) -> list[Tensors]:
+def _train(
+    lanes: Sequence[Lane], variant: Variant, numbers: Sequence[int], steps: int | None = None
+) -> list[Tensors]:
     """Where the bits must repeat, the weights move: they carry a slip in any step through to the last."""
     if is_exact(lanes[0].compute):
-        return _observe(lanes, variant, numbers, RACE_STEPS, lr=Settings().lr)
+        return _observe(lanes, variant, numbers, steps or RACE_STEPS, lr=Settings().lr)
     return _observe(lanes, variant, numbers, REPLAY_STEPS)
 
 

@@ -172,7 +172,6 @@ def test_a_size_that_cannot_fit_is_refused():
 
 
 def test_the_doctor_passes_a_sound_machine_and_fails_a_faulty_path(monkeypatch, capsys):
-    monkeypatch.setattr(lane_checks, "RACE_STEPS", 3)
     assert main(["doctor", "--device", "cpu"]) == 0
     assert "3 lanes at once" in capsys.readouterr().out
     spoil_conv3x3(monkeypatch)
