@@ -61,7 +61,8 @@ def run_benchmarks(
     if "traffic" in names:
         from endoshot.bench.traffic import format_traffic, traffic_model  # needs Triton
 
-        text = format_traffic(traffic_model(settings.layers, settings.batch_size, settings.image_size))
+        rows = traffic_model(settings.layers, settings.batch_size, settings.image_size, not setup.quick)
+        text = format_traffic(rows)
         show(f"== traffic ==\n{text}\n")
         write_text(setup.out / "traffic.md", f"{text}\n")
     return found

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -13,11 +14,13 @@ from endoshot.kernels.adam import adam_step, adam_step_reference, one_cycle_sche
 from endoshot.kernels.auroc import auroc, auroc_reference
 from endoshot.kernels.compare import relative_error as relative_error
 from endoshot.kernels.dense.cases import NAMES, case_error, make_case
+from endoshot.kernels.dense.pass_case import pass_errors
 from endoshot.kernels.gather import gather, gather_reference
 from endoshot.kernels.ranking import ranking_loss, ranking_loss_reference
 from endoshot.kernels.topk import topk_counts, topk_counts_reference
 
 ROUNDING = {"fp32": 1e-4, "bf16": 2e-2}  # relative L2 error allowed to one kernel
+PASS_ROUNDING = {"fp32": 1e-3, "bf16": 5e-2}  # and to a tensor after the layers of a small backbone
 
 
 class Check(NamedTuple):
@@ -91,3 +94,6 @@ def check_kernels(compute: Compute) -> Iterator[Check]:
         for name in NAMES:
             error = case_error(primitives, make_case(name, 3, 14, 14, 160, compute.dtype, compute.device))
             yield Check(f"dense block: {name}", error, ROUNDING[compute.precision], "--backend compiled")
+        tensor, error = max(pass_errors(primitives, compute.dtype, compute.device).items(), key=itemgetter(1))
+        bound = PASS_ROUNDING[compute.precision]
+        yield TensorCheck("dense block: whole passes", error, bound, "--backend compiled").at(tensor)

@@ -32,40 +32,27 @@ class Compiled:
     spilled_bytes: int  # a thread's stack and local memory
     shared_bytes: int
     ptx: str = dataclasses.field(repr=False)
+    listing: str = dataclasses.field(repr=False)  # of the machine code, if it uses wgmma
 
 
 def compile_launch(kernel, architecture, *args, **kwargs):
-    """Compile what `kernel[grid](*args, **kwargs)` would launch.
+    """Compile what `kernel[grid](*args, **kwargs)` would launch."""
+    from endoshot.kernels.gpu.machine_code import compile_for, disassemble, inspect_binary
 
-    Triton's own binder reads the arguments, so alignment, divisibility by 16 and integers equal to 1 are
-    specialised as in a real launch. They change the code, its registers and its shared memory.
-    """
-    import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource, make_backend
-    from triton.runtime.jit import create_function_from_signature
-
-    target = GPUTarget("cuda", architecture, 32)
-    backend = make_backend(target)
-    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-    options, signature, constants, attributes = kernel._pack_args(backend, kwargs, *bind(*args, **kwargs))
-    source = ASTSource(kernel, signature, constants, attributes)
-    built = triton.compile(source, target=target, options=options.__dict__)
-
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        Path(cubin.name).write_bytes(built.asm["cubin"])
-        report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name])
-    usage = {key: int(value) for key, value in re.findall(r"(REG|STACK|SHARED|LOCAL):(\d+)", report.decode())}
-    settings = [f"{kernel.arg_names[path[0]]}={value}" for path, value in constants.items()]
+    built = compile_for(architecture, kernel, *args, **kwargs)
+    report = inspect_binary(built, "cuobjdump", "-res-usage")
+    usage = {key: int(value) for key, value in re.findall(r"(REG|STACK|SHARED|LOCAL):(\d+)", report)}
+    settings = [f"{kernel.arg_names[path[0]]}={value}" for path, value in built.src.constants.items()]
     return Compiled(
         name=kernel.__name__,
         architecture=architecture,
-        settings=" ".join([*settings, f"num_stages={options.num_stages}"]),
-        warps=options.num_warps,
+        settings=" ".join([*settings, f"num_stages={built.metadata.num_stages}"]),
+        warps=built.metadata.num_warps,
         registers=usage["REG"],
         spilled_bytes=usage["STACK"] + usage["LOCAL"],
         shared_bytes=built.metadata.shared,
         ptx=built.asm["ptx"],
+        listing=disassemble(built) if "wgmma" in built.asm["ptx"] else "",
     )
 
 
@@ -83,12 +70,15 @@ def compiling(*architectures):
         yield kernels
 
 
+def without_interpreter():
+    return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+
+
 def run_compiler(launches, *architectures):
     """What `launches`, a top-level function of a file in tests/, compiles in a fresh process."""
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     with tempfile.NamedTemporaryFile(suffix=".json") as results:
         arguments = [launches.__code__.co_filename, launches.__name__, results.name, *map(str, architectures)]
-        subprocess.run([sys.executable, __file__, *arguments], env=environment, check=True)
+        subprocess.run([sys.executable, __file__, *arguments], env=without_interpreter(), check=True)
         return [Compiled(**fields) for fields in json.loads(Path(results.name).read_text())]
 
 

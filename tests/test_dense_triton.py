@@ -13,6 +13,7 @@ from endoshot.kernels.dense.gpu.statistics import merge_moments
 from endoshot.kernels.dense.gpu.sums import sum_reader
 from endoshot.kernels.dense.gpu.tiles import CANDIDATES, tile_key
 from endoshot.kernels.dense.layout import Layout, backbone_shapes
+from endoshot.kernels.dense.pass_case import pass_errors
 from endoshot.kernels.dense.primitives import Stats
 from endoshot.kernels.dense.reference import ReferencePrimitives
 from endoshot.kernels.dense.schedule import Schedule
@@ -139,6 +140,24 @@ def test_case_error_notices_stray_writes(spoil):
     case = make_case("conv1x1", 1, 3, 3, 32, torch.float32, "cpu")
     assert case_error(ReferencePrimitives(), case) == 0
     assert case_error(Careless(), case) == math.inf
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
+def test_merged_passes_match_the_reference_with_an_odd_number_of_layers(dtype, triton_device):
+    errors = pass_errors(TritonPrimitives(), dtype, triton_device, (3,), 2, 20)
+    assert max(errors.values()) < 4 * TOLERANCE[dtype], errors
+
+
+def test_pass_errors_names_a_small_tensor_that_a_merged_pass_gets_wrong():
+    class Forgetful(ReferencePrimitives):
+        def run_pass(self, calls):
+            for call in calls:
+                call.run(self)
+            if calls[0].name == "global_pool_backward":
+                calls[0].arguments[-1].dbeta.zero_()
+
+    errors = pass_errors(Forgetful(), torch.float32, "cpu")
+    assert {name: error for name, error in errors.items() if error} == {"features.norm5.bias": 1}
 
 
 def network(primitives, layers, batch, size, dtype, device):

@@ -1,5 +1,9 @@
+import subprocess
+import sys
+
 import pytest
 import torch
+from offline_compile import without_interpreter
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from endoshot.bench.traffic import format_traffic, traffic_model
@@ -16,15 +20,24 @@ def rows():
 
 
 def test_a_step_keeps_to_its_budgets(rows):
-    assert sum(row.launches for row in rows) <= 1000
-    assert sum(row.bytes for row in rows) / 16 <= 250e6
+    assert sum(row.launches for row in rows) <= 546
+    assert sum(row.bytes for row in rows) <= 3537e6
+
+
+def test_the_compiled_step_for_sm_90_keeps_to_its_instruction_budget():
+    program = "from endoshot.bench.traffic import *; print(format_traffic(traffic_model(instructions=True)))"
+    table = subprocess.check_output([sys.executable, "-c", program], env=without_interpreter(), text=True)
+    header, *_, total = (line.split(" | ") for line in table.splitlines() if line.startswith("|"))
+    assert 100 < int(total[header.index("M instructions")]) <= 600
 
 
 def test_the_model_agrees_with_a_count_by_hand(rows):
     by_name = {row.name: row for row in rows}
     assert set(NAMES) < set(by_name)
     pixels = 16 * (6 * 56**2 + 12 * 28**2 + 24 * 14**2 + 16 * 7**2)
-    assert by_name["conv3x3"].launches == 2 * 58
+    assert (
+        by_name["conv3x3"].launches == 58 + 6 + 3
+    )  # moments are merged apart in block 1 and at a block's end
     assert by_name["conv3x3"].operations == 2 * pixels * 9 * 128 * 32
     assert by_name["conv3x3_backward"].operations == 2 * by_name["conv3x3"].operations
     assert by_name["conv3x3"].bytes == pytest.approx(2 * (pixels * (128 + 32) + 58 * 9 * 128 * 32), rel=0.03)

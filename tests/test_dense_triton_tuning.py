@@ -45,7 +45,22 @@ def test_the_fastest_tile_is_chosen_and_then_used(triton_device):
     assert all((buffer == 1).all() for buffer in buffers)
     with recorded() as launches:
         build(primitives.TritonPrimitives(tiles)).forward(training=True)
-    assert {launch.options["ROWS"] for launch in launches if "DEPTH" in launch.options} == {32}
+    assert {launch.options["ROWS"] for launch in launches if "DEPTH" in launch.options} == {32, 64}
+
+
+def test_copies_with_memory_of_their_own_are_timed_together(triton_device):
+    timed = []
+
+    def clock(call):
+        with recorded() as launches:
+            call()
+        timed.append(launches)
+        return 1.0
+
+    tuning.tune(builder(triton_device)[0], clock)
+    assert len(timed) == sum(map(len, CANDIDATES.values()))  # one layer stands for its block
+    for launches in timed:
+        assert len({launch.named["x"].data_ptr() for launch in launches}) == tuning.COPIES
 
 
 @pytest.mark.parametrize("fault", ["cannot run", "is off by"])

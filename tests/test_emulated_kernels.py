@@ -1,13 +1,17 @@
 """Each Triton kernel's compiled PTX, run on the emulator against its reference."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 from endoshot.kernels.adam import adam_step_reference, adam_step_triton, one_cycle_schedule
 from endoshot.kernels.compare import relative_error, tensor_errors
 from endoshot.kernels.dense.cases import NAMES, case_error, make_case
+from endoshot.kernels.dense.gpu import conv_backward, merged_forward
 from endoshot.kernels.dense.gpu.primitives import TritonPrimitives
 from endoshot.kernels.dense.gpu.tiles import CANDIDATES
+from endoshot.kernels.dense.pass_case import pass_errors
 from endoshot.kernels.gather import gather_reference, gather_triton
 from endoshot.kernels.ranking import ranking_loss_reference, ranking_loss_triton
 from endoshot.kernels.topk import topk_counts_reference, topk_counts_triton
@@ -41,6 +45,32 @@ def dense_error(name, tile, shape):
 def test_dense_primitive(emulator, name, tile, shape):
     assert emulator.run(dense_error, name, tile, shape) < 2 * BF16_ROUNDING
     assert emulator.launched or name in LEFT_TO_CUDNN
+
+
+def merged_errors(tile, layers, batch, size):
+    """Several parts to a weight gradient, and moments merged apart in the first block but not in the second."""
+    tiles = {name: tile % len(candidates) for name, candidates in CANDIDATES.items()}
+    with (
+        mock.patch.object(conv_backward, "LEAST_SPAN", 64),
+        mock.patch.object(merged_forward, "FEW_TILES", 1),
+    ):
+        return pass_errors(TritonPrimitives(tiles), torch.bfloat16, "cpu", layers, batch, size)
+
+
+@pytest.mark.parametrize(
+    ("tile", "layers", "batch", "size"),
+    [
+        (0, (2, 2), 3, 28),
+        (1, (2, 2), 3, 28),
+        pytest.param(2, (2, 2), 3, 28, marks=pytest.mark.slow),
+        pytest.param(1, (4, 3), 3, 44, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_merged_passes(emulator, tile, layers, batch, size):
+    errors = emulator.run(merged_errors, tile, layers, batch, size)
+    assert not {name: error for name, error in errors.items() if error > 8 * BF16_ROUNDING}
+    assert emulator.launched["_newest_backward"] == sum(count // 2 for count in layers)
 
 
 def gather_errors():

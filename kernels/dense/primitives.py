@@ -20,7 +20,8 @@ So `g` is the gradient of x with the statistics held fixed. After the last reade
 that flows through the statistics, once for all readers.
 """
 
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -101,3 +102,26 @@ class Primitives(Protocol):
 
     def norm_backward(self, x: Tensor, stats: Stats, g: Tensor, sum_g: Tensor, sum_gx: Tensor) -> None:
         """In place, `g -= (sum_g + xhat * sum_gx) / M`."""
+
+
+class Call(NamedTuple):
+    """A primitive's name, and its arguments."""
+
+    name: str
+    arguments: tuple[Any, ...]
+
+    def run(self, primitives: Primitives) -> None:
+        getattr(primitives, self.name)(*self.arguments)
+
+
+def run_pass(primitives: Primitives, calls: Sequence[Call]) -> None:
+    """Carry out a forward or a backward pass. A class with a `run_pass` method gets it whole, and may merge calls.
+
+    It must then give the same maps, statistics and parameter gradients, but need not complete a `g`, `sum_g` or
+    `sum_gx` that no later call reads.
+    """
+    if whole := getattr(type(primitives), "run_pass", None):
+        whole(primitives, calls)
+    else:
+        for call in calls:
+            call.run(primitives)

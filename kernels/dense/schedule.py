@@ -6,8 +6,6 @@ device: the work is done by `Primitives`.
 """
 
 import math
-from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -23,13 +21,12 @@ from endoshot.kernels.dense.layout import (
     backbone_shapes,
     dense_blocks,
 )
-from endoshot.kernels.dense.primitives import Norm, Primitives, Sink, Stats
+from endoshot.kernels.dense.primitives import Call, Norm, Primitives, Sink, Stats, run_pass
 
 MOMENTUM = 0.1
 CACHE_LINE = 64
 CPU_ROW_PADDING = 16  # rows 1,024 floats apart would all fall into the same cache sets
 
-Call = Callable[[], None]
 Grid = tuple[int, int, int]  # frames, height, width
 
 
@@ -102,16 +99,14 @@ class Schedule:
         self._training = training
         if self._rounded.dtype != self._master.dtype:
             self._rounded.copy_(self._master)
-        for call in self._passes[training][0]:
-            call()
+        run_pass(self._ops, self._passes[training][0])
         if training:
             self._running.lerp_(self._batch.view(-1).index_select(0, self._source) * self._unbias, MOMENTUM)
         return self.features
 
     def backward(self) -> None:
         """Overwrite the backbone's gradients, given `feature_gradient`. It uses up the last forward pass."""
-        for call in self._passes[self._training][1]:
-            call()
+        run_pass(self._ops, self._passes[self._training][1])
 
     def _allocate(self, blocks: list[Block]) -> None:
         """Activations last the whole step. Gradients are short-lived, and take turns in the same memory."""
@@ -155,45 +150,47 @@ class Schedule:
 
     def _plan(self, blocks: list[Block], training: bool) -> tuple[list[Call], list[Call]]:
         """Both passes as lists of calls. Each stage adds its forward call and the calls that undo it."""
-        ops = self._ops
         forward: list[Call] = []
         backward: list[Call] = []
 
         def stats(of: Map) -> Stats | None:
             return Stats(*self._batch[:, of.channels]) if training else None
 
-        def stage(call: Call, undo: Call, wrote: Map | None = None) -> None:
-            forward.append(call)
+        def call(name: str, *arguments: object) -> Call:
+            return Call(name, arguments)
+
+        def stage(do: Call, undo: Call, wrote: Map | None = None) -> None:
+            forward.append(do)
             backward.append(undo)
             if wrote is not None and (taken := stats(wrote)) is not None:
                 sum_g, sum_gx = self._sums[:, wrote.channels]
-                backward.append(partial(ops.norm_backward, wrote.x, taken, wrote.g, sum_g, sum_gx))
+                backward.append(call("norm_backward", wrote.x, taken, wrote.g, sum_g, sum_gx))
 
         stem, out = self._stem, self._blocks[0].part(0, STEM)
         w, dw = self._weight("features.conv0")
         stage(
-            partial(ops.stem, self.images, w, stem.x, stats(stem)),
-            partial(ops.stem_backward, self.images, stem.g, dw),
+            call("stem", self.images, w, stem.x, stats(stem)),
+            call("stem_backward", self.images, stem.g, dw),
             stem,
         )
         norm, sink = self._reader("features.norm0", stem, training)
         stage(
-            partial(ops.max_pool, stem.x, norm, out.x, self._winner, stats(out)),
-            partial(ops.max_pool_backward, stem.x, norm, self._winner, out.g, sink),
+            call("max_pool", stem.x, norm, out.x, self._winner, stats(out)),
+            call("max_pool_backward", stem.x, norm, self._winner, out.g, sink),
             out,
         )
         for index, (block, whole) in enumerate(zip(blocks, self._blocks, strict=True)):
             for name, channels in block.named_layers():
                 middle = self._bottlenecks[name]
-                for half, conv, conv_backward, read, out in (
-                    (1, ops.conv1x1, ops.conv1x1_backward, whole.part(0, channels), middle),
-                    (2, ops.conv3x3, ops.conv3x3_backward, middle, whole.part(channels, channels + GROWTH)),
+                for half, conv, read, out in (
+                    (1, "conv1x1", whole.part(0, channels), middle),
+                    (2, "conv3x3", middle, whole.part(channels, channels + GROWTH)),
                 ):
                     norm, sink = self._reader(f"{name}.norm{half}", read, training)
                     w, dw = self._weight(f"{name}.conv{half}")
                     stage(
-                        partial(conv, read.x, norm, w, out.x, stats(out)),
-                        partial(conv_backward, read.x, norm, w, out.g, dw, sink),
+                        call(conv, read.x, norm, w, out.x, stats(out)),
+                        call(f"{conv}_backward", read.x, norm, w, out.g, dw, sink),
                         out,
                     )
             if block is blocks[-1]:
@@ -203,18 +200,18 @@ class Schedule:
             w, dw = self._weight(f"{block.transition}.conv")
             (pooled, dpooled), out = self._pooled[index], self._blocks[index + 1].part(0, block.channels // 2)
             stage(
-                partial(ops.mean_pool, whole.x, norm, pooled),
-                partial(ops.mean_pool_backward, whole.x, norm, dpooled, sink),
+                call("mean_pool", whole.x, norm, pooled),
+                call("mean_pool_backward", whole.x, norm, dpooled, sink),
             )
             stage(
-                partial(ops.project, pooled, w, out.x, stats(out)),
-                partial(ops.project_backward, pooled, w, out.g, dw, dpooled),
+                call("project", pooled, w, out.x, stats(out)),
+                call("project_backward", pooled, w, out.g, dw, dpooled),
                 out,
             )
         norm, sink = self._reader("features.norm5", whole, training)
         stage(
-            partial(ops.global_pool, whole.x, norm, self.features),
-            partial(ops.global_pool_backward, whole.x, norm, self.feature_gradient, sink),
+            call("global_pool", whole.x, norm, self.features),
+            call("global_pool_backward", whole.x, norm, self.feature_gradient, sink),
         )
         return forward, backward[::-1]
 

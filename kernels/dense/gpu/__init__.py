@@ -1,6 +1,6 @@
 """The DenseNet primitives as Triton kernels.
 
-Every kernel sees a map as a matrix with one row per pixel. Rows are counted in 32 bits and their offsets in
+Every kernel sees a map as a matrix with one row per pixel. Rows are counted in 32 bits and a tile's offset in
 64. A program owns the tile that it writes, and reads nothing that another program of its launch writes. Sums
-over rows go through per-program partial sums, which a second launch adds in a fixed order.
+over rows go through per-program partial sums, which a later launch adds in a fixed order.
 """

@@ -21,16 +21,32 @@ def cells(x: tl.tensor, stride: tl.tensor, row: tl.tensor, channel: tl.tensor) -
 
 
 @triton.jit
+def scale_and_shift(
+    mean: tl.tensor, var: tl.tensor, gamma: tl.tensor, beta: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    scale = gamma * tl.rsqrt(var + EPSILON)
+    return scale, beta - scale * mean
+
+
+@triton.jit
 def affine(
     mean: tl.tensor, var: tl.tensor, gamma: tl.tensor, beta: tl.tensor, channel: tl.tensor, real: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """A reader's scale and shift. Both are zero where a channel is not `real`."""
-    scale = tl.load(gamma + channel, real, 0.0) * tl.rsqrt(tl.load(var + channel, real, 0.0) + EPSILON)
-    shift = tl.load(beta + channel, real, 0.0) - scale * tl.load(mean + channel, real, 0.0)
-    return scale, shift
+    return scale_and_shift(
+        tl.load(mean + channel, real, 0.0),
+        tl.load(var + channel, real, 0.0),
+        tl.load(gamma + channel, real, 0.0),
+        tl.load(beta + channel, real, 0.0),
+    )
+
+
+@triton.jit
+def relu(z: tl.tensor) -> tl.tensor:
+    # The default maximum turns NaN into zero, which would hide a run that has diverged.
+    return tl.maximum(z, 0.0, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
 def activate(x: tl.tensor, scale: tl.tensor, shift: tl.tensor) -> tl.tensor:
-    # The default maximum turns NaN into zero, which would hide a run that has diverged.
-    return tl.maximum(x.to(tl.float32) * scale + shift, 0.0, propagate_nan=tl.PropagateNan.ALL)
+    return relu(x.to(tl.float32) * scale + shift)

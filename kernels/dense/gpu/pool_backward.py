@@ -7,27 +7,26 @@ import triton.language as tl
 from torch import Tensor
 
 from endoshot.kernels.dense.gpu.launch import launch, partials, pixels
-from endoshot.kernels.dense.gpu.maps import activate, affine, cells, place
+from endoshot.kernels.dense.gpu.maps import affine, cells, place
 from endoshot.kernels.dense.gpu.pooling import COLUMNS, ROWS, TILE
-from endoshot.kernels.dense.gpu.sums import store_sums, sum_reader
+from endoshot.kernels.dense.gpu.sums import ReaderSums, store_sums, sum_reader
 from endoshot.kernels.dense.primitives import Norm, Sink
 
+PROGRAMS = 256  # each walks down its rows, and so adds its sums across threads only once
 
-@triton.jit(do_not_specialize=["rows", "height", "width"])
-def _pool_backward(
-    x: tl.tensor, x_stride: tl.tensor, mean: tl.tensor, var: tl.tensor, gamma: tl.tensor, beta: tl.tensor,
-    winner: tl.tensor, dy: tl.tensor, dy_stride: tl.tensor, g: tl.tensor, g_stride: tl.tensor,
-    sums: tl.tensor, rows: tl.tensor, height: tl.tensor, width: tl.tensor, channels: tl.tensor,
-    POOL: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    tile, channel = place(channels, COLUMNS)
-    row = tile * ROWS + tl.arange(0, ROWS)
-    real = channel < channels
-    owned = (row < rows)[:, None] & real
+Pool = Literal["max", "mean", "global"]
+
+
+@triton.jit
+def _window_gradient(
+    winner: tl.tensor, dy: tl.tensor, dy_stride: tl.tensor, row: tl.tensor, channel: tl.tensor, owned: tl.tensor,
+    height: tl.tensor, width: tl.tensor, channels: tl.tensor, POOL: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """da, from the windows that hold each pixel."""
     frame, line, column = row // width // height, row // width % height, row % width
     if POOL == "max":
         lines, columns = (height + 1) // 2, (width + 1) // 2
-        da = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
+        da = tl.full(owned.shape, 0.0, tl.float32)
         for corner in tl.static_range(4):
             # An even line lies in one window and an odd line in two; likewise columns.
             i, j = line // 2 + corner // 2, column // 2 + corner % 2
@@ -43,26 +42,48 @@ def _pool_backward(
         da = tl.load(cells(dy, dy_stride, window, channel), held, 0.0).to(tl.float32) * 0.25
     else:
         da = tl.load(cells(dy, dy_stride, frame, channel), owned, 0.0) / (height * width)
+    return da
+
+
+@triton.jit(do_not_specialize=["rows", "height", "width"])
+def _pool_backward(
+    x: tl.tensor, x_stride: tl.tensor, mean: tl.tensor, var: tl.tensor, gamma: tl.tensor, beta: tl.tensor,
+    winner: tl.tensor, dy: tl.tensor, dy_stride: tl.tensor, g: tl.tensor, g_stride: tl.tensor,
+    sums: tl.tensor, rows: tl.tensor, span: tl.tensor, height: tl.tensor, width: tl.tensor,
+    channels: tl.tensor, POOL: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    part, channel = place(channels, COLUMNS)
+    real = channel < channels
     scale, shift = affine(mean, var, gamma, beta, channel, real)
-    values = tl.load(cells(x, x_stride, row, channel), owned, 0.0).to(tl.float32)
-    dz = tl.where(activate(values, scale, shift) > 0, da, 0.0)
-    tl.store(cells(g, g_stride, row, channel), scale * dz, owned)
-    centred = values - tl.load(mean + channel, real, 0.0)[None, :]
-    store_sums(sums, tile, channel, channels, tl.sum(dz, 0), tl.sum(dz * centred, 0))
+    sum_dz = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
+    sum_dzx = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
+    stop = tl.minimum(part * span + span, rows)
+    for start in range(part * span, stop, ROWS):
+        row = start + tl.arange(0, ROWS)
+        owned = (row < stop)[:, None] & real
+        da = _window_gradient(winner, dy, dy_stride, row, channel, owned, height, width, channels, POOL)
+        values = tl.load(cells(x, x_stride, row, channel), owned, 0.0).to(tl.float32)
+        dz = tl.where(values * scale + shift > 0, da, 0.0)
+        tl.store(cells(g, g_stride, row, channel), scale * dz, owned)
+        sum_dz += dz
+        sum_dzx += dz * values
+    store_sums(sums, part, channel, channels, tl.sum(sum_dz, 0), tl.sum(sum_dzx, 0), mean)
 
 
-def pool_backward(
-    pool: Literal["max", "mean", "global"],
-    x: Tensor,
-    norm: Norm,
-    winner: Tensor | None,
-    dy: Tensor,
-    sink: Sink,
-) -> None:
+def launch_pool_backward(
+    pool: Pool, x: Tensor, norm: Norm, winner: Tensor | None, dy: Tensor, sink: Sink
+) -> ReaderSums:
+    """The one launch that writes g."""
     rows, channels = pixels(x), x.shape[3]
-    sums = partials(x, triton.cdiv(rows, ROWS), 2, channels)
+    across = triton.cdiv(channels, COLUMNS)
+    span = ROWS * triton.cdiv(rows * across, ROWS * PROGRAMS)
+    sums = partials(x, triton.cdiv(rows, span), 2, channels)
     launch(
-        _pool_backward, len(sums) * triton.cdiv(channels, COLUMNS), x, x.stride(2), *norm, winner, dy,
-        dy.stride(-2), sink.g, sink.g.stride(2), sums, rows, *x.shape[1:], POOL=pool, **TILE,
+        _pool_backward, len(sums) * across, x, x.stride(2), *norm, winner, dy, dy.stride(-2), sink.g,
+        sink.g.stride(2), sums, rows, span, *x.shape[1:], POOL=pool, **TILE,
     )  # fmt: skip
-    sum_reader(sums, norm, sink)
+    return ReaderSums(sums, norm, sink)
+
+
+def pool_backward(pool: Pool, x: Tensor, norm: Norm, winner: Tensor | None, dy: Tensor, sink: Sink) -> None:
+    sum_reader(*launch_pool_backward(pool, x, norm, winner, dy, sink))

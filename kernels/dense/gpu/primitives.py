@@ -1,16 +1,20 @@
 """`Primitives` on a GPU."""
 
+from collections.abc import Iterator, Sequence
+
 from torch import Tensor
 
 from endoshot.kernels.dense.gpu import pooling, projection
 from endoshot.kernels.dense.gpu.conv1x1 import conv1x1
 from endoshot.kernels.dense.gpu.conv3x3 import conv3x3
 from endoshot.kernels.dense.gpu.conv_backward import conv_backward
+from endoshot.kernels.dense.gpu.merged_backward import merged_backward
+from endoshot.kernels.dense.gpu.merged_forward import merged_forward
 from endoshot.kernels.dense.gpu.norm_backward import norm_backward
 from endoshot.kernels.dense.gpu.pool_backward import pool_backward
 from endoshot.kernels.dense.gpu.stem import stem, stem_backward
 from endoshot.kernels.dense.gpu.tiles import Tiles, choose_tile
-from endoshot.kernels.dense.primitives import Norm, Sink, Stats
+from endoshot.kernels.dense.primitives import Call, Norm, Sink, Stats
 
 
 class TritonPrimitives:
@@ -22,6 +26,16 @@ class TritonPrimitives:
 
     def __init__(self, tiles: Tiles | None = None) -> None:
         self._tiles = dict(tiles or {})
+
+    def run_pass(self, calls: Sequence[Call]) -> None:
+        """A schedule's forward or backward pass, with launches merged across its primitives."""
+        for _ in self.launch_pass(calls):
+            pass
+
+    def launch_pass(self, calls: Sequence[Call]) -> Iterator[str]:
+        """`run_pass`, pausing to name the primitive that the latest launches belong to."""
+        merged = merged_backward if calls[0].name.endswith("_backward") else merged_forward
+        return merged(calls, self, self._tiles)
 
     stem = staticmethod(stem)
     stem_backward = staticmethod(stem_backward)

@@ -13,7 +13,7 @@ from endoshot.kernels.dense.gpu.sums import sum_weights
 from endoshot.kernels.dense.gpu.tiles import FP32_TILE, Tile
 from endoshot.kernels.dense.primitives import Stats
 
-TILE = Tile(64, 128, 32, 4, 3)  # three calls a step do not repay tuning
+TILE = Tile(64, 128, 64, 4, 3)  # three calls a step do not repay tuning
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -21,32 +21,29 @@ class Tile(NamedTuple):
     stages: int
 
 
-# Each fits the 99 KiB of shared memory of sm_86 in 16 bits, without spills.
-# The first is the default for large maps and the second for small ones, where more programs matter most.
+# Each fits the 99 KiB of shared memory of sm_86 in 16 bits, without spills, and is large enough for Hopper's
+# `wgmma`: 64 rows for conv3x3, and 64 columns for the others, whose results are transposed.
+# The first is the default for large maps and the second for small ones.
 CANDIDATES = {
     "conv1x1": (
         Tile(128, 128, 32, 8, 3),
-        Tile(64, 64, 64, 4, 3),
-        Tile(64, 128, 32, 4, 4),
-        Tile(32, 64, 128, 4, 3),
+        Tile(64, 128, 32, 4, 3),
+        Tile(32, 128, 64, 4, 3),
     ),
     "conv3x3": (
         Tile(128, 32, 32, 4, 3),
         Tile(64, 32, 64, 4, 3),
-        Tile(128, 32, 64, 8, 3),
-        Tile(32, 32, 128, 4, 2),
+        Tile(128, 32, 32, 8, 3),
     ),
     # A warp keeps the weight gradient of 16 columns, which leaves registers for few rows.
     "conv1x1_backward": (
-        Tile(32, 64, 0, 4, 3),
-        Tile(32, 64, 0, 4, 2),
-        Tile(32, 128, 0, 8, 3),
-        Tile(16, 32, 0, 2, 3),
+        Tile(16, 64, 0, 4, 3),
+        Tile(16, 64, 0, 4, 2),
     ),
     "conv3x3_backward": (
-        Tile(16, 64, 0, 4, 3),
-        Tile(64, 32, 0, 8, 2),
+        Tile(16, 128, 0, 8, 3),
         Tile(16, 128, 0, 8, 2),
+        Tile(16, 64, 0, 4, 3),
     ),
 }
 TILES_VERSION = hashlib.sha256(repr(CANDIDATES).encode()).hexdigest()[:12]

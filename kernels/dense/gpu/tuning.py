@@ -2,7 +2,7 @@
 
 import statistics
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import cast
 
@@ -11,15 +11,25 @@ from torch import Tensor
 from triton.errors import TritonError
 
 from endoshot.kernels.dense.cases import Case, case_error, make_case
+from endoshot.kernels.dense.gpu.affine import affine_table
+from endoshot.kernels.dense.gpu.conv_backward import (
+    Convolution,
+    empty_parts,
+    launch_conv1x1_backward,
+    launch_conv_backward,
+)
+from endoshot.kernels.dense.gpu.launch import pixels
+from endoshot.kernels.dense.gpu.merged_forward import LAUNCHERS
 from endoshot.kernels.dense.gpu.primitives import TritonPrimitives
 from endoshot.kernels.dense.gpu.stem import exact_cudnn
-from endoshot.kernels.dense.gpu.tiles import CANDIDATES, TILES_VERSION, Tiles, tile_key
+from endoshot.kernels.dense.gpu.tiles import CANDIDATES, TILES_VERSION, Tile, Tiles, tile_key
 from endoshot.kernels.dense.primitives import Primitives
 from endoshot.kernels.dense.schedule import Schedule
 
 __all__ = ["TILES_VERSION", "Tiles", "graph_seconds", "tune"]
 
 CALLS, REPLAYS = 8, 5
+COPIES, COPY_BYTES = 16, 1 << 29  # the most that run at once; large maps fill the chip with fewer
 
 
 def graph_seconds(call: Callable[[], None]) -> float:
@@ -43,32 +53,66 @@ def tune(
 ) -> Tiles:
     """The fastest tiles for the schedule that `build` makes. Call it before any capture, on an idle device.
 
-    The schedule only lends its shapes: its parameters, gradients and statistics are left alone. A candidate
-    that cannot run or disagrees with the reference on any shape is dropped for all, with a warning, and
-    RuntimeError is raised if a convolution has none left. fp32 has one tile, so it gives an empty result.
+    A block's layers share the tile that is fastest on its middle layer. The schedule only lends its shapes: its
+    parameters, gradients and statistics are left alone. A candidate that cannot run or disagrees with the
+    reference in any block is dropped for all, with a warning, and RuntimeError is raised if a convolution has
+    none left. fp32 has one tile, so it gives an empty result.
     """
     passing = {name: list(range(len(tiles))) for name, tiles in CANDIDATES.items()}
     times: dict[tuple[str, str], dict[int, float]] = {}
-    for key, (name, x) in _convolutions(build).items():
+    for (name, _), inputs in _convolutions(build).items():
+        key, x = sorted(inputs.items(), key=lambda item: item[1].shape[3])[len(inputs) // 2]
         batch, height, width, channels = x.shape
         case = make_case(name, batch, height, width, channels, x.dtype, x.device)
-        times[name, key] = {}
+        copies = [case.clone() for _ in range(max(2, min(COPIES, COPY_BYTES // case.bytes)))]
+        taken: dict[int, float] = {}
         for index in list(passing[name]):
-            primitives = TritonPrimitives({key: index})
-            if fault := _fault(primitives, case):
-                warnings.warn(f"{key}: dropped {CANDIDATES[name][index]}, which {fault}", stacklevel=2)
+            tile = CANDIDATES[name][index]
+            calls = [_as_in_training(copy, tile) for copy in copies]
+            if fault := _fault(TritonPrimitives({key: index}), case, calls[0]):
+                warnings.warn(f"{key}: dropped {tile}, which {fault}", stacklevel=2)
                 passing[name].remove(index)
             else:
-                times[name, key][index] = seconds(partial(case.clone().run, primitives))
+                taken[index] = seconds(partial(_side_by_side, calls, x.device))
         if not passing[name]:
             raise RuntimeError(f"no tile of {name} works on this device")
+        times |= {(name, layer): taken for layer in inputs}
     # Shapes that were not tuned must not fall back on a candidate that was dropped.
     defaults = {name: left[0] for name, left in passing.items() if len(left) < len(CANDIDATES[name])}
     return defaults | {key: min(passing[name], key=taken.__getitem__) for (name, key), taken in times.items()}
 
 
-def _fault(primitives: Primitives, case: Case) -> str | None:
+def _as_in_training(case: Case, tile: Tile) -> Callable[[], object]:
+    """The launch that the tile decides."""
+    if case.name in LAUNCHERS:
+        x, norm, w, out, _ = case.arguments
+        return partial(LAUNCHERS[case.name], x, affine_table(norm), w, out, True, tile)
+    layer = Convolution(*case.arguments)
+    if case.name == "conv3x3_backward":
+        return partial(launch_conv_backward, layer, False, tile)
+    pair = [layer, layer._replace(dy=layer.dy.clone())]
+    return partial(launch_conv1x1_backward, pair, [empty_parts(layer.dw, layer.x) for _ in pair], True, tile)
+
+
+def _side_by_side(calls: Sequence[Callable[[], object]], device: torch.device) -> None:
+    """Each call on a stream of its own, as lanes run. Alone, the tile that spreads over most of the chip would win."""
+    if device.type != "cuda":
+        for call in calls:
+            call()
+        return
+    current, streams = torch.cuda.current_stream(device), [torch.cuda.Stream(device) for _ in calls]
+    for stream in streams:
+        stream.wait_stream(current)
+    for stream, call in zip(streams, calls, strict=True):
+        with torch.cuda.stream(stream):
+            call()
+    for stream in streams:
+        current.wait_stream(stream)
+
+
+def _fault(primitives: Primitives, case: Case, timed: Callable[[], object]) -> str | None:
     try:
+        timed()  # also compiles it, which must come before a capture
         with exact_cudnn():
             error = case_error(primitives, case)
     except torch.OutOfMemoryError:
@@ -79,13 +123,13 @@ def _fault(primitives: Primitives, case: Case) -> str | None:
     return None if error < torch.finfo(case.arguments[0].dtype).eps else f"is off by {error:.2g}"
 
 
-def _convolutions(build: Callable[[Primitives], Schedule]) -> dict[str, tuple[str, Tensor]]:
-    """The primitive and the input behind each key."""
-    found: dict[str, tuple[str, Tensor]] = {}
+def _convolutions(build: Callable[[Primitives], Schedule]) -> dict[tuple[str, int], dict[str, Tensor]]:
+    """For each primitive and map size, the input behind each key."""
+    found: dict[tuple[str, int], dict[str, Tensor]] = {}
 
     def note(name: str, x: Tensor, *_: object) -> None:
         if name in CANDIDATES and x.dtype != torch.float32:
-            found[tile_key(name, x)] = name, x
+            found.setdefault((name, pixels(x)), {})[tile_key(name, x)] = x
 
     class Listener:
         def __getattr__(self, name: str) -> Callable[..., None]:
