@@ -1,25 +1,48 @@
-"""The dense-block primitives in C++, for fp32 on a CPU. The kernels are in kernels/native/dense."""
+"""The dense-block primitives in C++, for fp32 and bf16 maps on a CPU. The kernels are in kernels/native/dense."""
 
+import os
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from endoshot import _native
 from endoshot.kernels.dense.primitives import Norm, Sink, Stats
 
 
+def instruction_set() -> str:
+    """The widest that this processor has, or the one that ENDOSHOT_INSTRUCTIONS names."""
+    usable = _native.instruction_sets()
+    name = os.environ.get("ENDOSHOT_INSTRUCTIONS", "").lower() or usable[0]
+    if name not in usable:
+        raise ValueError(f"ENDOSHOT_INSTRUCTIONS is {name!r}, but this processor has {', '.join(usable)}")
+    return name
+
+
+def has_bf16_instructions() -> bool:
+    return instruction_set() == "avx512bf16"
+
+
 def _plain(*arguments: Any) -> tuple[Any, ...]:
     """Tensors, also those inside tuples, as arrays on the same memory."""
     return tuple(
-        a.numpy() if isinstance(a, Tensor) else _plain(*a) if isinstance(a, tuple) else a for a in arguments
+        _array(a) if isinstance(a, Tensor) else _plain(*a) if isinstance(a, tuple) else a for a in arguments
     )
 
 
+def _array(tensor: Tensor) -> Any:
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
 class NativePrimitives:
-    """See `Primitives`. `instructions` is one of `_native.instruction_sets()`, by default the widest."""
+    """See `Primitives`. `instructions` is one of `_native.instruction_sets()`, by default `instruction_set()`."""
 
     def __init__(self, threads: int, instructions: str | None = None) -> None:
-        self._dense = _native.Dense(threads, instructions or _native.instruction_sets()[0])
+        self._dense = _native.Dense(threads, instructions or instruction_set())
+
+    def spin(self, steps: int, dtype: torch.dtype) -> int:
+        """Multiply and add in registers only, on every thread, and count the operations: the processor's peak."""
+        return self._dense.spin(steps, dtype == torch.bfloat16)
 
     def stem(self, images: Tensor, w: Tensor, out: Tensor, stats: Stats | None) -> None:
         self._dense.stem(*_plain(images, w, out, stats))
@@ -58,10 +81,10 @@ class NativePrimitives:
         self._dense.project_backward(*_plain(x, w, dy, dw, dx))
 
     def global_pool(self, x: Tensor, norm: Norm, out: Tensor) -> None:
-        self._dense.mean_pool(*_plain(x, norm, *x.shape[1:3], out[:, None, None]))
+        self._dense.global_pool(*_plain(x, norm, out[:, None, None]))
 
     def global_pool_backward(self, x: Tensor, norm: Norm, dy: Tensor, sink: Sink) -> None:
-        self._dense.mean_pool_backward(*_plain(x, norm, *x.shape[1:3], dy[:, None, None], sink))
+        self._dense.global_pool_backward(*_plain(x, norm, dy[:, None, None], sink))
 
     def norm_backward(self, x: Tensor, stats: Stats, g: Tensor, sum_g: Tensor, sum_gx: Tensor) -> None:
         self._dense.norm_backward(*_plain(x, stats, g, sum_g, sum_gx))

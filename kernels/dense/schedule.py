@@ -25,7 +25,7 @@ from endoshot.kernels.dense.primitives import Call, Norm, Primitives, Sink, Stat
 
 MOMENTUM = 0.1
 CACHE_LINE = 64
-CPU_ROW_PADDING = 16  # rows 1,024 floats apart would all fall into the same cache sets
+CPU_ROW_PADDING = 16  # floats; rows 4,096 bytes apart would all fall into the same cache sets
 
 Grid = tuple[int, int, int]  # frames, height, width
 
@@ -111,7 +111,7 @@ class Schedule:
     def _allocate(self, blocks: list[Block]) -> None:
         """Activations last the whole step. Gradients are short-lived, and take turns in the same memory."""
         batch, height, width, _ = self.images.shape
-        padding = CPU_ROW_PADDING if self.images.is_cpu else 0
+        padding = CPU_ROW_PADDING * 4 // self.images.itemsize if self.images.is_cpu else 0
         stem = batch, (height + 1) // 2, (width + 1) // 2
         grids = [(batch, (stem[1] + 1) // 2 >> i, (stem[2] + 1) // 2 >> i) for i in range(len(blocks))]
         first = 0

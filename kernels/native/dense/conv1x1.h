@@ -7,36 +7,46 @@
 namespace endoshot::dense {
 namespace {
 
-void conv1x1(Team& team, Map x, const Norm* norm, const float* w, Map out, Stats stats) {
-  // A panel of kDepth weights stays in L1, and the kRows x kDepth activations that pass it in L2.
+void conv1x1(Team& team, Map x, const Norm* norm, const Element* w, Map out, Stats stats) {
+  // A panel of kDepth words of weights stays in L1, and the kRows x kDepth activations that pass it in L2.
   constexpr Index kRows = 96, kDepth = 256, kStride = kDepth + kLine;
-  const float* weights = transposed_panels(team, w, out.channels, x.channels);
+  const Word* weights = transposed_panels(team, words(w), out.channels, x.channels / kPacked);
   const Reader reader(team, norm ? *norm : Norm{}, norm ? x.channels : 0);
   const Moments moments(team, out, stats);
-  const PerShare operands(team, kRows * kStride);
+  const PerShare operands(team, kRows * kStride), unrounded(team, kRows * out.channels);
   const Index panels = out.channels / kPanel;
-  const Index step = ceil_div(x.channels / kLine, ceil_div(x.channels, kDepth)) * kLine;
+  const Index step =
+      ceil_div(x.channels / kLineElements, ceil_div(x.channels, kDepth * kPacked)) * kLineElements;
 
   in_runs(team, pixels(x), kRows, !stats.mean, [&](Index share, Index first, Index rows) {
-    float* a = operands[share];
     for (Index k = 0; k < x.channels; k += step) {
       const Index depth = min(step, x.channels - k);
-      for (Index row = 0; row < rows; ++row) {
-        const float* from = pixel(x, first + row) + k;
-        for (Index c = 0; c < depth; c += kLanes) {
-          vec(a + row * kStride + c) = norm ? reader.at(k + c).read(vec(from + c)) : vec(from + c);
+      const Element* from = pixel(x, first) + k;
+      Element* a = elements(operands[share]);
+      if (norm) {
+        reader.read(from, x.stride, rows, k, depth, a, kStride * kPacked);
+      } else {
+        for (Index row = 0; row < rows; ++row) {
+          __builtin_memcpy(a + row * kStride * kPacked, from + row * x.stride, depth * sizeof(Element));
         }
       }
-      const float* next = k + step < x.channels ? pixel(x, first) + k + step : pixel(x, first + kRows);
+      const bool last = k + step >= x.channels;
+      const Element* next = last ? pixel(x, first + kRows) : from + step;
       for (Index panel = 0; panel < panels; ++panel) {
-        float* to = pixel(out, first) + panel * kPanel;
+        Element* to = pixel(out, first) + panel * kPanel;
+        float* earlier = unrounded[share] + panel * kRows * kPanel;
         const auto fetch = [=, stride = x.stride, out_stride = out.stride](Index row) INLINED {
-          for (Index c = panel * kLine; c < step; c += panels * kLine) prefetch(next + row * stride + c);
-          prefetch(to + row * out_stride);
+          for (Index c = panel * kLineElements; c < step; c += panels * kLineElements)
+            prefetch(next + row * stride + c);
+          for (Index c = 0; c < kPanel; c += kLineElements) prefetch(to + row * out_stride + c);
         };
-        const Right b{weights + (panel * x.channels + k) * kPanel};
-        if (k == 0) product(rows, depth, {a, kStride, 1}, b, fetch, store_to(to, out.stride));
-        if (k > 0) product(rows, depth, {a, kStride, 1}, b, fetch, add_to(to, out.stride));
+        const auto finish = [=, stride = out.stride](Index row, Index half, Vec sums) INLINED {
+          float* kept = earlier + row * kPanel + half * kLanes;
+          if (k > 0) sums += vec(kept);
+          last ? store(to + row * stride + half * kLanes, sums) : store(kept, sums);
+        };
+        const Right b{weights + (panel * x.channels + k) / kPacked * kPanel};
+        product(in_elements, rows, depth / kPacked, Left<Fixed<kStride>>{words(a)}, b, fetch, finish);
       }
     }
     moments.add(share, first, rows);
@@ -44,62 +54,80 @@ void conv1x1(Team& team, Map x, const Norm* norm, const float* w, Map out, Stats
   moments.finish();
 }
 
+// The data gradient's last step for one panel: mask, add to g, and keep what the reader saw of x.
+struct Masking {
+  INLINED void operator()(Index row, Index half, Vec da) {
+    const Vec value = load(x + row * x_stride + half * kLanes);
+    Element* total = g + row * g_stride + half * kLanes;
+    store(total, load(total) + halves[half].back(value, da));
+    store(seen + row * kPanel + half * kLanes, halves[half].read(value));
+  }
+
+  Channels halves[2];
+  const Element* x;
+  Element *g, *seen;
+  Index x_stride, g_stride;
+};
+
 // Goes through x a panel of channels at a time. The data gradient's last step needs x for the mask, and
 // leaves the activations in L1 for the weight gradient.
-void conv1x1_backward(Team& team, Map x, const Norm* norm, const float* w, Map dy, float* dw, Sink sink) {
+void conv1x1_backward(Team& team, Map x, const Norm* norm, const Element* w, Map dy, float* dw, Sink sink) {
   constexpr Index kRows = 192;
   const Index panels = x.channels / kPanel, outputs = dy.channels, panel_size = outputs * kPanel;
-  float* weights = team.scratch(panels * panel_size);
-  const auto each_weight = [&](auto visit) {
-    in_shares(team, outputs, [&](Index, Index begin, Index end) {
-      for (Index c = 0; c < x.channels; c += kLanes) {
-        for (Index o = begin; o < end; ++o)
-          visit(o * x.channels + c, c / kPanel * panel_size + o * kPanel + c % kPanel);
-      }
-    });
-  };
-  each_weight([=](Index plain, Index packed) { vec(weights + packed) = vec(w + plain); });
+  Word* weights = words(team.scratch(panels * panel_size / kPacked));
+  in_shares(team, panels, [&](Index, Index begin, Index end) {
+    for (Index panel = begin; panel < end; ++panel) {
+      pack_rows(w + panel * kPanel, x.channels, outputs, kPanel, weights + panel * panel_size / kPacked,
+                kPanel);
+    }
+  });
   const BackwardReader reader(team, norm ? *norm : Norm{}, norm ? x.channels : 0);
-  const PerShare partials(team, panels * panel_size), operands(team, kRows * kPanel);
+  const PerShare partials(team, panels * panel_size), activations(team, kRows * kPanel),
+      packed_activations(team, kRows * kPanel), packed_gradients(team, kRows * (outputs + kLine));
 
   in_shares(team, pixels(x), [&](Index share, Index begin, Index end) {
     zero(partials[share], partials.size);
-    float* a = operands[share];
+    Element* a = elements(activations[share]);
     for (Index first = begin; first < end; first += kRows) {
       const Index rows = min(kRows, end - first), x_stride = x.stride, g_stride = sink.g.stride;
-      const float* gradient = pixel(dy, first);
+      const Left<Index> gradient{words(pixel(dy, first)), dy.stride / kPacked};
+      const Right down = rows_as_depth(pixel(dy, first), dy.stride, rows, outputs,
+                                       words(packed_gradients[share]), outputs + kLine);
       for (Index panel = 0; panel < panels; ++panel) {
         const Index c = panel * kPanel;
-        const float* from = pixel(x, first) + c;
-        float* g = pixel(sink.g, first) + c;
-        const Right b{weights + panel * panel_size};
+        const Element* from = pixel(x, first) + c;
+        Element* g = pixel(sink.g, first) + c;
+        const Right b{weights + panel * panel_size / kPacked};
+        const bool last = panel + 1 == panels;
+        const Element* next_x = last ? pixel(x, first + kRows) : from + kPanel;
+        const Element* next_g = last ? pixel(sink.g, first + kRows) : g + kPanel;
         const auto fetch = [=](Index row) INLINED {
-          for (Index i = 0; i < kPanel; i += kLine)
-            prefetch(from + row * x_stride + i), prefetch(g + row * g_stride + i);
+          for (Index i = 0; i < kPanel; i += kLineElements)
+            prefetch(next_x + row * x_stride + i), prefetch(next_g + row * g_stride + i);
         };
         if (norm) {
-          Channels halves[2] = {reader.at(c), reader.at(c + kLanes)};
-          product(rows, outputs, {gradient, dy.stride, 1}, b, fetch,
-                  [=, &halves](Index row, Index half, Vec da) INLINED {
-                    const Vec value = vec(from + row * x_stride + half * kLanes);
-                    vec(g + row * g_stride + half * kLanes) += halves[half].back(value, da);
-                    vec(a + row * kPanel + half * kLanes) = halves[half].read(value);
-                  });
-          for (Index half = 0; half < 2; ++half) reader.add(share, c + half * kLanes, halves[half]);
+          const Masking masking{{reader.at(c), reader.at(c + kLanes)}, from, g, a, x_stride, g_stride};
+          const Masking done = product(in_elements, rows, outputs / kPacked, gradient, b, fetch, masking);
+          for (Index half = 0; half < 2; ++half) reader.add(share, c + half * kLanes, done.halves[half]);
         } else {
-          product(rows, outputs, {gradient, dy.stride, 1}, b, fetch,
-                  [=](Index row, Index half, Vec da) INLINED {
-                    vec(g + row * g_stride + half * kLanes) = da;
-                    vec(a + row * kPanel + half * kLanes) = vec(from + row * x_stride + half * kLanes);
-                  });
+          product(in_elements, rows, outputs / kPacked, gradient, b, fetch, store_to(g, g_stride));
         }
-        product(outputs, rows, {gradient, 1, dy.stride}, {a}, nothing,
-                add_to(partials[share] + panel * panel_size, kPanel));
+        const Right read = rows_as_depth(norm ? a : from, norm ? kPanel : x_stride, rows, kPanel,
+                                         words(packed_activations[share]), kPanel);
+        product(in_elements, outputs, ceil_div(rows, kPacked),
+                Left<Fixed<1>, Index>{down.data, {}, down.step}, read, nothing,
+                add_to(partials[share] + panel * panel_size, Fixed<kPanel>{}));
       }
       reader.carry(share);
     }
   });
-  each_weight([=](Index plain, Index packed) { vec(dw + plain) = partials.total(packed); });
+  in_shares(team, outputs, [&](Index, Index begin, Index end) {
+    for (Index o = begin; o < end; ++o) {
+      for (Index c = 0; c < x.channels; c += kLanes) {
+        vec(dw + o * x.channels + c) = partials.total(c / kPanel * panel_size + o * kPanel + c % kPanel);
+      }
+    }
+  });
   reader.finish(sink, true);
 }
 

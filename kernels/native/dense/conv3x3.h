@@ -38,10 +38,10 @@ class Window {
     work([this](int i, int j) INLINED { return (rows_ >> i & columns_ >> j & 1) != 0; });
   }
 
-  float* at(int i, int j) const { return corner_ + i * down_ + j * across_; }
+  Element* at(int i, int j) const { return corner_ + i * down_ + j * across_; }
 
  private:
-  float* corner_;
+  Element* corner_;
   Index down_, across_;
   int rows_ = 0, columns_ = 0;
 };
@@ -59,12 +59,12 @@ class Fetcher {
   auto lines(Index place, Index c, Index count) const {
     const Index offset = place / kTile * down_ + place % kTile * across_ + c;
     return [=, this](Index t) INLINED {
-      for (Index i = 0; i < count; i += kLine) prefetch(corners_[t] + offset + i);
+      for (Index i = 0; i < count; i += kLineElements) prefetch(corners_[t] + offset + i);
     };
   }
 
  private:
-  const float* corners_[Tiles];
+  const Element* corners_[Tiles];
   Index down_, across_;
 };
 
@@ -75,7 +75,7 @@ inline void transform_window(const Map& map, Index tile, Read read_at, float* po
   in.visit([&](auto has) INLINED {
     for (Index c = 0; c < map.channels; c += kLanes) {
       const auto read = read_at(c);
-      transform<T>([&](int i, int j) INLINED { return has(i, j) ? read(vec(in.at(i, j) + c)) : Vec{}; },
+      transform<T>([&](int i, int j) INLINED { return has(i, j) ? read(load(in.at(i, j) + c)) : Vec{}; },
                    to_points(points + c, step));
     }
   });
@@ -92,9 +92,17 @@ inline Index tiles(const Map& map) {
   return map.frames * ceil_div(map.height, kTile) * ceil_div(map.width, kTile);
 }
 
-void conv3x3(Team& team, Map x, Norm norm, const float* w, Map out, Stats stats) {
+inline const float* as_floats(Team&, const float* w) { return w; }
+inline const float* as_floats(Team& team, const Bf16* w) {
+  float* wide = team.scratch(kNarrow * 9 * kWide);
+  for (Index i = 0; i < kNarrow * 9 * kWide; i += kLanes) vec(wide + i) = load(w + i);
+  return wide;
+}
+
+void conv3x3(Team& team, Map x, Norm norm, const Element* w, Map out, Stats stats) {
   constexpr Index kTiles = 24, kWideStep = kTiles * kWide + kLine, kNarrowStep = kTiles * kNarrow + kLine;
-  const float* taps = transposed_panels(team, w, kNarrow, 9 * kWide);
+  const float* taps =
+      reinterpret_cast<const float*>(transposed_panels(team, words(as_floats(team, w)), kNarrow, 9 * kWide));
   float* weights = team.scratch(kPoints * kWeightStep);  // [point, panel, kWide, kPanel]
   in_shares(team, kWide * kNarrow / kLanes, [=](Index, Index begin, Index end) {
     constexpr Index kSize = kWide * kPanel;
@@ -119,9 +127,9 @@ void conv3x3(Team& team, Map x, Norm norm, const float* w, Map out, Stats stats)
         const auto wide_lines = next.lines(point / 2, point % 2 * kWide / 2 + 2 * o, 2 * kPanel);
         const auto narrow_lines = written.lines(point / 2, o, point % 2 * kPanel);
         const auto fetch = [=](Index t) INLINED { wide_lines(t), narrow_lines(t); };
-        product(count, kWide, {wide + point * kWideStep, kWide, 1},
-                {weights + point * kWeightStep + o * kWide}, fetch,
-                store_to(narrow + point * kNarrowStep + o, kNarrow));
+        product(in_fp32, count, kWide, Left<Fixed<kWide>>{words(wide + point * kWideStep)},
+                {words(weights + point * kWeightStep + o * kWide)}, fetch,
+                store_to(narrow + point * kNarrowStep + o, Fixed<kNarrow>{}));
       }
     }
     for (Index t = 0; t < count; ++t) {
@@ -130,7 +138,7 @@ void conv3x3(Team& team, Map x, Norm norm, const float* w, Map out, Stats stats)
         for (Index c = 0; c < kNarrow; c += kLanes) {
           transform<Output>(from_points(narrow + t * kNarrow + c, kNarrowStep),
                             [&](int i, int j, Vec value) INLINED {
-                              if (has(i, j)) vec(to.at(i, j) + c) = value;
+                              if (has(i, j)) store(to.at(i, j) + c, value);
                             });
         }
       });
@@ -139,7 +147,7 @@ void conv3x3(Team& team, Map x, Norm norm, const float* w, Map out, Stats stats)
   take_stats(team, out, stats);
 }
 
-void conv3x3_backward(Team& team, Map x, Norm norm, const float* w, Map dy, float* dw, Sink sink) {
+void conv3x3_backward(Team& team, Map x, Norm norm, const Element* w, Map dy, float* dw, Sink sink) {
   constexpr Index kTiles = 36, kWideStep = kTiles * kWide + kLine, kNarrowStep = kTiles * kNarrow + kLine;
   // Visits the place of each vector's last tap in w, and of its first point in [point, panel, kNarrow,
   // kPanel].
@@ -153,7 +161,7 @@ void conv3x3_backward(Team& team, Map x, Norm norm, const float* w, Map dy, floa
   };
   float* weights = team.scratch(kPoints * kWeightStep);
   each_weight([=](Index last, Index at) {
-    transform<Weight>([=](int i, int j) INLINED { return vec(w + last - (3 * i + j) * kWide); },
+    transform<Weight>([=](int i, int j) INLINED { return load(w + last - (3 * i + j) * kWide); },
                       to_points(weights + at, kWeightStep));
   });
   const BackwardReader reader(team, norm, kWide);
@@ -172,15 +180,16 @@ void conv3x3_backward(Team& team, Map x, Norm norm, const float* w, Map dy, floa
       // 16 points bring in these tiles of g, 16 the next ones of x, and the last 4 those of dy.
       const Fetcher<kTiles> written(sink.g, first), next(x, first + kTiles), next_dy(dy, first + kTiles);
       for (Index point = 0; point < kPoints; ++point) {
-        const float* gradient = narrow + point * kNarrowStep;
+        const Word* gradient = words(narrow + point * kNarrowStep);
         for (Index c = 0; c < kWide; c += kPanel) {
           float* panel = wide + point * kWideStep + c;  // holds the activations, and then their gradient
           const Index place = point * kWeightStep + c * kNarrow;
-          product(kNarrow, count, {gradient, 1, kNarrow}, {panel, kWide}, nothing,
-                  add_to(partials[share] + place, kPanel));
+          product(in_fp32, kNarrow, count, Left<Fixed<1>, Fixed<kNarrow>>{gradient}, {words(panel), kWide},
+                  nothing, add_to(partials[share] + place, Fixed<kPanel>{}));
           const auto fetch = point < 32 ? (point < 16 ? written : next).lines(point % 16, c, kPanel)
                                         : next_dy.lines(point % 4 * 4 + c / kNarrow, c % kNarrow, kPanel);
-          product(count, kNarrow, {gradient, kNarrow, 1}, {weights + place}, fetch, store_to(panel, kWide));
+          product(in_fp32, count, kNarrow, Left<Fixed<kNarrow>>{gradient}, {words(weights + place)}, fetch,
+                  store_to(panel, Fixed<kWide>{}));
         }
       }
       for (Index t = 0; t < count; ++t) {
@@ -190,7 +199,8 @@ void conv3x3_backward(Team& team, Map x, Norm norm, const float* w, Map dy, floa
             Channels channels = reader.at(c);
             transform<Output>(from_points(wide + t * kWide + c, kWideStep),
                               [&](int i, int j, Vec da) INLINED {
-                                if (has(i, j)) vec(g.at(i, j) + c) = channels.back(vec(in.at(i, j) + c), da);
+                                if (has(i, j))
+                                  store(g.at(i, j) + c, channels.back(load(in.at(i, j) + c), da));
                               });
             reader.add(share, c, channels);
           }

@@ -1,4 +1,4 @@
-// The dense-block primitives of kernels/dense/primitives.py, as one table per instruction set.
+// The dense-block primitives of kernels/dense/primitives.py, as one table per instruction set and precision.
 #pragma once
 
 #include <cstdint>
@@ -7,9 +7,14 @@ namespace endoshot::dense {
 
 using Index = int64_t;
 
-// [frames, height, width, channels], with `stride` floats from one pixel to the next.
-struct Map {
-  float* data;
+struct Bf16 {
+  uint16_t bits;
+};
+
+// A map [frames, height, width, channels], with `stride` elements from one pixel to the next.
+template <typename Element>
+struct Strided {
+  Element* data;
   Index frames, height, width, channels, stride;
 };
 
@@ -22,8 +27,9 @@ struct Stats {
   float *mean, *var;
 };
 
-struct Sink {
-  Map g;
+template <typename Element>
+struct SinkOf {
+  Strided<Element> g;
   float *sum_g, *sum_gx, *dgamma, *dbeta;
 };
 
@@ -39,21 +45,28 @@ struct Team {
 };
 
 // A null `norm` reads x as it is; the backward pass then writes only `sink.g`, and overwrites it.
+template <typename Element>
 struct Kernels {
-  void (*stem)(Team&, Map images, const float* w, Map out, Stats);
+  using Map = Strided<Element>;
+  using Sink = SinkOf<Element>;
+  void (*stem)(Team&, Map images, const Element* w, Map out, Stats);
   void (*stem_backward)(Team&, Map images, Map dy, float* dw);
   void (*max_pool)(Team&, Map x, Norm, Map out, uint8_t* winner, Stats);
   void (*max_pool_backward)(Team&, Map x, Norm, const uint8_t* winner, Map dy, Sink);
-  void (*conv1x1)(Team&, Map x, const Norm*, const float* w, Map out, Stats);
-  void (*conv1x1_backward)(Team&, Map x, const Norm*, const float* w, Map dy, float* dw, Sink);
-  void (*conv3x3)(Team&, Map x, Norm, const float* w, Map out, Stats);
-  void (*conv3x3_backward)(Team&, Map x, Norm, const float* w, Map dy, float* dw, Sink);
+  void (*conv1x1)(Team&, Map x, const Norm*, const Element* w, Map out, Stats);
+  void (*conv1x1_backward)(Team&, Map x, const Norm*, const Element* w, Map dy, float* dw, Sink);
+  void (*conv3x3)(Team&, Map x, Norm, const Element* w, Map out, Stats);
+  void (*conv3x3_backward)(Team&, Map x, Norm, const Element* w, Map dy, float* dw, Sink);
   void (*mean_pool)(Team&, Map x, Norm, Index rows, Index columns, Map out);
   void (*mean_pool_backward)(Team&, Map x, Norm, Index rows, Index columns, Map dy, Sink);
+  void (*global_pool)(Team&, Map x, Norm, Index rows, Index columns, Strided<float> out);
+  void (*global_pool_backward)(Team&, Map x, Norm, Index rows, Index columns, Strided<float> dy, Sink);
   void (*norm_backward)(Team&, Map x, Stats, Map g, const float* sum_g, const float* sum_gx);
+  void (*spin)(Team&, Index steps, Index* operations);
 };
 
 // portable16 has the vector width of AVX-512, so that the sanitized build tests that width on any processor.
-extern const Kernels portable, portable16, avx2, avx512;
+extern const Kernels<float> portable_float, portable16_float, avx2_float, avx512_float;
+extern const Kernels<Bf16> portable_Bf16, portable16_Bf16, avx2_Bf16, avx512_Bf16;
 
 }  // namespace endoshot::dense

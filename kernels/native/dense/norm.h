@@ -1,7 +1,7 @@
 // Batch norm in pieces: statistics taken on store, scale and ReLU applied on load, and the backward sums.
 #pragma once
 
-#include "simd.h"
+#include "element.h"
 
 namespace endoshot::dense {
 namespace {
@@ -39,12 +39,12 @@ class Moments {
   void add(Index share, Index first, Index rows) const {
     if (!stats_.mean) return;
     for (Index c = 0; c < map_.channels; c += 2 * kLanes) {
-      const float* at = pixel(map_, first) + c;
-      const Vec origin[2] = {vec(at), vec(at + kLanes)};
+      const Element* at = pixel(map_, first) + c;
+      const Vec origin[2] = {load(at), load(at + kLanes)};
       Vec sum[2] = {}, squares[2] = {};
       for (Index row = 0; row < rows; ++row, at += map_.stride) {
         UNROLLED for (int half = 0; half < 2; ++half) {
-          const Vec deviation = vec(at + half * kLanes) - origin[half];
+          const Vec deviation = load(at + half * kLanes) - origin[half];
           sum[half] += deviation;
           squares[half] += deviation * deviation;
         }
@@ -112,6 +112,18 @@ class Reader {
 
   Channels at(Index c) const { return {vec(scale_ + c), vec(shift_ + c), vec(norm_.mean + c)}; }
 
+  // Writes what the reader sees of `count` channels from `first` on. `from` and `to` point at the first of
+  // them.
+  void read(const Element* from, Index stride, Index rows, Index first, Index count, Element* to,
+            Index step) const {
+    const float *scale = scale_ + first, *shift = shift_ + first;
+    for (Index row = 0; row < rows; ++row, from += stride, to += step) {
+#pragma GCC unroll 2
+      for (Index c = 0; c < count; c += kLanes)
+        store(to + c, relu(load(from + c) * vec(scale + c) + vec(shift + c)));
+    }
+  }
+
  protected:
   Norm norm_;
   Index channels_;
@@ -159,11 +171,12 @@ void norm_backward(Team& team, Map x, Stats stats, Map g, const float* sum_g, co
   in_shares(team, pixels(x), [=](Index, Index begin, Index end) {
     for (Index row = begin; row < end; ++row) {
       const Index ahead = min(row + 12, end - 1);  // the processor does not foresee a narrow slice's next row
-      for (Index c = 0; c < x.channels; c += kLine)
+      for (Index c = 0; c < x.channels; c += kLineElements)
         prefetch(pixel(x, ahead) + c), prefetch(pixel(g, ahead) + c);
       for (Index c = 0; c < x.channels; c += kLanes) {
-        vec(pixel(g, row) + c) -=
-            vec(offset + c) + (vec(pixel(x, row) + c) - vec(stats.mean + c)) * vec(slope + c);
+        const Vec through =
+            vec(offset + c) + (load(pixel(x, row) + c) - vec(stats.mean + c)) * vec(slope + c);
+        store(pixel(g, row) + c, load(pixel(g, row) + c) - through);
       }
     }
   });

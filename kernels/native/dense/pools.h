@@ -8,7 +8,7 @@ namespace {
 
 // Calls visit(share, frame, y, x) for every pixel, and after_line(share) at the end of each row.
 template <typename Visit, typename AfterLine>
-void each_pixel(Team& team, const Map& map, Visit visit, AfterLine after_line) {
+void each_pixel(Team& team, const auto& map, Visit visit, AfterLine after_line) {
   in_shares(team, map.frames * map.height, [&](Index share, Index begin, Index end) {
     for (Index line = begin; line < end; ++line) {
       for (Index x = 0; x < map.width; ++x) visit(share, line / map.height, line % map.height, x);
@@ -23,11 +23,11 @@ void pool_backward(Team& team, Map x, Norm norm, Sink sink, GradientAt gradient_
   const BackwardReader reader(team, norm, x.channels);
   const auto visit = [&](Index share, Index frame, Index row, Index column) {
     const auto da = gradient_at(frame, row, column);
-    const float* from = pixel(x, frame, row, column);
-    float* g = pixel(sink.g, frame, row, column);
+    const Element* from = pixel(x, frame, row, column);
+    Element* g = pixel(sink.g, frame, row, column);
     for (Index c = 0; c < x.channels; c += kLanes) {
       Channels channels = reader.at(c);
-      vec(g + c) = channels.back(vec(from + c), da(c));
+      store(g + c, channels.back(load(from + c), da(c)));
       reader.add(share, c, channels);
     }
   };
@@ -42,12 +42,12 @@ inline Index winner_at(const Map& out, Index frame, Index y, Index x) {
 void max_pool(Team& team, Map x, Norm norm, Map out, uint8_t* winner, Stats stats) {
   const Reader reader(team, norm, x.channels);
   const auto visit = [&](Index, Index frame, Index row, Index column) {
-    const float* window[9];
+    const Element* window[9];
     for (int place = 0; place < 9; ++place) {
       const Index down = 2 * row - 1 + place / 3, across = 2 * column - 1 + place % 3;
       window[place] = inside(x, down, across) ? pixel(x, frame, down, across) : nullptr;
     }
-    float* to = pixel(out, frame, row, column);
+    Element* to = pixel(out, frame, row, column);
     uint8_t* places = winner + winner_at(out, frame, row, column);
     for (Index c = 0; c < x.channels; c += kLanes) {
       const Channels channels = reader.at(c);
@@ -56,11 +56,11 @@ void max_pool(Team& team, Map x, Norm norm, Map out, uint8_t* winner, Stats stat
 #pragma GCC unroll 9
       for (int place = 0; place < 9; ++place) {
         if (!window[place]) continue;
-        const Vec value = channels.read(vec(window[place] + c));
+        const Vec value = channels.read(load(window[place] + c));
         first = value <= largest ? first : Ints{} + place;
         largest = value <= largest ? largest : value;
       }
-      vec(to + c) = largest;
+      store(to + c, largest);
       *reinterpret_cast<Bytes*>(places + c) = __builtin_convertvector(first, Bytes);
     }
   };
@@ -71,7 +71,7 @@ void max_pool(Team& team, Map x, Norm norm, Map out, uint8_t* winner, Stats stat
 void max_pool_backward(Team& team, Map x, Norm norm, const uint8_t* winner, Map dy, Sink sink) {
   pool_backward(team, x, norm, sink, [=](Index frame, Index row, Index column) {
     struct {
-      const float* dy;
+      const Element* dy;
       const uint8_t* winner;
       int place;
     } windows[4] = {};  // the one, two or four that hold this pixel
@@ -85,38 +85,41 @@ void max_pool_backward(Team& team, Map x, Norm norm, const uint8_t* winner, Map 
     return [=](Index c) INLINED {
       Vec da = {};
       for (int i = 0; i < count; ++i) {
-        Ints won;
-        for (Index lane = 0; lane < kLanes; ++lane) won[lane] = windows[i].winner[c + lane];
-        da += won == windows[i].place ? vec(windows[i].dy + c) : Vec{};
+        da += widened(windows[i].winner + c) == windows[i].place ? load(windows[i].dy + c) : Vec{};
       }
       return da;
     };
   });
 }
 
-void mean_pool(Team& team, Map x, Norm norm, Index rows, Index columns, Map out) {
+template <typename Pooled>
+void mean_pool(Team& team, Map x, Norm norm, Index rows, Index columns, Strided<Pooled> out) {
   const Reader reader(team, norm, x.channels);
   const float weight = 1.f / (rows * columns);
   const auto visit = [&](Index, Index frame, Index row, Index column) {
-    float* to = pixel(out, frame, row, column);
-    zero(to, x.channels);
-    for (Index i = 0; i < rows; ++i) {
-      for (Index j = 0; j < columns; ++j) {
-        const float* from = pixel(x, frame, row * rows + i, column * columns + j);
-        for (Index c = 0; c < x.channels; c += kLanes)
-          vec(to + c) += weight * reader.at(c).read(vec(from + c));
+    Pooled* to = pixel(out, frame, row, column);
+    const Element* corner = pixel(x, frame, row * rows, column * columns);
+    for (Index c = 0; c < x.channels; c += kLanes) {
+      const Channels channels = reader.at(c);
+      Vec mean = {};
+      for (Index i = 0; i < rows; ++i) {
+        for (Index j = 0; j < columns; ++j)
+          mean += weight * channels.read(load(corner + (i * x.width + j) * x.stride + c));
       }
+      store(to + c, mean);
     }
   };
   each_pixel(team, out, visit, [](Index) {});
 }
 
-void mean_pool_backward(Team& team, Map x, Norm norm, Index rows, Index columns, Map dy, Sink sink) {
+template <typename Pooled>
+void mean_pool_backward(Team& team, Map x, Norm norm, Index rows, Index columns, Strided<Pooled> dy,
+                        Sink sink) {
   const float weight = 1.f / (rows * columns);
   pool_backward(team, x, norm, sink, [=](Index frame, Index row, Index column) {
     const Index y = row / rows, z = column / columns;
-    const float* from = inside(dy, y, z) ? pixel(dy, frame, y, z) : nullptr;
-    return [=](Index c) INLINED { return from ? weight * vec(from + c) : Vec{}; };
+    const Pooled* from = inside(dy, y, z) ? pixel(dy, frame, y, z) : nullptr;
+    return [=](Index c) INLINED { return from ? weight * load(from + c) : Vec{}; };
   });
 }
 

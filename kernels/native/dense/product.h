@@ -2,36 +2,54 @@
 // registers, which is where masks, sums and accumulation are fused in. A library's product could not.
 #pragma once
 
-#include "simd.h"
+#include "element.h"
 
 namespace endoshot::dense {
 namespace {
 
-constexpr Index kPanel = 2 * kLanes;  // 6 rows of 2 vectors, with 3 operands, fill AVX2's 16 registers
+// A register tile is kTileRows rows of 2 vectors. With its operands it fills AVX2's 16 registers, or
+// AVX-512's 32. Its height decides no sum's order.
+constexpr Index kPanel = 2 * kLanes;
+constexpr int kTileRows = kLanes == 16 ? 12 : 6;
 
-// Element (i, k) of the left operand lies at data[i * row + k * step], so a transposed one needs no copy.
-struct Left {
-  const float* data;
-  Index row, step;
+// A distance that is known when compiling, and so needs no register for each row of a tile.
+template <Index N>
+struct Fixed {
+  constexpr operator Index() const { return N; }
 };
 
-// A panel of kPanel columns, with `step` floats between its rows.
+// Word (i, k) of the left operand lies at data[i * row + k * step], so a transposed one needs no copy.
+template <typename Row, typename Step = Fixed<1>>
+struct Left {
+  const Word* data;
+  Row row = {};
+  Step step = {};
+};
+
+// A panel of kPanel columns, with `step` words between its rows.
 struct Right {
-  const float* data;
+  const Word* data;
   Index step = kPanel;
 };
 
-template <int Rows, typename Before, typename Finish>
-inline INLINED void product_rows(Index first, Index depth, Left a, Right b, Before before, Finish finish) {
+// One step of a product of floats, whatever the maps are.
+constexpr auto in_fp32 = [](Vec sums, Word a, Words b) INLINED { return sums + (Vec)(Words{} + a) * (Vec)b; };
+constexpr auto in_elements = [](Vec sums, Word a, Words b) INLINED { return dot(sums, a, b); };
+
+template <int Rows>
+inline INLINED void product_rows(auto step, Index first, Index depth, auto a, Right b, auto before,
+                                 auto& finish) {
   Vec sums[Rows][2] = {};
   UNROLLED for (int i = 0; i < Rows; ++i) before(first + i);
-  const float *left = a.data + first * a.row, *right = b.data;
+  const Word *left = a.data + first * a.row, *right = b.data;
+#if LANES < 16  // a step of the tall tile is long enough as it is
 #pragma GCC unroll 4
+#endif
   for (Index k = 0; k < depth; ++k, left += a.step, right += b.step) {
-    const Vec low = vec(right), high = vec(right + kLanes);
+    const Words low = word_vec(right), high = word_vec(right + kLanes);
     UNROLLED for (int i = 0; i < Rows; ++i) {
-      sums[i][0] += left[i * a.row] * low;
-      sums[i][1] += left[i * a.row] * high;
+      sums[i][0] = step(sums[i][0], left[i * a.row], low);
+      sums[i][1] = step(sums[i][1], left[i * a.row], high);
     }
   }
   UNROLLED for (int i = 0; i < Rows; ++i) {
@@ -40,35 +58,74 @@ inline INLINED void product_rows(Index first, Index depth, Left a, Right b, Befo
   }
 }
 
-// [rows, depth] times one panel. Calls finish(row, half, sums) for both vectors of each row, and before(row)
-// ahead of that row's arithmetic, early enough for a prefetch to arrive.
-template <typename Before, typename Finish>
-__attribute__((noinline)) void product(Index rows, Index depth, Left a, Right b, Before before,
-                                       Finish finish) {
+// [rows, depth] words times one panel. Calls finish(row, half, sums) for both vectors of each row, and
+// before(row) ahead of that row's arithmetic, early enough for a prefetch to arrive. Returns `finish`, which
+// may have kept sums of its own.
+__attribute__((noinline)) auto product(auto step, Index rows, Index depth, auto a, Right b, auto before,
+                                       auto finish) {
+  constexpr int kShorter = 2 * kTileRows / 3;  // two of these are better than a full tile and half of one
   Index i = 0;
-  for (; rows - i >= 6 && rows - i != 8; i += 6) product_rows<6>(i, depth, a, b, before, finish);
-  for (; rows - i >= 4; i += 4) product_rows<4>(i, depth, a, b, before, finish);
-  for (; i < rows; ++i) product_rows<1>(i, depth, a, b, before, finish);
+  for (; rows - i >= kTileRows && rows - i != 2 * kShorter; i += kTileRows) {
+    product_rows<kTileRows>(step, i, depth, a, b, before, finish);
+  }
+  for (; rows - i >= kShorter; i += kShorter) product_rows<kShorter>(step, i, depth, a, b, before, finish);
+  for (; rows - i >= kShorter / 2; i += kShorter / 2)
+    product_rows<kShorter / 2>(step, i, depth, a, b, before, finish);
+  for (; i < rows; ++i) product_rows<1>(step, i, depth, a, b, before, finish);
+  return finish;
+}
+
+// The product's arithmetic without its memory, to measure the processor's peak.
+void spin(Team& team, Index steps, Index* operations) {
+  const PerShare kept(team, 2 * kTileRows * kLanes);
+  zero(kept.data, kept.size * kept.shares);
+  in_shares(team, team.threads, [&](Index share, Index, Index) {
+    Vec sums[2 * kTileRows];
+    const Word a = *words(kept[share]);
+    const Words b = word_vec(words(kept[share]));
+    UNROLLED for (int i = 0; i < 2 * kTileRows; ++i) sums[i] = vec(kept[share] + i * kLanes);
+    for (Index step = 0; step < steps; ++step) {
+      UNROLLED for (int i = 0; i < 2 * kTileRows; ++i) sums[i] = dot(sums[i], a, b);
+    }
+    UNROLLED for (int i = 0; i < 2 * kTileRows; ++i) vec(kept[share] + i * kLanes) = sums[i];
+  });
+  *operations = team.threads * steps * 2 * kTileRows * kLanes * kPacked * 2;
 }
 
 constexpr auto nothing = [](Index) {};
 
-inline auto store_to(float* out, Index stride) {
-  return [=](Index row, Index half, Vec sums) INLINED { vec(out + row * stride + half * kLanes) = sums; };
+inline auto store_to(auto* out, auto stride) {
+  return [=](Index row, Index half, Vec sums) INLINED { store(out + row * stride + half * kLanes, sums); };
 }
 
-inline auto add_to(float* out, Index stride) {
+inline auto add_to(float* out, auto stride) {
   return [=](Index row, Index half, Vec sums) INLINED { vec(out + row * stride + half * kLanes) += sums; };
 }
 
-// The transpose of w [columns, depth] as panels [columns / kPanel, depth, kPanel].
-inline const float* transposed_panels(Team& team, const float* w, Index columns, Index depth) {
-  using Four = float __attribute__((vector_size(16), aligned(4)));
-  float* panels = team.scratch(columns * depth);
+// Copies [rows, columns] elements as words, for a product whose depth runs down the rows.
+inline void pack_rows(const Element* from, Index stride, Index rows, Index columns, Word* to, Index step) {
+  for (Index row = 0; row < rows; row += kPacked, from += kPacked * stride, to += step) {
+    for (Index c = 0; c < columns; c += kLanes)
+      word_vec(to + c) = down_the_rows(from + c, stride, row + 1 == rows);
+  }
+}
+
+// The same without a copy where the elements are words already.
+inline Right rows_as_depth(const Element* from, Index stride, Index rows, Index columns, Word* room,
+                           Index step) {
+  if constexpr (kPacked == 1) return {words(from), stride};
+  pack_rows(from, stride, rows, columns, room, step);
+  return {room, step};
+}
+
+// The transpose of w [columns, depth], both in words, as panels [columns / kPanel, depth, kPanel].
+inline const Word* transposed_panels(Team& team, const Word* w, Index columns, Index depth) {
+  using Four = uint32_t __attribute__((vector_size(16), aligned(4), may_alias));
+  Word* panels = words(team.scratch(columns * depth));
   in_shares(team, columns / kPanel, [=](Index, Index begin, Index end) {
     for (Index panel = begin; panel < end; ++panel) {
-      const float* from = w + panel * kPanel * depth;
-      float* to = panels + panel * kPanel * depth;
+      const Word* from = w + panel * kPanel * depth;
+      Word* to = panels + panel * kPanel * depth;
       for (Index k = 0; k + 4 <= depth; k += 4) {
         for (Index j = 0; j < kPanel; j += 4) {
           Four r[4];

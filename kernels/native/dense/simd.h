@@ -4,7 +4,7 @@
 #include "kernels.h"
 
 #define INLINED __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 8")
+#define UNROLLED _Pragma("GCC unroll 24")
 
 namespace endoshot::dense {
 namespace {
@@ -19,16 +19,16 @@ inline Vec& vec(float* at) { return *reinterpret_cast<Vec*>(at); }
 inline Vec vec(const float* at) { return *reinterpret_cast<const Vec*>(at); }
 inline Vec relu(Vec x) { return x < 0 ? Vec{} : x; }  // this way round, a NaN stays one
 inline void zero(float* at, Index count) { __builtin_memset(at, 0, count * sizeof(float)); }
-inline void prefetch(const float* at) { __builtin_prefetch(at, 0, 2); }
+inline void prefetch(const void* at) { __builtin_prefetch(at, 0, 2); }
 constexpr Index min(Index a, Index b) { return a < b ? a : b; }
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
-inline Index pixels(const Map& map) { return map.frames * map.height * map.width; }
-inline float* pixel(const Map& map, Index row) { return map.data + row * map.stride; }
-inline float* pixel(const Map& map, Index frame, Index y, Index x) {
+inline Index pixels(const auto& map) { return map.frames * map.height * map.width; }
+inline auto* pixel(const auto& map, Index row) { return map.data + row * map.stride; }
+inline auto* pixel(const auto& map, Index frame, Index y, Index x) {
   return pixel(map, (frame * map.height + y) * map.width + x);
 }
-inline bool inside(const Map& map, Index y, Index x) {
+inline bool inside(const auto& map, Index y, Index x) {
   return y >= 0 && y < map.height && x >= 0 && x < map.width;
 }
 

@@ -7,34 +7,49 @@
 namespace endoshot::dense {
 namespace {
 
-constexpr Index kPatchRow = 7 * 3, kPatch = 7 * kPatchRow;
+constexpr Index kPatchRow = 7 * 3, kPatch = 7 * kPatchRow, kPatchWords = ceil_div(kPatch, kPacked);
+constexpr Index kPatchStride = ceil_div(kPatch, kLanes) * kLanes;  // zeros follow each patch
 
-// Writes [out.width, kPatch] for one row of the output, whose rows are counted through all frames.
-inline void gather_patches(const Map& images, const Map& out, Index line, float* to) {
+// Room for the patches of one row of the output.
+inline PerShare patch_rows(Team& team, const Map& out) {
+  const PerShare patches(team, out.width * kPatchStride / kPacked);
+  zero(patches.data, patches.size * patches.shares);
+  return patches;
+}
+
+// Writes the patches of one row of the output, whose rows are counted through all frames.
+inline void gather_patches(const Map& images, const Map& out, Index line, Element* patch) {
   const Index frame = line / out.height, top = line % out.height * 2 - 3;
-  for (Index left = -3; left < 2 * out.width - 3; left += 2) {
+  for (Index left = -3; left < 2 * out.width - 3; left += 2, patch += kPatchStride) {
+    Element* to = patch;
     for (Index y = top; y < top + 7; ++y, to += kPatchRow) {
       if (inside(images, y, left) && inside(images, y, left + 6)) {
-        __builtin_memcpy(to, pixel(images, frame, y, left), kPatchRow * sizeof(float));
+        __builtin_memcpy(to, pixel(images, frame, y, left), kPatchRow * sizeof(Element));
         continue;
       }
       for (Index i = 0; i < kPatchRow; ++i) {
-        to[i] = inside(images, y, left + i / 3) ? pixel(images, frame, y, left + i / 3)[i % 3] : 0;
+        to[i] = inside(images, y, left + i / 3) ? pixel(images, frame, y, left + i / 3)[i % 3] : Element{};
       }
     }
   }
 }
 
-void stem(Team& team, Map images, const float* w, Map out, Stats stats) {
-  const float* weights = transposed_panels(team, w, out.channels, kPatch);
+void stem(Team& team, Map images, const Element* w, Map out, Stats stats) {
+  float* whole_words = team.scratch(out.channels * kPatchWords);
+  zero(whole_words, out.channels * kPatchWords);
+  for (Index o = 0; o < out.channels; ++o) {
+    __builtin_memcpy(whole_words + o * kPatchWords, w + o * kPatch, kPatch * sizeof(Element));
+  }
+  const Word* weights = transposed_panels(team, words(whole_words), out.channels, kPatchWords);
   const Moments moments(team, out, stats);
-  const PerShare patches(team, out.width * kPatch);
+  const PerShare patches = patch_rows(team, out);
   in_runs(team, out.frames * out.height, 1, !stats.mean, [&](Index share, Index line, Index) {
-    gather_patches(images, out, line, patches[share]);
+    gather_patches(images, out, line, elements(patches[share]));
     for (Index o = 0; o < out.channels; o += kPanel) {
-      float* to = pixel(out, line * out.width) + o;
+      Element* to = pixel(out, line * out.width) + o;
       product(
-          out.width, kPatch, {patches[share], kPatch, 1}, {weights + o * kPatch},
+          in_elements, out.width, kPatchWords, Left<Fixed<kPatchStride / kPacked>>{words(patches[share])},
+          {weights + o * kPatchWords},
           [=, stride = out.stride](Index row) INLINED { prefetch(to + row * stride); },
           store_to(to, out.stride));
     }
@@ -44,15 +59,19 @@ void stem(Team& team, Map images, const float* w, Map out, Stats stats) {
 }
 
 void stem_backward(Team& team, Map images, Map dy, float* dw) {
-  const PerShare patches(team, dy.width * kPatch), partials(team, kPatch * dy.channels);
+  const PerShare patches = patch_rows(team, dy), packed_patches(team, dy.width * kPatchStride),
+                 packed_gradients(team, dy.width * kPanel), partials(team, kPatch * dy.channels);
   in_shares(team, dy.frames * dy.height, [&](Index share, Index begin, Index end) {
     zero(partials[share], partials.size);
     for (Index line = begin; line < end; ++line) {
-      gather_patches(images, dy, line, patches[share]);
+      gather_patches(images, dy, line, elements(patches[share]));
+      const Right down = rows_as_depth(elements(patches[share]), kPatchStride, dy.width, kPatchStride,
+                                       words(packed_patches[share]), kPatchStride);
       for (Index o = 0; o < dy.channels; o += kPanel) {
-        const float* next = pixel(dy, (line + 1) * dy.width) + o;
+        const Element *from = pixel(dy, line * dy.width) + o, *next = from + dy.width * dy.stride;
         product(
-            kPatch, dy.width, {patches[share], 1, kPatch}, {pixel(dy, line * dy.width) + o, dy.stride},
+            in_elements, kPatch, ceil_div(dy.width, kPacked), Left<Fixed<1>, Fixed<kPatchStride>>{down.data},
+            rows_as_depth(from, dy.stride, dy.width, kPanel, words(packed_gradients[share]), kPanel),
             [=, stride = dy.stride](Index row) INLINED { prefetch(next + row * stride); },
             add_to(partials[share] + o, dy.channels));
       }
