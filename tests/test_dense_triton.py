@@ -195,7 +195,7 @@ def test_training_keeps_step_with_the_reference(steps, triton_device):
     want = train(ReferencePrimitives(), torch.float32, triton_device, steps)
     assert relative_error(want["features 1"], want["features 0"]) > 1e-2, "the steps must move the network"
     name, error = worst_tensor(got, want)
-    assert error < (3e-2 if triton_device.type == "cuda" else 1e-3), name
+    assert error < (1e-2 if triton_device.type == "cuda" else 1e-3), name
 
 
 @pytest.mark.parametrize("dtype", [slow(torch.float16), BF16], ids=str)

@@ -102,7 +102,7 @@ def _sum_readers(
     more for the `settled` last channels, one for each further `span` rows. x and g hold only those."""
     program = tl.program_id(0)
     if program < all_pieces:
-        if other_dw is not None:
+        if other_dw is not None:  # noqa: SIM102 (decided when compiling, and the next when running)
             if program >= pieces:
                 dws, dw, size, program = other_dws, other_dw, other_size, program - pieces
         if dw is not None:
