@@ -51,11 +51,21 @@ def quickest_lanes(rates: Mapping[int, float], jobs: Sequence[int], worthwhile: 
     return min(lanes for lanes, time in times.items() if time <= worthwhile * min(times.values()))
 
 
-def threads_per_replicate(cores: int, jobs: int, most_lanes: int) -> int:
+def spare_lanes(jobs: int, lanes: int, room: int) -> int:
+    """The jobs that a CPU's last full round takes on as well, if there is `room` for that many lanes in all.
+
+    All of them then share the cores step by step, and end together: 3 jobs on 2 cores take 1.5 rounds, not 2.
+    """
+    left_over = jobs % lanes if jobs > lanes else 0
+    return left_over if lanes + left_over <= room else 0
+
+
+def threads_per_replicate(cores: int, jobs: int, most_lanes: int, room: int = 0) -> int:
     """The division that finishes first. Lanes side by side lose less than threads do, but can leave cores idle."""
 
     def time(threads: int) -> float:
         lanes = max(1, min(cores // threads, most_lanes))
-        return math.ceil(jobs / lanes) * (THREAD_LOSS + (1 - THREAD_LOSS) / threads)
+        rounds = jobs / lanes if spare_lanes(jobs, lanes, room) else math.ceil(jobs / lanes)
+        return rounds * (THREAD_LOSS + (1 - THREAD_LOSS) / threads)
 
     return min(range(1, cores + 1), key=time)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from endoshot.engine import progress
 from endoshot.engine.capacity import MOST_LANES, lane_bytes, quickest_lanes, threads_per_replicate
 from endoshot.engine.crew import (
     add_lanes,
@@ -28,7 +29,8 @@ from endoshot.engine.isolation import cause, isolated, requested_compute
 from endoshot.engine.jobs import Job, Shape, Variant
 from endoshot.engine.lane import Lane
 from endoshot.engine.lane_checks import check_concurrency
-from endoshot.engine.machine import Compute, computing, find_precision, free_memory, usable_cores
+from endoshot.engine.machine import Compute, computing, find_precision, find_rank, free_memory, usable_cores
+from endoshot.engine.precision import choose_precision
 from endoshot.engine.settings import AUTO, Options
 from endoshot.engine.trial import frames_per_second, task_like
 from endoshot.engine.tuned import remembered, with_tiles
@@ -42,13 +44,13 @@ TRIAL_SECONDS = 1.0
 WORTHWHILE = 1.03  # more lanes must gain this much over fewer
 
 
-def choose_on_cpu(options: Options, shapes: list[Shape], jobs: int) -> tuple[Compute, int]:
-    """The path and the number of lanes. `fused` starts at once and is the fastest, but is fp32 only."""
+def choose_on_cpu(
+    options: Options, shapes: list[Shape], jobs: int, notify: Notify = progress.notify
+) -> tuple[Compute, int]:
+    """The path and the number of lanes. `fused` starts at once and is the fastest."""
     device, cores = torch.device("cpu"), usable_cores()
-    backend = options.backend
-    if backend == AUTO:
-        backend = "reference" if options.precision == "bf16" else "fused"
-    compute = Compute(device, backend, find_precision(options.precision, device, backend), 1)
+    backend = "fused" if options.backend == AUTO else options.backend
+    compute = Compute(device, backend, choose_precision(options.precision, device, backend, notify), 1)
     largest = max(shapes, key=lambda shape: lane_bytes(shape, compute))
     fitting = free_memory(device) // lane_bytes(largest, compute)
     if not fitting:
@@ -57,7 +59,7 @@ def choose_on_cpu(options: Options, shapes: list[Shape], jobs: int) -> tuple[Com
     if options.threads != AUTO:
         threads = int(options.threads)
     elif options.concurrency == AUTO:
-        threads = threads_per_replicate(cores, jobs, lanes)
+        threads = threads_per_replicate(cores, jobs, lanes, fitting if find_rank().world == 1 else 0)
     else:
         threads = max(1, cores // lanes)
     if options.concurrency == AUTO:

@@ -24,11 +24,11 @@ from endoshot.engine.machine import (
     Compute,
     computing,
     find_device,
-    find_precision,
     hardware,
     usable_cores,
     versions,
 )
+from endoshot.engine.precision import choose_precision
 from endoshot.engine.progress import notify
 from endoshot.engine.settings import AUTO, Options, Settings
 from endoshot.engine.trial import random_task
@@ -57,7 +57,7 @@ def describe(options: Options | None = None) -> dict[str, str]:
         },
         **({"driver": find_driver().version or "unknown"} if device.type == "cuda" else {}),
         "back end": backend,
-        "precision": find_precision(options.precision, device, options.backend),
+        "precision": choose_precision(options.precision, device, options.backend, notify),
         "decoder": choose_decoder(options.decoder),
         "caches": str(cache_dir("")),
         "versions": ", ".join(f"{name} {version}" for name, version in versions().items()),
@@ -76,9 +76,8 @@ def examine(options: Options | None = None, rates: dict[str, Rates] | None = Non
     if choose_decoder(options.decoder) == "dali":
         yield from _guarded("DALI", "--decoder pillow", partial(_check_dali, device.index))
     for backend in _backends(options, device):
-        compute = Compute(
-            device, backend, find_precision(options.precision, device, backend), min(2, usable_cores())
-        )
+        precision = choose_precision(options.precision, device, backend, lambda reason: None)
+        compute = Compute(device, backend, precision, min(2, usable_cores()))
         yield from _guarded(backend, "another --backend", partial(_check_isolated, compute, rates))
         release_memory()
 
@@ -86,9 +85,7 @@ def examine(options: Options | None = None, rates: dict[str, Rates] | None = Non
 def _backends(options: Options, device: torch.device) -> tuple[str, ...]:
     if options.backend != AUTO:
         return (options.backend,)
-    if device.type == "cuda":
-        return GPU_BACKENDS
-    return ("reference",) if options.precision == "bf16" else ("fused",)
+    return GPU_BACKENDS if device.type == "cuda" else ("fused",)
 
 
 def _guarded(path: str, remedy: str, checks: Callable[[], Iterator[Check]]) -> Iterator[Check]:

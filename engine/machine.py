@@ -13,10 +13,10 @@ import psutil
 import torch
 
 import endoshot
-from endoshot import _native
 from endoshot.engine.driver import gpu_problem
 from endoshot.engine.progress import notify
 from endoshot.engine.settings import AUTO
+from endoshot.kernels.dense.native import instruction_set
 from endoshot.loaders.errors import InputError
 
 PACKAGES = (
@@ -65,6 +65,10 @@ def find_device(name: str = AUTO, note: Callable[[str], None] = notify) -> torch
     """Resolve `auto`, `cpu` or `cuda` to this rank's device. `note` hears why `auto` passes over a GPU."""
     # Read when CUDA starts. With the default of 8, further streams would queue behind one another.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+    try:
+        instruction_set()
+    except ValueError as error:
+        raise InputError(str(error)) from None
     if name == "cpu":
         return torch.device("cpu")
     problem = gpu_problem(find_rank().local_number)
@@ -79,17 +83,19 @@ def find_device(name: str = AUTO, note: Callable[[str], None] = notify) -> torch
     return device
 
 
+def takes_bf16(device: torch.device) -> bool:
+    """A processor without instructions for it emulates them."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def find_precision(name: str, device: torch.device, backend: str) -> str:
-    """bf16 where tensor cores take it, except for the reference."""
-    has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    """bf16 where tensor cores take it, except for the reference. For CPUs, see `precision.choose_precision`."""
     if name == AUTO:
-        return "bf16" if has_bf16 and backend != "reference" else "fp32"
-    if name == "bf16" and device.type == "cuda" and not has_bf16:
+        return "bf16" if device.type == "cuda" and takes_bf16(device) and backend != "reference" else "fp32"
+    if name == "bf16" and not takes_bf16(device):
         raise InputError(
             "--precision bf16 needs a GPU of compute capability 8.0 or later; use --precision fp32"
         )
-    if name == "bf16" and device.type == "cpu" and backend == "fused":
-        raise InputError("--precision bf16: on a CPU the fused back end is fp32; use --backend compiled")
     return name
 
 
@@ -126,7 +132,7 @@ def hardware(device: torch.device) -> dict[str, Any]:
     models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     found = {
         "processor": models[0] if models else platform.machine(),
-        "instructions": _native.instruction_sets()[0],
+        "instructions": instruction_set(),
         "cores": usable_cores(),
         "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),
     }

@@ -3,24 +3,25 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from dataclasses import dataclass
 
 import torch
 
 from endoshot.engine.archive import Archive
-from endoshot.engine.crew import build_lanes, place_store, release_memory, too_large
+from endoshot.engine.capacity import lane_bytes, spare_lanes
+from endoshot.engine.crew import add_lanes, build_lanes, place_store, release_memory, too_large
 from endoshot.engine.estimate import time_estimate
 from endoshot.engine.inputs import Inputs
 from endoshot.engine.jobs import Job
 from endoshot.engine.lane import Lane
-from endoshot.engine.machine import Compute, Rank
+from endoshot.engine.machine import Compute, Rank, free_memory
 from endoshot.engine.progress import Progress, notify
 from endoshot.engine.recording import record_notice
 from endoshot.engine.replicate import train_replicate
 from endoshot.engine.runs import Run
-from endoshot.engine.settings import Options
-from endoshot.engine.streams import Work, interleave
+from endoshot.engine.settings import AUTO, Options
+from endoshot.engine.streams import Turn, Work, interleave
 from endoshot.engine.tuned import with_tiles
 
 WAIT_SECONDS = 0.5
@@ -73,7 +74,7 @@ class Pool:
         if not firsts:
             return
         try:
-            self._run_lanes(firsts, claim)
+            self._run_lanes(firsts, claim, waiting)
         except torch.OutOfMemoryError:
             if len(firsts) == 1:
                 raise too_large(jobs[0].variant.shape, self.compute.device) from None
@@ -89,7 +90,7 @@ class Pool:
         notify(notice)
         record_notice(self.run.folder, notice)
 
-    def _run_lanes(self, firsts: list[Job], claim: Callable[[], Job | None]) -> None:
+    def _run_lanes(self, firsts: list[Job], claim: Callable[[], Job | None], waiting: Sized) -> None:
         variant = firsts[0].variant
         compute = with_tiles(self.compute, variant.shape, notify)
         pixels = self.inputs.pixels[variant.shape.size]
@@ -97,6 +98,7 @@ class Pool:
         if compute.device.type == "cuda":
             place = "streamed from the host" if data.streamed else "resident on the GPU"
             notify(f"The frame store ({pixels.nbytes / 2**30:.1f} GiB) is {place}")
+        spare = self._spare_lanes(firsts, len(waiting))
         lanes = build_lanes(variant, compute, data, len(firsts), notify, self._note)
         if self.estimates:
             notify(time_estimate(lanes, firsts[0], self._jobs, self._progress, self.rank.world))
@@ -118,8 +120,23 @@ class Pool:
                 )
                 self._progress.end(job)
 
+        def late(lane: Lane) -> Work:
+            while len(waiting) > spare:
+                yield Turn.QUEUED
+            yield from work(lane)
+
         def between() -> None:
             self._archive.check()
             self._progress.show()
 
-        interleave([(lane.stream, work(lane)) for lane in lanes], between)
+        usual = len(lanes)
+        add_lanes(lanes, usual + spare, variant.shape, compute, data)
+        works = [(lane.stream, (work if i < usual else late)(lane)) for i, lane in enumerate(lanes)]
+        interleave(works, between, usual if spare else None)
+
+    def _spare_lanes(self, firsts: list[Job], waiting: int) -> int:
+        """None on a GPU, beyond a concurrency that the user set, or if other ranks may take the last jobs."""
+        if self.compute.device.type != "cpu" or self.options.concurrency != AUTO or self.rank.world > 1:
+            return 0
+        room = free_memory(self.compute.device) // lane_bytes(firsts[0].variant.shape, self.compute)
+        return spare_lanes(len(firsts) + waiting, len(firsts), room)

@@ -16,7 +16,8 @@ from endoshot.engine.isolation import isolated, requested_compute
 from endoshot.engine.jobs import Shape
 from endoshot.engine.kernel_checks import check_kernels
 from endoshot.engine.lane import Lane
-from endoshot.engine.machine import Compute, computing, find_device, find_precision, usable_cores
+from endoshot.engine.machine import Compute, computing, find_device, takes_bf16, usable_cores
+from endoshot.engine.precision import choose_precision
 from endoshot.engine.progress import notify
 from endoshot.engine.runs import open_run
 from endoshot.engine.settings import AUTO, Options
@@ -117,11 +118,14 @@ def predict(
 
 def _choose(path: dict[str, Any], options: Options, device: torch.device, shape: Shape) -> Compute:
     """What the run used if this machine has it. On a GPU, `auto` goes on to the next back end if that fails."""
+    precision = options.precision
+    if precision == AUTO:
+        precision = path["precision"] if takes_bf16(device) else "fp32"
 
     def attempt(backend: str) -> Compute:
-        keeps = path["precision"] == "fp32" or (path["device"], path["backend"]) == (device.type, backend)
-        precision = path["precision"] if keeps and options.precision == AUTO else options.precision
-        compute = Compute(device, backend, find_precision(precision, device, backend), usable_cores())
+        compute = Compute(
+            device, backend, choose_precision(precision, device, backend, notify), usable_cores()
+        )
         if needs_proof(compute) and not has_passed(compute, shape):
             notify(
                 f"Trying the {backend} back end for scoring, in a process of its own. A pass is remembered."

@@ -135,17 +135,27 @@ def make_stream(compute: Compute) -> Stream:
     return CudaStream(compute) if compute.device.type == "cuda" else ThreadStream(compute)
 
 
-def interleave(works: Sequence[tuple[Stream, Work]], between: Callable[[], None] = lambda: None) -> None:
-    """Run each work on its stream until all have ended. `between` is called often, and may raise to stop them."""
+def interleave(
+    works: Sequence[tuple[Stream, Work]],
+    between: Callable[[], None] = lambda: None,
+    at_once: int | None = None,
+) -> None:
+    """Run each work on its stream until all have ended. `between` is called often, and may raise to stop them.
+
+    With `at_once`, only so many are busy at a time, and the one whose last turn began earliest goes next.
+    """
     going = list(works)
     wake = threading.Event()
     try:
         while going:
             wake.clear()
             ready = [(stream, work) for stream, work in going if stream.is_ready()]
+            if at_once is not None:
+                del ready[at_once - (len(going) - len(ready)) :]
             for stream, work in ready:
-                if not stream.advance(work, wake):
-                    going.remove((stream, work))
+                going.remove((stream, work))
+                if stream.advance(work, wake):
+                    going.append((stream, work))
             between()
             if not ready:
                 wake.wait(going[0][0].poll_seconds)

@@ -1,4 +1,4 @@
-"""What has been measured on this model of GPU and is kept for later runs."""
+"""What has been measured on this model of GPU or processor and is kept for later runs."""
 
 import functools
 import hashlib

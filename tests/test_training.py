@@ -208,7 +208,6 @@ def test_a_bad_config_is_refused(tiny, tmp_path, capsys, text, message):
         (len, ["--lr", "nan"], "--lr must be"),
         (len, ["--image-size", 31], "--image-size must be"),
         (len, ["--concurrency", 0], "--concurrency must be"),
-        (len, ["--backend", "fused", "--precision", "bf16"], "fp32"),
         (len, ["--init", "absent.pth"], "absent.pth"),
     ],
 )

@@ -56,7 +56,9 @@ class Tiny:
         return Settings(**FAST | encoders | changes)
 
     def options(self, **changes):
-        return replace(Options(replicates=2, threads=1, decoder="pillow", device="cpu"), **changes)
+        return replace(
+            Options(replicates=2, threads=1, decoder="pillow", device="cpu", precision="fp32"), **changes
+        )
 
     def train(self, out, **changes):
         options = {key: changes.pop(key) for key in list(changes) if hasattr(Options, key)}
@@ -68,7 +70,8 @@ class Tiny:
         words += ["--label-encoder", self.vectors, "--phrase-encoder", self.vectors]
         for key, value in FAST.items():
             words += [f"--{key.replace('_', '-')}", value]
-        words += ["--replicates", 2, "--threads", 1, "--decoder", "pillow", "--device", "cpu", *more]
+        words += ["--replicates", 2, "--threads", 1, "--decoder", "pillow", "--device", "cpu"]
+        words += ["--precision", "fp32", *more]  # so that a test is the same on every processor
         return [str(word) for word in words]
 
     def start(self, out, *more, launcher=("-m", "endoshot"), env=None):
