@@ -1,7 +1,8 @@
-"""What the hardware gives at best: a large matrix product, and a large copy."""
+"""What the hardware gives at best: its peak of arithmetic, and a large copy."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -11,6 +12,9 @@ from endoshot.bench.harness import Harness
 from endoshot.bench.setup import Setup
 from endoshot.bench.trials import Contender, Figure, Trial, Trials
 from endoshot.engine.machine import Compute, computing, find_device, find_precision, usable_cores
+from endoshot.kernels.dense.native import NativePrimitives, has_bf16_instructions
+
+SPIN_STEPS = 200_000
 
 
 class Ceiling(NamedTuple):
@@ -18,10 +22,13 @@ class Ceiling(NamedTuple):
 
     operations: float
     bytes: float
+    other_operations: float = 0
+    """For the figures in the other precision."""
 
     def share(self, figure: Figure) -> float:
         """The time that the nearer limit allows, over the time taken."""
-        return max(figure.operations / self.operations, figure.bytes / self.bytes) / figure.median
+        peak = (figure.precision and self.other_operations) or self.operations
+        return max(figure.operations / peak, figure.bytes / self.bytes) / figure.median
 
 
 @contextmanager
@@ -34,15 +41,32 @@ def same_terms(setup: Setup, backend: str = "fused", threads: int = 0) -> Iterat
         yield compute
 
 
+def other_precision(setup: Setup) -> str | None:
+    """The precision that a user of this processor might take instead of the benchmark's own."""
+    if setup.device != "cpu":
+        return None
+    return "fp32" if setup.precision == "bf16" else "bf16" if has_bf16_instructions() else None
+
+
+def _arithmetic(setup: Setup, compute: Compute, dtype: torch.dtype) -> list[Trial]:
+    """A library's large product, and on a CPU a loop in registers. Only a library can use AMX."""
+    on_gpu = compute.device.type == "cuda"
+    side = 256 if setup.quick else 8192 if on_gpu else 1024
+    a, b, product = torch.randn(3, side, side, dtype=dtype, device=compute.device)
+    trials = [Trial(Figure(str(dtype), work=2 * side**3), partial(torch.mm, a, b, out=product))]
+    if not on_gpu:
+        spin = partial(NativePrimitives(compute.threads).spin, SPIN_STEPS, dtype)
+        trials.append(Trial(Figure(str(dtype), work=spin()), spin))
+    return trials
+
+
 def _limits(setup: Setup) -> Trials:
     with same_terms(setup) as compute:
-        side = 256 if setup.quick else 8192 if compute.device.type == "cuda" else 3072
-        a, b, product = torch.randn(3, side, side, dtype=compute.dtype, device=compute.device)
         source, copy = torch.ones(2, 1 << (20 if setup.quick else 27), device=compute.device)
-        trials = [
-            Trial(Figure("product", work=2 * side**3), partial(torch.mm, a, b, out=product)),
-            Trial(Figure("copy", work=2 * source.nbytes), partial(copy.copy_, source)),
-        ]
+        trials = _arithmetic(setup, compute, compute.dtype)
+        trials.append(Trial(Figure("copy", work=2 * source.nbytes), partial(copy.copy_, source)))
+        if other := other_precision(setup):
+            trials += _arithmetic(setup, compute, replace(compute, precision=other).dtype)
         for trial in trials:
             trial.repeat()
         yield trials
@@ -54,4 +78,7 @@ def measure_ceiling(setup: Setup) -> Ceiling | None:
         figures = harness.race("ceiling", [Contender("the hardware", partial(_limits, setup))])
     if any(figure.failure for figure in figures):
         return None
-    return Ceiling(*(figure.work / min(figure.seconds) for figure in figures))
+    best: dict[str, float] = {}
+    for figure in figures:
+        best[figure.case] = max(best.get(figure.case, 0), figure.work / min(figure.seconds))
+    return Ceiling(*best.values())

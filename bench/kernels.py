@@ -13,7 +13,6 @@ from endoshot.bench.kernel_jobs import Call, KernelJob
 from endoshot.bench.setup import COMPILED_PEER, Setup
 from endoshot.bench.trials import Contender, Figure, Results, Target, Trial, Trials, find, speedup, within
 from endoshot.engine.crew import release_memory
-from endoshot.engine.machine import find_precision
 from endoshot.engine.progress import notify
 from endoshot.engine.trial import random_task
 from endoshot.engine.tuned import with_tiles
@@ -88,7 +87,6 @@ def _contend(contender: str, setup: Setup, case: str, name: str, size: tuple[int
     with same_terms(setup) as compute:
         release_memory()
         if name in NAMES and contender == "endoshot":
-            find_precision(compute.precision, compute.device, "fused")
             variant, _ = random_task(setup.settings(), compute.device, setup.settings().batch_size, 1)
             compute = with_tiles(compute, variant.shape, notify)
         job = SMALL.get(name, partial(kernel_jobs.dense_job, name))(compute, *size)

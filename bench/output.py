@@ -25,6 +25,7 @@ COLUMNS = {  # name in the CSV file: heading and format in the table
     "gpu_peak_gib": ("GPU GiB", "{:.2f}"),
     "gpu_gib_per_lane": ("a lane", "{:.2f}"),
     "error_over_allowed": ("check", "{:.2f}"),
+    "ratio_at_equal_precision": ("vs equal", "{:.2f}x"),
 }
 LEGEND = (
     "low, high: the extreme rounds. vs peer: speed over the fastest peer's. GiB: the process's peak while "
@@ -59,6 +60,7 @@ def _row(figure: Figure, figures: list[Figure], ceiling: Ceiling | None) -> Row:
         (ceiling and ceiling.share(figure)) or None,
         *(peak / GIB or None for peak in (figure.host_peak, figure.gpu_peak, figure.lane_peak)),
         figure.checked,
+        speedup(figure, fastest_peer(figures, figure, True)) if any(f.precision for f in figures) else None,
     )
     return dict(zip(COLUMNS, values, strict=True))
 
@@ -99,9 +101,12 @@ def format_results(results: Results, ceiling: Ceiling | None, judged: bool) -> s
 def write_csv(path: Path, results: Results, ceiling: Ceiling | None, machine: Mapping[str, object]) -> None:
     """Every row carries the machine, so that files from several can be joined."""
     figures = _ordered(results.figures)
-    rows = [
-        [*_row(f, figures, ceiling).values(), len(f.seconds), f.failure, *machine.values()] for f in figures
-    ]
+    rows = []
+    for figure in figures:
+        facts = {**machine, "precision": figure.precision} if figure.precision else machine
+        rows.append(
+            [*_row(figure, figures, ceiling).values(), len(figure.seconds), figure.failure, *facts.values()]
+        )
     write_table(path, [*COLUMNS, "rounds", "failure", *machine], rows)
 
 

@@ -1,19 +1,23 @@
 """Whole steps, evaluation and whole epochs against stock PyTorch, and a sweep over concurrency."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from endoshot.bench.ceiling import other_precision
 from endoshot.bench.harness import ContenderError, Harness
 from endoshot.bench.pictures import HD, SMALL, write_pictures
 from endoshot.bench.setup import COMPILED_PEER, Setup
 from endoshot.bench.train_lanes import one_lane, sweep, sweep_name
 from endoshot.bench.train_peers import peer
 from endoshot.bench.train_task import EPOCH_STEPS, Expected, expect
-from endoshot.bench.trials import Contender, Figure, Results, Target, find, speedup
+from endoshot.bench.trials import Contender, Figure, Results, Target, Trials, fastest_peer, find, speedup
 from endoshot.engine.capacity import MOST_LANES
 from endoshot.engine.machine import usable_cores
 from endoshot.engine.progress import notify
 from endoshot.engine.settings import Options
+from endoshot.kernels.dense.native import has_bf16_instructions
 
 PEERS = ("usual", "eager", COMPILED_PEER)
 BACKENDS = ("fused", "compiled", "reference")
@@ -31,20 +35,22 @@ def run(setup: Setup, scratch: Path) -> Results:
     traces = setup.out / "traces" if setup.trace else None
     with Harness(setup.rounds or (2 if setup.quick else 5), 0.01 if setup.quick else 1.0, traces) as harness:
         notify("train: taking a step of the reference")
+        other = other_precision(setup)
+        setups = [setup, replace(setup, precision=other)] if other else [setup]
         try:
-            expected = harness.apart(partial(expect, setup))
+            answers = [harness.apart(partial(expect, each)) for each in setups]
         except ContenderError as error:
             return Results([Figure("train", "the reference", failure=str(error))])
-        contenders = [
-            Contender(n, partial(one_lane, n, setup, expected, scratch)) for n in names if n in BACKENDS
-        ]
-        contenders += [
-            Contender(n, partial(peer, n, setup, expected, pictures), True) for n in names if n in PEERS
-        ]
+        contenders = _contenders(names, setup, answers[0], pictures, scratch)
+        if other:
+            again = [name for name in names if name != "usual"]
+            contenders += [
+                Contender(f"{name}, {other}", partial(_in_other_precision, prepare, other), is_peer)
+                for name, prepare, is_peer in _contenders(again, setups[1], answers[1], [], scratch / other)
+            ]
         if COMPILED_PEER in names:
             notify("train: torch.compile takes minutes the first time, and comes from the cache afterwards")
-        # Last, so that the sweep takes only the memory that the others leave.
-        figures = harness.race("train", contenders + (_sweep(setup, expected) if "sweep" in names else []))
+        figures = harness.race("train", contenders)
     steps = EPOCH_STEPS["cpu" if setup.quick else setup.device]
     notes = [
         "Frames are synthetic. `usual` decodes JPEG files in a DataLoader, whose workers' memory is not "
@@ -54,9 +60,30 @@ def run(setup: Setup, scratch: Path) -> Results:
         "`checkpoint` waits for the whole write, which a run does not; so its share is an upper bound.",
         "Every contender is credited with the products of direct convolutions, pooling first in transitions.",
     ]
+    if other:
+        notes.append(
+            f"Rows are in {setup.precision} unless they say {other}. vs equal: against peers alike in that."
+        )
     if on_gpu:
         notes.append("The rows of the sweep share one process: their GPU memory is that of all its lanes.")
-    return Results(figures, _targets(figures, on_gpu), notes)
+    return Results(figures, _targets(figures, on_gpu) + ([] if on_gpu else _leads(figures)), notes)
+
+
+def _contenders(
+    names: list[str], setup: Setup, expected: Expected, pictures: list[Path], scratch: Path
+) -> list[Contender]:
+    ours = [Contender(n, partial(one_lane, n, setup, expected, scratch)) for n in names if n in BACKENDS]
+    peers = [Contender(n, partial(peer, n, setup, expected, pictures), True) for n in names if n in PEERS]
+    # Last, so that on a GPU the sweep takes only the memory that the others leave.
+    return ours + peers + (_sweep(setup, expected) if "sweep" in names else [])
+
+
+def _in_other_precision(prepare: Callable[[], Trials], precision: str) -> Trials:
+    for trials in prepare():
+        for figure, _ in trials:
+            figure.precision = precision
+            figure.contender = figure.contender and f"{figure.contender}, {precision}"
+        yield trials
 
 
 def _sweep(setup: Setup, expected: Expected) -> list[Contender]:
@@ -69,6 +96,18 @@ def _sweep(setup: Setup, expected: Expected) -> list[Contender]:
         Contender(sweep_name(lanes, threads), partial(sweep, setup, expected, [lanes], threads))
         for lanes, threads in dict.fromkeys(divisions)
     ]
+
+
+def _leads(figures: list[Figure]) -> list[Target]:
+    """On a CPU: the best division of the cores, against the fastest stock path at any precision."""
+    ours = [f.contender for f in figures if f.contender.startswith("fused") and not f.precision]
+    targets = []
+    for case, goal in (("step", 2 if has_bf16_instructions() else 3.2), ("evaluation", 2.2)):
+        best = find(figures, case, *ours)
+        stock = best and fastest_peer(figures, best)
+        text = f"{case}: {best.contender} against {stock.contender}" if best and stock else f"the best {case}"
+        targets.append(Target(text, speedup(best, stock), ">=", goal))
+    return targets
 
 
 def _targets(figures: list[Figure], on_gpu: bool) -> list[Target]:

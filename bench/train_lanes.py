@@ -14,7 +14,7 @@ from endoshot.engine.data import download
 from endoshot.engine.jobs import Job, Variant
 from endoshot.engine.lane import Lane
 from endoshot.engine.lane_checks import check_concurrency, check_step
-from endoshot.engine.machine import Compute, find_precision
+from endoshot.engine.machine import Compute
 from endoshot.engine.progress import Progress, frames_per_epoch, notify
 from endoshot.engine.replicate import train_replicate
 from endoshot.engine.runs import TEST_FRAMES, Record, Run, VariantRecord
@@ -69,7 +69,6 @@ def _checked_lanes(
     setup: Setup, compute: Compute, expected: Expected, count: int
 ) -> tuple[list[Lane], Variant, float]:
     """Up to `count` lanes, each with a replicate of its own."""
-    find_precision(compute.precision, compute.device, compute.backend)
     variant, data = make_task(setup, compute.device)
     lanes: list[Lane] = []
     if not add_lanes(lanes, count, variant.shape, with_tiles(compute, variant.shape, notify), data):
@@ -95,6 +94,13 @@ def _steps(lanes: Sequence[Lane], variant: Variant, expected: Expected, name: st
     return Trial(figure, lambda: interleave([(lane.stream, lane.train(plan)) for lane in lanes]))
 
 
+def _scoring(lanes: Sequence[Lane], variant: Variant, expected: Expected, name: str = "") -> Trial:
+    val = variant.selection.val
+    frames = len(val) * len(lanes)
+    figure = Figure("evaluation", name, "frames", frames, expected.evaluation * frames / variant.shape.batch)
+    return Trial(figure, lambda: interleave([(lane.stream, lane.score(val)) for lane in lanes]))
+
+
 def _noted(trials: list[Trial], lanes: list[Lane], checked: float) -> list[Trial]:
     for figure, _ in trials:
         figure.checked, figure.lanes, figure.store_bytes = checked, len(lanes), lanes[0].data.pixels.nbytes
@@ -105,15 +111,8 @@ def one_lane(backend: str, setup: Setup, expected: Expected, scratch: Path) -> T
     """Steps and evaluation; for `fused` also whole epochs and a checkpoint alone."""
     with same_terms(setup, backend) as compute:
         [lane], variant, checked = _checked_lanes(setup, compute, expected, 1)
-        shape, val = variant.shape, variant.selection.val
-        scoring = expected.evaluation * len(val) / shape.batch
-        trials = [
-            _steps([lane], variant, expected),
-            Trial(
-                Figure("evaluation", "", "frames", len(val), scoring),
-                lambda: interleave([(lane.stream, lane.score(val))]),
-            ),
-        ]
+        trials = [_steps([lane], variant, expected), _scoring([lane], variant, expected)]
+        shape, scoring = variant.shape, trials[1].figure.operations
         if backend == "fused":
             replicate = Replicate(lane, variant, scratch / "run")
             for _ in range(2 if compute.device.type == "cuda" else 1):  # the second compiles top-k
@@ -127,12 +126,15 @@ def one_lane(backend: str, setup: Setup, expected: Expected, scratch: Path) -> T
 
 
 def sweep(setup: Setup, expected: Expected, counts: Sequence[int], threads: int) -> Trials:
-    """Steps of `fused` on the first so many of one set of lanes. Counts past what fits are lowered."""
+    """`fused` on the first so many of one set of lanes. Counts past what fits are lowered."""
     with same_terms(setup, "fused", threads) as compute:
         lanes, variant, checked = _checked_lanes(setup, compute, expected, max(counts))
         label = partial(sweep_name, threads=threads if compute.device.type == "cpu" else 0)
         fitting = sorted({min(count, len(lanes)) for count in counts})
-        yield _noted([_steps(lanes[:n], variant, expected, label(n)) for n in fitting], lanes, checked)
+        trials = [_steps(lanes[:n], variant, expected, label(n)) for n in fitting]
+        if compute.device.type == "cpu" and len(lanes) > 1:
+            trials.append(_scoring(lanes, variant, expected, label(len(lanes))))
+        yield _noted(trials, lanes, checked)
 
 
 def sweep_name(lanes: int, threads: int) -> str:

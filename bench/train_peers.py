@@ -91,6 +91,9 @@ class Trainer:
         )
         self.model.to(memory_format=self.format)
         self.losses: Callable[[Tensor, Tensor], Tensor] = self.model
+        self.embed: Callable[[Tensor], Tensor] = self.model.embed
+        if name == COMPILED_PEER and device.type == "cpu":  # a GPU's targets are for training alone
+            self.embed = torch.compile(self.model.embed)
         if name == COMPILED_PEER:
             self.losses = torch.compile(self.model, mode="reduce-overhead" if device.type == "cuda" else None)
         self.mean, self.deviation = torch.tensor([MEAN, DEVIATION], device=device)[:, :, None, None]
@@ -125,7 +128,7 @@ class Trainer:
     @torch.inference_mode()
     def score(self) -> Tensor:
         model = self.model.eval()
-        scores = class_scores(model.heads, model.embed(self.images(self.scored)), model.vectors)
+        scores = class_scores(model.heads, self.embed(self.images(self.scored)), model.vectors)
         model.train()
         return scores
 
@@ -174,7 +177,9 @@ def peer(name: str, setup: Setup, expected: Expected, pictures: list[Path]) -> T
 
         if name != "usual":
             trials = [trial("step", 1, expected.training, trainer.step)]
-            yield trials + [trial("evaluation", 1, expected.evaluation, trainer.score)] * (name == "eager")
+            if name == "eager" or not on_gpu:
+                trials.append(trial("evaluation", 1, expected.evaluation, trainer.score))
+            yield trials
             return
 
         steps = USUAL_EPOCH_STEPS["cpu" if setup.quick else compute.device.type]

@@ -33,6 +33,8 @@ class Figure:
     host_peak: int = 0
     gpu_peak: int = 0
     failure: str = ""
+    precision: str = ""
+    """Set where it differs from the benchmark's own."""
 
     @property
     def median(self) -> float:
@@ -138,5 +140,6 @@ def speedup(ours: Figure | None, theirs: Figure | None) -> float | None:
     return ours.rate / theirs.rate if ours and theirs else None
 
 
-def fastest_peer(figures: list[Figure], figure: Figure) -> Figure | None:
-    return find(figures, figure.against or figure.case, *(f.contender for f in figures if f.peer))
+def fastest_peer(figures: list[Figure], figure: Figure, equal_precision: bool = False) -> Figure | None:
+    peers = [f for f in figures if f.peer and (f.precision == figure.precision or not equal_precision)]
+    return find(figures, figure.against or figure.case, *(f.contender for f in peers))

@@ -111,9 +111,10 @@ def test_table_csv_and_plot(tmp_path):
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("name", [*kernels.SMALL, *kernels.NAMES])
-def test_each_kernel_and_its_peers_agree_with_the_reference(name):
-    setup = Setup(quick=True, device="cpu", image_size=64)
+def test_each_kernel_and_its_peers_agree_with_the_reference(name, precision):
+    setup = Setup(quick=True, device="cpu", image_size=64, precision=precision)
     for contender in ("endoshot", "eager", *["scikit-learn"] * (name in kernels.METRICS)):
         [figure] = once(kernels._contend(contender, setup, name, name, kernels.sizes(name, setup)[0]))
         assert figure.checked <= 1 and figure.bytes
@@ -148,9 +149,10 @@ def test_an_epoch_validates_and_saves(expected, tmp_path):
 
 def test_the_sweep_counts_the_frames_of_all_lanes(expected):
     figures = once(train_lanes.sweep(QUICK, expected, [1, 2], 1))
-    assert [(f.contender, f.work) for f in figures] == [
-        ("fused, 1 lane x 1 core", 4),
-        ("fused, 2 lanes x 1 core", 8),
+    assert [(f.case, f.contender, f.work) for f in figures] == [
+        ("step", "fused, 1 lane x 1 core", 4),
+        ("step", "fused, 2 lanes x 1 core", 8),
+        ("evaluation", "fused, 2 lanes x 1 core", 8),
     ]
 
 
@@ -169,6 +171,33 @@ def test_train_targets_take_the_faster_peer_and_the_larger_peak():
     assert [target.value for target in train._targets(figures, False)] == pytest.approx(
         [3, 1.5, None, 0.4, 1]
     )
+
+
+@pytest.mark.parametrize(("instructions", "goal"), [(True, 2), (False, 3.2)])
+def test_the_lead_is_over_the_fastest_peer_at_any_precision(instructions, goal, monkeypatch, tmp_path):
+    monkeypatch.setattr(train, "has_bf16_instructions", lambda: instructions)
+    figures = [
+        timed("step", "fused", 2),
+        timed("step", "fused, 2 lanes", 1),
+        timed("step", "fused, bf16", 0.5, precision="bf16"),
+        timed("step", "eager", 8, peer=True),
+        timed("step", "eager, bf16", 3, peer=True, precision="bf16"),
+    ]
+    step, evaluation = train._leads(figures)
+    assert (step.value, step.goal, evaluation.value) == (3, goal, None)
+    write_csv(tmp_path / "a.csv", Results(figures), None, {"precision": "fp32"})
+    rows = list(csv.DictReader((tmp_path / "a.csv").read_text().splitlines()))
+    columns = "precision", "ratio_to_fastest_peer", "ratio_at_equal_precision"
+    assert [rows[0][column] for column in columns] == ["fp32", "1.5", "4.0"]
+    assert [rows[2][column] for column in columns] == ["bf16", "6.0", "6.0"]
+
+
+def test_each_precision_has_its_own_ceiling():
+    ceiling = Ceiling(100, 1, other_operations=400)
+    assert [ceiling.share(timed("step", "", 1, operations=50, precision=p)) for p in ("", "bf16")] == [
+        0.5,
+        0.125,
+    ]
 
 
 @pytest.mark.parametrize(("power", "met"), [(1, True), (2, False)])
