@@ -63,10 +63,11 @@ inline void store(Bf16* at, Vec x) {
 #endif
 }
 
-// sums + a * b, summed over the elements of each word.
+// sums + a * b, summed over the `Packed` elements of each word.
+template <Index Packed>
 inline INLINED Vec dot(Vec sums, Word a, Words b) {
   const Words each = Words{} + a;
-  if constexpr (kPacked == 1) return sums + (Vec)each * (Vec)b;
+  if constexpr (Packed == 1) return sums + (Vec)each * (Vec)b;
 #ifdef __AVX512BF16__
   // With the intrinsic, GCC 12 moves the sums from register to register, and spills some.
   asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(b), "v"(each));

@@ -33,8 +33,8 @@ struct Right {
 };
 
 // One step of a product of floats, whatever the maps are.
-constexpr auto in_fp32 = [](Vec sums, Word a, Words b) INLINED { return sums + (Vec)(Words{} + a) * (Vec)b; };
-constexpr auto in_elements = [](Vec sums, Word a, Words b) INLINED { return dot(sums, a, b); };
+constexpr auto in_fp32 = [](Vec sums, Word a, Words b) INLINED { return dot<1>(sums, a, b); };
+constexpr auto in_elements = [](Vec sums, Word a, Words b) INLINED { return dot<kPacked>(sums, a, b); };
 
 template <int Rows>
 inline INLINED void product_rows(auto step, Index first, Index depth, auto a, Right b, auto before,
@@ -85,7 +85,7 @@ void spin(Team& team, Index steps, Index* operations) {
     const Words b = word_vec(words(kept[share]));
     UNROLLED for (int i = 0; i < 2 * kTileRows; ++i) sums[i] = vec(kept[share] + i * kLanes);
     for (Index step = 0; step < steps; ++step) {
-      UNROLLED for (int i = 0; i < 2 * kTileRows; ++i) sums[i] = dot(sums[i], a, b);
+      UNROLLED for (int i = 0; i < 2 * kTileRows; ++i) sums[i] = dot<kPacked>(sums[i], a, b);
     }
     UNROLLED for (int i = 0; i < 2 * kTileRows; ++i) vec(kept[share] + i * kLanes) = sums[i];
   });
