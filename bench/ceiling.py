@@ -74,7 +74,7 @@ def _limits(setup: Setup) -> Trials:
 
 def measure_ceiling(setup: Setup) -> Ceiling | None:
     """The best of several rounds, as a limit should be; None if they failed."""
-    with Harness(5, 0.01 if setup.quick else 0.3) as harness:
+    with Harness(5, 0.01 if setup.quick else 1.0) as harness:
         figures = harness.race("ceiling", [Contender("the hardware", partial(_limits, setup))])
     if any(figure.failure for figure in figures):
         return None

@@ -23,6 +23,8 @@ PEERS = ("usual", "eager", COMPILED_PEER)
 BACKENDS = ("fused", "compiled", "reference")
 CHOICES = (*BACKENDS, "sweep", *PEERS)
 GPU_LANES = (2, 4, 8, 16, MOST_LANES)
+# A scheduler can take a second to spread a woken process's threads over the cores, which would hurt the peers most.
+TURN_SECONDS = {"cpu": 3.0, "cuda": 1.0}
 # The engine saves when one more epoch would pass the allowance, so never sooner than halfway through it.
 CHECKPOINT_SECONDS = Options().checkpoint_every / 2
 
@@ -33,7 +35,8 @@ def run(setup: Setup, scratch: Path) -> Results:
         names = [name for name in names if name not in BACKENDS[1:] or name in setup.only]
     pictures = write_pictures(scratch, ".jpg", SMALL if setup.quick else HD) if "usual" in names else []
     traces = setup.out / "traces" if setup.trace else None
-    with Harness(setup.rounds or (2 if setup.quick else 5), 0.01 if setup.quick else 1.0, traces) as harness:
+    turn = 0.01 if setup.quick else TURN_SECONDS["cuda" if on_gpu else "cpu"]
+    with Harness(setup.rounds or (2 if setup.quick else 5), turn, traces) as harness:
         notify("train: taking a step of the reference")
         other = other_precision(setup)
         setups = [setup, replace(setup, precision=other)] if other else [setup]

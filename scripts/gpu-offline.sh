@@ -5,7 +5,7 @@ set -euo pipefail
 usage() {
   cat >&2 <<'TEXT'
 usage: scripts/gpu-offline.sh STAGE [ARGUMENT...]
-  doctor     each fast path against its reference
+  doctor     the fused back end against its reference; --backend auto checks all three, and compiles for minutes
   tests      pytest -m gpu
   sanitize   the Triton kernels' tests under compute-sanitizer (TOOL=racecheck for another tool than memcheck)
   train      25 replicates on carry/, which scripts/carry_frames.py writes; a second call resumes
@@ -43,7 +43,10 @@ pytest=("$python" -m pytest --continue-on-collection-errors -p no:cacheprovider)
 
 run_stage() {
   case $stage in
-    doctor) in_time "${endoshot[@]}" doctor --device cuda --decoder pillow "$@" ;;
+    doctor)
+      (($#)) || set -- --backend fused
+      in_time "${endoshot[@]}" doctor --device cuda --decoder pillow "$@"
+      ;;
     tests) in_time "${pytest[@]}" -m gpu "$@" ;;
     sanitize)
       (($#)) || set -- tests/test_{ranking,topk,adam,gather,dense_triton}.py -k "not graph and not native"
