@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -94,6 +95,19 @@ def check_kernels(compute: Compute) -> Iterator[Check]:
         for name in NAMES:
             error = case_error(primitives, make_case(name, 3, 14, 14, 160, compute.dtype, compute.device))
             yield Check(f"dense block: {name}", error, ROUNDING[compute.precision], "--backend compiled")
-        tensor, error = max(pass_errors(primitives, compute.dtype, compute.device).items(), key=itemgetter(1))
-        bound = PASS_ROUNDING[compute.precision]
-        yield TensorCheck("dense block: whole passes", error, bound, "--backend compiled").at(tensor)
+        for tiles in each_tuned_tile(compute.tiles):
+            errors = pass_errors(
+                device_primitives(replace(compute, tiles=tiles)), compute.dtype, compute.device
+            )
+            tensor, error = max(errors.items(), key=itemgetter(1))
+            bound = PASS_ROUNDING[compute.precision]
+            yield TensorCheck("dense block: whole passes", error, bound, "--backend compiled").at(tensor)
+
+
+def each_tuned_tile(tiles: dict[str, int]) -> list[dict[str, int]]:
+    """Choices for maps of any size that between them use every tile in `tiles`, whose keys name a size."""
+    used: dict[str, set[int]] = {}
+    for key, index in tiles.items():
+        used.setdefault(key.partition("/")[0], set()).add(index)
+    turns = range(max(map(len, used.values()), default=1))
+    return [{name: sorted(indices)[turn % len(indices)] for name, indices in used.items()} for turn in turns]

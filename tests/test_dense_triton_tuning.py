@@ -4,6 +4,7 @@ import pytest
 import torch
 from triton.runtime.errors import OutOfResources
 
+from endoshot.engine.kernel_checks import each_tuned_tile
 from endoshot.kernels.dense.gpu import primitives, tuning
 from endoshot.kernels.dense.gpu.launch import recorded
 from endoshot.kernels.dense.gpu.tiles import CANDIDATES
@@ -61,6 +62,25 @@ def test_copies_with_memory_of_their_own_are_timed_together(triton_device):
     assert len(timed) == sum(map(len, CANDIDATES.values()))  # one layer stands for its block
     for launches in timed:
         assert len({launch.named["x"].data_ptr() for launch in launches}) == tuning.COPIES
+
+
+def test_small_maps_are_timed_with_the_merging_that_training_gives_them(triton_device, only_conv1x1):
+    merging = []
+
+    def clock(call):
+        with recorded() as launches:
+            call()
+        merging.append(launches[0].named["newest"] is not None)
+        return 1.0
+
+    tuning.tune(builder(triton_device)[0], clock)
+    assert merging == [True] * len(CANDIDATES["conv1x1"])
+
+
+def test_whole_passes_are_checked_with_every_tuned_tile():
+    tiles = {"conv1x1/4x64": 2, "conv1x1/9x64": 0, "conv1x1/9x96": 0, "conv3x3/4x128": 1}
+    assert each_tuned_tile(tiles) == [{"conv1x1": 0, "conv3x3": 1}, {"conv1x1": 2, "conv3x3": 1}]
+    assert each_tuned_tile({}) == [{}]
 
 
 @pytest.mark.parametrize("fault", ["cannot run", "is off by"])

@@ -12,6 +12,8 @@ from triton.errors import TritonError
 
 from endoshot.kernels.dense.cases import Case, case_error, make_case
 from endoshot.kernels.dense.gpu.affine import affine_table
+from endoshot.kernels.dense.gpu.conv1x1 import Newest
+from endoshot.kernels.dense.gpu.conv3x3 import launch_conv3x3
 from endoshot.kernels.dense.gpu.conv_backward import (
     Convolution,
     empty_parts,
@@ -19,11 +21,12 @@ from endoshot.kernels.dense.gpu.conv_backward import (
     launch_conv_backward,
 )
 from endoshot.kernels.dense.gpu.launch import pixels
-from endoshot.kernels.dense.gpu.merged_forward import LAUNCHERS
+from endoshot.kernels.dense.gpu.merged_forward import FEW_TILES, LAUNCHERS
 from endoshot.kernels.dense.gpu.primitives import TritonPrimitives
 from endoshot.kernels.dense.gpu.stem import exact_cudnn
-from endoshot.kernels.dense.gpu.tiles import CANDIDATES, TILES_VERSION, Tile, Tiles, tile_key
-from endoshot.kernels.dense.primitives import Primitives
+from endoshot.kernels.dense.gpu.tiles import CANDIDATES, TILES_VERSION, Tile, Tiles, choose_tile, tile_key
+from endoshot.kernels.dense.layout import GROWTH
+from endoshot.kernels.dense.primitives import Norm, Primitives
 from endoshot.kernels.dense.schedule import Schedule
 
 __all__ = ["TILES_VERSION", "Tiles", "graph_seconds", "tune"]
@@ -65,10 +68,11 @@ def tune(
         batch, height, width, channels = x.shape
         case = make_case(name, batch, height, width, channels, x.dtype, x.device)
         copies = [case.clone() for _ in range(max(2, min(COPIES, COPY_BYTES // case.bytes)))]
+        newest = _newest(case) if name == "conv1x1" else None
         taken: dict[int, float] = {}
         for index in list(passing[name]):
             tile = CANDIDATES[name][index]
-            calls = [_as_in_training(copy, tile) for copy in copies]
+            calls = [_as_in_training(copy, tile, newest) for copy in copies]
             if fault := _fault(TritonPrimitives({key: index}), case, calls[0]):
                 warnings.warn(f"{key}: dropped {tile}, which {fault}", stacklevel=2)
                 passing[name].remove(index)
@@ -82,11 +86,22 @@ def tune(
     return defaults | {key: min(passing[name], key=taken.__getitem__) for (name, key), taken in times.items()}
 
 
-def _as_in_training(case: Case, tile: Tile) -> Callable[[], object]:
+def _newest(case: Case) -> Newest | None:
+    """On small maps, a 1 x 1 convolution also merges the moments that the layer before it has left."""
+    like = case.arguments[0]
+    batch, height, width, _ = like.shape
+    x, norm, w, out, stats = make_case("conv3x3", batch, height, width, 0, like.dtype, like.device).arguments
+    moments = launch_conv3x3(x, affine_table(norm), w, out, True, choose_tile({}, "conv3x3", x))
+    reader = Norm(stats.mean, stats.var, norm.gamma[:GROWTH], norm.beta[:GROWTH])
+    return Newest(moments, reader) if len(moments.values) <= FEW_TILES else None
+
+
+def _as_in_training(case: Case, tile: Tile, newest: Newest | None) -> Callable[[], object]:
     """The launch that the tile decides."""
     if case.name in LAUNCHERS:
         x, norm, w, out, _ = case.arguments
-        return partial(LAUNCHERS[case.name], x, affine_table(norm), w, out, True, tile)
+        merging = {"newest": newest} if newest else {}
+        return partial(LAUNCHERS[case.name], x, affine_table(norm), w, out, True, tile, **merging)
     layer = Convolution(*case.arguments)
     if case.name == "conv3x3_backward":
         return partial(launch_conv_backward, layer, False, tile)
