@@ -15,7 +15,7 @@ from endoshot.kernels.dense.native import NativePrimitives, has_bf16_instruction
 
 TIMED = ("conv1x1", "conv3x3", "conv1x1_backward", "conv3x3_backward")
 TIMED_SIZE = 4, 28, 28, 320  # an average layer of DenseNet-121, on a few frames
-TIMINGS = 7
+TIMINGS, TURN_SECONDS = 3, 0.02  # a turn outlasts the tick of a coarse clock
 # Some processors take as long for a bf16 product as for two in fp32. They stay well under this lead.
 WORTHWHILE = 1.15
 
@@ -58,7 +58,9 @@ def _lead(primitives: NativePrimitives) -> float:
     best = [float("inf")] * len(cases)
     for _ in range(TIMINGS):
         for index, case in enumerate(cases):
-            started = time.thread_time()
-            case.run(primitives)
-            best[index] = min(best[index], time.thread_time() - started)
+            started, runs = time.thread_time(), 0
+            while (spent := time.thread_time() - started) < TURN_SECONDS:
+                case.run(primitives)
+                runs += 1
+            best[index] = min(best[index], spent / max(runs, 1))
     return sum(best[::2]) / sum(best[1::2])

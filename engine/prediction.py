@@ -67,7 +67,7 @@ def predict(
 
     `classes` is a table whose rows replace the run's; new ones need no retraining. `encoder` stands in for the
     run's, if that has moved or was a `.npy` file. Of `options`, the device, back end, precision, decoder and
-    `skip_unreadable` count, and `auto` means what the run used if this machine has it.
+    `skip_unreadable` count, and `auto` means what the run used if this machine has it. Any CPU has bf16, if slowly.
     """
     run, options = open_run(folder), options or Options()
     variant = run.choose_variant(variant)

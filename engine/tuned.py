@@ -12,6 +12,7 @@ import torch
 from filelock import FileLock
 
 import endoshot
+from endoshot import _native
 from endoshot.engine.backends.fused import fused_backbone
 from endoshot.engine.buffers import Buffers
 from endoshot.engine.driver import find_driver
@@ -74,6 +75,7 @@ def _setup(device: torch.device) -> list[Any]:
     package, code = Path(endoshot.__file__).parent, hashlib.sha256()
     for source in sorted(file for part in ("engine", "kernels") for file in (package / part).rglob("*.py")):
         code.update(source.read_bytes())
+    code.update(Path(_native.__file__).read_bytes())
     return [card, driver, versions(), torch.version.cuda, code.hexdigest()]
 
 
