@@ -175,9 +175,10 @@ def test_the_doctor_passes_a_sound_machine_and_fails_a_faulty_path(monkeypatch, 
     assert main(["doctor", "--device", "cpu"]) == 0
     assert "3 lanes at once" in capsys.readouterr().out
     spoil_conv3x3(monkeypatch)
-    failed = [
-        check.name for check in doctor.examine(Options(device="cpu", decoder="pillow")) if not check.passed
-    ]
+    options = Options(
+        device="cpu", decoder="pillow", precision="fp32"
+    )  # bf16 rounds by as much as this fault
+    failed = [check.name for check in doctor.examine(options) if not check.passed]
     assert "fused: dense block: conv3x3" in failed
 
 

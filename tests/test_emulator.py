@@ -6,7 +6,8 @@ from emulator.block import Launch, Program
 from emulator.faults import BadAddress, BlockRace, MissingBarrier, MissingWait, Unsupported
 
 from endoshot.kernels.dense.cases import make_case
-from endoshot.kernels.dense.gpu.primitives import TritonPrimitives
+from endoshot.kernels.dense.gpu.conv3x3 import launch_conv3x3
+from endoshot.kernels.dense.gpu.tiles import choose_tile
 
 # Each thread starts with the addresses of a word of its own: %cell in the tensor, %slot in shared memory.
 # %across is the slot of a thread in a neighbouring warp, and %r0 numbers the threads of the whole launch.
@@ -203,7 +204,8 @@ def test_an_instruction_gives_the_documented_bits(code):
 
 
 def convolve():
-    make_case("conv3x3", 1, 7, 7, 128, torch.bfloat16, "cpu").run(TritonPrimitives())
+    x, _, w, out, _ = make_case("conv3x3", 1, 7, 7, 128, torch.bfloat16, "cpu").arguments
+    launch_conv3x3(x, torch.ones(128, 2), w, out, True, choose_tile({}, "conv3x3", x))
 
 
 @pytest.mark.parametrize(
