@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from endoshot.bench.trials import Contender, Figure
-from endoshot.loaders.files import cache_dir
 
 T = TypeVar("T")
 EXIT_SECONDS = 20
@@ -32,6 +31,10 @@ class Process:
     """A fresh interpreter. multiprocessing's own would change how a peer's DataLoader starts its workers."""
 
     def __init__(self) -> None:
+        from endoshot.engine.backends.compiler import (
+            compile_cache,  # loads torch, which a contender may not need
+        )
+
         self._pipe, theirs = Pipe()
         with theirs:
             self._child = subprocess.Popen(
@@ -39,7 +42,7 @@ class Process:
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # whatever a library prints is not a result
-                env={"TORCHINDUCTOR_CACHE_DIR": str(cache_dir("compiled")), **_environment()},
+                env={"TORCHINDUCTOR_CACHE_DIR": str(compile_cache()), **_environment()},
             )
 
     @property

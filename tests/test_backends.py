@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from endoshot import Settings
 from endoshot.engine.backends import fast
+from endoshot.engine.backends.compiler import compile_cache
 from endoshot.engine.data import download
 from endoshot.engine.jobs import Job
 from endoshot.engine.lane import Lane
@@ -108,6 +109,14 @@ def test_whole_steps_follow_the_reference_and_a_stopped_gradient_equals_two_opti
     with torch.compiler.set_stance("fail_on_recompile"):
         lanes = [lane, lane_for(backend, variant, data)]
         assert [check.error for check in check_concurrency(lanes, variant)] == [0]
+
+
+def test_processors_of_other_vector_widths_share_no_compiled_code(monkeypatch):
+    folders = set()
+    for capability in ("AVX2", "AVX512"):
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda found=capability: found)
+        folders.add(compile_cache())
+    assert len(folders) == 2
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +11,11 @@ import torch
 from endoshot.loaders.files import cache_dir
 
 MOST_SHAPES = 256  # each shape of a study compiles for training and for evaluation; torch's limit is 8
+
+
+def compile_cache() -> Path:
+    """A folder for each vector width. torch's keys leave that out, and code made for one is wrong on another."""
+    return cache_dir("compiled") / torch.backends.cpu.get_cpu_capability().lower()
 
 
 @functools.cache
@@ -24,7 +30,7 @@ def compiled(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tenso
 
     # torch fills this variable in with a temporary folder, which a reboot or another node would not have.
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_dir("compiled"))
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(compile_cache())
     limits: Any = config
     limits.recompile_limit = max(limits.recompile_limit, MOST_SHAPES)
     return torch.compile(function, fullgraph=True, dynamic=False)
