@@ -1,4 +1,6 @@
+import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -34,6 +36,8 @@ SETTINGS = Settings(
     weight_decay=0.01,
     alignment_weight=0.3,
 )
+# Each step's losses under these settings. Those in fp32 are the released commit's.
+CURVES = json.loads(Path(__file__).with_name("loss_curves.json").read_text())
 
 
 @pytest.fixture(autouse=True)
@@ -109,6 +113,19 @@ def test_whole_steps_follow_the_reference_and_a_stopped_gradient_equals_two_opti
     with torch.compiler.set_stance("fail_on_recompile"):
         lanes = [lane, lane_for(backend, variant, data)]
         assert [check.error for check in check_concurrency(lanes, variant)] == [0]
+
+
+@pytest.mark.parametrize("configuration", CURVES)
+def test_the_losses_follow_their_stored_curve(task, configuration):
+    """Between instruction sets, a curve moves by 2e-6 in fp32 and by 2e-3 in bf16."""
+    (backend, precision), (variant, _) = configuration.split(), task
+    lane, curve = lane_for(backend, *task, precision), []
+    lane.reset(Job(variant, 0))
+    for epoch in (1, 2):
+        for batch in training_plan(variant.selection.train, SETTINGS, 0, epoch):
+            list(lane.train(batch[None]))
+            curve.append(lane.loss_sums.tolist())
+    np.testing.assert_allclose(curve, CURVES[configuration], rtol=2e-4 if precision == "fp32" else 1e-2)
 
 
 def test_processors_of_other_vector_widths_share_no_compiled_code(monkeypatch):

@@ -1,0 +1,131 @@
+"""What the release stored still opens, and what a program called in it can still be called."""
+
+import importlib
+import json
+import runpy
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+from tiny import contents, make_tiny, read_csv, read_matrix
+
+import endoshot
+from endoshot.engine.cli import main, make_parser
+
+VARIANT = "phrases-zscore"
+SMOOTH = ("--lr", 1e-4, "--image-size", 64, "--concurrency", 1, "--checkpoint-every", 0)
+STEPS = 5  # in an epoch
+PUBLIC_NAMES = Path(__file__).with_name("public_names.py")
+
+
+@pytest.fixture(scope="module")
+def stored(release, tmp_path_factory):
+    """`whole` has three replicates. `stopped` has one finished, and one at its first epoch's checkpoint."""
+    folder = tmp_path_factory.mktemp("stored")
+    tiny = make_tiny(folder / "data")
+    release.endoshot(*tiny.words(folder / "whole", *SMOOTH, "--replicates", 3))
+    release.endoshot("export", folder / "whole", "--replicate", 0, "--out", folder / "export.safetensors")
+    killer = release.source / "tests" / "killed.py"
+    words = tiny.words(folder / "stopped", *SMOOTH)
+    assert release.python(killer, "step", 4 * STEPS, *words, check=False).returncode == -signal.SIGKILL
+    return tiny, folder
+
+
+@pytest.fixture
+def stopped(stored, tmp_path):
+    return shutil.copytree(stored[1] / "stopped", tmp_path / "run")
+
+
+def scores(folder, replicate):
+    return read_matrix(folder / VARIANT / f"{replicate:02d}" / "scores.csv")
+
+
+def test_a_released_run_shows_its_state_and_gives_the_same_report(stored, stopped, tmp_path):
+    assert [(one.state, one.epoch) for one in endoshot.status(stopped)] == [("done", 2), ("left", 1)]
+    whole = stored[1] / "whole"
+    again = shutil.copytree(
+        whole, tmp_path / "whole", ignore=shutil.ignore_patterns("report*", "results.csv")
+    )
+    assert main(["report", str(again)]) == 0
+    for name in ("results.csv", "report/means.csv", "report/class-auroc.csv", "report/class-f1.csv"):
+        assert read_csv(again / name) == read_csv(whole / name)
+    assert contents(again / "report").keys() == contents(whole / "report").keys()
+
+
+def test_a_released_run_predicts_its_own_scores(stored, stopped):
+    frames = sorted((stored[0].folder / "images").glob("test*"))
+    np.testing.assert_allclose(endoshot.predict(stopped, frames).mean, scores(stopped, 0), atol=1e-5)
+
+
+def test_a_released_run_exports_what_the_release_did(stored, stopped, tmp_path):
+    endoshot.export(stopped, tmp_path / "now.safetensors")
+    files = tmp_path / "now.safetensors", stored[1] / "export.safetensors"
+    torch.testing.assert_close(*map(load_file, files), rtol=0, atol=0)
+    with safe_open(files[0], "pt") as now, safe_open(files[1], "pt") as then:
+        assert now.metadata() == then.metadata()
+
+
+def test_a_released_run_resumes_and_takes_more_replicates(stored, stopped, capsys):
+    tiny, folder = stored
+    finished = contents(stopped / VARIANT / "00")
+    assert main(tiny.words(stopped, *SMOOTH, "--replicates", 3)) == 0
+    assert f"Resuming {VARIANT}/01 after epoch 1" in capsys.readouterr().err
+    assert contents(stopped / VARIANT / "00") == finished
+    now, then = endoshot.open_run(stopped), endoshot.open_run(folder / "whole")
+    for replicate in (1, 2):
+        np.testing.assert_allclose(scores(stopped, replicate), scores(folder / "whole", replicate), atol=2e-3)
+        # The last epoch's losses come from the checkpoint's weights, even if the first epoch is the best.
+        losses = (run.replicate(VARIANT, replicate).history()[-1][1:4] for run in (now, then))
+        np.testing.assert_allclose(*losses, rtol=2e-3)
+
+
+def breaks(then, now):
+    """Why a call that suited the parameters `then` might not suit those of `now`."""
+    if then is None:
+        return None
+    names = [name for name, _, _ in now]
+    for place, (name, kind, required) in enumerate(then):
+        if name not in names:
+            return f"has no parameter {name}"
+        if kind == "POSITIONAL_OR_KEYWORD" and now[place : place + 1] not in (
+            [[name, kind, r]] for r in (0, 1)
+        ):
+            return f"has moved {name}"
+        if now[names.index(name)][2] and not required:
+            return f"requires {name}"
+    known = [name for name, _, _ in then]
+    return next((f"requires {name}" for name, _, required in now if required and name not in known), None)
+
+
+def test_every_released_module_and_name_is_there_and_takes_the_same_arguments(release):
+    pytest.importorskip("triton")
+    tools, broken = runpy.run_path(str(PUBLIC_NAMES)), []
+    released = json.loads(release.python(PUBLIC_NAMES).stdout)
+    assert "check" in released["endoshot.engine.check"]
+    for path, names in released.items():
+        module = importlib.import_module(path)
+        for name, then in names.items():
+            try:
+                cause = breaks(then, tools["parameters"](tools["find"](module, name)))
+            except AttributeError:
+                cause = "is gone"
+            broken += [f"{path}.{name} {cause}"] if cause else []
+    assert not broken, "\n".join(broken)
+
+
+def test_every_released_option_is_there(release):
+    listing = (
+        "commands = make_parser()._subparsers._group_actions[0].choices.items()\n"
+        "flags = [f'{name} {flag}' for name, parser in commands for flag in parser._option_string_actions]\n"
+    )
+    script = f"from endoshot.engine.cli import make_parser\n{listing}print(*flags, sep='\\n')"
+    today = {"make_parser": make_parser}
+    exec(listing, today)
+    released = set(release.python("-c", script).stdout.splitlines())
+    assert "train --margin" in released
+    assert released <= set(today["flags"])
