@@ -11,8 +11,9 @@ import torch
 from endoshot.bench.harness import Harness
 from endoshot.bench.setup import Setup
 from endoshot.bench.trials import Contender, Figure, Trial, Trials
-from endoshot.engine.machine import Compute, computing, find_device, find_precision, usable_cores
-from endoshot.kernels.dense.native import NativePrimitives, has_bf16_instructions
+from endoshot.engine.device.machine import Compute, computing, find_device, find_precision, usable_cores
+from endoshot.kernels.dense.native import NativePrimitives
+from endoshot.kernels.processor import has_bf16_instructions
 
 SPIN_STEPS = 200_000
 

@@ -12,15 +12,11 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from endoshot.bench.trials import Contender, Figure
+from endoshot.engine.notices import notify
 
 T = TypeVar("T")
 EXIT_SECONDS = 20
 SETTLE_SECONDS = 0.03  # the last contender's OpenMP threads spin for a moment before they sleep
-
-
-def notify(message: str) -> None:
-    """The engine's own would load torch into every contender's process, and into its peak memory."""
-    print(message, file=sys.stderr, flush=True)
 
 
 class ContenderError(Exception):
@@ -31,7 +27,7 @@ class Process:
     """A fresh interpreter. multiprocessing's own would change how a peer's DataLoader starts its workers."""
 
     def __init__(self) -> None:
-        from endoshot.engine.backends.compiler import (
+        from endoshot.engine.backends.torch_compile import (
             compile_cache,  # loads torch, which a contender may not need
         )
 

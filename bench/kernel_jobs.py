@@ -9,9 +9,9 @@ from torch import Tensor
 
 from endoshot.bench.stock_dense import Outputs, stock_call
 from endoshot.engine.backends.fused import device_primitives
-from endoshot.engine.kernel_checks import ROUNDING
-from endoshot.engine.machine import Compute
-from endoshot.engine.sampling import scoring_plan
+from endoshot.engine.device.machine import Compute
+from endoshot.engine.plan.sampling import scoring_plan
+from endoshot.engine.verify.kernels import ROUNDING
 from endoshot.kernels.adam import adam_step, adam_step_reference, one_cycle_schedule
 from endoshot.kernels.auroc import auroc, auroc_reference
 from endoshot.kernels.dense.cases import make_case

@@ -12,10 +12,10 @@ from endoshot.bench.harness import Harness
 from endoshot.bench.kernel_jobs import Call, KernelJob
 from endoshot.bench.setup import COMPILED_PEER, Setup
 from endoshot.bench.trials import Contender, Figure, Results, Target, Trial, Trials, find, speedup, within
-from endoshot.engine.crew import release_memory
-from endoshot.engine.progress import notify
-from endoshot.engine.trial import random_task
-from endoshot.engine.tuned import with_tiles
+from endoshot.engine.configure.build import release_memory
+from endoshot.engine.configure.tiles import with_tiles
+from endoshot.engine.lanes.dry_run import random_task
+from endoshot.engine.notices import notify
 from endoshot.kernels.compare import relative_error
 from endoshot.kernels.dense.cases import NAMES
 

@@ -15,8 +15,8 @@ from endoshot.bench.kernels import checked_trial
 from endoshot.bench.pictures import HD, SMALL, level_error, write_pictures
 from endoshot.bench.setup import Setup
 from endoshot.bench.trials import Contender, Figure, Results, Trial, Trials, WrongResultError, within
-from endoshot.engine.data import place_data
-from endoshot.engine.machine import find_device, usable_cores
+from endoshot.engine.device.machine import find_device, usable_cores
+from endoshot.engine.lanes.device_data import place_data
 from endoshot.loaders.decode import choose_decoder, decode
 from endoshot.loaders.source import Source
 from endoshot.loaders.store import open_store

@@ -8,6 +8,7 @@ from typing import Any
 from endoshot.bench.ceiling import Ceiling
 from endoshot.bench.trials import Figure, Results, Target, fastest_peer, speedup
 from endoshot.engine.report.drawing import FAINT, GREY, INK, new_figure, save_figure
+from endoshot.engine.text_tables import aligned
 from endoshot.loaders.table import write_table
 
 OURS, THEIRS = "#cf3a32", "#98a2b3"
@@ -82,15 +83,14 @@ def format_results(results: Results, ceiling: Ceiling | None, judged: bool) -> s
     """The table, failures, targets and notes. Targets are `judged` only at the size they are stated for."""
     figures = _ordered(results.figures)
     rows = [_row(figure, figures, ceiling) for figure in figures if not figure.failure]
-    columns = []
-    for name, (heading, form) in COLUMNS.items():
-        cells = [_cell(row[name], form) for row in rows]
-        if any(cells):
-            width, align = max(map(len, [heading, *cells])), str.ljust if form == "{}" else str.rjust
-            columns.append([align(cell, width) for cell in (heading, *cells)])
+    shown = {
+        name: column for name, column in COLUMNS.items() if any(_cell(row[name], column[1]) for row in rows)
+    }
+    cells = [[_cell(row[name], form) for name, (_, form) in shown.items()] for row in rows]
+    texts = [place for place, (_, form) in enumerate(shown.values()) if form == "{}"]
     notes = [LEGEND, *[CEILING_LEGEND] * any(row["share_of_ceiling"] for row in rows), *results.notes]
     parts = [
-        ["  ".join(line).rstrip() for line in zip(*columns, strict=True)],
+        aligned([[heading for heading, _ in shown.values()], *cells], texts) if rows else [],
         [f"FAILED        {f.case}, {f.contender}: {f.failure}" for f in figures if f.failure],
         [_verdict(target, judged) for target in results.targets],
         [f"- {note}" for note in notes],

@@ -69,14 +69,15 @@ def _scoring(setup: Setup, scratch: Path, rows: int) -> Trials:
     import torch
 
     from endoshot.bench.ceiling import same_terms
-    from endoshot.engine import metrics, metrics_reference
+    from endoshot.engine import metrics
+    from endoshot.engine.metrics import reference
 
     with same_terms(setup) as compute:
         truth = torch.from_numpy(_labels(rows)).to(compute.device, torch.uint8)
         random = torch.Generator(compute.device).manual_seed(0)
         scores = torch.rand(REPLICATES, *truth.shape, generator=random, device=compute.device).add_(truth / 4)
         sample = scores[:2, :CHECKED_ROWS], truth[:CHECKED_ROWS], GROUPS
-        error = np.abs(metrics.evaluate(*sample) - metrics_reference.evaluate(*sample)).max()
+        error = np.abs(metrics.evaluate(*sample) - reference.evaluate(*sample)).max()
         figure = Figure("scoring", unit="rows", work=rows, checked=within("a metric", float(error), 1e-9))
         yield [Trial(figure, partial(metrics.evaluate, scores, truth, GROUPS))]
 

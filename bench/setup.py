@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from endoshot.engine.settings import AUTO, Options, Settings
+from endoshot.engine.settings import AUTO, Options, Settings, builtin
 from endoshot.loaders.errors import InputError
 
 BENCHMARKS = ("train", "kernels", "loader", "scale", "traffic")
@@ -28,6 +28,9 @@ class Setup:
     trace: bool = False
 
     def __post_init__(self) -> None:
+        for name in ("image_size", "batch_size", "rounds"):
+            object.__setattr__(self, name, builtin(getattr(self, name)))
+        object.__setattr__(self, "concurrency", tuple(map(builtin, self.concurrency)))
         if self.rounds is not None and self.rounds < 1:
             raise InputError(f"--rounds must be a whole number of at least 1, not {self.rounds}")
         for lanes in self.concurrency or (1,):

@@ -10,9 +10,9 @@ from endoshot.bench.ceiling import measure_ceiling
 from endoshot.bench.output import format_results, write_csv, write_plot
 from endoshot.bench.setup import BENCHMARKS, Setup
 from endoshot.bench.trials import Results
-from endoshot.engine.machine import find_device, hardware, versions
-from endoshot.engine.precision import choose_precision
-from endoshot.engine.progress import notify
+from endoshot.engine.configure.auto import choose_precision
+from endoshot.engine.device.machine import find_device, hardware, versions
+from endoshot.engine.notices import notify
 from endoshot.engine.settings import suggestion
 from endoshot.loaders.errors import refuse
 from endoshot.loaders.files import write_text
@@ -31,8 +31,8 @@ def run_benchmarks(
     known = list(dict.fromkeys(choice for module in modules.values() for choice in module.CHOICES))
     refuse([f"--only: unknown name {n!r}; {suggestion(n, known)}" for n in setup.only if n not in known])
     device = find_device(setup.device)
-    precision = choose_precision(setup.precision, device, "fused", notify)
-    setup = replace(setup, device=device.type, precision=precision, out=setup.out.absolute())
+    precision = choose_precision(setup.precision, device, "fused", setup.settings().network, notify)
+    setup = replace(setup, device=device.type, precision=precision, out=Path(setup.out).absolute())
     setup.out.mkdir(parents=True, exist_ok=True)
 
     settings = setup.settings()

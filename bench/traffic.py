@@ -16,9 +16,10 @@ from endoshot.bench.instructions import InstructionCounter
 from endoshot.kernels.dense.cases import operations, tensors
 from endoshot.kernels.dense.gpu.launch import Launch, recorded
 from endoshot.kernels.dense.gpu.primitives import TritonPrimitives
-from endoshot.kernels.dense.layout import Layout, backbone_shapes
+from endoshot.kernels.dense.layout import backbone_shapes
 from endoshot.kernels.dense.primitives import Call, Primitives
 from endoshot.kernels.dense.schedule import Schedule
+from endoshot.kernels.layout import Layout
 
 
 class Chip(NamedTuple):

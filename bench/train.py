@@ -13,11 +13,11 @@ from endoshot.bench.train_lanes import one_lane, sweep, sweep_name
 from endoshot.bench.train_peers import peer
 from endoshot.bench.train_task import EPOCH_STEPS, Expected, expect
 from endoshot.bench.trials import Contender, Figure, Results, Target, Trials, fastest_peer, find, speedup
-from endoshot.engine.capacity import MOST_LANES
-from endoshot.engine.machine import usable_cores
-from endoshot.engine.progress import notify
+from endoshot.engine.configure.capacity import MOST_LANES
+from endoshot.engine.device.machine import usable_cores
+from endoshot.engine.notices import notify
 from endoshot.engine.settings import Options
-from endoshot.kernels.dense.native import has_bf16_instructions
+from endoshot.kernels.processor import has_bf16_instructions
 
 PEERS = ("usual", "eager", COMPILED_PEER)
 BACKENDS = ("fused", "compiled", "reference")

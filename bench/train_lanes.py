@@ -8,19 +8,20 @@ from endoshot.bench.ceiling import same_terms
 from endoshot.bench.setup import Setup
 from endoshot.bench.train_task import Expected, make_task
 from endoshot.bench.trials import Figure, Trial, Trials, all_within
-from endoshot.engine.archive import Archive
-from endoshot.engine.crew import add_lanes, release_memory
-from endoshot.engine.data import download
-from endoshot.engine.jobs import Job, Variant
-from endoshot.engine.lane import Lane
-from endoshot.engine.lane_checks import check_concurrency, check_step
-from endoshot.engine.machine import Compute
-from endoshot.engine.progress import Progress, frames_per_epoch, notify
-from endoshot.engine.replicate import train_replicate
-from endoshot.engine.runs import TEST_FRAMES, Record, Run, VariantRecord
-from endoshot.engine.sampling import training_plan
-from endoshot.engine.streams import Turn, Work, interleave
-from endoshot.engine.tuned import with_tiles
+from endoshot.engine.configure.build import add_lanes, release_memory
+from endoshot.engine.configure.tiles import with_tiles
+from endoshot.engine.device.machine import Compute
+from endoshot.engine.lanes.device_data import download
+from endoshot.engine.lanes.lane import Lane
+from endoshot.engine.lanes.streams import Turn, Work, interleave
+from endoshot.engine.notices import notify
+from endoshot.engine.plan.jobs import Job, Variant
+from endoshot.engine.plan.sampling import training_plan
+from endoshot.engine.run.folder import TEST_FRAMES, Record, Run, VariantRecord
+from endoshot.engine.train.loop import train_replicate
+from endoshot.engine.train.progress import Progress, frames_per_epoch
+from endoshot.engine.train.writer import Archive
+from endoshot.engine.verify.steps import check_concurrency, check_step
 from endoshot.loaders.table import write_table
 
 STEPS_AT_ONCE = {"cpu": 1, "cuda": 16}

@@ -10,20 +10,20 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
-from torchvision.models import DenseNet
 
 from endoshot.bench.ceiling import same_terms
 from endoshot.bench.pictures import level_error
 from endoshot.bench.setup import COMPILED_PEER, Setup
 from endoshot.bench.train_task import Expected, make_task
 from endoshot.bench.trials import Figure, Trial, Trials, all_within, within
-from endoshot.engine.data import Data
-from endoshot.engine.jobs import Job, Variant
-from endoshot.engine.lane_checks import STILL, checking_weights, compare_step
-from endoshot.engine.machine import Compute
-from endoshot.engine.method import HEAD_WIDTHS, class_scores, losses
-from endoshot.engine.sampling import training_plan
-from endoshot.engine.weights import initialize, model_layouts
+from endoshot.engine.device.machine import Compute
+from endoshot.engine.lanes.device_data import Data
+from endoshot.engine.model.losses import loss_weights
+from endoshot.engine.model.method import HEAD_WIDTHS, class_scores, losses
+from endoshot.engine.model.weights import draw_weights, flat_layouts
+from endoshot.engine.plan.jobs import Job, Variant
+from endoshot.engine.plan.sampling import training_plan
+from endoshot.engine.verify.steps import STILL, compare_step
 from endoshot.kernels.gather import DEVIATION, MEAN
 from endoshot.kernels.ranking import ranking_loss_reference
 
@@ -53,13 +53,13 @@ class Model(nn.Module):
     def __init__(self, variant: Variant, compute: Compute, ranking_loss: Callable[..., Tensor]) -> None:
         super().__init__()
         settings, device = variant.settings, compute.device
-        network = DenseNet(block_config=settings.layers)
-        self.features = network.features
-        self.visual, self.semantic = _head(network.classifier.in_features), _head(variant.shape.width)
-        self.layout, self.running = model_layouts(settings.layers, variant.shape.width)
+        backbone = settings.network
+        self.features = backbone.module()
+        self.visual, self.semantic = _head(backbone.width), _head(variant.shape.width)
+        self.layout, self.running = flat_layouts(backbone, variant.shape.width)
         first = self.layout.views(self.layout.zeros()) | self.running.views(self.running.zeros())
-        initialize(first, settings.seed, 0)
-        self.load_state_dict(self.state_dict() | first | checking_weights(variant.shape))
+        draw_weights(backbone, first, settings.seed, 0)
+        self.load_state_dict(self.state_dict() | first | backbone.checking_weights())
         self.to(device)
         self.heads = {n: p for n, p in self.named_parameters() if not n.startswith("features.")}
         self.vectors = torch.tensor(Job(variant, 0).class_vectors()[0], dtype=torch.float32, device=device)
@@ -97,8 +97,7 @@ class Trainer:
         if name == COMPILED_PEER:
             self.losses = torch.compile(self.model, mode="reduce-overhead" if device.type == "cuda" else None)
         self.mean, self.deviation = torch.tensor([MEAN, DEVIATION], device=device)[:, :, None, None]
-        weights = settings.ranking_weight, settings.alignment_weight, settings.consistency_weight
-        self.weights = torch.tensor(weights, device=device)
+        self.weights = torch.tensor(loss_weights(settings), device=device)
         plan = training_plan(variant.selection.train, settings, 0, 1)
         self.batches = cycle(torch.from_numpy(plan[..., 0]).to(device))
         self.scored = torch.arange(settings.batch_size, device=device)

@@ -8,15 +8,16 @@ import torch
 
 from endoshot.bench.ceiling import same_terms
 from endoshot.bench.setup import Setup
-from endoshot.engine.data import Data
-from endoshot.engine.jobs import Variant
-from endoshot.engine.lane_checks import stock_step
-from endoshot.engine.trial import random_task
-from endoshot.engine.weights import Tensors
+from endoshot.engine.backbones.base import Tensors
+from endoshot.engine.lanes.device_data import Data
+from endoshot.engine.lanes.dry_run import random_task
+from endoshot.engine.plan.jobs import Variant
+from endoshot.engine.verify.steps import stock_step
 from endoshot.kernels.dense.cases import operations
-from endoshot.kernels.dense.layout import Layout, backbone_shapes
+from endoshot.kernels.dense.layout import backbone_shapes
 from endoshot.kernels.dense.primitives import Primitives
 from endoshot.kernels.dense.schedule import Schedule
+from endoshot.kernels.layout import Layout
 
 EPOCH_STEPS = {"cpu": 4, "cuda": 64}
 TRAINING_PER_VALIDATION = 4  # frames

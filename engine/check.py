@@ -1,13 +1,18 @@
 """Looking a dataset over without training: what each split holds, and everything that is wrong."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from endoshot.engine.protocol import select_frames, selection_problems, selection_warnings, videos_by_split
+from endoshot.engine.plan.protocol import (
+    select_frames,
+    selection_problems,
+    selection_warnings,
+    videos_by_split,
+)
+from endoshot.engine.text_tables import aligned
 from endoshot.loaders.classes import Classes, read_classes
 from endoshot.loaders.decode import unreadable_reason
 from endoshot.loaders.errors import InputError
@@ -36,11 +41,11 @@ class CheckResult:
     warnings: list[str] = field(default_factory=list)
 
 
-def check(frames: Path, classes: Path, root: Path | None = None) -> CheckResult:
+def check(frames: Path | str, classes: Path | str, root: Path | str | None = None) -> CheckResult:
     """Read both tables, open each file's header, and gather all problems rather than raising the first."""
     try:
-        known = read_classes(classes)
-        rows, problems = read_sound_frames(frames, known, root)
+        known = read_classes(Path(classes))
+        rows, problems = read_sound_frames(Path(frames), known, None if root is None else Path(root))
     except InputError as error:
         return CheckResult(problems=str(error).split("\n  ")[1:] or [str(error)])
     result = summarise(rows, known)
@@ -92,15 +97,10 @@ def format_counts(result: CheckResult) -> str:
         for c, (name, group) in enumerate(zip(result.classes.names, result.classes.groups, strict=True))
     ]
     lines = [
-        *_aligned([["split", "videos", "frames", "used"], *overview]),
+        *aligned([["split", "videos", "frames", "used"], *overview]),
         *(f"left out: {count:,} {reason}" for reason, count in result.left_out.items()),
         "",
         "frames per class, before -> after the protocol's filters",
-        *_aligned([["class", "group", *SPLITS], *per_class]),
+        *aligned([["class", "group", *SPLITS], *per_class]),
     ]
     return "\n".join(lines) + "\n"
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]

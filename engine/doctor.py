@@ -12,15 +12,14 @@ import numpy as np
 import torch
 from PIL import Image
 
-from endoshot.engine import isolation
-from endoshot.engine.capacity import MOST_LANES
-from endoshot.engine.choice import GPU_BACKENDS, Rates, time_lanes
-from endoshot.engine.crew import add_lanes, release_memory
-from endoshot.engine.driver import find_driver
-from endoshot.engine.kernel_checks import Check, check_kernels
-from endoshot.engine.lane import Lane
-from endoshot.engine.lane_checks import check_concurrency, check_replay, check_step, stock_step
-from endoshot.engine.machine import (
+from endoshot.engine.configure.auto import candidate_backends, choose_precision
+from endoshot.engine.configure.build import add_lanes, release_memory
+from endoshot.engine.configure.capacity import MOST_LANES
+from endoshot.engine.configure.for_training import Rates, time_lanes
+from endoshot.engine.configure.tiles import with_tiles
+from endoshot.engine.device import isolation
+from endoshot.engine.device.driver import find_driver
+from endoshot.engine.device.machine import (
     Compute,
     computing,
     find_device,
@@ -28,11 +27,12 @@ from endoshot.engine.machine import (
     usable_cores,
     versions,
 )
-from endoshot.engine.precision import choose_precision
-from endoshot.engine.progress import notify
-from endoshot.engine.settings import AUTO, Options, Settings
-from endoshot.engine.trial import random_task
-from endoshot.engine.tuned import with_tiles
+from endoshot.engine.lanes.dry_run import random_task
+from endoshot.engine.lanes.lane import Lane
+from endoshot.engine.notices import Notify, notify
+from endoshot.engine.settings import Options, Settings
+from endoshot.engine.verify.kernels import Check, check_kernels
+from endoshot.engine.verify.steps import check_concurrency, check_replay, check_step, stock_step
 from endoshot.loaders.decode import choose_decoder, decode
 from endoshot.loaders.files import cache_dir
 from endoshot.loaders.source import Source
@@ -48,7 +48,8 @@ def describe(options: Options | None = None) -> dict[str, str]:
     options = options or Options()
     notices: list[str] = []
     device = find_device(options.device, notices.append)
-    backend = ", or else ".join(_backends(options, device))
+    backbone = _checked(device).network
+    backend = ", or else ".join(candidate_backends(options.backend, device, [backbone]))
     return {
         "device": str(device),
         **{
@@ -57,7 +58,7 @@ def describe(options: Options | None = None) -> dict[str, str]:
         },
         **({"driver": find_driver().version or "unknown"} if device.type == "cuda" else {}),
         "back end": backend,
-        "precision": choose_precision(options.precision, device, options.backend, notify),
+        "precision": choose_precision(options.precision, device, options.backend, backbone, notify),
         "decoder": choose_decoder(options.decoder),
         "caches": str(cache_dir("")),
         "versions": ", ".join(f"{name} {version}" for name, version in versions().items()),
@@ -68,38 +69,36 @@ def describe(options: Options | None = None) -> dict[str, str]:
 def examine(options: Options | None = None, rates: dict[str, Rates] | None = None) -> Iterator[Check]:
     """Check the decoder, and each back end that `auto` may choose here or the one named.
 
-    A CPU checks a small DenseNet. A GPU checks the paper's, each back end in a process of its own, and those
+    A CPU checks a small backbone. A GPU checks the paper's, each back end in a process of its own, and those
     that pass are timed into `rates` if that is given.
     """
     options = options or Options()
     device = find_device(options.device, lambda notice: None)  # `describe` shows it
     if choose_decoder(options.decoder) == "dali":
         yield from _guarded("DALI", "--decoder pillow", partial(_check_dali, device.index))
-    for backend in _backends(options, device):
-        precision = choose_precision(options.precision, device, backend, lambda reason: None)
+    backbone = _checked(device).network
+    for backend in candidate_backends(options.backend, device, [backbone]):
+        precision = choose_precision(options.precision, device, backend, backbone, lambda reason: None)
         compute = Compute(device, backend, precision, min(2, usable_cores()))
         yield from _guarded(backend, "another --backend", partial(_check_isolated, compute, rates))
         release_memory()
 
 
-def _backends(options: Options, device: torch.device) -> tuple[str, ...]:
-    if options.backend != AUTO:
-        return (options.backend,)
-    return GPU_BACKENDS if device.type == "cuda" else ("fused",)
+def _checked(device: torch.device) -> Settings:
+    return Settings() if device.type == "cuda" else SMALL
 
 
-def _guarded(path: str, remedy: str, checks: Callable[[], Iterator[Check]]) -> Iterator[Check]:
+def _guarded(part: str, remedy: str, checks: Callable[[], Iterator[Check]]) -> Iterator[Check]:
     try:
         for check in checks():
-            yield Check(f"{path}: {check.title}", *check[1:])
-    except Exception as error:  # whatever stops a path is a finding, and the other paths are still checked
-        yield Check(f"{path}: {isolation.cause(error)}", math.inf, 0, remedy)
+            yield Check(f"{part}: {check.title}", *check[1:])
+    except Exception as error:  # whatever stops a part is a finding, and the others are still checked
+        yield Check(f"{part}: {isolation.cause(error)}", math.inf, 0, remedy)
 
 
 def _check_isolated(compute: Compute, rates: dict[str, Rates] | None) -> Iterator[Check]:
-    on_gpu = compute.device.type == "cuda"
     timed = rates is not None and isolation.needs_child(compute.device)
-    details = {"settings": asdict(Settings() if on_gpu else SMALL), "timed": timed}
+    details = {"settings": asdict(_checked(compute.device)), "timed": timed}
     for kind, content in isolation.isolated(_check_backend, compute, details, notify):
         if kind == "check":
             yield Check(*content)
@@ -107,14 +106,14 @@ def _check_isolated(compute: Compute, rates: dict[str, Rates] | None) -> Iterato
             rates[compute.backend] = dict(content)
 
 
-def _check_backend(request: dict[str, Any], notify: Callable[[str], None]) -> Iterator[tuple[str, Any]]:
+def _check_backend(request: dict[str, Any], notify: Notify) -> Iterator[tuple[str, Any]]:
     compute, settings = isolation.requested_compute(request), Settings(**request["settings"])
     variant, data = random_task(settings, compute.device, 4 * settings.batch_size, settings.batch_size)
     lanes: list[Lane] = []
 
     def checks(compute: Compute) -> Iterator[Check]:
         if compute.backend != "reference":
-            yield from check_kernels(compute)
+            yield from check_kernels(compute, settings.network)
         stock = stock_step(variant, compute, data)
         release_memory()
         if compute.backend == "compiled":

@@ -1,19 +1,19 @@
 """Every setting, declared once. The command line, the study file and the run's record follow from these."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import Field, dataclass, field, fields
 from difflib import get_close_matches
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from endoshot.engine.backbones import DENSENETS, MAKERS, PAPER_BACKBONE, find_backbone
 from endoshot.loaders.errors import InputError
 
-BACKBONES = {
-    "densenet121": (6, 12, 24, 16),
-    "densenet169": (6, 12, 32, 32),
-    "densenet201": (6, 12, 48, 32),
-    "densenet21": (2, 2, 2, 2),  # the same design with two layers a block, for trials and tests
-}
+if TYPE_CHECKING:
+    from endoshot.engine.backbones.base import Backbone
+
+BACKBONES = DENSENETS  # the released name
 AUTO = "auto"
 VARIANT_AXES = ("embedding", "normalize", "optimizer")
 
@@ -55,9 +55,19 @@ def _expectation(declared: Field[Any], value: Any) -> str | None:
     return None if texts else 'a table such as { Hook = "..." }'
 
 
+def builtin(value: Any) -> Any:
+    """A path as text, and a NumPy scalar as Python's own. float32's 0.3 stays 0.3, as it was typed."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if getattr(value, "ndim", None) == 0 and type(value).__module__ == "numpy":
+        return float(str(value)) if value.dtype.kind == "f" else value.item()
+    return value
+
+
 def _validate(settings: Any) -> None:
     for declared in fields(settings):
-        value = getattr(settings, declared.name)
+        value = builtin(getattr(settings, declared.name))
+        object.__setattr__(settings, declared.name, value)
         if expected := _expectation(declared, value):
             name = flag(declared.name) if declared.metadata else declared.name
             raise InputError(f"{name} must be {expected}, not {value!r}")
@@ -87,9 +97,9 @@ class Settings:
         0, "with a replicate's number, decides all that is random in it", within=(0, 2**63 - 1)
     )
     augment: str = declare("none", "crop: random resized crop and flip", choices=("none", "flip", "crop"))
-    backbone: str = declare("densenet121", "the image network", choices=tuple(BACKBONES))
+    backbone: str = declare(PAPER_BACKBONE, "the image network", choices=MAKERS)
     init: str | None = declare(
-        None, "start the backbone from this torchvision DenseNet state dict", metavar="FILE", file=True
+        None, "start the backbone from this state dict, as torchvision saves it", metavar="FILE", file=True
     )
     label_encoder: str = declare(
         "google-bert/bert-base-uncased",
@@ -117,9 +127,9 @@ class Settings:
         _validate(self)
         if self.lr == 0:
             raise InputError("--lr must be above 0")
-        if self.batch_size == 1 and (self.image_size + 3) // 32 < 2:
+        if self.batch_size == 1 and self.image_size < (least := self.network.least_size_alone):
             raise InputError(
-                "--batch-size 1 needs --image-size 61 or more: batch norm cannot train on one value per channel"
+                f"--batch-size 1 needs --image-size {least} or more: batch norm cannot train on one value per channel"
             )
 
     @property
@@ -132,8 +142,13 @@ class Settings:
         return self.label_encoder if self.embedding == "labels" else self.phrase_encoder
 
     @property
+    def network(self) -> "Backbone":
+        return find_backbone(self.backbone)
+
+    @property
     def layers(self) -> tuple[int, ...]:
-        return BACKBONES[self.backbone]
+        """For released programs; the engine asks `network`."""
+        return DENSENETS[self.backbone]
 
 
 @dataclass(frozen=True, kw_only=True)

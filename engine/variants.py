@@ -44,11 +44,12 @@ def check_names(names: list[str]) -> None:
             raise InputError(f"variant name {name!r} differs from another only in letter case")
 
 
-def read_variants(path: Path, base: Settings | None = None) -> dict[str, Settings]:
+def read_variants(path: Path | str, base: Settings | None = None) -> dict[str, Settings]:
     """The `[variants.NAME]` tables of a TOML file, or the paper's six if it has none.
 
     A setting comes from the variant's table, or else from the top of the file, or else from `base`.
     """
+    path = Path(path)
     try:
         content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:

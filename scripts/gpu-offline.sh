@@ -49,7 +49,8 @@ run_stage() {
       ;;
     tests) in_time "${pytest[@]}" -m gpu "$@" ;;
     sanitize)
-      (($#)) || set -- tests/test_{ranking,topk,adam,gather,dense_triton}.py -k "not graph and not native"
+      (($#)) || set -- tests/kernels/test_{ranking,topk,adam,gather}.py tests/kernels/dense/test_dense_triton.py \
+        -k "not graph and not native"
       # torch's allocator would hide an overrun inside one of its own large blocks. Graphs cannot do without it.
       PYTORCH_NO_CUDA_MEMORY_CACHING=1 PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin in_time compute-sanitizer \
         --tool "${TOOL:-memcheck}" --error-exitcode 1 "${pytest[@]}" "$@"

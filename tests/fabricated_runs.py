@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 
 from endoshot.engine.metrics import ALL_GROUPS, METRICS, evaluate
-from endoshot.engine.runs import TEST_FRAMES, Epoch, Outcome, Record, Run, VariantRecord
+from endoshot.engine.run.folder import TEST_FRAMES, Epoch, Outcome, Record, Run, VariantRecord
 from endoshot.engine.settings import Settings
 from endoshot.loaders.classes import Classes
 from endoshot.loaders.frames import Frames, write_frames

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from endoshot.engine.cli import main
-from endoshot.engine.lane import Lane
+from endoshot.engine.lanes.lane import Lane
 
 kind, count, *words = sys.argv[1:]
 moments = itertools.count(1)

@@ -5,9 +5,10 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
-from endoshot.engine.buffers import Buffers
-from endoshot.engine.jobs import Shape
-from endoshot.engine.machine import Compute
+from endoshot.engine.backbones.base import FusedBackbone
+from endoshot.engine.backends.buffers import Buffers
+from endoshot.engine.device.machine import Compute
+from endoshot.engine.plan.jobs import LaneShape
 from endoshot.engine.settings import Settings
 
 
@@ -19,7 +20,7 @@ class Backend(Protocol):
         """The buffers now hold another replicate, which has taken `step` steps."""
 
     def learn(self, frames: Tensor, plan: Tensor, truth: Tensor) -> Tensor:
-        """Take one optimizer step on the planned frames, and return the three losses."""
+        """Take one optimizer step on the planned frames, and return the losses."""
 
     def score(self, frames: Tensor, plan: Tensor) -> Tensor:
         """`[batch, classes]` scores in evaluation mode."""
@@ -29,7 +30,7 @@ class Backend(Protocol):
     def evaluate(self, scores: Tensor, truth: Tensor, groups: tuple[str, ...]) -> np.ndarray: ...
 
 
-def make_backend(shape: Shape, compute: Compute, buffers: Buffers) -> Backend:
+def make_backend(shape: LaneShape, compute: Compute, buffers: Buffers) -> Backend:
     # torchvision, scikit-learn and the compiler take seconds to import, and `fused` on a CPU needs none of them.
     if compute.backend == "reference":
         from endoshot.engine.backends.reference import ReferenceBackend
@@ -41,6 +42,6 @@ def make_backend(shape: Shape, compute: Compute, buffers: Buffers) -> Backend:
         from endoshot.engine.backends.compiled import CompiledBackbone
 
         return FastBackend(buffers, CompiledBackbone(shape, buffers), compile_heads=True)
-    from endoshot.engine.backends.fused import fused_backbone
-
-    return FastBackend(buffers, fused_backbone(shape, compute, buffers), compile_heads=buffers.images.is_cuda)
+    assert isinstance(shape.backbone, FusedBackbone)
+    passes = shape.backbone.fused(buffers.operands, compute.threads, compute.tiles)
+    return FastBackend(buffers, passes, compile_heads=buffers.images.is_cuda)

@@ -1,35 +1,32 @@
-"""The backbone of the `compiled` back end: torchvision's DenseNet under torch.compile."""
+"""The backbone of the `compiled` back end: its stock module under torch.compile."""
 
 import torch
 from torch import Tensor
 
-from endoshot.engine.backends.compiler import compiled
-from endoshot.engine.backends.stock import stock_backbone, stock_features
-from endoshot.engine.buffers import Buffers
-from endoshot.engine.jobs import Shape
-from endoshot.kernels.dense.layout import dense_blocks
+from endoshot.engine.backbones.base import PREFIX
+from endoshot.engine.backends.buffers import Buffers
+from endoshot.engine.backends.torch_compile import compiled
+from endoshot.engine.plan.jobs import LaneShape
 
 
 class CompiledBackbone:
-    def __init__(self, shape: Shape, buffers: Buffers) -> None:
-        self._images = buffers.images
+    def __init__(self, shape: LaneShape, buffers: Buffers) -> None:
+        self._images, self._features = buffers.images, shape.backbone.features
         # The module updates copies of the running statistics. Given inputs that it mutates and that share one
         # storage, the compiler would check every pair of them for overlap.
         statistics = buffers.statistics_layout.views(buffers.statistics)
         copies = {name: view.clone() for name, view in statistics.items()}
         self._statistics, self._copies = list(statistics.values()), list(copies.values())
-        self._module = stock_backbone(shape.layers, buffers.layout.views(buffers.parameters) | copies)
-        named = dict(self._module.named_parameters(prefix="features"))
+        self._module = shape.backbone.module_over(buffers.layout.views(buffers.parameters) | copies)
+        named = dict(self._module.named_parameters(prefix=PREFIX))
         gradients = buffers.layout.views(buffers.gradients)
         self._parameters, self._gradients = list(named.values()), [gradients[name] for name in named]
-        self.feature_gradient = buffers.parameters.new_zeros(
-            shape.batch, dense_blocks(shape.layers)[-1].channels
-        )
+        self.feature_gradient = buffers.parameters.new_zeros(shape.batch, shape.backbone.width)
         self._pending: list[Tensor] = []
 
     def forward(self, training: bool) -> Tensor:
         torch._foreach_copy_(self._copies, self._statistics)
-        features = compiled(stock_features)(self._module.train(training), self._images)
+        features = compiled(self._features)(self._module.train(training), self._images)
         if training:
             self._pending = [features]
         return features

@@ -1,18 +1,23 @@
-"""The `reference` back end: torchvision, torch.optim, plain torch losses and scikit-learn."""
+"""The `reference` back end: the stock module, torch.optim, plain torch losses and scikit-learn."""
 
 import warnings
 
 import torch
 from torch import Tensor, nn
 
-from endoshot.engine import metrics_reference
-from endoshot.engine.backends.stock import stock_backbone, stock_features
-from endoshot.engine.buffers import Buffers
-from endoshot.engine.jobs import Shape
-from endoshot.engine.method import class_scores, losses
+from endoshot.engine.backbones.base import PREFIX
+from endoshot.engine.backends.buffers import Buffers
+from endoshot.engine.metrics import reference as metrics_reference
+from endoshot.engine.model.losses import LOSS_TABLE
+from endoshot.engine.model.method import class_scores, losses
+from endoshot.engine.plan.jobs import LaneShape
 from endoshot.engine.settings import Settings
 from endoshot.kernels.gather import gather_reference
 from endoshot.kernels.ranking import ranking_loss_reference
+
+
+def _losses_of(side: str) -> list[int]:
+    return [place for place, loss in enumerate(LOSS_TABLE.values()) if loss.side == side]
 
 
 class ReferenceBackend:
@@ -20,21 +25,24 @@ class ReferenceBackend:
     macro_f1 = staticmethod(metrics_reference.macro_f1)
     evaluate = staticmethod(metrics_reference.evaluate)
 
-    def __init__(self, shape: Shape, buffers: Buffers) -> None:
-        self._buffers = buffers
-        self._backbone = stock_backbone(shape.layers, buffers.named(buffers.parameters, buffers.statistics))
+    def __init__(self, shape: LaneShape, buffers: Buffers) -> None:
+        self._buffers, self._features = buffers, shape.backbone.features
+        self._backbone = shape.backbone.module_over(buffers.named(buffers.parameters, buffers.statistics))
         self._heads = {name: nn.Parameter(view) for name, view in buffers.heads(buffers.parameters).items()}
-        self._named = dict(self._backbone.named_parameters(prefix="features")) | self._heads
+        self._named = dict(self._backbone.named_parameters(prefix=PREFIX)) | self._heads
 
     def restart(self, settings: Settings, step: int) -> None:
         """Split optimisation is taken literally: two optimizers, each with its own losses."""
         buffers = self._buffers
         semantic = [name for name in self._named if name.startswith("semantic.")]
         visual = [name for name in self._named if name not in semantic]
-        sides = [(visual + semantic, slice(0, 3))]
+        sides = [(visual + semantic, list(range(len(LOSS_TABLE))))]
         if settings.optimizer == "split":
-            sides = [(visual, slice(0, 2)), (semantic, slice(2, 3))]
-        first, second = buffers.layout.views(buffers.first), buffers.layout.views(buffers.second)
+            sides = [(visual, _losses_of("visual")), (semantic, _losses_of("semantic"))]
+        first, second = (
+            buffers.layout.views(buffers.first_moment),
+            buffers.layout.views(buffers.second_moment),
+        )
         self._sides = []
         for names, terms in sides:
             parameters = [self._named[name] for name in names]
@@ -54,8 +62,8 @@ class ReferenceBackend:
 
     def learn(self, frames: Tensor, plan: Tensor, truth: Tensor) -> Tensor:
         buffers = self._buffers
-        gather_reference(frames, plan, buffers.images)
-        features = stock_features(self._backbone.train(), buffers.images)
+        gather_reference(frames, plan, buffers.images, buffers.colours)
+        features = self._features(self._backbone.train(), buffers.images)
         no_stop = torch.zeros_like(buffers.split)
         parts = losses(
             self._heads, features, buffers.texts, truth, buffers.margin, no_stop, ranking_loss_reference
@@ -71,6 +79,6 @@ class ReferenceBackend:
 
     @torch.no_grad()
     def score(self, frames: Tensor, plan: Tensor) -> Tensor:
-        gather_reference(frames, plan, self._buffers.images)
-        features = stock_features(self._backbone.eval(), self._buffers.images)
+        gather_reference(frames, plan, self._buffers.images, self._buffers.colours)
+        features = self._features(self._backbone.eval(), self._buffers.images)
         return class_scores(self._heads, features, self._buffers.vectors)

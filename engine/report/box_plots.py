@@ -24,11 +24,13 @@ def box_plots(evidence: Evidence) -> Figure | None:
     variants, colours = evidence.paper_pair or evidence.scored, variant_colours(evidence)
     if not variants:
         return None
-    figure = new_figure(5.4 + 0.22 * math.ceil((len(variants) + 1) / LEGEND_COLUMNS))
+    rows = math.ceil(len(METRICS) / 2)
+    figure = new_figure(2.7 * rows + 0.22 * math.ceil((len(variants) + 1) / LEGEND_COLUMNS))
     groups, width = evidence.groups, SLOT / len(variants)
-    for axes, metric in zip(
-        figure.subplots(2, 2, gridspec_kw={"hspace": 0.06, "wspace": 0.04}).flat, METRICS, strict=True
-    ):
+    panels = list(figure.subplots(rows, 2, gridspec_kw={"hspace": 0.06, "wspace": 0.04}).flat)
+    if len(METRICS) % 2:
+        panels.pop().remove()
+    for axes, metric in zip(panels, METRICS, strict=True):
         for g, group in enumerate(groups):
             drawn = False
             for v, variant in enumerate(variants):

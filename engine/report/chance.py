@@ -7,12 +7,14 @@ from enum import StrEnum
 import numpy as np
 import torch
 
-from endoshot.engine.metrics import evaluate, membership, with_harmonic
+from endoshot.engine.metrics import METRIC_TABLE, evaluate, membership, with_harmonic
+from endoshot.engine.metrics.chance import QUADRATURE_NODES as QUADRATURE_NODES
+from endoshot.engine.metrics.chance import expected_f1
+from endoshot.engine.metrics.plain import top_k as top_k
 from endoshot.engine.report.statistics import ROUNDING, Estimate, t_quantile
 
 SIMULATED_SCORES = 1 << 21  # about half a second; it sets the number of draws, within DRAWS
 DRAWS = (16, 400)
-QUADRATURE_NODES = 64
 
 
 class Verdict(StrEnum):
@@ -32,9 +34,9 @@ class Chance:
     level: np.ndarray
     """The expectation under independent random scores; for `harmonic`, the harmonic mean of the groups'."""
     luck: np.ndarray
-    """How far from `level` one set of random scores may land, 95 times in 100."""
+    """The chance range: how far from `level` one set of random scores may land, 95 times in 100."""
     blind: np.ndarray
-    """Both accuracies, when every frame ranks the classes by their number of test frames."""
+    """The fixed ranking: the figure when every frame ranks the classes by their number of test frames."""
     class_f1: np.ndarray
     """The expected F1 of each class."""
 
@@ -57,59 +59,24 @@ class Chance:
 
 
 def find_chance(truth: np.ndarray, groups: Sequence[str]) -> Chance:
-    """Chance for bool `truth` `[frames, classes]`. Only `luck` is simulated, with a fixed seed."""
-    members, support = membership(groups), truth.sum(0)
-    level, blind = np.full((2, len(members), 4), np.nan)
+    """Chance for bool `truth` `[frames, classes]`. Only the chance range is simulated, with a fixed seed."""
+    members = membership(groups)
+    level, fixed = np.full((2, len(members), len(METRIC_TABLE)), np.nan)
     class_f1 = np.full(len(groups), np.nan)
-    everything = truth.sum(1)
-    blind_picks = top_k(support[None], truth)
-    for g, columns in enumerate(members):
-        own = truth[:, columns]
-        shown = own.any(1)
-        if not shown.any():
+    by_frequency = truth.sum(0, keepdims=True)  # one row of scores, which stands for every frame's
+    for g, group in enumerate(members):
+        if not truth[:, group].any():
             continue
-        k = own.sum(1)[shown]
-        class_f1[columns] = _expected_f1(own)
-        level[g] = (
-            0.5 if (own.any(0) & ~own.all(0)).any() else np.nan,
-            k.mean() / own.shape[1],
-            everything[shown].mean() / len(groups),
-            np.nanmean(class_f1[columns]),
-        )
-        for m, picks in ((1, top_k(support[None, columns], own)), (2, blind_picks[:, columns])):
-            blind[g, m] = ((picks & own).sum(1)[shown] / k).mean()
-    return Chance(with_harmonic(level, groups), _luck(truth, groups), with_harmonic(blind, groups), class_f1)
+        class_f1[group] = expected_f1(truth[:, group])
+        for m, metric in enumerate(METRIC_TABLE.values()):
+            level[g, m] = metric.chance(truth, group)
+            if metric.rewards_frequency:
+                fixed[g, m] = metric.plain(by_frequency, truth, group)
+    reach = _chance_range(truth, groups)
+    return Chance(with_harmonic(level, groups), reach, with_harmonic(fixed, groups), class_f1)
 
 
-def top_k(scores: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    """Each frame's k best-scored classes, k being its number of true ones. Ties go to the earlier class."""
-    ranks = np.argsort(-scores, axis=1, kind="stable").argsort(1)
-    return np.asarray(ranks < truth.sum(1, keepdims=True))
-
-
-def _expected_f1(truth: np.ndarray) -> np.ndarray:
-    """E[2 TP / (picks + support)] per class, where a frame picks each class with probability k / classes.
-
-    Writing 1 / x as the integral of exp(-s x) over s turns the expectation into a product over frames.
-    The ratio of the two expectations would be several points off for a rare class.
-    """
-    k = truth.sum(1)
-    sizes, frames = np.unique(k, return_counts=True)
-    p = sizes / truth.shape[1]
-    nodes, weights = np.polynomial.laguerre.laggauss(QUADRATURE_NODES)
-    expected = np.full(truth.shape[1], np.nan)
-    for c in np.flatnonzero(truth.any(0)):
-        present = np.bincount(k[truth[:, c]], minlength=sizes[-1] + 1)[sizes]
-        scale = present.sum() + frames @ p
-        s = nodes / scale
-        picked = p * np.exp(-s)[:, None]
-        factor = 1 - p + picked
-        integrand = np.exp(nodes - s * present.sum() + np.log(factor) @ frames) * (picked / factor @ present)
-        expected[c] = 2 * weights @ integrand / scale
-    return expected
-
-
-def _luck(truth: np.ndarray, groups: Sequence[str]) -> np.ndarray:
+def _chance_range(truth: np.ndarray, groups: Sequence[str]) -> np.ndarray:
     draws = int(np.clip(SIMULATED_SCORES // truth.size, *DRAWS))
     at_once = min(draws, max(1, SIMULATED_SCORES // truth.size))
     random, labels = np.random.default_rng(0), torch.from_numpy(truth.astype(np.uint8))

@@ -4,15 +4,11 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from endoshot.engine.model.losses import LOSS_TABLE
 from endoshot.engine.report.drawing import INK, new_figure, tidy, variant_colours, variant_label
 from endoshot.engine.report.evidence import Evidence
 
-PANELS = {
-    "ranking": "Ranking loss",
-    "alignment": "Alignment loss",
-    "consistency": "Consistency loss",
-    "val_macro_f1": "Validation macro-F1 (%)",
-}
+PANELS = {name: loss.title for name, loss in LOSS_TABLE.items()} | {"val_macro_f1": "Validation macro-F1 (%)"}
 
 
 def curves(evidence: Evidence) -> Figure | None:
@@ -20,7 +16,9 @@ def curves(evidence: Evidence) -> Figure | None:
     if not variants:
         return None
     figure = new_figure(0.6 + 1.55 * len(variants))
-    grid = figure.subplots(len(variants), len(PANELS), squeeze=False, width_ratios=[1, 1, 1, 1.4])
+    grid = figure.subplots(
+        len(variants), len(PANELS), squeeze=False, width_ratios=[1] * len(LOSS_TABLE) + [1.4]
+    )
     for row, variant in zip(grid, variants, strict=True):
         opacity = max(0.25, len(variant.histories) ** -0.4)
         for axes, (column, title) in zip(row, PANELS.items(), strict=True):

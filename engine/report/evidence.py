@@ -7,9 +7,11 @@ import numpy as np
 import torch
 
 from endoshot.engine.metrics import ALL_GROUPS, METRICS, membership
-from endoshot.engine.report.chance import Chance, Verdict, find_chance, top_k
+from endoshot.engine.metrics.plain import top_k
+from endoshot.engine.report.chance import Chance, Verdict, find_chance
 from endoshot.engine.report.statistics import Estimate, estimate
-from endoshot.engine.runs import TEST_FRAMES, Epoch, Outcome, Run, VariantRecord, open_run
+from endoshot.engine.run.folder import TEST_FRAMES, Epoch, Outcome, Run, VariantRecord, open_run
+from endoshot.engine.run.results import outcome_values
 from endoshot.kernels.auroc import auroc
 from endoshot.kernels.topk import topk_counts
 from endoshot.loaders.classes import GROUPS
@@ -132,7 +134,7 @@ def _read_variant(run: Run, name: str) -> Results:
     record, outcomes = run.record.variants[name], run.outcomes(name)
     folders = {i: run.replicate(name, i) for i in range(record.replicates)}
     finished = {i: outcome for i, outcome in outcomes.items() if outcome.failure is None}
-    values = [[[o.metrics.get(g, {}).get(m) for m in METRICS] for g in ALL_GROUPS] for o in finished.values()]
+    values = [outcome_values(outcome) for outcome in finished.values()]
     class_auroc, class_f1 = np.full((2, len(finished), len(record.classes.names)), np.nan)
     return Results(
         name=name,

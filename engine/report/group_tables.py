@@ -123,13 +123,15 @@ def _add_means(table: Table, variant: Results, metric: str) -> None:
 
 
 def _add_chance(table: Table, variant: Results, metric: str) -> None:
-    chance, blind = [Cell("")], [Cell("")]
+    chance, ranking = [Cell("")], [Cell("")]
     for group in table.header[2:]:
-        level, luck, fixed = (variant.chance_of(group, metric, kind) for kind in ("level", "luck", "blind"))
-        reach = "" if luck is None else f"± {percent(luck)}"
+        level, distance, fixed = (
+            variant.chance_of(group, metric, kind) for kind in ("level", "luck", "blind")
+        )
+        reach = "" if distance is None else f"± {percent(distance)}"
         chance.append(Cell("") if level is None else Cell(percent(level), reach))
-        blind.append(Cell("" if fixed is None else percent(fixed)))
-    for label, cells in (("chance ± luck", chance), ("fixed ranking", blind)):
+        ranking.append(Cell("" if fixed is None else percent(fixed)))
+    for label, cells in (("chance range", chance), ("fixed ranking", ranking)):
         if any(cell.text for cell in cells):
             table.rows.append(Row(label, tuple(cells), "chance"))
 
@@ -147,4 +149,4 @@ def family_note(comparisons: list[Comparison]) -> str:
 def _key(table: Table) -> str:
     used = {cell.mark for row in table.rows for cell in row.cells}
     marks = [f" {mark} {verdict.capitalize()}." for verdict, mark in MARKS.items() if mark in used]
-    return " Random scores land within chance ± luck 95 times in 100." + "".join(marks)
+    return " Random scores land within the chance range 95 times in 100." + "".join(marks)

@@ -10,6 +10,7 @@ from PIL import Image
 
 from endoshot.engine.report import provenance, wording
 from endoshot.engine.report.box_plots import box_plots
+from endoshot.engine.report.caveats import find_warnings
 from endoshot.engine.report.class_tables import CLASS_METRICS, class_table
 from endoshot.engine.report.comparisons import PAPER_TABLES, compare
 from endoshot.engine.report.cosines import cosine_figure
@@ -27,8 +28,7 @@ from endoshot.engine.report.group_tables import (
 )
 from endoshot.engine.report.latex import format_latex
 from endoshot.engine.report.table import Table
-from endoshot.engine.report.warnings import find_warnings
-from endoshot.engine.runs import REPORT
+from endoshot.engine.run.folder import REPORT
 from endoshot.loaders.files import write_text
 from endoshot.loaders.table import write_table
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -47,7 +48,7 @@ def paired_difference(first: np.ndarray, second: np.ndarray) -> Estimate:
     found = estimate(second - first)
     if found.mean is None or not found.deviation:
         return found
-    return replace(found, p=_two_sided(found.mean / found.deviation * math.sqrt(found.n), found.n - 1))
+    return replace(found, p=float(stats.ttest_rel(second, first, nan_policy="omit").pvalue))
 
 
 def unpaired_difference(first: np.ndarray, second: np.ndarray) -> Estimate:
@@ -60,10 +61,11 @@ def unpaired_difference(first: np.ndarray, second: np.ndarray) -> Estimate:
         return Estimate(n, mean)
     if a.deviation == b.deviation == 0:
         return Estimate(n, mean, None, mean, mean)
-    u, v = a.deviation**2 / a.n, b.deviation**2 / b.n
-    error, freedom = math.sqrt(u + v), (u + v) ** 2 / (u**2 / (a.n - 1) + v**2 / (b.n - 1))
-    reach = t_quantile(freedom) * error
-    return Estimate(n, mean, None, mean - reach, mean + reach, _two_sided(mean / error, freedom))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Precision loss")  # said of a sample that has no spread
+        test = stats.ttest_ind(second, first, equal_var=False, nan_policy="omit")
+    low, high = test.confidence_interval(CONFIDENCE)
+    return Estimate(n, mean, None, float(low), float(high), float(test.pvalue))
 
 
 def holm(p: Sequence[float]) -> list[float]:
@@ -72,7 +74,3 @@ def holm(p: Sequence[float]) -> list[float]:
     adjusted = np.empty(len(p))
     adjusted[order] = np.maximum.accumulate(np.asarray(p)[order] * np.arange(len(p), 0, -1))
     return [min(1.0, value) for value in adjusted.tolist()]
-
-
-def _two_sided(t: float, freedom: float) -> float:
-    return float(2 * stats.t.sf(abs(t), freedom))

@@ -2,14 +2,10 @@
 
 from collections.abc import Iterable
 
+from endoshot.engine.metrics import METRIC_TABLE
 from endoshot.engine.report.statistics import Estimate
 
-METRIC_TITLES = {
-    "auroc": "AUROC",
-    "accuracy": "Accuracy",
-    "strict_accuracy": "Strict accuracy",
-    "macro_f1": "Macro-F1",
-}
+METRIC_TITLES = {name: metric.title for name, metric in METRIC_TABLE.items()}
 MINUS = "\N{MINUS SIGN}"
 LISTED = 12
 

@@ -1,6 +1,5 @@
 """The dense-block primitives in C++, for fp32 and bf16 maps on a CPU. The kernels are in kernels/native/dense."""
 
-import os
 from typing import Any
 
 import torch
@@ -8,19 +7,7 @@ from torch import Tensor
 
 from endoshot import _native
 from endoshot.kernels.dense.primitives import Norm, Sink, Stats
-
-
-def instruction_set() -> str:
-    """The widest that this processor has, or the one that ENDOSHOT_INSTRUCTIONS names."""
-    usable = _native.instruction_sets()
-    name = os.environ.get("ENDOSHOT_INSTRUCTIONS", "").lower() or usable[0]
-    if name not in usable:
-        raise ValueError(f"ENDOSHOT_INSTRUCTIONS is {name!r}, but this processor has {', '.join(usable)}")
-    return name
-
-
-def has_bf16_instructions() -> bool:
-    return instruction_set() == "avx512bf16"
+from endoshot.kernels.processor import instruction_set
 
 
 def _plain(*arguments: Any) -> tuple[Any, ...]:

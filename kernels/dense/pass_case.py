@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from endoshot.kernels.compare import tensor_errors
-from endoshot.kernels.dense.layout import Layout, backbone_shapes
+from endoshot.kernels.dense.layout import backbone_shapes
 from endoshot.kernels.dense.primitives import Call, Primitives, run_pass
 from endoshot.kernels.dense.reference import ReferencePrimitives
 from endoshot.kernels.dense.schedule import Schedule
+from endoshot.kernels.layout import Layout
 
 
 @dataclass

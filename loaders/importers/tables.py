@@ -42,14 +42,14 @@ class Imported:
 
 def import_dataset(
     format: str,
-    source: Path,
-    out: Path,
-    images: Path | None = None,
+    source: Path | str,
+    out: Path | str,
+    images: Path | str | None = None,
     *,
     numbering: str = "auto",
     video_offset: int | None = None,
     video_pattern: str | None = None,
-    lists: Mapping[str, Sequence[str]] | None = None,
+    lists: Mapping[str, Sequence[str | int]] | None = None,
     resplit: bool = False,
     seed: int = 0,
 ) -> Imported:
@@ -62,7 +62,7 @@ def import_dataset(
     """
     source, out = Path(os.path.abspath(source)), Path(os.path.abspath(out))
     request = Request(source, Path(os.path.abspath(images)) if images else None, numbering, video_offset)
-    lists = {split: videos for split, videos in (lists or {}).items() if videos}
+    listed = {split: list(map(str, videos)) for split, videos in (lists or {}).items() if len(videos)}
     _check_options(format, request, out, seed)
     dataset = FORMATS[format](request)
     refuse(dataset.problems)
@@ -72,7 +72,7 @@ def import_dataset(
         _name_videos(dataset, video_pattern)
     classes_path = out.with_name("classes.csv")
     classes = _classes(dataset, source, classes_path)
-    frames = _split(_frames(dataset, classes, out), classes, dataset, lists, resplit, seed)
+    frames = _split(_frames(dataset, classes, out), classes, dataset, listed, resplit, int(seed))
 
     earlier = out.read_bytes() if out.exists() else None
     with whole_file(out) as partial:

@@ -7,18 +7,18 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from endoshot.engine.check import check as check
-    from endoshot.engine.export import export as export
-    from endoshot.engine.prediction import predict as predict
+    from endoshot.engine.inference.export import export as export
+    from endoshot.engine.inference.predict import predict as predict
+    from endoshot.engine.inference.score import score as score
     from endoshot.engine.report import write_report as write_report
-    from endoshot.engine.runs import open_run as open_run
-    from endoshot.engine.scoring import score as score
+    from endoshot.engine.run.folder import open_run as open_run
+    from endoshot.engine.run.status import status as status
     from endoshot.engine.settings import Options as Options
     from endoshot.engine.settings import Settings as Settings
-    from endoshot.engine.showcases import control as control
-    from endoshot.engine.showcases import demo as demo
-    from endoshot.engine.status import status as status
-    from endoshot.engine.training import study as study
-    from endoshot.engine.training import train as train
+    from endoshot.engine.train.showcases import control as control
+    from endoshot.engine.train.showcases import demo as demo
+    from endoshot.engine.train.study import study as study
+    from endoshot.engine.train.study import train as train
     from endoshot.engine.variants import paper_variants as paper_variants
     from endoshot.engine.variants import read_variants as read_variants
     from endoshot.loaders.errors import InputError as InputError
@@ -27,15 +27,15 @@ if TYPE_CHECKING:
 # Imported on first use, so that `endoshot --help` does not wait for torch.
 _MODULES = {
     "engine.check": ("check",),
-    "engine.export": ("export",),
-    "engine.prediction": ("predict",),
+    "engine.inference.export": ("export",),
+    "engine.inference.predict": ("predict",),
     "engine.report": ("write_report",),
-    "engine.runs": ("open_run",),
-    "engine.scoring": ("score",),
+    "engine.run.folder": ("open_run",),
+    "engine.inference.score": ("score",),
     "engine.settings": ("Options", "Settings"),
-    "engine.showcases": ("control", "demo"),
-    "engine.status": ("status",),
-    "engine.training": ("study", "train"),
+    "engine.train.showcases": ("control", "demo"),
+    "engine.run.status": ("status",),
+    "engine.train.study": ("study", "train"),
     "engine.variants": ("paper_variants", "read_variants"),
     "loaders.errors": ("InputError",),
     "loaders.importers": ("import_dataset",),

@@ -5,10 +5,12 @@ runs the tests can do neither of these things for the emulator.
 """
 
 import ctypes
-import importlib
+import functools
+import importlib.util
 import multiprocessing
 import os
 import subprocess
+import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -37,8 +39,8 @@ class Emulator:
 
         To plant a fault, `without` is a regular expression for PTX to leave out of every kernel.
         """
-        module = Path(scenario.__code__.co_filename).stem
-        call = self._process.submit(_call, module, scenario.__name__, arguments, self.architecture, without)
+        file = scenario.__code__.co_filename
+        call = self._process.submit(_call, file, scenario.__name__, arguments, self.architecture, without)
         result, self.launched = call.result()
         return result
 
@@ -50,8 +52,16 @@ def _load_stub(library):
     ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
 
 
-def _call(module, function, arguments, architecture, without):
+@functools.cache
+def _load(file):
+    spec = importlib.util.spec_from_file_location(Path(file).stem, file)
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _call(file, function, arguments, architecture, without):
     from emulator.driver import emulating
 
     with emulating(architecture, without) as launched:
-        return getattr(importlib.import_module(module), function)(*arguments), launched
+        return getattr(_load(file), function)(*arguments), launched

@@ -1,0 +1,96 @@
+"""Command-line options derived from the declared settings, and what the training commands share."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Collection
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from endoshot.engine.settings import AUTO, VARIANT_AXES, Options, Settings, flag
+from endoshot.loaders.errors import InputError
+
+if TYPE_CHECKING:
+    from endoshot.engine.run.folder import Run
+
+Declared = TypeVar("Declared", Settings, Options)
+
+
+def auto_or_number(text: str) -> int | str:
+    return AUTO if text.lower() == AUTO else int(text)
+
+
+def add_declared(
+    parser: ArgumentParser, defaults: Settings | Options, names: Collection[str] | None = None
+) -> None:
+    """An option for each declared setting, or for those in `names`."""
+    for setting in fields(defaults):
+        rules, default = setting.metadata, getattr(defaults, setting.name)
+        if not rules or (names is not None and setting.name not in names):
+            continue
+        how: dict[str, Any] = {"action": "store_true", "help": rules["help"]}
+        if not isinstance(default, bool):
+            how = {
+                "default": default,
+                "help": rules["help"] + ("" if default is None else " (default: %(default)s)"),
+            }
+            if "choices" in rules:
+                how |= {"type": str.lower, "choices": rules["choices"]}
+            else:
+                kind = (
+                    auto_or_number if setting.default == AUTO else str if default is None else type(default)
+                )
+                how |= {"type": kind, "metavar": rules.get("metavar", "X" if kind is float else "N")}
+        parser.add_argument(flag(setting.name), **how)
+
+
+def read_declared(arguments: Namespace, kind: type[Declared]) -> Declared:
+    return kind(
+        **{
+            setting.name: getattr(arguments, setting.name)
+            for setting in fields(kind)
+            if setting.name in arguments
+        }
+    )
+
+
+def add_tables(parser: ArgumentParser) -> None:
+    parser.add_argument("frames", type=Path, metavar="FRAMES", help="the frames table")
+    parser.add_argument("--classes", type=Path, required=True, help="the classes table")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the run folder")
+
+
+def show_results(run: "Run") -> int:
+    """Print the closing table, on one rank. The status is 1 if no replicate at all came through."""
+    from endoshot.engine.device.machine import find_rank
+    from endoshot.engine.run.folder import REPORT
+    from endoshot.engine.run.results import summary
+
+    if find_rank().number == 0:
+        print(f"{summary(run)}\nReport: {run.folder / REPORT}")
+    return 0 if any(map(run.finished, run.record.variants)) else 1
+
+
+def add_showcase(parser: ArgumentParser, out: str, settings: Settings, options: Options) -> None:
+    parser.add_argument("--out", type=Path, default=Path(out), metavar="DIR", help="(default: %(default)s)")
+    add_declared(
+        parser, settings, [s.name for s in fields(Settings) if s.name not in (*VARIANT_AXES, "shuffle_text")]
+    )
+    add_declared(
+        parser, options, [s.name for s in fields(Options) if s.name not in ("root", "skip_unreadable")]
+    )
+
+
+def add_model_choice(parser: ArgumentParser, replicate_help: str) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR", help="a run folder")
+    parser.add_argument("--variant", metavar="NAME", help="default: the only one, or else phrases-zscore")
+    parser.add_argument("--replicate", type=int, metavar="I", help=replicate_help)
+
+
+def check_output(out: Path, run_folder: Path, *in_use: Path) -> None:
+    """Refuse, before any work is done, an output that would destroy an input or a part of the run."""
+    from endoshot.engine.run.folder import open_run
+
+    if out.is_dir():
+        raise InputError(f"{out} is a folder; name a file to write")
+    if out.resolve() in map(Path.resolve, in_use) or open_run(run_folder).owns(out):
+        raise InputError(f"{out} is an input or a part of the run; choose another file to write")

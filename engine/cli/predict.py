@@ -1,0 +1,51 @@
+"""Score images, folders or videos with the mean over a variant's replicates."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from endoshot.engine.cli.declared import add_declared, add_model_choice, check_output, read_declared
+from endoshot.engine.settings import Options
+from endoshot.loaders.errors import InputError
+
+
+def configure(parser: ArgumentParser) -> None:
+    add_model_choice(parser, "default: the mean over all that have finished")
+    parser.add_argument("inputs", type=Path, nargs="+", metavar="IMAGE_OR_FOLDER_OR_VIDEO")
+    parser.add_argument("--out", type=Path, required=True, metavar="SCORES")
+    parser.add_argument(
+        "--spread", type=Path, metavar="FILE", help="also write the deviation over replicates"
+    )
+    parser.add_argument("--classes", type=Path, help="a classes table, which may add classes")
+    parser.add_argument(
+        "--encoder", help="for added classes, if the run's encoder has moved or was a .npy file"
+    )
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="score every Nth frame of a video")
+    add_declared(
+        parser, Options(), ("device", "backend", "precision", "decoder", "threads", "skip_unreadable")
+    )
+
+
+def run(arguments: Namespace) -> int:
+    from endoshot.engine.inference.predict import predict
+
+    read = [*arguments.inputs, *filter(None, [arguments.classes])]
+    check_output(arguments.out, arguments.folder, *read)
+    if arguments.spread:
+        check_output(arguments.spread, arguments.folder, arguments.out, *read)
+        if arguments.replicate is not None:
+            raise InputError("--spread is over replicates, so it cannot go with --replicate")
+    prediction = predict(
+        arguments.folder,
+        arguments.inputs,
+        classes=arguments.classes,
+        variant=arguments.variant,
+        replicate=arguments.replicate,
+        encoder=arguments.encoder,
+        every=arguments.every,
+        options=read_declared(arguments, Options),
+    )
+    prediction.write(arguments.out)
+    if arguments.spread:
+        prediction.write(arguments.spread, spread=True)
+    print(f"Wrote the scores of {len(prediction.sources):,} frames to {arguments.out}")
+    return 0

@@ -1,1 +1,0 @@
-"""One module per command: `configure` declares its options and `run` carries it out."""

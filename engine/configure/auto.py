@@ -1,0 +1,96 @@
+"""What `auto` means for the back end and the precision, in training, scoring, the doctor and the benchmarks."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from endoshot.engine.backbones.base import Backbone, FusedBackbone
+from endoshot.engine.configure.build import release_memory
+from endoshot.engine.device.isolation import cause
+from endoshot.engine.device.machine import find_precision, hardware
+from endoshot.engine.device.tuning_cache import remembered
+from endoshot.engine.errors import FaultyPathError
+from endoshot.engine.notices import Notify
+from endoshot.engine.settings import AUTO
+from endoshot.engine.verify.kernels import ROUNDING
+from endoshot.kernels.processor import has_bf16_instructions
+from endoshot.loaders.errors import InputError
+
+T = TypeVar("T")
+GPU_BACKENDS = ("fused", "compiled", "reference")  # in order of preference
+# Some processors take as long for a bf16 product as for two in fp32. They stay well under this lead.
+BF16_LEAD = 1.15
+
+
+def candidate_backends(
+    name: str, device: torch.device, backbones: Sequence[Backbone], first: str | None = None
+) -> list[str]:
+    """The back ends to try in turn. `auto` gives those of all these backbones from `first` on, and a CPU only one."""
+    shared = [backend for backend in GPU_BACKENDS if all(backend in one.backends for one in backbones)]
+    if name == AUTO:
+        shared = shared[shared.index(first) if first in shared else 0 :]
+        return shared if tries_several(device) else shared[:1]
+    for backbone in backbones:
+        if name not in backbone.backends:
+            raise InputError(f"--backend {name}: {backbone.name} runs on {', '.join(backbone.backends)}")
+    return [name]
+
+
+def tries_several(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def choose_precision(name: str, device: torch.device, backend: str, backbone: Backbone, say: Notify) -> str:
+    """As `find_precision`, but `auto` also takes bf16 on a processor where it is faster. `say` hears why.
+
+    That is found out once per machine, by checking and timing the backbone's own kernels.
+    """
+    precision = find_precision(name, device, backend)
+    if device.type != "cpu":
+        return precision
+    if not has_bf16_instructions():
+        if precision == "bf16":
+            say("This processor has no AVX-512 bf16 instructions, so bf16 is emulated and slower than fp32")
+        return precision
+    if name != AUTO or backend == "reference" or not isinstance(backbone, FusedBackbone):
+        return precision
+
+    def measure() -> dict[str, Any]:
+        errors, lead = backbone.try_bf16()
+        faulty = [kernel for kernel, error in errors.items() if not error <= ROUNDING["bf16"]]
+        return {"faulty": faulty, "lead": lead, "provisional": bool(faulty)}
+
+    machine = hardware(device)
+    question = [machine["processor"], machine["instructions"], type(backbone).__name__]
+    found = remembered("precision", device, question, measure)
+    if found["faulty"]:
+        say(f"Taking fp32: in bf16, {found['faulty'][0]} disagrees with its reference on this processor")
+        return "fp32"
+    precision = "bf16" if found["lead"] >= BF16_LEAD else "fp32"
+    say(f"Taking {precision}: on this processor a layer is {found['lead']:.2f} times as fast in bf16")
+    return precision
+
+
+def first_sound(backends: Sequence[str], attempt: Callable[[str], T], no_room: InputError, note: Notify) -> T:
+    """What `attempt` gives for the first back end that it does not fail on. A failure is never remembered."""
+    faults = []
+    for backend in backends:
+        try:
+            return attempt(backend)
+        except InputError:
+            raise
+        except Exception as error:  # a compiler can fail in any way; the next candidate may do without it
+            if not isinstance(error, torch.OutOfMemoryError):
+                faults.append(cause(error))
+            if len(backends) > 1:
+                note(f"Not using the {backend} back end: {cause(error)}.")
+        release_memory()
+    if not faults:
+        raise no_room
+    if len(backends) > 1:
+        raise FaultyPathError("no back end runs on this GPU; try --device cpu")
+    raise FaultyPathError(
+        f"the {backends[0]} back end does not work on this GPU: {faults[0]}. "
+        "In a new run, --backend auto takes the first that does."
+    )

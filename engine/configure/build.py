@@ -1,0 +1,154 @@
+"""Building the lanes for one shape: as many as fit, and on a GPU only after they have proved right."""
+
+import gc
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from endoshot.engine.configure.capacity import lane_bytes
+from endoshot.engine.device.machine import Compute, free_memory
+from endoshot.engine.device.tuning_cache import recalled, remember
+from endoshot.engine.errors import FaultyPathError
+from endoshot.engine.lanes.device_data import Data, place_data
+from endoshot.engine.lanes.lane import Lane
+from endoshot.engine.notices import Notify
+from endoshot.engine.plan.jobs import LaneShape, Variant
+from endoshot.engine.verify.kernels import Check, check_kernels
+from endoshot.engine.verify.steps import (
+    check_concurrency,
+    check_enlarged_step,
+    check_replay,
+    check_step,
+    least_checked_size,
+    stock_step,
+)
+from endoshot.loaders.errors import InputError
+
+LANES_BESIDE_STORE = 4  # streaming the frames costs less than training on fewer lanes than this
+
+
+def insist(checks: Iterable[Check]) -> None:
+    for check in checks:
+        if not check.passed:
+            raise FaultyPathError(
+                f"the check '{check.title}' failed on this machine (error {check.error:.2g}, allowed "
+                f"{check.bound:.2g}). Use {check.remedy} to avoid that code; `endoshot doctor` shows all checks."
+            )
+
+
+def too_large(shape: LaneShape, device: torch.device) -> InputError:
+    return InputError(
+        f"--batch-size {shape.batch} at --image-size {shape.size} does not fit into the free memory of "
+        f"{device}, even for one replicate at a time"
+    )
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def must_stream(store_bytes: int, shape: LaneShape, compute: Compute, lanes: int) -> bool:
+    needed = store_bytes + min(lanes, LANES_BESIDE_STORE) * lane_bytes(shape, compute)
+    return compute.device.type == "cuda" and needed > free_memory(compute.device)
+
+
+def place_store(
+    pixels: np.ndarray, labels: np.ndarray, shape: LaneShape, compute: Compute, lanes: int
+) -> Data:
+    """Resident if the store leaves room for the lanes, and streamed if not."""
+    return place_data(pixels, labels, compute.device, must_stream(pixels.nbytes, shape, compute, lanes))
+
+
+def add_lanes(lanes: list[Lane], count: int, shape: LaneShape, compute: Compute, data: Data) -> bool:
+    """Extend `lanes` to `count`. Returns False if memory ends before that."""
+    try:
+        while len(lanes) < count:
+            # Leave free memory for one more lane: near the limit, cuDNN changes algorithm and captures fail.
+            if lanes and free_memory(compute.device) < lane_bytes(shape, compute):
+                return False
+            lanes.append(Lane(shape, compute, data))
+    except torch.OutOfMemoryError:
+        if not lanes:
+            raise
+    else:
+        return True
+    torch.cuda.synchronize()
+    del lanes[max(1, len(lanes) - 1) :]  # leaves room for validation's temporaries
+    release_memory()
+    return False
+
+
+def configuration(compute: Compute, shape: LaneShape) -> list[Any]:
+    """What decides the kernels that a lane launches. The length of a run does not."""
+    return [compute.backend, compute.precision, shape._replace(steps=0, epochs=0, scored=0).to_json()]
+
+
+def has_passed(compute: Compute, shape: LaneShape, lanes: int = 0) -> bool:
+    """Whether this configuration has agreed with the reference here, and then run on so many lanes at once."""
+    trial = recalled("trials", compute.device, configuration(compute, shape))
+    return trial is not None and trial["lanes"] >= lanes
+
+
+def mark_passed(compute: Compute, shape: LaneShape, lanes: int = 0) -> None:
+    if not has_passed(compute, shape, lanes):
+        remember("trials", compute.device, configuration(compute, shape), {"lanes": lanes})
+
+
+def first_lane(
+    variant: Variant, compute: Compute, data: Data, notify: Notify, note: Notify | None = None
+) -> Lane:
+    """On a GPU, raises FaultyPathError unless the kernels and a whole step agree with the reference.
+
+    That is not repeated for a configuration that has passed its trial. `note` hears what the run should record.
+    """
+    stock, compared = None, False
+    if needs_proof(compute) and not has_passed(compute, variant.shape):
+        notify("Compiling the kernels and checking each against its reference")
+        insist(check_kernels(compute, variant.shape.backbone))
+        notify("Taking one step of the reference, to check a whole step against")
+        try:
+            if variant.shape.size < least_checked_size(variant.shape):
+                insist(check_enlarged_step(variant.shape, compute))
+            else:
+                stock = stock_step(variant, compute, data)
+            compared = True
+        except torch.OutOfMemoryError:
+            (note or notify)(
+                "The reference does not fit into memory at this size, so only single kernels are checked against it"
+            )
+        release_memory()
+    if compute.backend == "compiled":
+        notify(
+            "Compiling the network. That takes minutes the first time, and comes from the cache afterwards."
+        )
+    elif needs_proof(compute):
+        notify("Compiling the step, or loading it from the cache, and capturing its graphs")
+    lane = Lane(variant.shape, compute, data)
+    if stock is not None:
+        insist(check_step(lane, variant, *stock))
+    if needs_proof(compute):
+        insist(check_replay(lane, variant))
+    if compared:
+        mark_passed(compute, variant.shape)
+    return lane
+
+
+def needs_proof(compute: Compute) -> bool:
+    return compute.device.type == "cuda" and compute.backend != "reference"
+
+
+def build_lanes(
+    variant: Variant, compute: Compute, data: Data, count: int, notify: Notify, note: Notify | None = None
+) -> list[Lane]:
+    lanes = [first_lane(variant, compute, data, notify, note)]
+    if needs_proof(compute) and count > 1:
+        notify(f"Capturing {count} lanes, and checking them at once against in turn")
+    if not add_lanes(lanes, count, variant.shape, compute, data):
+        (note or notify)(f"Out of memory: lowering the concurrency from {count} to {len(lanes)}")
+    if needs_proof(compute):
+        insist(check_concurrency(lanes, variant))
+        notify(f"The {compute.backend} back end agrees with the reference, and its lanes with a serial run")
+    return lanes

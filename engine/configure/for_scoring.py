@@ -1,0 +1,61 @@
+"""The configuration with which a trained run scores new frames."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from endoshot.engine.configure.auto import candidate_backends, choose_precision, first_sound
+from endoshot.engine.configure.build import has_passed, insist, mark_passed, needs_proof, too_large
+from endoshot.engine.configure.tiles import with_tiles
+from endoshot.engine.device.isolation import isolated, requested_compute
+from endoshot.engine.device.machine import Compute, computing, takes_bf16, usable_cores
+from endoshot.engine.lanes.device_data import place_data
+from endoshot.engine.lanes.lane import Lane
+from endoshot.engine.lanes.streams import interleave
+from endoshot.engine.notices import Notify, notify
+from endoshot.engine.plan.jobs import LaneShape
+from endoshot.engine.settings import AUTO, Options
+from endoshot.engine.verify.kernels import check_kernels
+
+
+def choose_for_scoring(
+    trained_with: dict[str, Any], options: Options, device: torch.device, shape: LaneShape
+) -> Compute:
+    """What the run used if this machine has it. On a GPU, `auto` goes on to the next back end if that fails."""
+    threads = usable_cores() if options.threads == AUTO else int(options.threads)
+    wanted = options.precision
+    if wanted == AUTO:
+        wanted = trained_with["precision"] if takes_bf16(device) else "fp32"
+
+    def attempt(backend: str) -> Compute:
+        precision = choose_precision(wanted, device, backend, shape.backbone, notify)
+        compute = Compute(device, backend, precision, threads)
+        if needs_proof(compute) and not has_passed(compute, shape):
+            notify(
+                f"Trying the {backend} back end for scoring, in a process of its own. A pass is remembered."
+            )
+            list(isolated(_trial, compute, {"shape": shape._replace(scored=shape.batch).to_json()}, notify))
+            mark_passed(compute, shape)
+        return compute
+
+    first = trained_with["backend"] if trained_with["device"] == device.type else None
+    backends = candidate_backends(options.backend, device, [shape.backbone], first)
+    if device.type == "cpu":
+        return attempt(backends[0])
+    return first_sound(backends, attempt, too_large(shape, device), notify)
+
+
+def _trial(request: dict[str, Any], notify: Notify) -> Iterator[None]:
+    """Tune the tiles, check each kernel, and score one batch."""
+    compute, shape = requested_compute(request), LaneShape.from_json(request["shape"])
+    pixels = np.zeros((shape.batch, shape.size, shape.size, 3), np.uint8)
+    data = place_data(pixels, np.zeros((0, 0), bool), compute.device)
+    with computing(compute.threads):
+        compute = with_tiles(compute, shape, notify)
+        notify("Compiling the kernels and checking each against its reference")
+        insist(check_kernels(compute, shape.backbone))
+        lane = Lane(shape, compute, data, trains=False)
+        interleave([(lane.stream, lane.score(np.arange(shape.batch)))])
+    yield

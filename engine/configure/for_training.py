@@ -1,0 +1,172 @@
+"""The configuration and the number of lanes for a study. A GPU's choice is measured and remembered."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from endoshot.engine import notices
+from endoshot.engine.configure.auto import candidate_backends, choose_precision, first_sound
+from endoshot.engine.configure.build import (
+    add_lanes,
+    configuration,
+    first_lane,
+    has_passed,
+    insist,
+    mark_passed,
+    must_stream,
+    needs_proof,
+    too_large,
+)
+from endoshot.engine.configure.capacity import MOST_LANES, lane_bytes, quickest_lanes, threads_per_replicate
+from endoshot.engine.configure.tiles import with_tiles
+from endoshot.engine.device.isolation import isolated, requested_compute
+from endoshot.engine.device.machine import (
+    Compute,
+    computing,
+    find_rank,
+    free_memory,
+    usable_cores,
+)
+from endoshot.engine.device.tuning_cache import remembered
+from endoshot.engine.lanes.device_data import Data
+from endoshot.engine.lanes.dry_run import frames_per_second, task_like
+from endoshot.engine.lanes.lane import Lane
+from endoshot.engine.notices import Notify
+from endoshot.engine.plan.jobs import Job, LaneShape, Variant
+from endoshot.engine.settings import AUTO, Options
+from endoshot.engine.verify.steps import check_concurrency
+
+Rates = dict[int, float]  # frames/s by number of lanes
+TRIAL_SECONDS = 1.0
+WORTHWHILE = 1.03  # more lanes must gain this much over fewer
+
+
+def choose_on_cpu(
+    options: Options, shapes: list[LaneShape], jobs: int, notify: Notify = notices.notify
+) -> tuple[Compute, int]:
+    """The configuration and the number of lanes."""
+    device, cores = torch.device("cpu"), usable_cores()
+    backbones = [shape.backbone for shape in shapes]
+    backend = candidate_backends(options.backend, device, backbones)[0]
+    compute = Compute(
+        device, backend, choose_precision(options.precision, device, backend, backbones[0], notify), 1
+    )
+    largest = max(shapes, key=lambda shape: lane_bytes(shape, compute))
+    fitting = free_memory(device) // lane_bytes(largest, compute)
+    if not fitting:
+        raise too_large(largest, device)
+    lanes = min(jobs, fitting, MOST_LANES if options.concurrency == AUTO else int(options.concurrency))
+    if options.threads != AUTO:
+        threads = int(options.threads)
+    elif options.concurrency == AUTO:
+        threads = threads_per_replicate(cores, jobs, lanes, fitting if find_rank().world == 1 else 0)
+    else:
+        threads = max(1, cores // lanes)
+    if options.concurrency == AUTO:
+        lanes = max(1, min(lanes, cores // threads))
+    return replace(compute, threads=threads), lanes
+
+
+def choose_on_gpu(
+    options: Options,
+    device: torch.device,
+    variant: Variant,
+    pixels: np.ndarray,
+    labels: np.ndarray,
+    jobs: int,
+    notify: Notify,
+    note: Notify | None = None,
+    others: Sequence[LaneShape] = (),
+) -> tuple[Compute, int]:
+    """The first back end that passes its trials, and the number of lanes that finishes `jobs` first.
+
+    `variant` is the largest, and `others` holds the shape of each other one. Trials run on random frames and
+    labels, with room left for `pixels`. `note` hears what the run should record.
+    """
+    shares = Counter([variant.shape, *others])
+    counts = [math.ceil(jobs * share / shares.total()) for share in shares.values()]
+    most = min(max(counts), MOST_LANES if options.concurrency == AUTO else int(options.concurrency))
+    sweep = options.concurrency == AUTO and most > 1
+    threads = min(4, usable_cores()) if options.threads == AUTO else int(options.threads)
+
+    def attempt(backend: str) -> tuple[Compute, int]:
+        precision = choose_precision(options.precision, device, backend, variant.shape.backbone, notify)
+        compute = Compute(device, backend, precision, threads)
+        lanes = most
+        if rates := _tried(compute, variant.shape, pixels.nbytes, most, sweep, notify):
+            lanes = quickest_lanes(rates, counts, WORTHWHILE)
+            timed = ", ".join(f"{rate:,.0f} with {count}" for count, rate in rates.items())
+            notify(
+                f"Taking {backend} with {lanes} lanes for {jobs} replicates (frames/s in its trial: {timed})"
+            )
+        for shape in list(shares)[1:]:
+            _tried(compute, shape, 0, lanes, False, notify)
+        return with_tiles(compute, variant.shape, notify), lanes
+
+    backends = candidate_backends(options.backend, device, [shape.backbone for shape in shares])
+    return first_sound(backends, attempt, too_large(variant.shape, device), note or notify)
+
+
+def _tried(
+    compute: Compute, shape: LaneShape, store_bytes: int, most: int, sweep: bool, notify: Notify
+) -> Rates:
+    """The rates of a sweep, or else none. Raises unless the configuration passes its trial, or has before."""
+    if not sweep and has_passed(compute, shape, most):
+        return {}
+    streamed = must_stream(store_bytes, shape, compute, most)
+    reserved = 0 if streamed else store_bytes
+    details = {"shape": shape.to_json(), "most": most, "sweep": sweep, "streamed": streamed}
+
+    def measure() -> dict[str, Any]:
+        notify(
+            f"Trying the {compute.backend} back end at this size, in a process of its own. A pass is remembered."
+        )
+        [rates] = isolated(_trial, compute, details | {"reserved": reserved}, notify)
+        return {"rates": rates}
+
+    # Free memory is part of the question, so that a choice made beside another process does not stick.
+    room = round(2 * math.log2(max(1, free_memory(compute.device) - reserved)))
+    question = [configuration(compute, shape), most, sweep, streamed, room]
+    return dict(remembered("choices", compute.device, question, measure)["rates"])
+
+
+def _trial(request: dict[str, Any], notify: Notify) -> Iterator[list[tuple[int, float]]]:
+    """Tune, check and time one configuration. Its tiles and what it compiles stay in the cache."""
+    compute = requested_compute(request)
+    variant, data = task_like(LaneShape.from_json(request["shape"]), compute.device)
+    if request["streamed"]:
+        data = replace(data, pixels=data.pixels.cpu(), streamed=True)
+    store = torch.empty(request["reserved"], dtype=torch.uint8, device=compute.device)
+    with computing(compute.threads):  # as in training, or the compiler would trace everything again
+        compute = with_tiles(compute, variant.shape, notify)
+        lanes, rates = [first_lane(variant, compute, data, notify)], Rates()
+        if request["sweep"]:
+            rates = time_lanes(lanes, variant, data, request["most"], notify)
+        else:
+            add_lanes(lanes, request["most"], variant.shape, compute, data)
+        if needs_proof(compute) and len(lanes) > 1:
+            notify(f"Checking {len(lanes)} lanes at once against in turn")
+            insist(check_concurrency(lanes, variant))
+    if not needs_proof(compute) or has_passed(compute, variant.shape):
+        mark_passed(compute, variant.shape, len(lanes))
+    del store
+    yield list(rates.items())
+
+
+def time_lanes(lanes: list[Lane], variant: Variant, data: Data, most: int, notify: Notify) -> Rates:
+    """Time the first lane, then double `lanes` for as long as that fits and pays."""
+    compute, rates, fitted = lanes[0].compute, Rates(), True
+    while True:
+        rate = frames_per_second(lanes, Job(variant, 0), TRIAL_SECONDS)
+        notify(f"{compute.backend} with {len(lanes)} lanes: {rate:,.0f} frames/s")
+        pays = rate >= WORTHWHILE * max(rates.values(), default=0)
+        rates[len(lanes)] = rate
+        if not (pays and fitted and len(lanes) < most):
+            return {count: rate for count, rate in rates.items() if count <= len(lanes)}
+        if not (fitted := add_lanes(lanes, min(2 * len(lanes), most), variant.shape, compute, data)):
+            notify(f"Out of GPU memory: {compute.backend} has room for {len(lanes)} lanes")

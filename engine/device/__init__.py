@@ -1,0 +1,1 @@
+"""The machine: its processor and GPU, child processes for first trials, and what was measured on it."""

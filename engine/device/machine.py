@@ -1,0 +1,147 @@
+"""The machine that a process runs on, its place among the ranks, and the configuration that it computes with."""
+
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+
+import endoshot
+from endoshot.engine.device.driver import gpu_problem
+from endoshot.engine.notices import Notify, notify
+from endoshot.engine.settings import AUTO
+from endoshot.kernels.processor import instruction_set
+from endoshot.loaders.errors import InputError
+
+PACKAGES = (
+    *("torch", "torchvision", "triton", "numpy", "scikit-learn", "pillow", "av", "sentence-transformers"),
+    *("nvidia-dali-cuda120", "nvidia-dali-cuda130"),
+)
+MEMORY_SHARE = 0.85  # of what is free; the rest is for libraries' workspaces and for fragmentation
+
+
+@dataclass(frozen=True)
+class Compute:
+    """How lanes compute. Nothing here is `auto` any more."""
+
+    device: torch.device
+    backend: str
+    precision: str
+    threads: int
+    tiles: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.precision == "bf16" else torch.float32
+
+
+class Rank(NamedTuple):
+    """This process among those that torchrun or srun started."""
+
+    number: int = 0
+    world: int = 1
+    local_number: int = 0
+    local_world: int = 1
+
+
+def find_rank() -> Rank:
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    elif "SLURM_STEP_NUM_TASKS" in os.environ:
+        # srun binds each task to its cores, so they are not divided again.
+        names = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "")
+    else:
+        return Rank()
+    return Rank(*(int(os.environ.get(name, default)) for name, default in zip(names, Rank(), strict=True)))
+
+
+def find_device(name: str = AUTO, note: Notify = notify) -> torch.device:
+    """Resolve `auto`, `cpu` or `cuda` to this rank's device. `note` hears why `auto` passes over a GPU."""
+    # Read when CUDA starts. With the default of 8, further streams would queue behind one another.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+    try:
+        instruction_set()
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    if name == "cpu":
+        return torch.device("cpu")
+    problem = gpu_problem(find_rank().local_number)
+    if problem or not torch.cuda.is_available():
+        if name != AUTO:
+            raise InputError(f"--device cuda: {problem or 'torch finds no CUDA device on this machine'}")
+        if problem:
+            note(f"Running on the CPU, as the GPU is unusable: {problem}.")
+        return torch.device("cpu")
+    device = torch.device("cuda", find_rank().local_number % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
+
+
+def takes_bf16(device: torch.device) -> bool:
+    """A processor without instructions for it emulates them."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def find_precision(name: str, device: torch.device, backend: str) -> str:
+    """bf16 where tensor cores take it, except for the reference. For CPUs, see `auto.choose_precision`."""
+    if name == AUTO:
+        return "bf16" if device.type == "cuda" and takes_bf16(device) and backend != "reference" else "fp32"
+    if name == "bf16" and not takes_bf16(device):
+        raise InputError(
+            "--precision bf16 needs a GPU of compute capability 8.0 or later; use --precision fp32"
+        )
+    return name
+
+
+def usable_cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(allowed, psutil.cpu_count(logical=False) or allowed) // find_rank().local_world)
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that this rank may still fill."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return int(torch.cuda.mem_get_info(device)[0] * MEMORY_SHARE)
+    return int(psutil.virtual_memory().available * MEMORY_SHARE / find_rank().local_world)
+
+
+@contextmanager
+def computing(threads: int) -> Iterator[None]:
+    """Set torch's global switches for a run, and put them back. fp32 means fp32: TF32 is off."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    before = torch.get_num_threads(), (cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32)
+    torch.set_num_threads(threads)
+    cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = True, False, False
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before[0])
+        cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = before[1]
+
+
+def hardware(device: torch.device) -> dict[str, Any]:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    found = {
+        "processor": models[0] if models else platform.machine(),
+        "instructions": instruction_set(),
+        "cores": usable_cores(),
+        "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),
+    }
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        found |= {"gpu": card.name, "gpu_memory_gib": round(card.total_memory / 2**30, 1)}
+    return found
+
+
+def versions() -> dict[str, str]:
+    found = {name: package.version for name in PACKAGES for package in metadata.distributions(name=name)}
+    return {"endoshot": endoshot.__version__, "python": platform.python_version(), **found}

@@ -1,0 +1,65 @@
+"""What has been measured on this model of GPU or processor and is kept for later runs."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+
+import endoshot
+from endoshot import _native
+from endoshot.engine.device.driver import find_driver
+from endoshot.engine.device.machine import hardware, versions
+from endoshot.loaders.files import cache_dir, write_json
+
+
+def remembered(
+    kind: str, device: torch.device, question: Any, measure: Callable[[], dict[str, Any]]
+) -> dict[str, Any]:
+    """The cached answer for this model of GPU, driver and versions; measured anew if there is none that is sound.
+
+    An answer marked `provisional` is not kept.
+    """
+    path = _path(kind, device, question)
+    with FileLock(path.with_suffix(".lock")):
+        if (answer := recalled(kind, device, question)) is None:
+            answer = measure()
+            if not answer.get("provisional"):
+                remember(kind, device, question, answer)
+        return answer
+
+
+def recalled(kind: str, device: torch.device, question: Any) -> dict[str, Any] | None:
+    try:
+        stored = json.loads(_path(kind, device, question).read_bytes())
+        return dict(stored["answer"]) if stored["digest"] == _digest(stored["answer"]) else None
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None
+
+
+def remember(kind: str, device: torch.device, question: Any, answer: dict[str, Any]) -> None:
+    write_json(_path(kind, device, question), {"answer": answer, "digest": _digest(answer)})
+
+
+def _path(kind: str, device: torch.device, question: Any) -> Path:
+    return cache_dir(kind) / f"{_digest([_setup(device), question])}.json"
+
+
+@functools.cache
+def _setup(device: torch.device) -> list[Any]:
+    """All that an answer depends on besides its question. A checkout's code changes without a new version."""
+    card = {key: value for key, value in hardware(device).items() if key.startswith("gpu")}
+    driver = find_driver().version if device.type == "cuda" else None
+    package, code = Path(endoshot.__file__).parent, hashlib.sha256()
+    for source in sorted(file for part in ("engine", "kernels") for file in (package / part).rglob("*.py")):
+        code.update(source.read_bytes())
+    code.update(Path(_native.__file__).read_bytes())
+    return [card, driver, versions(), torch.version.cuda, code.hexdigest()]
+
+
+def _digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:24]

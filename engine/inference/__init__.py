@@ -1,0 +1,1 @@
+"""Using what was trained: predicting, exporting, and scoring any model's output."""

@@ -1,0 +1,46 @@
+"""One replicate as a file that plain torch can use."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from endoshot.engine.inference.load import choose_replicates
+from endoshot.engine.run.folder import FORMAT, open_run
+from endoshot.engine.run.tensor_files import read_tensors, write_tensors
+
+
+def export(
+    folder: Path | str, out: Path | str, variant: str | None = None, replicate: int | None = None
+) -> tuple[str, int]:
+    """Write a safetensors file as docs/models.md describes it, and return the variant and replicate in it.
+
+    Without `replicate`, it is the one with the best validation macro-F1; test results have no say.
+    """
+    run = open_run(folder)
+    variant = run.choose_variant(variant)
+    record = run.record.variants[variant]
+    replicate = max(
+        choose_replicates(run, variant, replicate),
+        key=lambda i: max((epoch.val_macro_f1 for epoch in run.replicate(variant, i).history()), default=0),
+    )
+    tensors, _ = read_tensors(run.replicate(variant, replicate).weights)
+    steps = run.outcomes(variant)[replicate].best_epoch or 0
+    steps *= record.frames["train"] // record.settings.batch_size
+    for name in [name for name in tensors if name.endswith(".running_mean")]:
+        tensors[name.replace("running_mean", "num_batches_tracked")] = torch.tensor(steps)
+    mean, deviation = record.settings.network.colours
+    tensors |= {"image.mean": torch.tensor(mean), "image.deviation": torch.tensor(deviation)}
+    notes = {
+        "format": str(FORMAT),
+        "variant": variant,
+        "replicate": str(replicate),
+        "backbone": record.settings.backbone,
+        "image_size": str(record.settings.image_size),
+        "normalize": record.settings.normalize,
+        "classes": json.dumps(asdict(record.classes)),
+        "settings": json.dumps(asdict(record.settings)),
+    }
+    write_tensors(Path(out), tensors, notes)
+    return variant, replicate

@@ -1,0 +1,84 @@
+"""A run's finished replicates, loaded for use with its own classes or with others."""
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from endoshot.engine.model.weights import flat_layouts
+from endoshot.engine.notices import notify
+from endoshot.engine.run.folder import Run
+from endoshot.engine.run.tensor_files import read_tensors
+from endoshot.loaders.classes import Classes, class_key
+from endoshot.loaders.errors import InputError
+from endoshot.loaders.vectors import Normalization, class_vectors
+
+
+class Trained(NamedTuple):
+    """Flat buffers as a lane holds them, and the normalised vectors of the classes asked for."""
+
+    parameters: Tensor
+    statistics: Tensor
+    vectors: np.ndarray
+
+
+def choose_replicates(run: Run, variant: str, replicate: int | None) -> list[int]:
+    finished = run.finished(variant)
+    if not finished:
+        raise InputError(f"{run.folder}: no replicate of {variant} has finished")
+    if replicate is not None and replicate not in finished:
+        numbers = ", ".join(map(str, finished))
+        raise InputError(
+            f"{run.folder}: replicate {replicate} of {variant} is not among the finished: {numbers}"
+        )
+    return finished if replicate is None else [int(replicate)]
+
+
+def load_trained(
+    run: Run, variant: str, replicate: int | None, classes: Classes, encoder: str | None
+) -> list[Trained]:
+    """A class keeps the vector that it was trained with, unless it is new or has another sentence."""
+    record, numbers = run.record.variants[variant], choose_replicates(run, variant, replicate)
+    settings, known = record.settings, {class_key(name): row for row, name in enumerate(record.classes.names)}
+    kept = {
+        place: row
+        for place, (name, phrase) in enumerate(zip(classes.names, classes.phrases, strict=True))
+        if (row := known.get(class_key(name))) is not None
+        and (settings.embedding == "labels" or phrase in ("", record.classes.phrases[row]))
+    }
+    new = [place for place in range(len(classes.names)) if place not in kept]
+    encoded = _encode(classes, new, settings.embedding, encoder or settings.encoder) if new else None
+
+    models = []
+    for number in numbers:
+        tensors, _ = read_tensors(run.replicate(variant, number).weights)
+        width = tensors["class_vectors"].shape[1]
+        vectors = np.empty((len(classes.names), width), np.float32)
+        vectors[list(kept)] = tensors["class_vectors"].numpy()[list(kept.values())]
+        if encoded is not None:
+            if encoded.shape[1] != width:
+                raise InputError(
+                    f"the encoder gives {encoded.shape[1]} numbers a class, and the run has {width}"
+                )
+            moments = (tensors[f"normalization.{name}"].numpy() for name in ("mean", "deviation"))
+            vectors[new] = Normalization(settings.normalize, *moments).apply(encoded)
+        flats = []
+        for layout in flat_layouts(settings.network, width):
+            flats.append(layout.zeros())
+            for name, view in layout.views(flats[-1]).items():
+                view.copy_(tensors[name])
+        models.append(Trained(flats[0], flats[1], vectors))
+    return models
+
+
+def _encode(classes: Classes, new: list[int], embedding: str, encoder: str) -> np.ndarray:
+    names, phrases = [classes.names[place] for place in new], [classes.phrases[place] for place in new]
+    notify(f"Encoding, as new or changed: {', '.join(names)}")
+    if not encoder.lower().endswith(".npy"):
+        return class_vectors(names, phrases, embedding, encoder, notify)
+    try:
+        return class_vectors(classes.names, classes.phrases, embedding, encoder, notify)[new]
+    except InputError as error:
+        raise InputError(
+            f"{error}\nGive --encoder a .npy file with one row for each class of --classes."
+        ) from None

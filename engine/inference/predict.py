@@ -1,0 +1,168 @@
+"""Scoring new images and videos with a run's replicates."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from endoshot.engine.configure.for_scoring import choose_for_scoring
+from endoshot.engine.configure.tiles import with_tiles
+from endoshot.engine.device.machine import computing, find_device
+from endoshot.engine.inference.load import Trained, load_trained
+from endoshot.engine.lanes.device_data import download, place_data, upload
+from endoshot.engine.lanes.lane import Lane
+from endoshot.engine.lanes.streams import Turn, Work, interleave
+from endoshot.engine.notices import notify
+from endoshot.engine.plan.jobs import LaneShape
+from endoshot.engine.run.folder import open_run
+from endoshot.engine.settings import AUTO, Options, builtin
+from endoshot.loaders.classes import read_classes
+from endoshot.loaders.decode import choose_decoder, decode, working_decoder
+from endoshot.loaders.errors import InputError, refuse
+from endoshot.loaders.scores import write_scores
+from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Source
+from endoshot.loaders.video import probe_video
+
+CHUNK_BYTES = 1 << 27  # of decoded frames held at a time
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """`mean` and `deviation` over the replicates are `[frames, classes]`; with one replicate the latter is NaN."""
+
+    sources: list[Source]
+    names: tuple[str, ...]
+    mean: np.ndarray
+    deviation: np.ndarray
+
+    def write(self, path: Path | str, spread: bool = False) -> None:
+        """The means, or with `spread` the deviations, in the form of scores.csv."""
+        paths, numbers = (
+            [str(source.path) for source in self.sources],
+            [source.frame for source in self.sources],
+        )
+        write_scores(Path(path), paths, numbers, self.names, self.deviation if spread else self.mean)
+
+
+def predict(
+    folder: Path | str,
+    inputs: Sequence[Path | str] | Path | str,
+    *,
+    classes: Path | str | None = None,
+    variant: str | None = None,
+    replicate: int | None = None,
+    encoder: Path | str | None = None,
+    every: int = 1,
+    options: Options | None = None,
+) -> Prediction:
+    """Score images, folders and every `every`-th frame of videos, by all finished replicates or by one.
+
+    `classes` is a table whose rows replace the run's; new ones need no retraining. `encoder` stands in for the
+    run's, if that has moved or was a `.npy` file. Of `options`, the device, back end, precision, decoder,
+    threads and `skip_unreadable` count. `auto` means all cores, and otherwise what the run used if this machine
+    has it. Any CPU has bf16, if slowly.
+    """
+    run, options = open_run(folder), options or Options()
+    variant = run.choose_variant(variant)
+    record, sources = run.record.variants[variant], list_sources(inputs, every)
+    table = record.classes if classes is None else read_classes(Path(classes), need_groups=False)
+    models = load_trained(run, variant, replicate, table, builtin(encoder))
+
+    device = find_device(options.device)
+    trained_with = run.record.configuration
+    size, batch = record.settings.image_size, record.settings.batch_size
+    chunk = min(len(sources), max(batch, CHUNK_BYTES // (3 * size * size)))
+    width = models[0].vectors.shape[1]
+    shape = LaneShape(record.settings.network, batch, size, width, len(table.names), 0, 0, 0, 0, chunk)
+    decoder = "pillow" if options.decoder == AUTO and trained_with["decoder"] == "pillow" else options.decoder
+    has_images = any(source.frame is None for source in sources)
+    decoder = working_decoder(decoder, device.index, notify) if has_images else choose_decoder(decoder)
+    compute = choose_for_scoring(trained_with, options, device, shape)
+    notify(
+        f"Device {device.type}, back end {compute.backend}, precision {compute.precision}, decoder {decoder}, "
+        f"threads {compute.threads}"
+    )
+    notify(f"Scoring {len(sources):,} frames with {len(models)} replicate(s) of {variant}")
+
+    pixels = np.zeros((chunk, size, size, 3), np.uint8)
+    data = place_data(pixels, np.zeros((0, 0), bool), device, streamed=device.type == "cuda")
+    mean, deviation = np.full((2, len(sources), len(table.names)), np.nan, np.float32)
+    unreadable: dict[int, str] = {}
+    frames = _readable(decode(sources, size, decoder, device.index, notify), unreadable)
+    with computing(compute.threads):
+        compute = with_tiles(compute, shape, notify)
+        lane, done = Lane(shape, compute, data, trains=False), 0
+        while decoded := dict(islice(frames, chunk)):
+            if unreadable and not options.skip_unreadable:
+                continue  # only to list them all
+            np.stack(list(decoded.values()), out=pixels[: len(decoded)])
+            scores = _score(lane, models, len(decoded))
+            mean[list(decoded)] = scores.mean(0)
+            deviation[list(decoded)] = scores.std(0, ddof=1) if len(models) > 1 else np.nan
+            done += len(decoded)
+            notify(f"Scored {done:,} of {len(sources):,} frames")
+    problems = [f"{sources[index].path}: {cause}" for index, cause in sorted(unreadable.items())]
+    if not options.skip_unreadable or len(unreadable) == len(sources):
+        refuse(list(dict.fromkeys(problems)))
+    for problem in dict.fromkeys(problems):
+        notify(f"Skipped {problem}")
+    kept = [index for index in range(len(sources)) if index not in unreadable]
+    return Prediction([sources[index] for index in kept], table.names, mean[kept], deviation[kept])
+
+
+def list_sources(inputs: Sequence[Path | str] | Path | str, every: int) -> list[Source]:
+    """Files in the order given; a folder's images and videos, at any depth, by name. Hidden files are left out."""
+    if every < 1:
+        raise InputError(f"--every must be at least 1, not {every}")
+    files: list[Path] = []
+    for path in map(Path, [inputs] if isinstance(inputs, str | Path) else inputs):
+        found = [path]
+        if path.is_dir():
+            known = (
+                file for file in path.rglob("*") if file.suffix.lower() in (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
+            )
+            found = sorted(file for file in known if not file.name.startswith(".") and not file.is_dir())
+        if not found:
+            raise InputError(f"{path}: this folder holds no images or videos")
+        files += found
+    if not files:
+        raise InputError("there is nothing to score")
+    sources = []
+    for file in dict.fromkeys(files):
+        is_video = file.suffix.lower() in VIDEO_SUFFIXES
+        sources += (
+            [Source(file, n) for n in range(0, probe_video(file).frames, every)]
+            if is_video
+            else [Source(file)]
+        )
+    return sources
+
+
+def _readable(
+    decoded: Iterator[tuple[int, np.ndarray | str]], causes: dict[int, str]
+) -> Iterator[tuple[int, np.ndarray]]:
+    for index, frame in decoded:
+        if isinstance(frame, str):
+            causes[index] = frame
+        else:
+            yield index, frame
+
+
+def _score(lane: Lane, models: list[Trained], count: int) -> np.ndarray:
+    """`[replicates, count, classes]` for the first frames of the lane's data."""
+    scores = []
+
+    def work() -> Work:
+        for model in models:
+            upload(lane.buffers.parameters, model.parameters)
+            upload(lane.buffers.statistics, model.statistics)
+            upload(lane.buffers.vectors, model.vectors)
+            yield from lane.score(np.arange(count))
+            scores.append(download({"scores": lane.scores(count)})["scores"])
+            yield Turn.DRAIN
+
+    interleave([(lane.stream, work())])
+    return torch.stack(scores).double().numpy()

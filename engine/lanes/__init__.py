@@ -1,0 +1,1 @@
+"""Lanes: the streams or threads on which replicates run side by side."""

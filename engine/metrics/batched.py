@@ -1,0 +1,45 @@
+"""Each metric as `[replicates, groups]`, on the scores' device and NaN where undefined."""
+
+import torch
+from torch import Tensor
+
+from endoshot.kernels.auroc import auroc
+from endoshot.kernels.topk import topk_counts
+
+
+class Counts:
+    """`scores` is `[replicates, frames, classes]`, `truth` `[frames, classes]` and `members` `[groups, classes]`."""
+
+    def __init__(self, scores: Tensor, truth: Tensor, members: Tensor) -> None:
+        self.scores, self.truth, self.members = scores, truth, members
+        self.top_k = topk_counts(scores, truth, members)
+
+
+def mean_auroc(counts: Counts) -> Tensor:
+    areas = auroc(counts.scores, counts.truth)
+    return torch.where(counts.members.bool(), areas[:, None], torch.nan).nanmean(2)
+
+
+def accuracy(counts: Counts) -> Tensor:
+    return _share_found(counts.top_k.hits, counts)
+
+
+def strict_accuracy(counts: Counts) -> Tensor:
+    return _share_found(counts.top_k.strict_hits, counts)
+
+
+def mean_f1(counts: Counts) -> Tensor:
+    support = counts.truth.sum(0)
+    f1 = 2 * counts.top_k.correct.double() / (counts.top_k.picked + support)
+    return torch.where(counts.members.bool() & (support > 0), f1, torch.nan).nanmean(2)
+
+
+def macro_f1(scores: Tensor, truth: Tensor, members: Tensor) -> Tensor:
+    """Macro-F1 of `[frames, classes]` scores over one set of classes, without waiting for the device."""
+    return mean_f1(Counts(scores[None], truth, members[None]))[0, 0]
+
+
+def _share_found(hits: Tensor, counts: Counts) -> Tensor:
+    """A frame with no class of the group gives 0 / 0, which the mean leaves out."""
+    present = torch.stack([counts.truth[:, row.bool()].sum(1) for row in counts.members]).double()
+    return torch.stack([(found / present).nanmean(1) for found in hits])

@@ -1,0 +1,47 @@
+"""Each metric of one replicate and group, written to be obviously right.
+
+`scores` and the bool `truth` are `[frames, classes]`, and `group` is true for the group's classes. scikit-learn
+takes a second to import, so it is imported where it is used.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+
+def top_k(scores: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """Each frame's k best-scored classes, k being its number of true ones. Ties go to the earlier class."""
+    ranks = np.argsort(-scores, axis=1, kind="stable").argsort(1)
+    return np.asarray(ranks < truth.sum(1, keepdims=True))
+
+
+def mean_auroc(scores: np.ndarray, truth: np.ndarray, group: np.ndarray) -> float:
+    from sklearn.metrics import roc_auc_score
+
+    defined = np.flatnonzero(group & truth.any(0) & ~truth.all(0))
+    return _mean([roc_auc_score(truth[:, c], scores[:, c]) for c in defined])
+
+
+def accuracy(scores: np.ndarray, truth: np.ndarray, group: np.ndarray) -> float:
+    return _share_found(top_k(scores[:, group], truth[:, group]), truth[:, group])
+
+
+def strict_accuracy(scores: np.ndarray, truth: np.ndarray, group: np.ndarray) -> float:
+    return _share_found(top_k(scores, truth)[:, group], truth[:, group])
+
+
+def mean_f1(scores: np.ndarray, truth: np.ndarray, group: np.ndarray) -> float:
+    from sklearn.metrics import f1_score
+
+    own = truth[:, group]
+    picks = top_k(scores[:, group], own)
+    return _mean([f1_score(own[:, c], picks[:, c]) for c in np.flatnonzero(own.any(0))])
+
+
+def _share_found(picks: np.ndarray, truth: np.ndarray) -> float:
+    shown = truth.any(1)
+    return _mean((picks & truth)[shown].sum(1) / truth[shown].sum(1))
+
+
+def _mean(values: Sequence[float] | np.ndarray) -> float:
+    return float(np.mean(values)) if len(values) else np.nan

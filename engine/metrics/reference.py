@@ -1,0 +1,26 @@
+"""The `reference` back end's metrics: the calls of the package, on the plain formulas."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from endoshot.engine.metrics import METRIC_TABLE, membership, with_harmonic
+from endoshot.engine.metrics.plain import mean_f1
+
+
+def macro_f1(scores: Tensor, truth: Tensor, members: Tensor) -> Tensor:
+    """As `metrics.macro_f1`."""
+    value = mean_f1(scores.cpu().numpy(), truth.bool().cpu().numpy(), members.bool().cpu().numpy())
+    return torch.tensor(value, dtype=torch.float64, device=scores.device)
+
+
+def evaluate(scores: Tensor, truth: Tensor, groups: Sequence[str]) -> np.ndarray:
+    """As `metrics.evaluate`."""
+    shown, metrics = truth.bool().cpu().numpy(), METRIC_TABLE.values()
+    values = [
+        [[metric.plain(one, shown, group) for metric in metrics] for group in membership(groups)]
+        for one in scores.cpu().numpy()
+    ]
+    return with_harmonic(np.array(values), groups)

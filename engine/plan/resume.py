@@ -1,0 +1,128 @@
+"""Whether a request continues the run that a folder already holds, and what differs if it does not."""
+
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from pathlib import Path
+
+from endoshot.engine.plan.inputs import Inputs, init_digest
+from endoshot.engine.run.folder import RECORD, REPORT, RESULTS, TEST_FRAMES, Run, open_run
+from endoshot.engine.settings import AUTO, VARIANT_AXES, Options, Settings, flag
+from endoshot.engine.variants import check_names
+from endoshot.loaders.classes import Classes
+from endoshot.loaders.errors import InputError
+
+KEPT_OPTIONS = ("device", "backend", "precision", "decoder", "threads")
+BY_CONTENT = ("init", "label_encoder", "phrase_encoder", "groups", "phrases")  # files may move
+
+
+def earlier_run(folder: Path, variants: Mapping[str, Settings]) -> Run | None:
+    """The run in `folder`; or None, if one can start there without overwriting anything."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"--out {folder} is a file, not a folder")
+    # Looked for before the record, which a run that is starting beside us writes first.
+    taken = [name for name in (RESULTS, REPORT, "report", TEST_FRAMES, *variants) if (folder / name).exists()]
+    run = open_run(folder) if (folder / RECORD).exists() else None
+    if run is not None:
+        taken = [name for name in taken if name in variants and name not in run.record.variants]
+    if taken:
+        raise InputError(
+            f"{folder / taken[0]} is not part of a run that {RECORD} describes. Choose another --out."
+        )
+    return run
+
+
+def continued_options(run: Run, options: Options, variants: Mapping[str, Settings]) -> Options:
+    """`auto` means what the run began with: another configuration would change the numbers."""
+    began = run.record.configuration
+    kept = [name for name in KEPT_OPTIONS if name != "threads" or began["device"] == "cpu"]
+    given = {name: getattr(options, name) for name in kept}
+    _refuse(
+        run,
+        [
+            _change(flag(name), began[name], now)
+            for name, now in given.items()
+            if now not in (AUTO, began[name])
+        ],
+    )
+    recorded = run.record.variants
+    grows = any(name not in recorded or recorded[name].replicates < options.replicates for name in variants)
+    if (
+        began["device"] == "cuda" and options.concurrency == AUTO and not grows
+    ):  # more work may use more lanes
+        kept.append("concurrency")
+    return replace(options, **{name: began[name] for name in kept})
+
+
+def compare_settings(run: Run, variants: Mapping[str, Settings], classes: Mapping[str, Classes]) -> None:
+    recorded = run.record.variants
+    check_names(list({**recorded, **variants}))
+    differences = []
+    for name, settings in variants.items():
+        if name in recorded:
+            changes = _changes(recorded[name].settings, settings)
+            changes += _class_changes(recorded[name].classes, classes[name], settings.embedding == "phrases")
+        else:
+            first = next(iter(recorded.values()))
+            changes = (
+                []
+                if first.classes.names == classes[name].names
+                else _class_changes(first.classes, classes[name], False)
+            )
+            # A request that shares no variant with the run extends it only along the paper's axes.
+            if not recorded.keys() & variants.keys():
+                against_each = [_changes(r.settings, settings, VARIANT_AXES) for r in recorded.values()]
+                nearest = min(against_each, key=len)
+                changes += nearest
+        differences += [f"{name}: {change}" for change in changes]
+    _refuse(run, differences)
+
+
+def compare_inputs(run: Run, inputs: Inputs) -> None:
+    before, recorded = run.record.fingerprints, run.record.variants
+    differences = [
+        _change(key, before[key], now)
+        for key, now in inputs.fingerprints.items()
+        if before.get(key, now) != now
+    ]
+    for variant in inputs.variants:
+        if (record := recorded.get(variant.name)) and record.init_digest != (
+            now := init_digest(variant.init)
+        ):
+            was = f"{record.settings.init} ({record.init_digest})" if record.init_digest else None
+            differences.append(
+                f"{variant.name}: {_change('--init', was, now and f'{variant.settings.init} ({now})')}"
+            )
+    _refuse(run, differences)
+
+
+def _change(what: str, was: object, now: object) -> str:
+    return f"{what} was {was}, now {now}"
+
+
+def _changes(was: Settings, now: Settings, ignored: tuple[str, ...] = ()) -> list[str]:
+    names = [setting.name for setting in fields(Settings) if setting.name not in BY_CONTENT + ignored]
+    return [
+        _change(flag(n), getattr(was, n), getattr(now, n))
+        for n in names
+        if getattr(was, n) != getattr(now, n)
+    ]
+
+
+def _class_changes(was: Classes, now: Classes, with_phrases: bool) -> list[str]:
+    if was.names != now.names:
+        return [_change("the list of classes", "|".join(was.names), "|".join(now.names))]
+    columns = [("group", was.groups, now.groups)] + [("sentence", was.phrases, now.phrases)] * with_phrases
+    return [
+        _change(f"the {what} of {name}", repr(before), repr(after))
+        for what, old, new in columns
+        for name, before, after in zip(was.names, old, new, strict=True)
+        if before != after
+    ]
+
+
+def _refuse(run: Run, differences: list[str]) -> None:
+    if differences:
+        lines = "".join(f"\n  {difference}" for difference in differences[:40])
+        raise InputError(
+            f"{run.folder} holds a different run:{lines}\nRestore that to resume, or choose another --out."
+        )

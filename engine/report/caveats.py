@@ -1,0 +1,188 @@
+"""Where a figure means little, in plain words."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from endoshot.engine.metrics import METRICS
+from endoshot.engine.report.chance import Verdict
+from endoshot.engine.report.comparisons import Comparison
+from endoshot.engine.report.evidence import Evidence, Results, by_grouping
+from endoshot.engine.report.wording import METRIC_TITLES, counted, listed
+from endoshot.engine.run.folder import TEST_FRAMES
+from endoshot.loaders.classes import GROUPS, MAX_CLASSES
+
+FEW_REPLICATES = 10
+FEW_FRAMES = 20
+VERDICTS = {
+    Verdict.UNCLEAR: (
+        "Cannot be told from chance",
+        "The interval holds the chance level, or random scores could land as far from it on these test "
+        "frames. That is a lack of evidence, and does not show that nothing was learned.",
+    ),
+    Verdict.BELOW: ("Below chance", "These results are worse than random scores."),
+    Verdict.BLIND: (
+        "No better than a fixed ranking",
+        "These accuracies beat random scores, but not clearly a model that ignores the frame and always "
+        "picks the classes that are commonest in the test frames.",
+    ),
+}
+
+
+class Caveat(NamedTuple):
+    title: str
+    text: str
+    items: list[str]
+
+
+def find_warnings(evidence: Evidence, comparisons: list[Comparison]) -> list[Caveat]:
+    """The warnings that apply, those about the run's state first."""
+
+    def each(finding: Callable[[Results], Iterator[str]]) -> list[str]:
+        return _merged(evidence, finding)
+
+    skipped = [f"{name}: {cause}" for name, cause in evidence.run.record.skipped.items()]
+    caveats = [
+        Caveat("The run is not finished", "Figures cover the finished replicates only.", each(_unfinished)),
+        Caveat(
+            "Failed replicates",
+            "They are left out of the results, so the means describe only trainings that went well.",
+            each(_failed),
+        ),
+        Caveat(
+            "Damaged replicates", "They are left out. Repeat the command to train them again.", each(_damaged)
+        ),
+        Caveat(
+            "Too few replicates", f"Fewer than {FEW_REPLICATES}; the paper uses 25.", each(_few_replicates)
+        ),
+        *(Caveat(*VERDICTS[verdict], _with_verdict(evidence, verdict)) for verdict in VERDICTS),
+        Caveat("Groups with one class or none", "", each(_small_groups)),
+        *_support_warnings(evidence),
+        Caveat("Comparisons to read with care", "", [text for one in comparisons for text in _unlike(one)]),
+        Caveat("Shuffled text", "", each(_shuffled)),
+        Caveat("From the check of the data", "", each(lambda variant: iter(variant.record.warnings))),
+        Caveat("Skipped frames", f"{counted(len(skipped), 'unreadable frame')} took no part.", skipped),
+        Caveat(
+            "The text of unseen classes enters training",
+            "Their frames never do. --no-s2-text keeps the text of s2 classes out.",
+            each(_unseen_text),
+        ),
+    ]
+    return [caveat for caveat in caveats if caveat.items]
+
+
+def _merged(evidence: Evidence, finding: Callable[[Results], Iterator[str]]) -> list[str]:
+    """Each finding once, with the variants that it holds for unless that is all of them."""
+    holders: dict[str, list[str]] = {}
+    for variant in evidence.variants:
+        for text in dict.fromkeys(finding(variant)):
+            holders.setdefault(text, []).append(variant.name)
+    everyone = len(evidence.variants)
+    return [text if len(names) == everyone else f"{listed(names)}: {text}" for text, names in holders.items()]
+
+
+def _unfinished(variant: Results) -> Iterator[str]:
+    if len(variant.finished) + len(variant.failures) + len(variant.damaged) < variant.record.replicates:
+        yield f"{len(variant.finished)} of {counted(variant.record.replicates, 'replicate')} finished"
+
+
+def _failed(variant: Results) -> Iterator[str]:
+    for replicate, cause in variant.failures.items():
+        yield f"replicate {replicate} failed: {cause}"
+
+
+def _damaged(variant: Results) -> Iterator[str]:
+    for replicate in variant.damaged:
+        yield f"replicate {replicate} has lost or altered files"
+
+
+def _few_replicates(variant: Results) -> Iterator[str]:
+    n = len(variant.finished)
+    if n == 1:
+        yield "one replicate gives no deviation, no interval and no test"
+    elif 1 < n < FEW_REPLICATES:
+        yield f"with {n} replicates the deviations are rough, the intervals wide and the tests weak"
+
+
+def _with_verdict(evidence: Evidence, verdict: Verdict) -> list[str]:
+    def finding(variant: Results) -> Iterator[str]:
+        parts = []
+        for group in evidence.groups:
+            metrics = [METRIC_TITLES[m] for m in METRICS if variant.verdict(group, m) == verdict]
+            if metrics:
+                parts.append(
+                    f"{group} ({'every metric' if len(metrics) == len(METRICS) else listed(metrics)})"
+                )
+        if parts:
+            yield "; ".join(parts)
+
+    return _merged(evidence, finding)
+
+
+def _small_groups(variant: Results) -> Iterator[str]:
+    for group in GROUPS:
+        members = variant.members(group)
+        if not members:
+            yield f"{group} has no classes, so it has no figures and is left out of the harmonic mean"
+        elif len(members) == 1:
+            yield (
+                f"{group} has one class, {members[0]}: its accuracy and macro-F1 are 100 % for any scores and "
+                "lift the harmonic mean; read AUROC and strict accuracy"
+            )
+        elif variant.verdict(group, "accuracy") == Verdict.FORCED:
+            yield f"{group} acts as one class: a test frame shows all its classes or none, so accuracy is 100 %"
+
+
+def _support_warnings(evidence: Evidence) -> Iterator[Caveat]:
+    if evidence.frames is None:
+        if evidence.scored:
+            lost = "Chance levels, results per class and example frames cannot be given."
+            yield Caveat(
+                "The test labels are missing", lost, [f"repeat the command to restore {TEST_FRAMES}"]
+            )
+        return
+    support, total = evidence.frames.labels.sum(0), len(evidence.frames)
+    names = np.array(evidence.variants[0].record.classes.names, object)
+    undefined = {"in no test frame": support == 0, "in every test frame": support == total}
+    yield Caveat(
+        "Classes whose AUROC is undefined",
+        "They are left out of their group's AUROC. A group of only such classes has none, and then the "
+        "harmonic mean has none.",
+        [f"{cause}: {listed(names[own], MAX_CLASSES)}" for cause, own in undefined.items() if own.any()],
+    )
+    few = np.flatnonzero((support > 0) & (support < FEW_FRAMES))
+    yield Caveat(
+        "Classes with few test frames",
+        f"With fewer than {FEW_FRAMES}, a class's figures depend on which frames these are, and the "
+        "intervals do not show that.",
+        [listed(f"{names[c]} ({counted(support[c], 'frame')})" for c in few)] if len(few) else [],
+    )
+
+
+def _unlike(comparison: Comparison) -> Iterator[str]:
+    both = f"{comparison.first.name} and {comparison.second.name}"
+    finished = {*comparison.first.finished, *comparison.second.finished}
+    if not comparison.paired:
+        yield f"{both} have different seeds, so their replicates are not paired and Welch's test is used"
+    elif len(comparison.pairs) < len(finished):
+        yield f"{both} are compared on the {counted(len(comparison.pairs), 'replicate')} that both finished"
+    if len(by_grouping([comparison.first, comparison.second])) > 1:
+        yield f"{both} group the classes differently, so only groups with the same classes are compared"
+    if comparison.table and comparison.confounders:
+        yield f"{both}, in Table {comparison.table}, also differ in {listed(comparison.confounders)}"
+
+
+def _shuffled(variant: Results) -> Iterator[str]:
+    if variant.record.settings.shuffle_text:
+        yield "a control: each class has another's vector, so unseen classes are expected near chance"
+
+
+def _unseen_text(variant: Results) -> Iterator[str]:
+    settings = variant.record.settings
+    routes = ["the consistency loss"] * (settings.consistency_weight > 0)
+    routes += ["the z-score statistics"] * (settings.normalize == "zscore")
+    groups = [group for group in (("s1",) if settings.no_s2_text else ("s1", "s2")) if variant.has(group)]
+    if routes and groups:
+        withheld = "; that of s2 is kept out" if settings.no_s2_text and variant.has("s2") else ""
+        yield f"the text of {' and '.join(groups)} enters through {' and '.join(routes)}{withheld}"

@@ -1,0 +1,143 @@
+"""The pool of lanes that all of a run's jobs pass through."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sized
+from dataclasses import dataclass
+
+import torch
+
+from endoshot.engine.configure.build import add_lanes, build_lanes, place_store, release_memory, too_large
+from endoshot.engine.configure.capacity import lane_bytes, spare_lanes
+from endoshot.engine.configure.tiles import with_tiles
+from endoshot.engine.device.machine import Compute, Rank, free_memory
+from endoshot.engine.lanes.lane import Lane
+from endoshot.engine.lanes.streams import Turn, Work, interleave
+from endoshot.engine.notices import notify
+from endoshot.engine.plan.inputs import Inputs
+from endoshot.engine.plan.jobs import Job
+from endoshot.engine.run.folder import Run
+from endoshot.engine.settings import AUTO, Options
+from endoshot.engine.train.estimate import time_estimate
+from endoshot.engine.train.loop import train_replicate
+from endoshot.engine.train.progress import Progress
+from endoshot.engine.train.record import record_notice
+from endoshot.engine.train.writer import Archive
+
+WAIT_SECONDS = 0.5
+
+
+@dataclass
+class Pool:
+    run: Run
+    inputs: Inputs
+    options: Options
+    compute: Compute
+    concurrency: int
+    rank: Rank
+    estimates: bool
+
+    def train(self, jobs: list[Job]) -> None:
+        """Return when every job has ended, here or in another process.
+
+        A rank starts on its own share, then takes what nobody holds: also the jobs of a rank that has died.
+        """
+        self._jobs = jobs
+        self._archive = Archive(self.run, self.concurrency, self.options.tensorboard, notify)
+        self._progress = Progress(self.run, jobs, shown=self.rank.number == 0)
+        left = list(dict.fromkeys(jobs[self.rank.number :: self.rank.world] + jobs))
+        try:
+            while left:
+                for shape in dict.fromkeys(job.variant.shape for job in left):
+                    self._train_shape([job for job in left if job.variant.shape == shape])
+                left = [job for job in left if self._archive.folder(job).outcome() is None]
+                if left:
+                    time.sleep(WAIT_SECONDS)
+                    self._progress.show()
+        finally:
+            self._archive.settle()
+            self._progress.close(finished=not left)
+
+    def _train_shape(self, jobs: list[Job]) -> None:
+        waiting, turn = deque(jobs), threading.Lock()
+
+        def claim() -> Job | None:
+            with turn:
+                while waiting:
+                    if self._archive.claim(job := waiting.popleft()):
+                        return job
+            return None
+
+        # No more than this rank's share at once, so that the other ranks find work.
+        count = min(self.concurrency, -(-len(jobs) // self.rank.world))
+        firsts = [job for _ in range(count) if (job := claim())]
+        if not firsts:
+            return
+        try:
+            self._run_lanes(firsts, claim, waiting)
+        except torch.OutOfMemoryError:
+            if len(firsts) == 1:
+                raise too_large(jobs[0].variant.shape, self.compute.device) from None
+            self.concurrency = len(firsts) // 2
+            self._note(
+                f"Out of GPU memory: going on from the checkpoints with a concurrency of {self.concurrency}"
+            )
+        self._archive.settle()
+        self._archive.check()
+        release_memory()
+
+    def _note(self, notice: str) -> None:
+        notify(notice)
+        record_notice(self.run.folder, notice)
+
+    def _run_lanes(self, firsts: list[Job], claim: Callable[[], Job | None], waiting: Sized) -> None:
+        variant = firsts[0].variant
+        compute = with_tiles(self.compute, variant.shape, notify)
+        pixels = self.inputs.pixels[variant.shape.size]
+        data = place_store(pixels, self.inputs.frames.labels, variant.shape, compute, len(firsts))
+        if compute.device.type == "cuda":
+            place = "streamed from the host" if data.streamed else "resident on the GPU"
+            notify(f"The frame store ({pixels.nbytes / 2**30:.1f} GiB) is {place}")
+        spare = self._spare_lanes(firsts, len(waiting))
+        lanes = build_lanes(variant, compute, data, len(firsts), notify, self._note)
+        if self.estimates:
+            notify(time_estimate(lanes, firsts[0], self._jobs, self._progress, self.rank.world))
+            self.estimates = False
+        if not self._progress.has_begun:
+            self._progress.start()
+        claimed = deque(firsts)
+
+        def next_job() -> Job | None:
+            try:
+                return claimed.popleft()
+            except IndexError:
+                return claim()
+
+        def work(lane: Lane) -> Work:
+            for job in iter(next_job, None):
+                yield from train_replicate(
+                    lane, job, self._archive, self._progress, self.options.checkpoint_every
+                )
+                self._progress.end(job)
+
+        def late(lane: Lane) -> Work:
+            while len(waiting) > spare:
+                yield Turn.QUEUED
+            yield from work(lane)
+
+        def between() -> None:
+            self._archive.check()
+            self._progress.show()
+
+        usual = len(lanes)
+        add_lanes(lanes, usual + spare, variant.shape, compute, data)
+        works = [(lane.stream, (work if i < usual else late)(lane)) for i, lane in enumerate(lanes)]
+        interleave(works, between, usual if spare else None)
+
+    def _spare_lanes(self, firsts: list[Job], waiting: int) -> int:
+        """None on a GPU, beyond a concurrency that the user set, or if other ranks may take the last jobs."""
+        if self.compute.device.type != "cpu" or self.options.concurrency != AUTO or self.rank.world > 1:
+            return 0
+        room = free_memory(self.compute.device) // lane_bytes(firsts[0].variant.shape, self.compute)
+        return spare_lanes(len(firsts) + waiting, len(firsts), room)

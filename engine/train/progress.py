@@ -1,0 +1,115 @@
+"""Progress on standard error: a bar on a terminal, and plain lines without one."""
+
+import threading
+import time
+from collections.abc import Sequence
+
+from tqdm import tqdm
+
+from endoshot.engine.notices import notify
+from endoshot.engine.plan.jobs import Job
+from endoshot.engine.run.folder import Run
+
+BAR_SECONDS, LOG_SECONDS, SURVEY_SECONDS = 0.5, 15.0, 10.0
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def frames_per_epoch(job: Job) -> int:
+    batch = job.variant.settings.batch_size
+    return len(job.variant.selection.train) // batch * batch
+
+
+class Progress:
+    """Follows this process's lanes step by step, and other ranks through the run folder.
+
+    The rate counts training frames against all the time that passes, validation and saving included.
+    """
+
+    def __init__(self, run: Run, jobs: Sequence[Job], shown: bool) -> None:
+        self._run, self._shown = run, shown
+        self._totals = {job: frames_per_epoch(job) * job.variant.settings.epochs for job in jobs}
+        self._frames: dict[Job, int] = dict.fromkeys(jobs, 0)
+        self._own: set[Job] = set()
+        self._ended: set[Job] = set()
+        self._lock = threading.Lock()
+        self._trained = 0
+        self._survey()
+        self._bar = tqdm(
+            total=sum(self._totals.values()), bar_format="{desc} |{bar}|", disable=not shown or None
+        )
+        self.start()
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._own)
+
+    def start(self) -> None:
+        """Count the rate from now."""
+        self._trained = 0
+        self._started = self._shown_at = self._surveyed = time.monotonic()
+
+    def begin(self, job: Job, epochs_behind: int) -> None:
+        with self._lock:
+            self._own.add(job)
+            self._frames[job] = epochs_behind * frames_per_epoch(job)
+
+    def step(self, job: Job) -> None:
+        with self._lock:
+            self._frames[job] += job.variant.settings.batch_size
+            self._trained += job.variant.settings.batch_size
+
+    def end(self, job: Job) -> None:
+        with self._lock:
+            self._ended.add(job)
+            self._frames[job] = self._totals[job]
+
+    def frames_left(self, job: Job) -> int:
+        return self._totals[job] - self._frames[job]
+
+    def show(self) -> None:
+        now = time.monotonic()
+        if not self._shown or now - self._shown_at < (LOG_SECONDS if self._bar.disable else BAR_SECONDS):
+            return
+        self._shown_at = now
+        if now - self._surveyed >= SURVEY_SECONDS:
+            self._surveyed = now
+            self._survey()
+        done, rate = sum(self._frames.values()), self._trained / (now - self._started)
+        epochs = sum(frames // frames_per_epoch(job) for job, frames in self._frames.items())
+        line = (
+            f"replicates {len(self._ended)}/{len(self._totals)}, "
+            f"epochs {epochs}/{sum(job.variant.settings.epochs for job in self._totals)}, {rate:,.1f} frames/s"
+        )
+        if rate:
+            line += f", {duration((sum(self._totals.values()) - done) / rate)} left"
+        if self._bar.disable:
+            notify(line)
+        else:
+            self._bar.n = done
+            self._bar.set_description_str(line)
+
+    def close(self, finished: bool) -> None:
+        self._bar.leave = False
+        self._bar.close()
+        if self._shown and finished and self._trained:
+            seconds = time.monotonic() - self._started
+            notify(
+                f"Trained on {self._trained:,} frames in {duration(seconds)}: {self._trained / seconds:,.1f} frames/s"
+            )
+
+    def _survey(self) -> None:
+        for job in self._totals.keys() - self._own - self._ended:
+            files = self._run.replicate(job.variant.name, job.replicate)
+            ended = files.outcome() is not None
+            frames = self._totals[job] if ended else len(files.history()) * frames_per_epoch(job)
+            with self._lock:
+                if job not in self._own:
+                    self._trained += max(0, frames - self._frames[job])
+                    self._frames[job] = frames
+                    if ended:
+                        self._ended.add(job)

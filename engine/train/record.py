@@ -1,0 +1,154 @@
+"""Opening and closing a run folder: the record before training, and the results after it."""
+
+import json
+import shutil
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from endoshot.engine.device.machine import Compute, find_rank, hardware, versions
+from endoshot.engine.plan.inputs import Inputs, init_digest
+from endoshot.engine.plan.protocol import selection_warnings
+from endoshot.engine.run.folder import (
+    LOCK,
+    RECORD,
+    REPORT,
+    RESULTS,
+    TEST_FRAMES,
+    Record,
+    Run,
+    VariantRecord,
+    open_run,
+)
+from endoshot.engine.run.results import write_results
+from endoshot.engine.run.status import status
+from endoshot.engine.settings import Options
+from endoshot.loaders.files import remove_partials, whole_file, write_text
+from endoshot.loaders.frames import write_frames
+
+REPORTED = ".reported"
+
+
+def record_run(
+    out: Path,
+    earlier: Run | None,
+    inputs: Inputs,
+    options: Options,
+    compute: Compute,
+    lanes: int,
+    command: str,
+) -> Run:
+    """Write run.json, extended by what is new, and then any file beside it that is missing."""
+    variants = dict(earlier.record.variants) if earlier else {}
+    for variant in inputs.variants:
+        before = variants.get(variant.name)
+        variants[variant.name] = VariantRecord(
+            settings=variant.settings,
+            classes=variant.classes,
+            replicates=max(options.replicates, before.replicates if before else 0),
+            frames={split: len(rows) for split, rows in variant.selection.by_split().items()},
+            left_out=variant.selection.left_out,
+            warnings=selection_warnings(inputs.frames, variant.classes, variant.selection),
+            init_digest=init_digest(variant.init),
+        )
+    used = {"device": compute.device.type, "backend": compute.backend, "precision": compute.precision}
+    record = Record(
+        command=command,
+        directory=str(Path.cwd()),
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        root=str(inputs.frames.root.absolute()),
+        path=used | {"decoder": options.decoder, "threads": compute.threads, "concurrency": lanes},
+        hardware=hardware(compute.device),
+        versions=versions(),
+        fingerprints=inputs.fingerprints,
+        skipped=inputs.skipped,
+        notices=inputs.notices,
+        variants=variants,
+    )
+    if earlier:
+        began = earlier.record
+        others = [f"{name} {now}" for name, now in record.versions.items() if began.versions.get(name) != now]
+        others += [
+            str(now)
+            for key in ("processor", "gpu")
+            if (now := record.hardware.get(key)) != began.hardware.get(key)
+        ]
+        notices = (
+            began.notices + record.notices + [f"The run was resumed with {', '.join(others)}."] * bool(others)
+        )
+        record = replace(
+            began,
+            command=command,
+            directory=record.directory,
+            root=record.root,
+            path=record.path,
+            fingerprints=began.fingerprints | record.fingerprints,
+            skipped=began.skipped | record.skipped,
+            notices=list(dict.fromkeys(notices)),
+            variants=variants,
+        )
+    run = Run(out, record)
+    run.save()
+    first = inputs.variants[0]
+    write_frames(out / TEST_FRAMES, inputs.frames.take(first.selection.test), first.classes)
+    for variant in inputs.variants:
+        if not (path := run.vectors_path(variant.name)).exists():
+            remove_partials(path.parent)
+            with whole_file(path) as partial:
+                np.save(partial, variant.vectors)
+    return run
+
+
+def record_notice(out: Path, notice: str) -> None:
+    """Add to run.json something that happened during training."""
+    with FileLock(out / LOCK):
+        run = open_run(out)
+        if notice not in run.record.notices:
+            run.record.notices.append(notice)
+            run.save()
+
+
+def withdraw_run(out: Path) -> None:
+    """Remove a run that was refused before its first epoch, so that the folder takes the corrected command."""
+    with FileLock(out / LOCK):
+        if all(one.state == "left" and not one.epoch for one in status(out)):
+            for variant in open_run(out).record.variants:
+                shutil.rmtree(out / variant)
+            for name in (TEST_FRAMES, RECORD):
+                (out / name).unlink()
+
+
+def conclude_run(out: Path) -> Run:
+    """The first rank to get here writes the results and the report; the others find them up to date."""
+    with FileLock(out / LOCK):
+        run = open_run(out)
+        ended = {name: {i: vars(o) for i, o in run.outcomes(name).items()} for name in run.record.variants}
+        state, stamp = json.dumps([run.record.command, ended]), out / REPORTED
+        files = (stamp, out / RESULTS, out / REPORT)
+        if (
+            find_rank().world == 1
+            or not all(map(Path.exists, files))
+            or stamp.read_text(errors="replace") != state
+        ):
+            _publish(run)
+            write_text(stamp, state)
+    return run
+
+
+def report_run(folder: Path | str) -> Path:
+    """Write the results and the report of what has ended so far, and return the report's path."""
+    run = open_run(folder)
+    with FileLock(run.folder / LOCK):
+        return _publish(run)
+
+
+def _publish(run: Run) -> Path:
+    from endoshot.engine.report import write_report  # matplotlib and scipy are slow to import
+
+    for written in ("", "report", "report/examples"):
+        remove_partials(run.folder / written)
+    write_results(run)
+    return write_report(run.folder)

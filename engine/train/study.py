@@ -1,0 +1,174 @@
+"""`train` and `study`: from two tables to a finished run folder."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+
+from endoshot.engine.configure.auto import candidate_backends
+from endoshot.engine.configure.capacity import lane_bytes
+from endoshot.engine.configure.for_training import choose_on_cpu, choose_on_gpu
+from endoshot.engine.device.machine import (
+    Compute,
+    computing,
+    find_device,
+    find_precision,
+    find_rank,
+)
+from endoshot.engine.errors import FaultyPathError
+from endoshot.engine.notices import notify
+from endoshot.engine.plan.inputs import Inputs, load_inputs, variant_classes
+from endoshot.engine.plan.jobs import Job
+from endoshot.engine.plan.resume import compare_inputs, compare_settings, continued_options, earlier_run
+from endoshot.engine.run.command import STUDY_FILE, study_command, study_file
+from endoshot.engine.run.folder import LOCK, Run
+from endoshot.engine.run.tensorboard import require_tensorboard
+from endoshot.engine.settings import AUTO, Options, Settings
+from endoshot.engine.train.estimate import disk_estimate
+from endoshot.engine.train.pool import Pool
+from endoshot.engine.train.record import conclude_run, record_run, withdraw_run
+from endoshot.engine.variants import check_names, paper_variants
+from endoshot.loaders.classes import read_classes
+from endoshot.loaders.decode import with_decoder
+from endoshot.loaders.errors import InputError
+from endoshot.loaders.files import remove_partials, write_text
+from endoshot.loaders.frames import read_frames
+
+
+def train(
+    frames: Path | str,
+    classes: Path | str,
+    out: Path | str,
+    settings: Settings | None = None,
+    options: Options | None = None,
+    *,
+    command: str | None = None,
+) -> Run:
+    """Train the replicates of one variant into the folder `out`, or resume them. See `study`."""
+    settings = settings or Settings()
+    return study(frames, classes, out, {settings.name: settings}, options, command=command, estimate=False)
+
+
+def study(
+    frames: Path | str,
+    classes: Path | str,
+    out: Path | str,
+    variants: Mapping[str, Settings] | None = None,
+    options: Options | None = None,
+    *,
+    command: str | None = None,
+    estimate: bool = True,
+) -> Run:
+    """Train all replicates of all variants (by default the paper's six), then write the results and the report.
+
+    What `out` already holds of the same run is kept. Bad input raises InputError before anything is written.
+    `command` is recorded as the one that repeats the run. Progress goes to standard error.
+    """
+    frames, classes, out, rank = Path(frames), Path(classes), Path(out), find_rank()
+    requested = options = options or Options()
+    variants = {
+        name: _anchored(s) for name, s in (paper_variants() if variants is None else variants).items()
+    }
+    if not variants:
+        raise InputError("a study needs at least one variant")
+    check_names(list(variants))
+    if options.tensorboard:
+        require_tensorboard()
+    say = notify if rank.number == 0 else lambda message: None
+
+    listed = read_classes(classes)
+    table = read_frames(frames, listed, None if options.root is None else Path(options.root))
+    tables = {name: variant_classes(listed, name, settings) for name, settings in variants.items()}
+    if earlier := earlier_run(out, variants):
+        compare_settings(earlier, variants, tables)
+        options = continued_options(earlier, options, variants)
+    notices: list[str] = []
+
+    def note(message: str) -> None:
+        notify(message)
+        notices.append(message)
+
+    device = find_device(options.device, note)
+    # Refuse what this device or these backbones cannot do before decoding, which can take long.
+    find_precision(options.precision, device, options.backend)
+    candidate_backends(options.backend, device, [settings.network for settings in variants.values()])
+    placed = replace(options, device=device.type)
+
+    def load(decoder: str) -> tuple[Options, Inputs]:
+        chosen = replace(placed, decoder=decoder)
+        return chosen, load_inputs(table, tables, variants, chosen, device.index, earlier, say)
+
+    options, inputs = with_decoder(options.decoder, load, note)
+
+    out.mkdir(parents=True, exist_ok=True)
+    with FileLock(out / LOCK):
+        if earlier := earlier_run(out, variants):  # again, as another process may have started it meanwhile
+            compare_settings(earlier, variants, tables)
+            compare_inputs(earlier, inputs)
+            options = continued_options(earlier, options, variants)
+        compute, lanes = _choose(
+            options, device, inputs, -(-len(variants) * options.replicates // rank.world), note
+        )
+        inputs = replace(inputs, notices=[*notices, *inputs.notices])
+        remove_partials(out)
+        repeat = command or study_command(frames, classes, out, requested)
+        run = record_run(out, earlier, inputs, options, compute, lanes, repeat)
+        if command is None:
+            write_text(out / STUDY_FILE, study_file(variants))
+
+    # Replicate by replicate, so that a study that is still going already compares all its variants.
+    jobs = [Job(variant, replicate) for replicate in range(options.replicates) for variant in inputs.variants]
+    for line in _description(run, inputs, options, lanes):
+        say(line)
+    if estimate:
+        say(disk_estimate(out, jobs, lanes * rank.world, sum(p.nbytes for p in inputs.pixels.values())))
+    try:
+        with computing(compute.threads):
+            Pool(run, inputs, options, compute, lanes, rank, estimate and rank.number == 0).train(jobs)
+    except (FaultyPathError, InputError):
+        if rank.world == 1:
+            withdraw_run(out)
+        raise
+    return conclude_run(out)
+
+
+def _anchored(settings: Settings) -> Settings:
+    """With local files named by absolute path, so that `predict` finds an encoder from any directory."""
+    paths = {key: getattr(settings, key) for key in ("init", "label_encoder", "phrase_encoder")}
+    found: dict[str, Any] = {
+        key: str(Path(path).absolute()) for key, path in paths.items() if path and Path(path).exists()
+    }
+    return replace(settings, **found)
+
+
+def _choose(
+    options: Options, device: torch.device, inputs: Inputs, jobs: int, note: Callable[[str], None]
+) -> tuple[Compute, int]:
+    if device.type == "cpu":
+        return choose_on_cpu(options, [variant.shape for variant in inputs.variants], jobs)
+    stock = Compute(device, "reference", "fp32", 1)
+    largest = max(inputs.variants, key=lambda variant: lane_bytes(variant.shape, stock))
+    pixels = inputs.pixels[largest.shape.size]
+    others = [variant.shape for variant in inputs.variants if variant is not largest]
+    return choose_on_gpu(options, device, largest, pixels, inputs.frames.labels, jobs, notify, note, others)
+
+
+def _description(run: Run, inputs: Inputs, options: Options, lanes: int) -> list[str]:
+    used, card = run.record.configuration, run.record.hardware
+    lines = [
+        f"Device {used['device']} ({card.get('gpu') or card['processor'] + ', ' + card['instructions']}), "
+        f"back end {used['backend']}, precision {used['precision']}, decoder {used['decoder']}, "
+        f"concurrency {lanes}, threads {used['threads']}"
+    ]
+    if options.concurrency != AUTO and lanes < int(options.concurrency):
+        lines.append(f"--concurrency {options.concurrency} is more than there is work or free memory for")
+    for variant in inputs.variants:
+        record = run.record.variants[variant.name]
+        kept = ", ".join(f"{count:,} {split}" for split, count in record.frames.items())
+        left = ", ".join(f"{count:,} {reason}" for reason, count in record.left_out.items())
+        lines += [f"Frames: {kept}; left out: {left or 'none'}", *(f"Warning: {w}" for w in record.warnings)]
+    lines += [f"Skipped {frame}: {cause}" for frame, cause in list(inputs.skipped.items())[:20]]
+    return list(dict.fromkeys(lines))

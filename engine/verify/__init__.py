@@ -1,0 +1,1 @@
+"""The self-checks, which compare fast code with its reference on the user's machine."""

@@ -1,0 +1,187 @@
+"""Whole steps of a back end against the reference, and lanes run at once against the same run in turn.
+
+Every tensor is compared by itself. A fresh network amplifies rounding too much for that (in bf16 a stock gradient
+can be 80 % off, and some are nothing but rounding), so the checks start from weights that amplify it less.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from endoshot.engine.backbones.base import Tensors
+from endoshot.engine.device.machine import Compute
+from endoshot.engine.lanes.device_data import Data, download
+from endoshot.engine.lanes.dry_run import task_like
+from endoshot.engine.lanes.lane import Lane
+from endoshot.engine.lanes.streams import Turn, Work, interleave
+from endoshot.engine.model.weights import flat_layouts
+from endoshot.engine.plan.jobs import Job, LaneShape, Variant
+from endoshot.engine.plan.sampling import training_plan
+from endoshot.engine.settings import Settings
+from endoshot.engine.verify.kernels import Check, TensorCheck
+from endoshot.kernels.compare import relative_error, worst_tensor
+
+STILL = 1e-30  # a learning rate that moves no weight
+JITTER = 1e-6  # a few fp32 roundings on every weight: stands for stock fp32's own error
+MULTIPLE = 4
+FLOORS = {  # added to each bound, since one sample of stock's error can be small by chance
+    "fp32": {"losses": 1e-4, "scores": 1e-4, "statistics": 1e-3, "gradients": 0.15, "gradient sizes": 5e-2},
+    "bf16": {"losses": 5e-2, "scores": 5e-2, "statistics": 1e-2, "gradients": 0.15, "gradient sizes": 1e-1},
+}
+DIRECTION, DIRECTION_FLOOR = "gradient direction", 5e-2  # one minus the cosine, over all gradients
+CEILING = 0.75  # of a bound; a tensor left at zero has an error of 1
+LEAST_VALUES = 64  # per channel of the last map; a batch norm over fewer magnifies rounding
+
+RACE_STEPS = 32
+# cuDNN's atomics. A fault in one step must stand out from this allowance, so it covers few steps.
+REPLAY_FLOORS, REPLAY_STEPS = {"fp32": 1e-3, "bf16": 1e-1}, 3
+
+
+def is_exact(compute: Compute) -> bool:
+    """Whether all sums are taken in a fixed order, so that a repetition must give the same bits."""
+    return compute.device.type != "cuda" or compute.backend == "fused"
+
+
+def _observe(
+    lanes: Sequence[Lane],
+    variant: Variant,
+    numbers: Sequence[int],
+    steps: int,
+    jitter: float = 0,
+    lr: float = STILL,
+) -> list[Tensors]:
+    """What each lane holds after some steps of the replicate with its number, all lanes running at once."""
+    settings = replace(variant.settings, lr=lr, weight_decay=0)
+    checking = replace(variant, settings=settings, init=variant.shape.backbone.checking_weights())
+    frames = variant.selection.train
+    seen: list[Tensors] = [{} for _ in lanes]
+
+    def work(lane: Lane, number: int, into: Tensors) -> Work:
+        buffers, scored = lane.buffers, frames[: min(lane.shape.batch, lane.shape.scored)]
+        lane.reset(Job(checking, number))
+        if jitter:
+            buffers.parameters.mul_(
+                1 + jitter * torch.arange(len(buffers.parameters)).sin().to(buffers.parameters)
+            )
+        losses = torch.zeros_like(lane.loss_sums)
+        for epoch, done in enumerate(range(0, steps, lane.shape.steps), 1):
+            if done:  # the whole schedule may be shorter than the check
+                buffers.step.zero_()
+                lane.backend.restart(settings, 0)
+            yield from lane.train(training_plan(frames, settings, number, epoch)[: steps - done])
+            losses += lane.loss_sums
+        yield from lane.score(scored)
+        held = {"losses": losses, "scores": lane.scores(len(scored)), "statistics": buffers.statistics}
+        into |= download(held | {"gradients": buffers.first_moment})  # Adam's weighted sum of them
+        yield Turn.DRAIN
+
+    interleave(
+        [(lane.stream, work(lane, n, into)) for lane, n, into in zip(lanes, numbers, seen, strict=True)]
+    )
+    return seen
+
+
+def _by_tensor(seen: Tensors, shape: LaneShape) -> dict[str, Tensors]:
+    layout, running = flat_layouts(shape.backbone, shape.width)
+    return {
+        "losses": {"": seen["losses"]},
+        "scores": {"": seen["scores"]},
+        "statistics": running.views(seen["statistics"]),
+        "gradients": layout.views(seen["gradients"]),
+    }
+
+
+def _errors(got: Tensors, want: Tensors, shape: LaneShape) -> dict[str, tuple[str, float]]:
+    """The worst tensor of each kind, and its error."""
+    ours, theirs = _by_tensor(got, shape), _by_tensor(want, shape)
+    for kinds in (ours, theirs):
+        kinds["gradient sizes"] = {name: view.double().norm() for name, view in kinds["gradients"].items()}
+    units = (seen["gradients"].double() / seen["gradients"].double().norm() for seen in (got, want))
+    errors = {kind: worst_tensor(ours[kind], theirs[kind]) for kind in theirs}
+    return errors | {DIRECTION: ("", relative_error(next(units), next(units)) ** 2 / 2)}
+
+
+def stock_step(variant: Variant, compute: Compute, data: Data) -> tuple[Tensors, dict[str, float]]:
+    """One step of the fp32 reference, and how far stock PyTorch at this precision strays from it."""
+    stock, shape = replace(compute, backend="reference"), variant.shape
+    jitter = JITTER if compute.precision == "fp32" else 0
+    # For a single step, cuDNN need not time its algorithms for each of a hundred convolutions.
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=False):
+        [want] = _observe([Lane(shape, replace(stock, precision="fp32"), data)], variant, [0], 1)
+        [strayed] = _observe([Lane(shape, stock, data)], variant, [0], 1, jitter)
+    want["gradient sizes"] = torch.stack([t.norm() for t in _by_tensor(want, shape)["gradients"].values()])
+    return want, {kind: error for kind, (_, error) in _errors(strayed, want, shape).items()}
+
+
+def check_step(
+    lane: Lane, variant: Variant, want: Tensors, stock_errors: dict[str, float]
+) -> Iterator[Check]:
+    [got] = _observe([lane], variant, [0], 1)
+    yield from compare_step(got, want, stock_errors, lane.shape, lane.compute)
+
+
+def least_checked_size(shape: LaneShape) -> int:
+    return shape.backbone.stride * math.ceil(math.sqrt(LEAST_VALUES / shape.batch))
+
+
+def check_enlarged_step(shape: LaneShape, compute: Compute) -> Iterator[Check]:
+    """`check_step` for a shape whose frames are too small to tell rounding from a fault, on larger ones."""
+    variant, data = task_like(shape._replace(size=least_checked_size(shape)), compute.device)
+    stock = stock_step(variant, compute, data)
+    yield from check_step(Lane(variant.shape, compute, data), variant, *stock)
+
+
+def compare_step(
+    got: Tensors, want: Tensors, stock_errors: Mapping[str, float], shape: LaneShape, compute: Compute
+) -> Iterator[Check]:
+    """The losses, scores, flat statistics and flat gradients of one step from the checking weights."""
+    errors = _errors(got, want, shape)
+    ceiling = CEILING if shape.size >= least_checked_size(shape) else math.inf
+    remedy = "--backend compiled" if compute.backend == "fused" else "--backend reference"
+    for kind, floor in (FLOORS[compute.precision] | {DIRECTION: DIRECTION_FLOOR}).items():
+        (tensor, error), stock = errors[kind], stock_errors[kind]
+        bound = min(MULTIPLE * stock + floor, ceiling)
+        yield TensorCheck(f"whole step: {kind}", error, bound, remedy).at(tensor)
+
+
+def check_replay(lane: Lane, variant: Variant) -> Iterator[Check]:
+    """A lane's graphs against the same kernels launched one by one. A CPU has no graphs."""
+    if lane.has_graphs:
+        with lane.without_graphs():
+            launched = _train([lane], variant, [0])
+        replayed = _train([lane], variant, [0])
+        yield _repeats("graph replay against launches", replayed, launched, lane, "--backend reference")
+
+
+def check_concurrency(lanes: Sequence[Lane], variant: Variant, steps: int | None = None) -> Iterator[Check]:
+    """All lanes at once against one after another. `steps` replaces RACE_STEPS."""
+    if len(lanes) > 1:
+        serial = [_train([lane], variant, [number], steps)[0] for number, lane in enumerate(lanes)]
+        together = _train(lanes, variant, range(len(lanes)), steps)
+        name = f"{len(lanes)} lanes at once against in turn"
+        yield _repeats(name, together, serial, lanes[0], "--concurrency 1")
+
+
+def _train(
+    lanes: Sequence[Lane], variant: Variant, numbers: Sequence[int], steps: int | None = None
+) -> list[Tensors]:
+    """Where the bits must repeat, the weights move: they carry a slip in any step through to the last."""
+    if is_exact(lanes[0].compute):
+        return _observe(lanes, variant, numbers, steps or RACE_STEPS, lr=Settings().lr)
+    return _observe(lanes, variant, numbers, REPLAY_STEPS)
+
+
+def _repeats(name: str, got: list[Tensors], want: list[Tensors], lane: Lane, remedy: str) -> Check:
+    place, worst = "", 0.0
+    for ours, theirs in zip(got, want, strict=True):
+        if all(torch.equal(ours[kind], flat) and flat.sum().isfinite() for kind, flat in theirs.items()):
+            continue
+        tensors = _by_tensor(ours, lane.shape)
+        for kind, wanted in _by_tensor(theirs, lane.shape).items():
+            tensor, error = worst_tensor(tensors[kind], wanted)
+            if error > worst:
+                place, worst = f"{kind} of {tensor}" if tensor else kind, error
+    bound = 0.0 if is_exact(lane.compute) else REPLAY_FLOORS[lane.compute.precision]
+    return TensorCheck(name, worst, bound, remedy).at(place)

@@ -1,0 +1,182 @@
+import csv
+import io
+import json
+import re
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors import safe_open
+from safetensors.torch import load_file
+from tiny import NAMES, make_tiny, read_csv, read_matrix, write_csv
+from torch import nn
+from torchvision.models import DenseNet
+
+import endoshot
+from endoshot.engine.cli import main
+from endoshot.engine.inference import predict
+
+VARIANT = "phrases-zscore"
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ENDOSHOT_CACHE", str(folder / "cache"))
+        tiny = make_tiny(folder / "data")
+        tiny.train(folder / "run", epochs=3, replicates=3)
+    return tiny, endoshot.open_run((folder / "run").rename(folder / "moved"))
+
+
+def held_out(tiny):
+    return sorted((tiny.folder / "images").glob("test*"))
+
+
+def command(*words):
+    return main([str(word) for word in words])
+
+
+def test_predict_reproduces_the_scores_with_their_mean_and_spread(trained, tmp_path, monkeypatch):
+    tiny, run = trained
+    monkeypatch.setattr(predict, "CHUNK_BYTES", 9 * 3 * 32 * 32)
+    each = np.stack([run.scores(VARIANT, i) for i in range(3)])
+    out, spread = tmp_path / "mean.csv", tmp_path / "spread.csv"
+    assert command("predict", run.folder, *held_out(tiny), "--out", out, "--spread", spread) == 0
+    np.testing.assert_allclose(read_matrix(out), each.mean(0), atol=1e-6)
+    np.testing.assert_allclose(read_matrix(spread), each.std(0, ddof=1), atol=1e-6)
+    for backend in ("fused", "reference"):
+        options = endoshot.Options(backend=backend, device="cpu")
+        one = endoshot.predict(run.folder, [tiny.folder], replicate=1, options=options)
+        assert [source.path for source in one.sources[:21]] == held_out(tiny)
+        np.testing.assert_allclose(one.mean[:21], each[1], atol=1e-5)
+
+
+def test_a_video_scores_as_its_frames_do(trained, tmp_path):
+    tiny, run = trained
+    with av.open(tmp_path / "clip.mkv", "w") as container:
+        stream = container.add_stream("ffv1", 25, width=56, height=42, pix_fmt="bgr0")
+        for path in held_out(tiny):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.asarray(Image.open(path)), "rgb24")))
+        container.mux(stream.encode())
+    out = tmp_path / "scores.csv"
+    assert (
+        command("predict", run.folder, tmp_path / "clip.mkv", "--every", 5, "--replicate", 0, "--out", out)
+        == 0
+    )
+    assert [row["frame"] for row in read_csv(out)] == ["0", "5", "10", "15", "20"]
+    np.testing.assert_allclose(read_matrix(out), run.scores(VARIANT, 0)[::5], atol=1e-5)
+
+
+def test_a_new_class_is_normalised_as_the_old_ones_were(trained, tmp_path, monkeypatch):
+    tiny, run = trained
+    rows = [{"name": "Twin", "phrase": "Just like a hook."}, {"name": "clipper", "phrase": "A Clipper."}]
+    write_csv(tmp_path / "classes.csv", rows)
+    asked = []
+
+    def encode(names, phrases, embedding, encoder, notify):
+        asked.append((list(phrases), encoder))
+        return np.load(tiny.vectors)[[NAMES.index("Hook")]]
+
+    with pytest.raises(endoshot.InputError, match="--encoder"):
+        endoshot.predict(run.folder, held_out(tiny), classes=tmp_path / "classes.csv")
+    monkeypatch.setattr("endoshot.engine.inference.load.class_vectors", encode)
+    got = endoshot.predict(
+        run.folder, held_out(tiny), classes=tmp_path / "classes.csv", replicate=2, encoder="sbert"
+    )
+    assert asked == [(["Just like a hook."], "sbert")]
+    np.testing.assert_allclose(got.mean, run.scores(VARIANT, 2)[:, [2, 4]], atol=1e-6)
+
+
+def test_predict_and_export_refuse_what_they_cannot_do(trained, tmp_path, capsys):
+    tiny, run = trained
+    image, out = held_out(tiny)[0], tmp_path / "out.csv"
+    (tmp_path / "empty.png").touch()
+    for words, message in [
+        (
+            ["predict", run.folder, tmp_path / "empty.png", image, tmp_path / "gone.png", "--out", out],
+            "gone.png",
+        ),
+        (["predict", run.folder, image, "--variant", "phrases-zcore", "--out", out], "did you mean"),
+        (["predict", run.folder, image, "--out", image], "is an input"),
+        (["predict", tmp_path, image, "--out", out], "not a run folder"),
+        (["export", run.folder, "--replicate", 3, "--out", out], "finished: 0, 1, 2"),
+        (["export", run.folder, "--out", run.replicate(VARIANT, 0).weights], "part of the run"),
+    ]:
+        assert command(*words) == 2
+        assert message in capsys.readouterr().err
+    assert not out.exists()
+    assert (
+        command("predict", run.folder, tmp_path / "empty.png", image, "--skip-unreadable", "--out", out) == 0
+    )
+    assert [row["path"] for row in read_csv(out)] == [str(image)]
+
+
+def test_an_export_scores_a_frame_with_plain_torch(trained, tmp_path):
+    tiny, run = trained
+    assert command("export", run.folder, "--replicate", 1, "--out", tmp_path / "model.safetensors") == 0
+    tensors = load_file(tmp_path / "model.safetensors")
+    with safe_open(tmp_path / "model.safetensors", "pt") as file:
+        notes = file.metadata()
+
+    def head(inputs):
+        return nn.Sequential(
+            nn.Linear(inputs, 512), nn.ReLU(), nn.Linear(512, 256), nn.ReLU(), nn.Linear(256, 128)
+        )
+
+    model = nn.ModuleDict(
+        {"features": DenseNet(block_config=(2, 2, 2, 2)).features, "visual": head(128), "semantic": head(24)}
+    )
+    model.eval().load_state_dict({name: tensors[name] for name in model.state_dict()})
+    size = int(notes["image_size"])
+    pixels = torch.tensor(np.array(Image.open(held_out(tiny)[3]).resize((size, size), Image.BILINEAR))) / 255
+    image = ((pixels - tensors["image.mean"]) / tensors["image.deviation"]).permute(2, 0, 1)[None]
+    with torch.no_grad():
+        frame = model["visual"](model["features"](image).relu().mean((2, 3)))
+        scores = torch.cosine_similarity(frame, model["semantic"](tensors["class_vectors"]))
+    np.testing.assert_allclose(scores, run.scores(VARIANT, 1)[3], atol=1e-5)
+    assert json.loads(notes["classes"])["names"] == list(NAMES)
+    raw = tensors["class_vectors"] * tensors["normalization.deviation"] + tensors["normalization.mean"]
+    np.testing.assert_allclose(raw, np.load(tiny.vectors), atol=1e-5)
+
+
+def test_score_gives_a_runs_own_results_in_any_row_order(trained, tmp_path, capsys):
+    tiny, run = trained
+    write_csv(tmp_path / "scores.csv", read_csv(run.replicate(VARIANT, 2).scores)[::-1])
+    assert command("score", tmp_path / "scores.csv", "--frames", tiny.frames, "--classes", tiny.classes) == 0
+    got = {
+        (r["group"], r["metric"]): float(r["value"])
+        for r in csv.DictReader(io.StringIO(capsys.readouterr().out))
+    }
+    results = [row for row in read_csv(run.folder / "results.csv") if row["replicate"] == "2"]
+    assert got == pytest.approx({(r["group"], r["metric"]): float(r["value"]) for r in results})
+
+
+def test_score_reads_what_predict_wrote(trained, tmp_path, monkeypatch):
+    tiny, run = trained
+    monkeypatch.chdir(tiny.folder.parent)
+    images = [path.relative_to(Path.cwd()) for path in held_out(tiny)]
+    endoshot.predict(run.folder, images, replicate=0).write(tmp_path / "scores.csv")
+    want = endoshot.score(run.replicate(VARIANT, 0).scores, tiny.frames, tiny.classes)
+    assert endoshot.score(tmp_path / "scores.csv", tiny.frames, tiny.classes) == pytest.approx(want)
+
+
+def test_a_moved_run_reports(trained):
+    _, run = trained
+    (run.folder / "report.html").unlink()
+    assert command("report", run.folder) == 0
+    assert "data:image" in (run.folder / "report.html").read_text()
+
+
+def test_the_python_examples_in_the_docs_run(tiny, monkeypatch):
+    page = (Path(__file__).parents[3] / "docs" / "python.md").read_text()
+    monkeypatch.chdir(tiny.folder)
+    names = {}
+    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(example, names)
+    assert names["prediction"].mean.shape == (81, 7)
+    assert 0 <= names["metrics"]["harmonic", "auroc"] <= 1
+    assert (tiny.folder / "model.safetensors").exists()

@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from endoshot.engine import metrics
+from endoshot.engine.inference.score import in_order
+from endoshot.engine.metrics import reference
+
+SCORES = [
+    [0.9, 0.1, 0.7, 0.2, 0.3, 0.4],
+    [0.5, 0.5, 0.1, 0.6, 0.2, 0.2],
+    [0.2, 0.8, 0.4, 0.3, 0.1, 0.0],
+    [0.6, 0.7, 0.3, 0.5, 0.4, 0.1],
+    [0.3, 0.2, 0.2, 0.1, 0.5, 0.6],
+]
+TRUTH = [[1, 0, 1, 0, 0, 1], [0, 1, 0, 1, 1, 0], [0, 1, 0, 0, 0, 0], [1, 0, 1, 0, 1, 0], [0, 0, 0, 0, 0, 0]]
+EXPECTED = [
+    [0.916667, 0.5, 1, 0.5],
+    [0.916667, 0.666667, 0.666667, 0.666667],
+    [0.625, 1, 0.333333, 1],
+    [0.793269, 0.666667, 0.545455, 0.666667],
+]
+
+
+@pytest.mark.parametrize("module", [metrics, reference])
+def test_worked_example(module, triton_device):
+    scores = torch.tensor([SCORES], device=triton_device)
+    truth = torch.tensor(TRUTH, dtype=torch.uint8, device=triton_device)
+    got = module.evaluate(scores, truth, ["seen", "seen", "s1", "s1", "s2", "s2"])
+    np.testing.assert_allclose(got[0], EXPECTED, atol=1e-6)
+
+
+@given(
+    st.lists(st.sampled_from(["seen", "s1", "s2"]), min_size=1, max_size=8),
+    st.integers(1, 12),
+    st.integers(0, 999),
+)
+def test_metrics_match_scikit_learn_with_ties_and_empty_groups(groups, frames, seed):
+    random = torch.Generator().manual_seed(seed)
+    scores = torch.randint(4, (2, frames, len(groups)), generator=random) / 4
+    truth = (torch.rand(frames, len(groups), generator=random) < 0.4).to(torch.uint8)
+    np.testing.assert_allclose(*(m.evaluate(scores, truth, groups) for m in (metrics, reference)), atol=1e-12)
+    members = torch.tensor([group != "s2" for group in groups], dtype=torch.uint8)
+    np.testing.assert_allclose(*(m.macro_f1(scores[0], truth, members) for m in (metrics, reference)))
+
+
+def test_harmonic_mean_skips_empty_groups_and_keeps_zero_and_undefined():
+    values = np.array([[0.5, 0, 0], [np.nan] * 3, [0.25, 0.7, np.nan]])
+    np.testing.assert_allclose(metrics.with_harmonic(values, ["seen", "s2"])[3], [1 / 3, 0, np.nan])
+
+
+def test_float64_scores_keep_their_order_and_ties():
+    values = np.array([[1 - 1e-12, 1 - 2e-12, 1e300], [0.0, -0.0, -1e-300]])
+    flat, ordered = values.ravel(), in_order(values).ravel()
+    assert np.array_equal(flat[:, None] > flat, ordered[:, None] > ordered)

@@ -1,0 +1,72 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+from offline_compile import without_interpreter
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from endoshot.bench.traffic import format_traffic, traffic_model
+from endoshot.kernels.dense.cases import NAMES, tensors
+from endoshot.kernels.dense.gpu.launch import recorded
+from endoshot.kernels.dense.gpu.primitives import TritonPrimitives
+from endoshot.kernels.dense.layout import backbone_shapes
+from endoshot.kernels.dense.schedule import Schedule
+from endoshot.kernels.layout import Layout
+
+
+@pytest.fixture(scope="module")
+def rows():
+    return traffic_model()
+
+
+def test_a_step_keeps_to_its_budgets(rows):
+    assert sum(row.launches for row in rows) <= 546
+    assert sum(row.bytes for row in rows) <= 3537e6
+
+
+def test_the_compiled_step_for_sm_90_keeps_to_its_instruction_budget():
+    program = "from endoshot.bench.traffic import *; print(format_traffic(traffic_model(instructions=True)))"
+    table = subprocess.check_output([sys.executable, "-c", program], env=without_interpreter(), text=True)
+    header, *_, total = (line.split(" | ") for line in table.splitlines() if line.startswith("|"))
+    assert 100 < int(total[header.index("M instructions")]) <= 600
+
+
+def test_the_model_agrees_with_a_count_by_hand(rows):
+    by_name = {row.name: row for row in rows}
+    assert set(NAMES) < set(by_name)
+    pixels = 16 * (6 * 56**2 + 12 * 28**2 + 24 * 14**2 + 16 * 7**2)
+    assert (
+        by_name["conv3x3"].launches == 58 + 6 + 3
+    )  # moments are merged apart in block 1 and at a block's end
+    assert by_name["conv3x3"].operations == 2 * pixels * 9 * 128 * 32
+    assert by_name["conv3x3_backward"].operations == 2 * by_name["conv3x3"].operations
+    assert by_name["conv3x3"].bytes == pytest.approx(2 * (pixels * (128 + 32) + 58 * 9 * 128 * 32), rel=0.03)
+
+
+def test_the_table_has_a_total_and_says_that_it_is_a_model(rows):
+    text = format_traffic(rows)
+    assert f"| **Total** | {sum(row.launches for row in rows)} |" in text
+    assert "not a measurement" in text
+
+
+def test_the_backbone_needs_under_a_gib_even_if_no_temporary_is_reused():
+    """Meta tensors hold no values, so this also shows that nothing in a step waits for the host."""
+    allocated = []
+
+    class Allocations(TorchDispatchMode):
+        def __torch_dispatch__(self, call, types, args=(), kwargs=None):
+            result = call(*args, **(kwargs or {}))
+            if not call.is_view and not call._schema.is_mutable:
+                allocated.extend(tensor.nbytes for tensor in tensors(result))
+            return result
+
+    layers = (6, 12, 24, 16)
+    layout, running = map(Layout, backbone_shapes(layers))
+    with Allocations(), recorded():
+        images = torch.empty(16, 224, 224, 3, dtype=torch.bfloat16, device="meta")
+        buffers = (part.zeros("meta") for part in (layout, layout, running))
+        schedule = Schedule(TritonPrimitives(), layers, images, *buffers)
+        schedule.forward(training=True)
+        schedule.backward()
+    assert 2**28 < sum(allocated) < 2**30
