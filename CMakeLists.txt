@@ -23,7 +23,8 @@ set(SMALL_KERNELS ${NATIVE}/adam.cpp ${NATIVE}/gather.cpp ${NATIVE}/ranking.cpp 
 # A square root that may set errno cannot be vectorised. Without contraction, a loop's vector body and its
 # scalar tail round alike, so results do not depend on where threads split the work.
 set_source_files_properties(${SMALL_KERNELS} PROPERTIES COMPILE_OPTIONS "-fno-math-errno;-ffp-contract=off")
-nanobind_add_module(_native NOMINSIZE ${NATIVE}/module.cpp ${NATIVE}/dense/bindings.cpp ${SMALL_KERNELS})
+nanobind_add_module(_native NOMINSIZE ${NATIVE}/module.cpp ${NATIVE}/dense/bindings.cpp
+                    ${NATIVE}/heads/bindings.cpp ${SMALL_KERNELS})
 target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
 
 # The dense-block kernels are compiled once per instruction set and precision; the module chooses when it runs.
@@ -36,6 +37,17 @@ function(add_dense_kernels set element lanes)
   target_link_libraries(_native PRIVATE ${name})
 endfunction()
 
+function(add_head_steps set lanes)
+  add_library(${set}_steps OBJECT ${NATIVE}/heads/steps.cpp)
+  target_compile_definitions(${set}_steps PRIVATE STEPS=${set}_steps LANES=${lanes})
+  target_compile_options(${set}_steps PRIVATE -fno-math-errno -ffp-contract=fast -fopenmp-simd -Wno-psabi ${ARGN})
+  target_link_libraries(_native PRIVATE ${set}_steps)
+endfunction()
+
+add_head_steps(portable 4)
+if(ENDOSHOT_SANITIZE)
+  add_head_steps(portable16 16 -O1)
+endif()
 foreach(element float Bf16)
   add_dense_kernels(portable ${element} 4)
   if(ENDOSHOT_SANITIZE)
@@ -49,6 +61,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_dense_kernels(avx2 Bf16 8 -mavx2 -mfma -mtune=skylake)
   add_dense_kernels(avx512 float 16 -mavx512f -mfma)
   add_dense_kernels(avx512 Bf16 16 -mavx512f -mavx512bw -mavx512bf16 -mfma)
+  add_head_steps(avx2 8 -mavx2 -mfma -mtune=skylake)
+  add_head_steps(avx512 16 -mavx512f -mfma)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION endoshot)

@@ -1,5 +1,7 @@
 """The release's calls that take a DenseNet's layers, on today's backbones. moves.py gives them their old paths."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from endoshot.engine.backbones import DENSENETS, PAPER_BACKBONE, find_backbone
@@ -34,8 +36,10 @@ class Shape(LaneShape):
         steps: int,
         epochs: int,
         scored: int,
+        *later: Any,
     ) -> "Shape":
-        return cls._make((_densenet(layers), batch, size, width, classes, seen, texts, steps, epochs, scored))
+        sizes = batch, size, width, classes, seen, texts, steps, epochs, scored
+        return cls._make(LaneShape(_densenet(layers), *sizes, *later))
 
 
 def model_layouts(layers: tuple[int, ...], width: int) -> tuple[Layout, Layout]:

@@ -2,13 +2,16 @@
 
 import math
 import os
-from collections.abc import Sequence
-from dataclasses import Field, dataclass, field, fields
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import Field, asdict, dataclass, field, fields
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
 
 from endoshot.engine.backbones import DENSENETS, MAKERS, PAPER_BACKBONE, find_backbone
+from endoshot.loaders.classes import BETWEEN_SENTENCES
 from endoshot.loaders.errors import InputError
+from endoshot.loaders.pretrained import is_feature_file
 
 if TYPE_CHECKING:
     from endoshot.engine.backbones.base import Backbone
@@ -16,10 +19,37 @@ if TYPE_CHECKING:
 BACKBONES = DENSENETS  # the released name
 AUTO = "auto"
 VARIANT_AXES = ("embedding", "normalize", "optimizer")
+SINCE_FORMAT_2 = ("finetune", "head", "loss")
+CODE_NAME = re.compile(r"[^\s:]+:[\w.<>]+")
+
+
+class DefaultSize(int):
+    """A size that nobody gave, so a pretrained backbone's own takes its place."""
+
+
+class DefaultEncoder(str):
+    """An encoder that nobody gave, so the backbone's text tower may take its place."""
+
+
+class Code(str):
+    """A Python callable as a setting: its `module:name`, which is what a run records, and the callable itself."""
+
+    function: Callable[..., Any]
+
+    @staticmethod
+    def of(function: Callable[..., Any]) -> "Code":
+        named = function if hasattr(function, "__qualname__") else type(function)
+        code = Code(f"{named.__module__}:{named.__qualname__}")
+        code.function = function
+        return code
 
 
 def declare(default: Any, text: str, **rules: Any) -> Any:
-    """A setting with its help text. Rules: `choices`, `within` (inclusive), `metavar`, `file` (may be a path)."""
+    """A setting with its help text.
+
+    Rules: `choices`, `within` (inclusive), `metavar`, `file` (may be a path), `names` (the built-in ones, in any
+    letter case) and `code` (else a callable, or `module:name`).
+    """
     return field(default=default, metadata={"help": text, **rules})
 
 
@@ -38,10 +68,19 @@ def _expectation(declared: Field[Any], value: Any) -> str | None:
     rules, default = declared.metadata, declared.default
     if "choices" in rules:
         return None if value in tuple(rules["choices"]) else f"one of {', '.join(rules['choices'])}"
+    if "code" in rules:
+        known = isinstance(value, str) and (value in rules["names"] or CODE_NAME.fullmatch(value))
+        return (
+            None
+            if known or isinstance(value, Code)
+            else f"one of {', '.join(rules['names'])}, or MODULE:NAME"
+        )
     if "within" in rules:
         low, high = rules["within"]
         fractional = isinstance(default, float)
-        number = type(value) is int or (fractional and isinstance(value, float) and math.isfinite(value))
+        number = type(value) in (int, DefaultSize) or (
+            fractional and isinstance(value, float) and math.isfinite(value)
+        )
         if (number and low <= value <= high) or value == default == AUTO:
             return None
         kind = "a number" if fractional else "a whole number"
@@ -64,9 +103,24 @@ def builtin(value: Any) -> Any:
     return value
 
 
+def _plain(declared: Field[Any], value: Any) -> Any:
+    if isinstance(value, str) and value.lower() in declared.metadata.get("names", ()):
+        return value.lower()
+    if "code" in declared.metadata and callable(value):
+        return Code.of(value)
+    if declared.name == "phrases" and isinstance(value, dict):
+        return {name: _joined(phrase) for name, phrase in value.items()}
+    return builtin(value)
+
+
+def _joined(phrase: Any) -> Any:
+    several = isinstance(phrase, list | tuple) and all(isinstance(sentence, str) for sentence in phrase)
+    return BETWEEN_SENTENCES.join(phrase) if several else phrase
+
+
 def _validate(settings: Any) -> None:
     for declared in fields(settings):
-        value = builtin(getattr(settings, declared.name))
+        value = _plain(declared, getattr(settings, declared.name))
         object.__setattr__(settings, declared.name, value)
         if expected := _expectation(declared, value):
             name = flag(declared.name) if declared.metadata else declared.name
@@ -86,29 +140,55 @@ class Settings:
     )
     epochs: int = declare(50, "epochs per replicate", within=(1, 10_000))
     batch_size: int = declare(16, "frames per step", within=(1, 4096))
-    image_size: int = declare(224, "side of the resized frames, in pixels", within=(32, 2048))
+    image_size: int = declare(
+        DefaultSize(224),
+        "side of the resized frames; a pretrained backbone brings its own",
+        within=(32, 2048),
+    )
     lr: float = declare(1e-4, "peak learning rate of the one-cycle schedule", within=(0, math.inf))
     weight_decay: float = declare(1e-5, "L2 weight decay", within=(0, math.inf))
     margin: float = declare(0.3, "margin of the ranking loss", within=(0, math.inf))
-    ranking_weight: float = declare(1.0, "weight of the ranking loss", within=(0, math.inf))
+    ranking_weight: float = declare(1.0, "weight of --loss", within=(0, math.inf))
     alignment_weight: float = declare(0.01, "weight of the alignment loss", within=(0, math.inf))
     consistency_weight: float = declare(0.01, "weight of the consistency loss", within=(0, math.inf))
     seed: int = declare(
         0, "with a replicate's number, decides all that is random in it", within=(0, 2**63 - 1)
     )
     augment: str = declare("none", "crop: random resized crop and flip", choices=("none", "flip", "crop"))
-    backbone: str = declare(PAPER_BACKBONE, "the image network", choices=MAKERS)
+    backbone: str = declare(
+        PAPER_BACKBONE,
+        f"{', '.join(MAKERS)}; a transformers or timm name or folder; or a .npy file of features",
+        metavar="NAME",
+        names=MAKERS,
+        file=True,
+    )
+    finetune: bool = declare(False, "train a pretrained timm backbone too; without this, it is frozen")
+    head: Any = declare(
+        "mlp",
+        "adapter and none need a frozen backbone, and use its text tower",
+        metavar="mlp|adapter|none|MODULE:NAME",
+        names=("mlp", "adapter", "none"),
+        code=True,
+    )
+    """Or a callable, as docs/pretrained.md describes it; so may `loss` be. Both then hold a `Code`."""
+    loss: Any = declare(
+        "ranking",
+        "on the scores of the seen classes",
+        metavar="ranking|bce|asl|MODULE:NAME",
+        names=("ranking", "bce", "asl"),
+        code=True,
+    )
     init: str | None = declare(
         None, "start the backbone from this state dict, as torchvision saves it", metavar="FILE", file=True
     )
     label_encoder: str = declare(
-        "google-bert/bert-base-uncased",
+        DefaultEncoder("google-bert/bert-base-uncased"),
         "for names: hub name, folder, word-vector file or .npy",
         metavar="ENCODER",
         file=True,
     )
     phrase_encoder: str = declare(
-        "sentence-transformers/all-mpnet-base-v2",
+        DefaultEncoder("sentence-transformers/all-mpnet-base-v2"),
         "for sentences: hub name, folder or .npy",
         metavar="ENCODER",
         file=True,
@@ -121,16 +201,61 @@ class Settings:
     groups: dict[str, str] = field(default_factory=dict)
     """Groups that replace those of the classes table, by class name."""
     phrases: dict[str, str] = field(default_factory=dict)
-    """Sentences that replace those of the classes table, by class name."""
+    """Sentences that replace those of the classes table, by class name. A list gives a class several."""
 
     def __post_init__(self) -> None:
         _validate(self)
         if self.lr == 0:
             raise InputError("--lr must be above 0")
-        if self.batch_size == 1 and self.image_size < (least := self.network.least_size_alone):
-            raise InputError(
-                f"--batch-size 1 needs --image-size {least} or more: batch norm cannot train on one value per channel"
+        if conflict := self._conflict():
+            raise InputError(conflict)
+
+    def _conflict(self) -> str | None:
+        if is_feature_file(self.backbone) and (self.finetune or self.augment != "none"):
+            option = "--finetune" if self.finetune else f"--augment {self.augment}"
+            return f"{option} needs a model and frames, and --backbone {self.backbone} holds only features"
+        if self.is_frozen and self.augment == "crop":
+            return (
+                "--augment crop makes a new picture in every epoch, but a frozen backbone sees each frame once and "
+                "its features are stored. Use --augment flip, or --finetune."
             )
+        if self.is_frozen and self.init:
+            return "--init is for a backbone that trains; add --finetune, or give --backbone a model folder"
+        if self.compares_directly and not self.is_frozen:
+            return f"--head {self.head} needs a frozen, pretrained --backbone, without --finetune"
+        if ":" in self.head and self.optimizer == "split":
+            return f"--optimizer split needs a visual and a semantic head, which --head {self.head} does not name"
+        if (
+            self.batch_size == 1
+            and not self.is_pretrained
+            and self.image_size < (least := self.network.least_size_alone)
+        ):
+            return (
+                f"--batch-size 1 needs --image-size {least} or more: "
+                "batch norm cannot train on one value per channel"
+            )
+        return None
+
+    @property
+    def is_pretrained(self) -> bool:
+        return self.backbone not in MAKERS
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.is_pretrained and not self.finetune
+
+    @property
+    def compares_directly(self) -> bool:
+        """Whether class vectors pass through no head, and so must lie in the backbone's own space."""
+        return self.head in ("adapter", "none")
+
+    @property
+    def trained_epochs(self) -> int:
+        return 0 if self.head == "none" else self.epochs
+
+    def stored(self) -> dict[str, Any]:
+        """As files hold them. What format 1 did not have is left out while at its default."""
+        return {k: v for k, v in asdict(self).items() if k not in SINCE_FORMAT_2 or v != getattr(Settings, k)}
 
     @property
     def name(self) -> str:
@@ -143,6 +268,7 @@ class Settings:
 
     @property
     def network(self) -> "Backbone":
+        """Unless `is_pretrained`: see `model.design`."""
         return find_backbone(self.backbone)
 
     @property

@@ -77,11 +77,12 @@ def _apply(base: Settings, table: dict[str, Any], path: Path, place: str) -> Set
             )
         if key in changes:
             raise InputError(f"{path}, {place}: {written!r} is set twice")
-        if isinstance(value, str) and "choices" in declared[key].metadata:
+        rules = declared[key].metadata
+        if isinstance(value, str) and ("choices" in rules or value.lower() in rules.get("names", ())):
             value = value.lower()
-        elif isinstance(value, str) and value and "file" in declared[key].metadata:
+        elif isinstance(value, str) and value and "file" in rules:
             beside = path.parent / Path(value).expanduser()
-            value = str(beside) if beside.exists() else value
+            value = str(beside) if beside.exists() and not (beside / "run.json").exists() else value
         elif isinstance(value, dict) and isinstance(getattr(base, key), dict):
             value = getattr(base, key) | value
         changes[key] = value

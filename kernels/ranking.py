@@ -97,3 +97,10 @@ def ranking_loss(scores: Tensor, truth: Tensor, margin: Tensor) -> Tensor:
     A pair exactly at the margin has no gradient. A NaN score in any pair makes the loss NaN.
     """
     return (ranking_loss_triton if scores.is_cuda else ranking_loss_native)(scores, truth, margin)
+
+
+def ranking_losses(scores: Tensor, truth: Tensor, margins: Tensor) -> Tensor:
+    """`ranking_loss` of each of R replicates in one launch, from scores and truth [R, B, S] and margins [R]."""
+    lifted = torch.where(truth.bool(), scores, margins[:, None, None] + scores).flatten(0, 1)
+    frame_losses = _frame_losses_triton if scores.is_cuda else _frame_losses_native
+    return frame_losses(lifted, truth.flatten(0, 1), margins.new_zeros(()))[0].view(scores.shape[:2]).mean(1)

@@ -59,35 +59,45 @@ def _sentence_embeddings(encoder: str, phrases: Sequence[str], notify: Callable[
     return np.stack([model.encode(phrase, show_progress_bar=False) for phrase in phrases])
 
 
-@contextlib.contextmanager
-def _encoding(encoder: str, package: str, option: str) -> Iterator[None]:
-    """One thread and no library chatter; afterwards the process is as it was, and the model is freed."""
+def _encoding(encoder: str, package: str, option: str) -> contextlib.AbstractContextManager[None]:
     if find_spec(package) is None:
         raise InputError(
             f"{encoder}: these class vectors are not cached, and {package} is not installed. "
             f"Install it, or give {option} a .npy file."
         )
-    import torch
-    from transformers.utils import logging as transformers_logging
 
-    threads, disabled = torch.get_num_threads(), logging.root.manager.disable
-    had_bars = transformers_logging.is_progress_bar_enabled()
-    try:
-        torch.set_num_threads(1)
-        logging.disable(logging.WARNING)
-        transformers_logging.disable_progress_bar()
-        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
-            yield
-    except InputError:
-        raise
-    except Exception as error:  # the hub, safetensors and the tokenizers each raise types of their own
-        raise InputError(
+    def message(error: Exception) -> str:
+        if isinstance(error, InputError):
+            return str(error)
+        return (
             f"{option} {encoder}: this encoder cannot be used. Give a model folder, a .npy file, "
             f"or a hub name, which needs the network once.\n{error}"
-        ) from error
-    finally:
-        torch.set_num_threads(threads)
-        logging.disable(disabled)
-        if had_bars:
-            transformers_logging.enable_progress_bar()
-        gc.collect()
+        )
+
+    return quietly(message)
+
+
+@contextlib.contextmanager
+def quietly(message: Callable[[Exception], str]) -> Iterator[None]:
+    """One thread and no library chatter; afterwards the process is as it was, and an unused model is freed.
+
+    Any error becomes an InputError with its `message`.
+    """
+    import torch
+
+    try:
+        with contextlib.ExitStack() as undo:
+            from transformers.utils import logging as transformers_logging
+
+            undo.callback(gc.collect)
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            undo.callback(logging.disable, logging.root.manager.disable)
+            if transformers_logging.is_progress_bar_enabled():
+                undo.callback(transformers_logging.enable_progress_bar)
+            torch.set_num_threads(1)
+            logging.disable(logging.WARNING)
+            transformers_logging.disable_progress_bar()
+            with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+                yield
+    except Exception as error:  # the hub, safetensors and the tokenizers each raise types of their own
+        raise InputError(message(error)) from error

@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from importlib import metadata
+from itertools import groupby
 from pathlib import Path
 from typing import BinaryIO
 
@@ -71,21 +72,21 @@ def open_store(
     elif decoder == "auto":
         return with_decoder(decoder, lambda chosen: open_store(sources, size, chosen, gpu, notify), notify)
     shape = (len(sources), size, size, 3)
-    folder = cache_dir("frames") / _name(sources, size, decoder, gpu)
+    folder = cache_dir("frames") / store_name(sources, size, decoder, gpu)
     path = folder / "store.bin"
-    origin = Origin(_state_of_files(sources), _versions(sources, decoder))
+    origin = Origin(_state_of_files(sources), decoder_versions(sources, decoder))
     # Without the lock first: readers then neither queue nor need to write to the cache.
     store = _read(path, shape, origin)
     if isinstance(store, str):
         folder.mkdir(exist_ok=True)
-        with _lock(folder, notify):
+        with store_lock(folder, notify):
             store = _read(path, shape, origin)
             if isinstance(store, str):
                 if path.exists():
                     notify(f"The frame store {path} is {store}; rebuilding it")
                 path.unlink(missing_ok=True)
                 remove_partials(folder)
-                _check_space(folder, len(sources) * (3 * size * size + DIGEST_BYTES))
+                check_space(folder, len(sources) * (3 * size * size + DIGEST_BYTES))
                 with whole_file(path) as partial, partial.open("w+b") as file:
                     _write(file, sources, size, decoder, gpu, origin, notify)
                 store = _read(path, shape, origin)
@@ -96,7 +97,7 @@ def open_store(
     return store
 
 
-def _name(sources: Sequence[Source], size: int, decoder: str, gpu: int | None) -> str:
+def store_name(sources: Sequence[Source], size: int, decoder: str, gpu: int | None) -> str:
     device = "gpu" if decoder == "dali" and gpu is not None else "cpu"
     name = hashlib.sha256(str(FORMAT).encode())
     for source in sources:
@@ -104,25 +105,43 @@ def _name(sources: Sequence[Source], size: int, decoder: str, gpu: int | None) -
     return f"{len(sources)}x{size}-{decoder}-{device}-{name.hexdigest()[:24]}"
 
 
-def _state_of_files(sources: Sequence[Source]) -> str:
+def file_state(path: Path) -> bytes:
     """Inode and device numbers stay out, as they differ between machines that mount one folder."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return b"absent;"
+    return b"%d %d %d %d;" % (
+        status.st_size,
+        status.st_mtime_ns,
+        status.st_ctime_ns,
+        os.access(path, os.R_OK),
+    )
+
+
+def _state_of_files(sources: Sequence[Source]) -> str:
     state = hashlib.sha256()
-    previous = None
-    for path, _ in sources:
-        if path == previous:
-            continue
-        previous = path
-        try:
-            status = path.stat()
-        except (OSError, ValueError):
-            state.update(b"absent;")
-        else:
-            readable = os.access(path, os.R_OK)
-            state.update(b"%d %d %d %d;" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns, readable))
+    for path, _ in groupby(source.path for source in sources):
+        state.update(file_state(path))
     return state.hexdigest()
 
 
-def _versions(sources: Sequence[Source], decoder: str) -> dict[str, str]:
+class SourceDigests:
+    """A hash of a source file's content and its frame number. A video's frames come together, so it is read once."""
+
+    def __init__(self) -> None:
+        self._hashed: tuple[Path | None, bytes] = (None, b"")
+
+    def __call__(self, source: Source) -> bytes:
+        path, number = source
+        if self._hashed[0] != path:
+            with path.open("rb") as content:
+                self._hashed = (path, hashlib.file_digest(content, "sha256").digest())
+        frame = None if number is None else int(number)
+        return hashlib.sha256(b"%s%a" % (self._hashed[1], frame)).digest()[:DIGEST_BYTES]
+
+
+def decoder_versions(sources: Sequence[Source], decoder: str) -> dict[str, str]:
     packages = ["pillow"]
     if any(source.frame is not None for source in sources):
         packages.append("av")
@@ -131,21 +150,21 @@ def _versions(sources: Sequence[Source], decoder: str) -> dict[str, str]:
     return {name: found.version for name in packages for found in list(metadata.distributions(name=name))[:1]}
 
 
-def _lock(folder: Path, notify: Callable[[str], None]) -> FileLock:
+def store_lock(folder: Path, notify: Callable[[str], None], kind: str = "frame store") -> FileLock:
     lock = FileLock(folder / "lock")
     try:
         with lock.acquire(blocking=False):
             pass
     except Timeout:
-        notify("Waiting for another process that is building the frame store")
+        notify(f"Waiting for another process that is building the {kind}")
     return lock
 
 
-def _check_space(folder: Path, needed: int) -> None:
+def check_space(folder: Path, needed: int, kind: str = "frame store") -> None:
     free = shutil.disk_usage(folder).free
     if free < needed:
         raise InputError(
-            f"{folder.parent}: the frame store needs {needed / 1e6:,.0f} MB; {free / 1e6:,.0f} MB are free. "
+            f"{folder.parent}: the {kind} needs {needed / 1e6:,.0f} MB; {free / 1e6:,.0f} MB are free. "
             "Make room, or set ENDOSHOT_CACHE to a folder on a larger disk."
         )
 
@@ -183,7 +202,7 @@ def _write(
     digests = np.zeros((len(sources), DIGEST_BYTES), np.uint8)
     unreadable: dict[int, str] = {}
     notices: list[str] = []
-    hashed: tuple[Path | None, bytes] = (None, b"")
+    digest = SourceDigests()
     started = reported = time.monotonic()
     notify(f"Decoding {len(sources):,} frames to {size} x {size} with {decoder}")
     with closing(decode(sources, size, decoder, gpu, notices.append)) as frames:
@@ -193,14 +212,7 @@ def _write(
             else:
                 file.seek(row * row_bytes)
                 file.write(frame.tobytes())
-                path, number = sources[row]
-                if hashed[0] != path:  # a video's frames come together, so it is hashed once
-                    with path.open("rb") as content:
-                        hashed = (path, hashlib.file_digest(content, "sha256").digest())
-                digest = hashlib.sha256(
-                    b"%s%a" % (hashed[1], None if number is None else int(number))
-                ).digest()
-                digests[row] = np.frombuffer(digest, np.uint8, DIGEST_BYTES)
+                digests[row] = np.frombuffer(digest(sources[row]), np.uint8)
             if done % max(1, SYNC_BYTES // row_bytes) == 0:
                 os.fsync(file.fileno())  # or the last fsync, which no signal interrupts, could take minutes
             if time.monotonic() - reported >= PROGRESS_SECONDS:

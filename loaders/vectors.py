@@ -1,5 +1,6 @@
 """Class vectors from names or sentences, cached per text, and their normalisation."""
 
+import functools
 import hashlib
 import json
 import os
@@ -11,8 +12,10 @@ from pathlib import Path
 import numpy as np
 
 from endoshot.loaders import encoders, word_vectors
+from endoshot.loaders.classes import sentences
 from endoshot.loaders.errors import InputError, refuse
 from endoshot.loaders.files import cache_dir, whole_file
+from endoshot.loaders.pretrained import Pretrained
 from endoshot.loaders.seal import SEAL_BYTES, is_intact, seal
 
 FORMAT = 1  # raise it when the vector that a text gives changes
@@ -24,8 +27,8 @@ NORMALIZATIONS = ("raw", "zscore", "zscore-vector")
 class Normalization:
     """A normalisation fitted to one classes table. It is saved with the model, for classes added later.
 
-    `mean` and `deviation` are float32 [D]: zeros and ones unless `kind` is `zscore`. A constant dimension
-    has deviation 0, and becomes 0 for every class.
+    `mean` and `deviation` are float32 [D]: zeros and ones unless `kind` is `zscore` or the vectors are
+    centred. A constant dimension has deviation 0, and becomes 0 for every class.
     """
 
     kind: str
@@ -38,22 +41,26 @@ class Normalization:
             raise InputError(
                 f"the class vectors have {vectors.shape[1]} dimensions, the model's {len(self.mean)}"
             )
-        mean, deviation = self.mean, self.deviation
+        centred, deviation = vectors.astype(np.float64) - self.mean, self.deviation
         if self.kind == "zscore-vector":
-            mean, deviation = (moment[:, None] for moment in _moments(vectors, axis=1))
-        centred = vectors.astype(np.float64) - mean
+            mean, deviation = (moment[:, None] for moment in _moments(centred, axis=1))
+            centred -= mean
         return np.divide(centred, deviation, out=np.zeros_like(centred), where=deviation > 0).astype(
             np.float32
         )
 
 
-def fit_normalization(vectors: np.ndarray, kind: str) -> Normalization:
-    """Fit `raw`, `zscore` (per dimension, across classes) or `zscore-vector` (within each vector)."""
+def fit_normalization(vectors: np.ndarray, kind: str, centred: bool = False) -> Normalization:
+    """Fit `raw`, `zscore` (per dimension, across classes) or `zscore-vector` (within each vector).
+
+    With `centred`, every kind first takes off the mean across classes.
+    """
     if kind not in NORMALIZATIONS:
         raise InputError(f"--normalize {kind}: choose one of {', '.join(NORMALIZATIONS)}")
     if kind == "zscore":
         return Normalization(kind, *(moment.astype(np.float32) for moment in _moments(vectors, axis=0)))
-    return Normalization(kind, np.zeros(vectors.shape[1], np.float32), np.ones(vectors.shape[1], np.float32))
+    mean = _moments(vectors, axis=0)[0] if centred else np.zeros(vectors.shape[1])
+    return Normalization(kind, mean.astype(np.float32), np.ones(vectors.shape[1], np.float32))
 
 
 def name_as_words(name: str) -> str:
@@ -68,49 +75,64 @@ def name_as_words(name: str) -> str:
 
 
 def class_vectors(
-    names: Sequence[str], phrases: Sequence[str], embedding: str, encoder: str, notify: Callable[[str], None]
+    names: Sequence[str],
+    phrases: Sequence[str],
+    embedding: str,
+    encoder: str | Pretrained,
+    notify: Callable[[str], None],
 ) -> np.ndarray:
     """float32 [C, D] for the classes' names (`embedding` is `labels`) or their sentences (`phrases`).
 
-    `encoder` is a hub name, a model folder, a `.npy` with a row for each class or, for names, a file of
-    static word vectors. Texts that this encoder has met before come from the cache, without loading it.
+    `encoder` is a hub name, a model folder, a `.npy` with a row for each class, a model with a text tower or, for
+    names, a file of static word vectors. A class with several sentences gets the mean of their vectors. Texts that
+    this encoder has met before come from the cache, without loading it.
     """
     if embedding not in ("labels", "phrases"):
         raise InputError(f"--embedding {embedding}: choose labels or phrases")
     if not encoder:
         raise InputError(f"the encoder for {embedding} has an empty name")
-    local = Path(os.path.expanduser(encoder))
-    if local.suffix.lower() == ".npy":
-        return _checked(_read_npy(local, len(names)), names, encoder)
-    if not local.exists() and (encoder.startswith(("/", ".", "~")) or local.suffix in word_vectors.SUFFIXES):
-        raise InputError(f"{encoder}: the encoder's file or folder is missing")
-    texts = [name_as_words(name) for name in names] if embedding == "labels" else [p.strip() for p in phrases]
+    if isinstance(encoder, str) and Path(encoder).suffix.lower() == ".npy":
+        return _checked(_read_npy(Path(os.path.expanduser(encoder)), len(names)), names, encoder)
+    title, identity, encode = _encoder(encoder, embedding)
+    texts = [[name_as_words(n)] for n in names] if embedding == "labels" else list(map(sentences, phrases))
     lack = (
         "no word in its name" if embedding == "labels" else "no phrase: write one, or use --embedding labels"
     )
-    refuse([f"class {name} has {lack}" for name, text in zip(names, texts, strict=True) if not text])
-    if local.is_file() and embedding == "phrases":
-        raise InputError(f"{encoder}: a phrase encoder is a hub name, a folder or a .npy file")
+    refuse([f"class {name} has {lack}" for name, own in zip(names, texts, strict=True) if not all(own)])
 
-    identity = [FORMAT, embedding, _state(local) if local.exists() else encoder]
-    folder = cache_dir("vectors") / _hash(identity)
-    paths = {text: folder / f"{_hash(text)}.f32" for text in texts}
+    folder = cache_dir("vectors") / _hash([FORMAT, *identity])
+    paths = {text: folder / f"{_hash(text)}.f32" for own in texts for text in own}
     vectors = {
         text: vector for text, path in paths.items() if (vector := _read_cached(path, notify)) is not None
     }
     if missing := [text for text in paths if text not in vectors]:
-        notify(f"Encoding {len(missing)} {embedding} with {encoder}")
-        if local.is_file():
-            encoded = word_vectors.encode_names(local, missing)
-        else:
-            encode = encoders.encode_names if embedding == "labels" else encoders.encode_phrases
-            encoded = encode(str(local) if local.exists() else encoder, missing, notify)
-        for text, vector in zip(missing, encoded, strict=True):
+        notify(f"Encoding {len(missing)} {embedding} with {title}")
+        for text, vector in zip(missing, encode(missing, notify), strict=True):
             vectors[text] = vector
             with whole_file(paths[text]) as partial, partial.open("w+b") as file:
                 file.write(vector.astype("<f4").tobytes())
                 seal(file)
-    return _checked(np.stack([vectors[text] for text in texts]), names, encoder)
+    return _checked(np.stack([np.mean([vectors[text] for text in own], 0) for own in texts]), names, title)
+
+
+def _encoder(
+    encoder: str | Pretrained, embedding: str
+) -> tuple[str, list[object], Callable[..., np.ndarray]]:
+    """Its name for messages, what its vectors are cached by, and a call that takes texts and `notify`."""
+    if isinstance(encoder, Pretrained):
+        from endoshot.loaders.pretrained.model import encode_texts  # needs torch
+
+        return encoder.name, ["tower", encoder.revision], functools.partial(encode_texts, encoder)
+    local = Path(os.path.expanduser(encoder))
+    if not local.exists() and (encoder.startswith(("/", ".", "~")) or local.suffix in word_vectors.SUFFIXES):
+        raise InputError(f"{encoder}: the encoder's file or folder is missing")
+    if local.is_file() and embedding == "phrases":
+        raise InputError(f"{encoder}: a phrase encoder is a hub name, a folder or a .npy file")
+    identity: list[object] = [embedding, _state(local) if local.exists() else encoder]
+    if local.is_file():
+        return encoder, identity, lambda names, _: word_vectors.encode_names(local, names)
+    encode = encoders.encode_names if embedding == "labels" else encoders.encode_phrases
+    return encoder, identity, functools.partial(encode, str(local) if local.exists() else encoder)
 
 
 def _moments(vectors: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:

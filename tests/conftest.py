@@ -6,6 +6,7 @@ import torch
 from emulator.process import Emulator, start_process
 from hypothesis import settings
 from tiny import make_tiny
+from tiny_models import TinyModels
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -72,3 +73,8 @@ def tiny(tmp_path):
 def no_report(monkeypatch):
     """Drawing the report takes longer than training a tiny run."""
     monkeypatch.setattr("endoshot.engine.report.write_report", lambda folder: None)
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    return TinyModels(tmp_path_factory.mktemp("models"))

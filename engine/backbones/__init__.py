@@ -23,7 +23,7 @@ def _densenet(name: str) -> "Backbone":
 
 
 MAKERS: dict[str, Callable[[], "Backbone"]] = {name: partial(_densenet, name) for name in DENSENETS}
-"""The choices of --backbone."""
+"""The backbones that train from random weights. Any other --backbone is one of pretrained.py."""
 
 
 def find_backbone(name: str) -> "Backbone":

@@ -8,8 +8,10 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from endoshot.kernels.gather import Colours
+from endoshot.engine.backbones.modules import place
+from endoshot.kernels.gather import Colours, gather, gather_reference
 from endoshot.kernels.layout import Shapes
+from endoshot.loaders.pretrained import Pretrained
 
 Tensors = dict[str, Tensor]
 PREFIX = "features"  # of a backbone's tensors, among those of the heads
@@ -23,12 +25,27 @@ class Backbone(ABC):
 
     backends: ClassVar[tuple[str, ...]] = ("compiled", "reference")
     """Those that can run it, the fastest first."""
-    colours: ClassVar[Colours]
-    """The normalisation of its input."""
-    stride: ClassVar[int]
-    """The side of a frame over that of its last map."""
-    least_size_alone: ClassVar[int]
-    """The smallest frames on which it can train with a batch of one."""
+    frozen: ClassVar[bool] = False
+    """Whether lanes read its features from a store, and not frames."""
+
+    @property
+    def pretrained(self) -> Pretrained | None:
+        return None
+
+    @property
+    @abstractmethod
+    def colours(self) -> Colours:
+        """The normalisation of its input."""
+
+    @property
+    @abstractmethod
+    def stride(self) -> int:
+        """The side of a frame over that of its last map."""
+
+    @property
+    @abstractmethod
+    def least_size_alone(self) -> int:
+        """The smallest frames on which it can train with a batch of one."""
 
     @property
     @abstractmethod
@@ -56,6 +73,14 @@ class Backbone(ABC):
     def features(module: nn.Module, images: Tensor) -> Tensor:
         """fp32 `[N, width]` from `[N, H, W, 3]` images, under `autocast`. Static, so lanes share its compilation."""
 
+    def input_shape(self, size: int) -> tuple[int, ...]:
+        """Of one frame in its store, and in a batch."""
+        return size, size, 3
+
+    def gather(self, frames: Tensor, plan: Tensor, out: Tensor, reference: bool = False) -> None:
+        """Fill the batch `out` from its store, as kernels/gather.py describes."""
+        (gather_reference if reference else gather)(frames, plan, out, self.colours)
+
     def own_name(self, published: str) -> str:
         """What it calls a tensor of a file given to --init."""
         return published
@@ -67,13 +92,7 @@ class Backbone(ABC):
     def module_over(self, tensors: Tensors) -> nn.Module:
         """`module`, with parameters and statistics that share memory with `tensors`."""
         with torch.random.fork_rng(devices=[]):
-            module = self.module()
-        own = {name.removeprefix(f"{PREFIX}."): t for name, t in tensors.items() if in_backbone(name)}
-        module.load_state_dict(module.state_dict() | own, assign=True)
-        for norm in module.modules():
-            if isinstance(norm, nn.BatchNorm2d):
-                norm.num_batches_tracked = None  # unused at a fixed momentum
-        return module
+            return place(self.module(), PREFIX, tensors)
 
 
 class Passes(Protocol):

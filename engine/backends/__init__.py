@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from endoshot.engine.backbones.base import FusedBackbone
+from endoshot.engine.backends.bound_head import BoundHead
 from endoshot.engine.backends.buffers import Buffers
 from endoshot.engine.device.machine import Compute
 from endoshot.engine.plan.jobs import LaneShape
@@ -15,6 +16,7 @@ from endoshot.engine.settings import Settings
 class Backend(Protocol):
     capturable: bool
     """Whether `learn` and `score` may go into a CUDA graph."""
+    head: BoundHead
 
     def restart(self, settings: Settings, step: int) -> None:
         """The buffers now hold another replicate, which has taken `step` steps."""
@@ -38,10 +40,13 @@ def make_backend(shape: LaneShape, compute: Compute, buffers: Buffers) -> Backen
         return ReferenceBackend(shape, buffers)
     from endoshot.engine.backends.fast import FastBackend
 
+    if shape.backbone.frozen:
+        return FastBackend(buffers, None, compile_heads=compute.backend == "compiled")
     if compute.backend == "compiled":
         from endoshot.engine.backends.compiled import CompiledBackbone
 
         return FastBackend(buffers, CompiledBackbone(shape, buffers), compile_heads=True)
     assert isinstance(shape.backbone, FusedBackbone)
     passes = shape.backbone.fused(buffers.operands, compute.threads, compute.tiles)
-    return FastBackend(buffers, passes, compile_heads=buffers.images.is_cuda)
+    # A GPU gains from fusing the heads' small launches, but the compiler may fail on a user's code.
+    return FastBackend(buffers, passes, compile_heads=buffers.images.is_cuda and not shape.design.sources)

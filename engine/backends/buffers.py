@@ -6,7 +6,6 @@ from torch import Tensor
 from endoshot.engine.backbones.base import Operands, in_backbone
 from endoshot.engine.device.machine import Compute
 from endoshot.engine.model.losses import LOSSES
-from endoshot.engine.model.weights import flat_layouts
 from endoshot.engine.plan.jobs import LaneShape
 
 
@@ -15,8 +14,8 @@ class Buffers:
         def zeros(*size: int, dtype: torch.dtype = torch.float32) -> Tensor:
             return torch.zeros(size, dtype=dtype, device=compute.device)
 
-        self.layout, self.statistics_layout = flat_layouts(shape.backbone, shape.width)
-        self.colours = shape.backbone.colours
+        self.shape = shape
+        self.layout, self.statistics_layout = shape.layouts
         flat, running = self.layout.size, self.statistics_layout.size
         self.parameters, self.gradients = zeros(flat), zeros(flat)
         self.first_moment, self.second_moment = zeros(flat), zeros(flat)
@@ -32,7 +31,8 @@ class Buffers:
         self.vectors, self.texts = zeros(shape.classes, shape.width), zeros(shape.texts, shape.width)
         self.seen = zeros(shape.seen, dtype=torch.int64)
 
-        self.images = zeros(shape.batch, shape.size, shape.size, 3, dtype=compute.dtype)
+        dtype = compute.for_lanes(shape.backbone).dtype
+        self.images = zeros(shape.batch, *shape.backbone.input_shape(shape.size), dtype=dtype)
 
     @property
     def state(self) -> dict[str, Tensor]:

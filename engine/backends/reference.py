@@ -3,17 +3,15 @@
 import warnings
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from endoshot.engine.backbones.base import PREFIX
+from endoshot.engine.backends.bound_head import BoundHead
 from endoshot.engine.backends.buffers import Buffers
 from endoshot.engine.metrics import reference as metrics_reference
 from endoshot.engine.model.losses import LOSS_TABLE
-from endoshot.engine.model.method import class_scores, losses
 from endoshot.engine.plan.jobs import LaneShape
 from endoshot.engine.settings import Settings
-from endoshot.kernels.gather import gather_reference
-from endoshot.kernels.ranking import ranking_loss_reference
 
 
 def _losses_of(side: str) -> list[int]:
@@ -26,10 +24,11 @@ class ReferenceBackend:
     evaluate = staticmethod(metrics_reference.evaluate)
 
     def __init__(self, shape: LaneShape, buffers: Buffers) -> None:
-        self._buffers, self._features = buffers, shape.backbone.features
+        self._buffers = buffers
         self._backbone = shape.backbone.module_over(buffers.named(buffers.parameters, buffers.statistics))
-        self._heads = {name: nn.Parameter(view) for name, view in buffers.heads(buffers.parameters).items()}
-        self._named = dict(self._backbone.named_parameters(prefix=PREFIX)) | self._heads
+        self.head = BoundHead(buffers, reference=True)
+        self._named = dict(self._backbone.named_parameters(prefix=PREFIX)) | self.head.parameters
+        self._named = {name: tensor for name, tensor in self._named.items() if tensor.requires_grad}
 
     def restart(self, settings: Settings, step: int) -> None:
         """Split optimisation is taken literally: two optimizers, each with its own losses."""
@@ -37,14 +36,14 @@ class ReferenceBackend:
         semantic = [name for name in self._named if name.startswith("semantic.")]
         visual = [name for name in self._named if name not in semantic]
         sides = [(visual + semantic, list(range(len(LOSS_TABLE))))]
-        if settings.optimizer == "split":
+        if settings.optimizer == "split" and semantic:
             sides = [(visual, _losses_of("visual")), (semantic, _losses_of("semantic"))]
         first, second = (
             buffers.layout.views(buffers.first_moment),
             buffers.layout.views(buffers.second_moment),
         )
         self._sides = []
-        for names, terms in sides:
+        for names, terms in sides if self._named else []:
             parameters = [self._named[name] for name in names]
             adam = torch.optim.Adam(parameters, settings.lr, weight_decay=settings.weight_decay)
             for name, parameter in zip(names, parameters, strict=True):
@@ -62,12 +61,8 @@ class ReferenceBackend:
 
     def learn(self, frames: Tensor, plan: Tensor, truth: Tensor) -> Tensor:
         buffers = self._buffers
-        gather_reference(frames, plan, buffers.images, buffers.colours)
-        features = self._features(self._backbone.train(), buffers.images)
         no_stop = torch.zeros_like(buffers.split)
-        parts = losses(
-            self._heads, features, buffers.texts, truth, buffers.margin, no_stop, ranking_loss_reference
-        )
+        parts = self.head.losses(self._features(frames, plan, training=True), truth, no_stop)
         weighted = parts * buffers.loss_weights
         for parameters, terms, adam, _ in self._sides:
             weighted[terms].sum().backward(inputs=parameters, retain_graph=adam is not self._sides[-1][2])
@@ -79,6 +74,9 @@ class ReferenceBackend:
 
     @torch.no_grad()
     def score(self, frames: Tensor, plan: Tensor) -> Tensor:
-        gather_reference(frames, plan, self._buffers.images, self._buffers.colours)
-        features = self._features(self._backbone.eval(), self._buffers.images)
-        return class_scores(self._heads, features, self._buffers.vectors)
+        return self.head.scores(self._features(frames, plan, training=False))
+
+    def _features(self, frames: Tensor, plan: Tensor, training: bool) -> Tensor:
+        backbone, batch = self._buffers.shape.backbone, self._buffers.images
+        backbone.gather(frames, plan, batch, reference=True)
+        return backbone.features(self._backbone.train(training), batch)

@@ -36,9 +36,8 @@ def add_declared(
             if "choices" in rules:
                 how |= {"type": str.lower, "choices": rules["choices"]}
             else:
-                kind = (
-                    auto_or_number if setting.default == AUTO else str if default is None else type(default)
-                )
+                number = float if isinstance(default, float) else int if isinstance(default, int) else None
+                kind = auto_or_number if setting.default == AUTO else number
                 how |= {"type": kind, "metavar": rules.get("metavar", "X" if kind is float else "N")}
         parser.add_argument(flag(setting.name), **how)
 

@@ -19,6 +19,10 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--encoder", help="for added classes, if the run's encoder has moved or was a .npy file"
     )
+    parser.add_argument(
+        "--backbone", metavar="DIR", help="the run's pretrained model, if its folder has moved"
+    )
+    parser.add_argument("--head", metavar="MODULE:NAME", help="the run's own head, if it has moved")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="score every Nth frame of a video")
     add_declared(
         parser, Options(), ("device", "backend", "precision", "decoder", "threads", "skip_unreadable")
@@ -42,6 +46,8 @@ def run(arguments: Namespace) -> int:
         replicate=arguments.replicate,
         encoder=arguments.encoder,
         every=arguments.every,
+        backbone=arguments.backbone,
+        head=arguments.head,
         options=read_declared(arguments, Options),
     )
     prediction.write(arguments.out)

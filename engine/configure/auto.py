@@ -12,10 +12,11 @@ from endoshot.engine.device.machine import find_precision, hardware
 from endoshot.engine.device.tuning_cache import remembered
 from endoshot.engine.errors import FaultyPathError
 from endoshot.engine.notices import Notify
-from endoshot.engine.settings import AUTO
+from endoshot.engine.settings import AUTO, Options
 from endoshot.engine.verify.kernels import ROUNDING
 from endoshot.kernels.processor import has_bf16_instructions
 from endoshot.loaders.errors import InputError
+from endoshot.loaders.pretrained import NPY
 
 T = TypeVar("T")
 GPU_BACKENDS = ("fused", "compiled", "reference")  # in order of preference
@@ -44,17 +45,22 @@ def tries_several(device: torch.device) -> bool:
 def choose_precision(name: str, device: torch.device, backend: str, backbone: Backbone, say: Notify) -> str:
     """As `find_precision`, but `auto` also takes bf16 on a processor where it is faster. `say` hears why.
 
-    That is found out once per machine, by checking and timing the backbone's own kernels.
+    That is found out once per machine, by checking and timing the backbone's own kernels. A frozen backbone takes
+    bf16 wherever the processor has it.
     """
     precision = find_precision(name, device, backend)
+    if name == AUTO and backbone.pretrained and backbone.pretrained.library == NPY:
+        return "fp32"
     if device.type != "cpu":
         return precision
     if not has_bf16_instructions():
         if precision == "bf16":
             say("This processor has no AVX-512 bf16 instructions, so bf16 is emulated and slower than fp32")
         return precision
-    if name != AUTO or backend == "reference" or not isinstance(backbone, FusedBackbone):
+    if name != AUTO or backend == "reference":
         return precision
+    if not isinstance(backbone, FusedBackbone):
+        return "bf16" if backbone.frozen else precision
 
     def measure() -> dict[str, Any]:
         errors, lead = backbone.try_bf16()
@@ -70,6 +76,16 @@ def choose_precision(name: str, device: torch.device, backend: str, backbone: Ba
     precision = "bf16" if found["lead"] >= BF16_LEAD else "fp32"
     say(f"Taking {precision}: on this processor a layer is {found['lead']:.2f} times as fast in bf16")
     return precision
+
+
+def precision_for_stores(
+    options: Options, device: torch.device, backbones: Sequence[Backbone], say: Notify
+) -> str:
+    """A frozen model's features are computed before any lane, so with one the run's precision is settled now."""
+    if not any(backbone.frozen for backbone in backbones):
+        return options.precision
+    leading = min(backbones, key=lambda one: (one.frozen, getattr(one.pretrained, "library", None) == NPY))
+    return choose_precision(options.precision, device, options.backend, leading, say)
 
 
 def first_sound(backends: Sequence[str], attempt: Callable[[str], T], no_room: InputError, note: Notify) -> T:

@@ -12,7 +12,9 @@ from endoshot.engine.device.machine import Compute, free_memory
 from endoshot.engine.device.tuning_cache import recalled, remember
 from endoshot.engine.errors import FaultyPathError
 from endoshot.engine.lanes.device_data import Data, place_data
+from endoshot.engine.lanes.kinds import is_stacked, make_lane
 from endoshot.engine.lanes.lane import Lane
+from endoshot.engine.lanes.stack import stacked_lanes
 from endoshot.engine.notices import Notify
 from endoshot.engine.plan.jobs import LaneShape, Variant
 from endoshot.engine.verify.kernels import Check, check_kernels
@@ -39,8 +41,9 @@ def insist(checks: Iterable[Check]) -> None:
 
 
 def too_large(shape: LaneShape, device: torch.device) -> InputError:
+    size = "" if shape.backbone.frozen else f" at --image-size {shape.size}"
     return InputError(
-        f"--batch-size {shape.batch} at --image-size {shape.size} does not fit into the free memory of "
+        f"--batch-size {shape.batch}{size} does not fit into the free memory of "
         f"{device}, even for one replicate at a time"
     )
 
@@ -69,7 +72,7 @@ def add_lanes(lanes: list[Lane], count: int, shape: LaneShape, compute: Compute,
             # Leave free memory for one more lane: near the limit, cuDNN changes algorithm and captures fail.
             if lanes and free_memory(compute.device) < lane_bytes(shape, compute):
                 return False
-            lanes.append(Lane(shape, compute, data))
+            lanes.append(make_lane(shape, compute, data))
     except torch.OutOfMemoryError:
         if not lanes:
             raise
@@ -84,6 +87,16 @@ def add_lanes(lanes: list[Lane], count: int, shape: LaneShape, compute: Compute,
 def configuration(compute: Compute, shape: LaneShape) -> list[Any]:
     """What decides the kernels that a lane launches. The length of a run does not."""
     return [compute.backend, compute.precision, shape._replace(steps=0, epochs=0, scored=0).to_json()]
+
+
+def shape_for_trial(shape: LaneShape) -> LaneShape | dict[str, Any]:
+    """A user's code may exist in this process alone, so its trial runs here and takes the shape itself."""
+    return shape if shape.design.sources else shape.to_json()
+
+
+def requested_shape(request: dict[str, Any]) -> LaneShape:
+    shape = request["shape"]
+    return shape if isinstance(shape, LaneShape) else LaneShape.from_json(shape)
 
 
 def has_passed(compute: Compute, shape: LaneShape, lanes: int = 0) -> bool:
@@ -104,6 +117,15 @@ def first_lane(
 
     That is not repeated for a configuration that has passed its trial. `note` hears what the run should record.
     """
+    return _first_lanes(variant, compute, data, 1, notify, note)[0]
+
+
+def _first_lanes(
+    variant: Variant, compute: Compute, data: Data, count: int, notify: Notify, note: Notify | None
+) -> list[Lane]:
+    """`first_lane`; or all `count`, if they are stacked."""
+    if not variant.shape.head.trains:
+        return [make_lane(variant.shape, compute, data)]
     stock, compared = None, False
     if needs_proof(compute) and not has_passed(compute, variant.shape):
         notify("Compiling the kernels and checking each against its reference")
@@ -126,14 +148,17 @@ def first_lane(
         )
     elif needs_proof(compute):
         notify("Compiling the step, or loading it from the cache, and capturing its graphs")
-    lane = Lane(variant.shape, compute, data)
+    if is_stacked(variant.shape, compute):
+        lanes: list[Lane] = [*stacked_lanes(variant.shape, compute, data, count)]
+    else:
+        lanes = [make_lane(variant.shape, compute, data)]
     if stock is not None:
-        insist(check_step(lane, variant, *stock))
+        insist(check_step(lanes[-1], variant, *stock))
     if needs_proof(compute):
-        insist(check_replay(lane, variant))
+        insist(check_replay(lanes[-1], variant))
     if compared:
         mark_passed(compute, variant.shape)
-    return lane
+    return lanes
 
 
 def needs_proof(compute: Compute) -> bool:
@@ -143,12 +168,13 @@ def needs_proof(compute: Compute) -> bool:
 def build_lanes(
     variant: Variant, compute: Compute, data: Data, count: int, notify: Notify, note: Notify | None = None
 ) -> list[Lane]:
-    lanes = [first_lane(variant, compute, data, notify, note)]
-    if needs_proof(compute) and count > 1:
+    lanes = _first_lanes(variant, compute, data, count, notify, note)
+    proves = needs_proof(compute) and variant.shape.head.trains
+    if proves and count > 1:
         notify(f"Capturing {count} lanes, and checking them at once against in turn")
     if not add_lanes(lanes, count, variant.shape, compute, data):
         (note or notify)(f"Out of memory: lowering the concurrency from {count} to {len(lanes)}")
-    if needs_proof(compute):
+    if proves:
         insist(check_concurrency(lanes, variant))
         notify(f"The {compute.backend} back end agrees with the reference, and its lanes with a serial run")
     return lanes

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from endoshot.engine.device.machine import Compute
-from endoshot.engine.model.weights import flat_layouts
 from endoshot.engine.plan.jobs import LaneShape
 
 MOST_LANES = 25
@@ -18,9 +17,7 @@ def lane_bytes(shape: LaneShape, compute: Compute) -> int:
     """An estimate of one lane's memory, from the maps that it keeps for the backward pass."""
     values = shape.backbone.kept_values(shape.size, compute.backend)
     # Five flat buffers, their rounded or autograd copy, and a checkpoint on its way out.
-    weights = (
-        flat_layouts(shape.backbone, shape.width)[0].size * 4 * (7 if compute.device.type == "cuda" else 14)
-    )
+    weights = shape.layouts[0].size * 4 * (7 if compute.device.type == "cuda" else 14)
     scores = shape.scored * shape.classes * 4
     return int(values * shape.batch * compute.dtype.itemsize) + weights + scores + SCRATCH_BYTES
 

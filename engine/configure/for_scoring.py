@@ -7,7 +7,15 @@ import numpy as np
 import torch
 
 from endoshot.engine.configure.auto import candidate_backends, choose_precision, first_sound
-from endoshot.engine.configure.build import has_passed, insist, mark_passed, needs_proof, too_large
+from endoshot.engine.configure.build import (
+    has_passed,
+    insist,
+    mark_passed,
+    needs_proof,
+    requested_shape,
+    shape_for_trial,
+    too_large,
+)
 from endoshot.engine.configure.tiles import with_tiles
 from endoshot.engine.device.isolation import isolated, requested_compute
 from endoshot.engine.device.machine import Compute, computing, takes_bf16, usable_cores
@@ -32,11 +40,13 @@ def choose_for_scoring(
     def attempt(backend: str) -> Compute:
         precision = choose_precision(wanted, device, backend, shape.backbone, notify)
         compute = Compute(device, backend, precision, threads)
-        if needs_proof(compute) and not has_passed(compute, shape):
+        # Behind a frozen backbone, scoring is stock PyTorch on every back end.
+        if needs_proof(compute) and not shape.backbone.frozen and not has_passed(compute, shape):
             notify(
                 f"Trying the {backend} back end for scoring, in a process of its own. A pass is remembered."
             )
-            list(isolated(_trial, compute, {"shape": shape._replace(scored=shape.batch).to_json()}, notify))
+            details = {"shape": shape_for_trial(shape._replace(scored=shape.batch))}
+            list(isolated(_trial, compute, details, notify, bool(shape.design.sources)))
             mark_passed(compute, shape)
         return compute
 
@@ -49,7 +59,7 @@ def choose_for_scoring(
 
 def _trial(request: dict[str, Any], notify: Notify) -> Iterator[None]:
     """Tune the tiles, check each kernel, and score one batch."""
-    compute, shape = requested_compute(request), LaneShape.from_json(request["shape"])
+    compute, shape = requested_compute(request), requested_shape(request)
     pixels = np.zeros((shape.batch, shape.size, shape.size, 3), np.uint8)
     data = place_data(pixels, np.zeros((0, 0), bool), compute.device)
     with computing(compute.threads):

@@ -13,6 +13,7 @@ from endoshot.engine import notices
 from endoshot.engine.configure.auto import candidate_backends, choose_precision, first_sound
 from endoshot.engine.configure.build import (
     add_lanes,
+    build_lanes,
     configuration,
     first_lane,
     has_passed,
@@ -20,6 +21,8 @@ from endoshot.engine.configure.build import (
     mark_passed,
     must_stream,
     needs_proof,
+    requested_shape,
+    shape_for_trial,
     too_large,
 )
 from endoshot.engine.configure.capacity import MOST_LANES, lane_bytes, quickest_lanes, threads_per_replicate
@@ -35,6 +38,7 @@ from endoshot.engine.device.machine import (
 from endoshot.engine.device.tuning_cache import remembered
 from endoshot.engine.lanes.device_data import Data
 from endoshot.engine.lanes.dry_run import frames_per_second, task_like
+from endoshot.engine.lanes.kinds import is_stacked
 from endoshot.engine.lanes.lane import Lane
 from endoshot.engine.notices import Notify
 from endoshot.engine.plan.jobs import Job, LaneShape, Variant
@@ -63,6 +67,8 @@ def choose_on_cpu(
     lanes = min(jobs, fitting, MOST_LANES if options.concurrency == AUTO else int(options.concurrency))
     if options.threads != AUTO:
         threads = int(options.threads)
+    elif all(backbone.frozen for backbone in backbones):
+        threads = 1  # a step of the heads is too small to share
     elif options.concurrency == AUTO:
         threads = threads_per_replicate(cores, jobs, lanes, fitting if find_rank().world == 1 else 0)
     else:
@@ -116,17 +122,18 @@ def _tried(
     compute: Compute, shape: LaneShape, store_bytes: int, most: int, sweep: bool, notify: Notify
 ) -> Rates:
     """The rates of a sweep, or else none. Raises unless the configuration passes its trial, or has before."""
-    if not sweep and has_passed(compute, shape, most):
+    compute, own_code = compute.for_lanes(shape.backbone), bool(shape.design.sources)
+    sweep = sweep and not is_stacked(shape, compute)  # a stack launches no more for more lanes
+    if not shape.head.trains or (not sweep and has_passed(compute, shape, most)):
         return {}
     streamed = must_stream(store_bytes, shape, compute, most)
     reserved = 0 if streamed else store_bytes
-    details = {"shape": shape.to_json(), "most": most, "sweep": sweep, "streamed": streamed}
+    details = {"shape": shape_for_trial(shape), "most": most, "sweep": sweep, "streamed": streamed}
 
     def measure() -> dict[str, Any]:
-        notify(
-            f"Trying the {compute.backend} back end at this size, in a process of its own. A pass is remembered."
-        )
-        [rates] = isolated(_trial, compute, details | {"reserved": reserved}, notify)
+        where = "" if own_code else ", in a process of its own"
+        notify(f"Trying the {compute.backend} back end at this size{where}. A pass is remembered.")
+        [rates] = isolated(_trial, compute, details | {"reserved": reserved}, notify, own_code)
         return {"rates": rates}
 
     # Free memory is part of the question, so that a choice made beside another process does not stick.
@@ -138,20 +145,24 @@ def _tried(
 def _trial(request: dict[str, Any], notify: Notify) -> Iterator[list[tuple[int, float]]]:
     """Tune, check and time one configuration. Its tiles and what it compiles stay in the cache."""
     compute = requested_compute(request)
-    variant, data = task_like(LaneShape.from_json(request["shape"]), compute.device)
+    variant, data = task_like(requested_shape(request), compute.device)
     if request["streamed"]:
         data = replace(data, pixels=data.pixels.cpu(), streamed=True)
     store = torch.empty(request["reserved"], dtype=torch.uint8, device=compute.device)
     with computing(compute.threads):  # as in training, or the compiler would trace everything again
         compute = with_tiles(compute, variant.shape, notify)
-        lanes, rates = [first_lane(variant, compute, data, notify)], Rates()
-        if request["sweep"]:
-            rates = time_lanes(lanes, variant, data, request["most"], notify)
+        rates = Rates()
+        if is_stacked(variant.shape, compute):
+            lanes = build_lanes(variant, compute, data, request["most"], notify)
         else:
-            add_lanes(lanes, request["most"], variant.shape, compute, data)
-        if needs_proof(compute) and len(lanes) > 1:
-            notify(f"Checking {len(lanes)} lanes at once against in turn")
-            insist(check_concurrency(lanes, variant))
+            lanes = [first_lane(variant, compute, data, notify)]
+            if request["sweep"]:
+                rates = time_lanes(lanes, variant, data, request["most"], notify)
+            else:
+                add_lanes(lanes, request["most"], variant.shape, compute, data)
+            if needs_proof(compute) and len(lanes) > 1:
+                notify(f"Checking {len(lanes)} lanes at once against in turn")
+                insist(check_concurrency(lanes, variant))
     if not needs_proof(compute) or has_passed(compute, variant.shape):
         mark_passed(compute, variant.shape, len(lanes))
     del store

@@ -22,12 +22,17 @@ def needs_child(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def isolated(task: Task, compute: Compute, details: dict[str, Any], notify: Notify) -> Iterator[Any]:
-    """Yield what `task` yields. Its request holds `details`, and `compute` for `requested_compute`."""
+def isolated(
+    task: Task, compute: Compute, details: dict[str, Any], notify: Notify, here: bool = False
+) -> Iterator[Any]:
+    """Yield what `task` yields. Its request holds `details`, and `compute` for `requested_compute`.
+
+    `here` keeps it in this process, for details that no other could be given.
+    """
     request = details | {
         "compute": [str(compute.device), compute.backend, compute.precision, compute.threads]
     }
-    if needs_child(compute.device):
+    if needs_child(compute.device) and not here:
         try:
             yield from in_child(task, request, notify, _silence(compute.backend))
             return

@@ -4,7 +4,7 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ import psutil
 import torch
 
 import endoshot
+from endoshot.engine.backbones.base import Backbone
 from endoshot.engine.device.driver import gpu_problem
 from endoshot.engine.notices import Notify, notify
 from endoshot.engine.settings import AUTO
@@ -21,7 +22,7 @@ from endoshot.loaders.errors import InputError
 
 PACKAGES = (
     *("torch", "torchvision", "triton", "numpy", "scikit-learn", "pillow", "av", "sentence-transformers"),
-    *("nvidia-dali-cuda120", "nvidia-dali-cuda130"),
+    *("nvidia-dali-cuda120", "nvidia-dali-cuda130", "transformers", "timm"),
 )
 MEMORY_SHARE = 0.85  # of what is free; the rest is for libraries' workspaces and for fragmentation
 
@@ -39,6 +40,10 @@ class Compute:
     @property
     def dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.precision == "bf16" else torch.float32
+
+    def for_lanes(self, backbone: Backbone) -> "Compute":
+        """The precision is the backbone's. Behind a frozen one, a lane has only heads, which are fp32."""
+        return replace(self, precision="fp32") if backbone.frozen else self
 
 
 class Rank(NamedTuple):

@@ -7,8 +7,10 @@ from pathlib import Path
 import torch
 
 from endoshot.engine.inference.load import choose_replicates
-from endoshot.engine.run.folder import FORMAT, open_run
+from endoshot.engine.model.design import backbone_of
+from endoshot.engine.run.folder import open_run
 from endoshot.engine.run.tensor_files import read_tensors, write_tensors
+from endoshot.loaders.pretrained import is_feature_file
 
 
 def export(
@@ -16,7 +18,8 @@ def export(
 ) -> tuple[str, int]:
     """Write a safetensors file as docs/models.md describes it, and return the variant and replicate in it.
 
-    Without `replicate`, it is the one with the best validation macro-F1; test results have no say.
+    Without `replicate`, it is the one with the best validation macro-F1; test results have no say. A frozen
+    backbone is named, with its revision, and not copied.
     """
     run = open_run(folder)
     variant = run.choose_variant(variant)
@@ -30,17 +33,22 @@ def export(
     steps *= record.frames["train"] // record.settings.batch_size
     for name in [name for name in tensors if name.endswith(".running_mean")]:
         tensors[name.replace("running_mean", "num_batches_tracked")] = torch.tensor(steps)
-    mean, deviation = record.settings.network.colours
-    tensors |= {"image.mean": torch.tensor(mean), "image.deviation": torch.tensor(deviation)}
+    if not is_feature_file(record.settings.backbone):
+        mean, deviation = backbone_of(record.settings, record.pretrained).colours
+        tensors |= {"image.mean": torch.tensor(mean), "image.deviation": torch.tensor(deviation)}
     notes = {
-        "format": str(FORMAT),
+        "format": str(record.format),
         "variant": variant,
         "replicate": str(replicate),
         "backbone": record.settings.backbone,
         "image_size": str(record.settings.image_size),
         "normalize": record.settings.normalize,
         "classes": json.dumps(asdict(record.classes)),
-        "settings": json.dumps(asdict(record.settings)),
+        "settings": json.dumps(record.settings.stored()),
     }
+    if record.pretrained:
+        notes |= {"revision": record.pretrained.revision, "pretrained": json.dumps(asdict(record.pretrained))}
+    if record.settings.head != "mlp":
+        notes["head"] = record.settings.head
     write_tensors(Path(out), tensors, notes)
     return variant, replicate

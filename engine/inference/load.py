@@ -1,16 +1,21 @@
 """A run's finished replicates, loaded for use with its own classes or with others."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from endoshot.engine.model.design import Design, backbone_of
+from endoshot.engine.model.heads import find_head
 from endoshot.engine.model.weights import flat_layouts
 from endoshot.engine.notices import notify
-from endoshot.engine.run.folder import Run
+from endoshot.engine.plan.inputs import encoder_of
+from endoshot.engine.run.folder import Run, VariantRecord
 from endoshot.engine.run.tensor_files import read_tensors
 from endoshot.loaders.classes import Classes, class_key
 from endoshot.loaders.errors import InputError
+from endoshot.loaders.pretrained import Pretrained
 from endoshot.loaders.vectors import Normalization, class_vectors
 
 
@@ -34,8 +39,26 @@ def choose_replicates(run: Run, variant: str, replicate: int | None) -> list[int
     return finished if replicate is None else [int(replicate)]
 
 
+def trained_design(record: VariantRecord, backbone: str | None = None, head: object = None) -> Design:
+    """The backbone and head that a variant was trained with. The arguments stand in for them where they have moved."""
+    settings, model = record.settings, record.pretrained
+    if model and backbone:
+        model = replace(model, name=backbone)
+    found = find_head(replace(settings, head=head or settings.head).head)
+    if found.digest != record.sources.get("head", "") or not (found.digest or found.name == settings.head):
+        raise InputError(
+            f"--head {found.name}: its source is not that of {settings.head} when the run was trained"
+        )
+    return Design(backbone_of(settings, model), found)
+
+
 def load_trained(
-    run: Run, variant: str, replicate: int | None, classes: Classes, encoder: str | None
+    run: Run,
+    variant: str,
+    replicate: int | None,
+    classes: Classes,
+    encoder: str | None,
+    design: Design | None = None,
 ) -> list[Trained]:
     """A class keeps the vector that it was trained with, unless it is new or has another sentence."""
     record, numbers = run.record.variants[variant], choose_replicates(run, variant, replicate)
@@ -47,7 +70,9 @@ def load_trained(
         and (settings.embedding == "labels" or phrase in ("", record.classes.phrases[row]))
     }
     new = [place for place in range(len(classes.names)) if place not in kept]
-    encoded = _encode(classes, new, settings.embedding, encoder or settings.encoder) if new else None
+    design = design or trained_design(record)
+    own_encoder = encoder_of(settings, design.backbone.pretrained)
+    encoded = _encode(classes, new, settings.embedding, encoder or own_encoder) if new else None
 
     models = []
     for number in numbers:
@@ -63,7 +88,7 @@ def load_trained(
             moments = (tensors[f"normalization.{name}"].numpy() for name in ("mean", "deviation"))
             vectors[new] = Normalization(settings.normalize, *moments).apply(encoded)
         flats = []
-        for layout in flat_layouts(settings.network, width):
+        for layout in flat_layouts(design.backbone, width, design.head):
             flats.append(layout.zeros())
             for name, view in layout.views(flats[-1]).items():
                 view.copy_(tensors[name])
@@ -71,10 +96,10 @@ def load_trained(
     return models
 
 
-def _encode(classes: Classes, new: list[int], embedding: str, encoder: str) -> np.ndarray:
+def _encode(classes: Classes, new: list[int], embedding: str, encoder: str | Pretrained) -> np.ndarray:
     names, phrases = [classes.names[place] for place in new], [classes.phrases[place] for place in new]
     notify(f"Encoding, as new or changed: {', '.join(names)}")
-    if not encoder.lower().endswith(".npy"):
+    if isinstance(encoder, Pretrained) or not encoder.lower().endswith(".npy"):
         return class_vectors(names, phrases, embedding, encoder, notify)
     try:
         return class_vectors(classes.names, classes.phrases, embedding, encoder, notify)[new]

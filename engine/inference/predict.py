@@ -1,9 +1,10 @@
 """Scoring new images and videos with a run's replicates."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +12,9 @@ import torch
 from endoshot.engine.configure.for_scoring import choose_for_scoring
 from endoshot.engine.configure.tiles import with_tiles
 from endoshot.engine.device.machine import computing, find_device
-from endoshot.engine.inference.load import Trained, load_trained
+from endoshot.engine.inference.load import Trained, load_trained, trained_design
 from endoshot.engine.lanes.device_data import download, place_data, upload
+from endoshot.engine.lanes.kinds import make_lane
 from endoshot.engine.lanes.lane import Lane
 from endoshot.engine.lanes.streams import Turn, Work, interleave
 from endoshot.engine.notices import notify
@@ -22,6 +24,9 @@ from endoshot.engine.settings import AUTO, Options, builtin
 from endoshot.loaders.classes import read_classes
 from endoshot.loaders.decode import choose_decoder, decode, working_decoder
 from endoshot.loaders.errors import InputError, refuse
+from endoshot.loaders.pretrained import NPY, Pretrained, is_feature_file
+from endoshot.loaders.pretrained.feature_file import map_features, rows_not_finite
+from endoshot.loaders.pretrained.model import Embedder
 from endoshot.loaders.scores import write_scores
 from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Source
 from endoshot.loaders.video import probe_video
@@ -57,6 +62,8 @@ def predict(
     encoder: Path | str | None = None,
     every: int = 1,
     options: Options | None = None,
+    backbone: Path | str | None = None,
+    head: str | Callable[..., Any] | None = None,
 ) -> Prediction:
     """Score images, folders and every `every`-th frame of videos, by all finished replicates or by one.
 
@@ -64,19 +71,27 @@ def predict(
     run's, if that has moved or was a `.npy` file. Of `options`, the device, back end, precision, decoder,
     threads and `skip_unreadable` count. `auto` means all cores, and otherwise what the run used if this machine
     has it. Any CPU has bf16, if slowly.
+
+    `backbone` and `head` stand in for a model folder or a user's head that has moved, and must equal it in content.
+    A run on a `.npy` file of features takes such files as its inputs.
     """
     run, options = open_run(folder), options or Options()
     variant = run.choose_variant(variant)
-    record, sources = run.record.variants[variant], list_sources(inputs, every)
+    record = run.record.variants[variant]
+    design = trained_design(record, builtin(backbone), head)
+    frozen = design.backbone.pretrained if design.backbone.frozen else None
+    unreadable: dict[int, str] = {}
+    given = _given_features(inputs, every, frozen, unreadable) if frozen and frozen.library == NPY else None
+    sources = list_sources(inputs, every) if given is None else list(given)
     table = record.classes if classes is None else read_classes(Path(classes), need_groups=False)
-    models = load_trained(run, variant, replicate, table, builtin(encoder))
+    models = load_trained(run, variant, replicate, table, builtin(encoder), design)
 
     device = find_device(options.device)
     trained_with = run.record.configuration
     size, batch = record.settings.image_size, record.settings.batch_size
     chunk = min(len(sources), max(batch, CHUNK_BYTES // (3 * size * size)))
     width = models[0].vectors.shape[1]
-    shape = LaneShape(record.settings.network, batch, size, width, len(table.names), 0, 0, 0, 0, chunk)
+    shape = LaneShape(design.backbone, batch, size, width, len(table.names), 0, 0, 0, 0, chunk, design.head)
     decoder = "pillow" if options.decoder == AUTO and trained_with["decoder"] == "pillow" else options.decoder
     has_images = any(source.frame is None for source in sources)
     decoder = working_decoder(decoder, device.index, notify) if has_images else choose_decoder(decoder)
@@ -87,18 +102,24 @@ def predict(
     )
     notify(f"Scoring {len(sources):,} frames with {len(models)} replicate(s) of {variant}")
 
-    pixels = np.zeros((chunk, size, size, 3), np.uint8)
-    data = place_data(pixels, np.zeros((0, 0), bool), device, streamed=device.type == "cuda")
+    store = np.zeros((chunk, *design.backbone.input_shape(size)), np.float32 if frozen else np.uint8)
+    data = place_data(store, np.zeros((0, 0), bool), device, streamed=device.type == "cuda")
     mean, deviation = np.full((2, len(sources), len(table.names)), np.nan, np.float32)
-    unreadable: dict[int, str] = {}
-    frames = _readable(decode(sources, size, decoder, device.index, notify), unreadable)
+    if given is None:
+        frames = _readable(decode(sources, size, decoder, device.index, notify), unreadable)
+    else:
+        frames = ((index, row) for index, row in enumerate(given.values()) if index not in unreadable)
     with computing(compute.threads):
         compute = with_tiles(compute, shape, notify)
-        lane, done = Lane(shape, compute, data, trains=False), 0
+        lane, done = make_lane(shape, compute, data, trains=False), 0
+        embed = Embedder(frozen, device, compute.precision) if frozen and given is None else None
         while decoded := dict(islice(frames, chunk)):
             if unreadable and not options.skip_unreadable:
                 continue  # only to list them all
-            np.stack(list(decoded.values()), out=pixels[: len(decoded)])
+            if embed:
+                store[: len(decoded)] = embed(np.stack(list(decoded.values())))
+            else:
+                np.stack(list(decoded.values()), out=store[: len(decoded)])
             scores = _score(lane, models, len(decoded))
             mean[list(decoded)] = scores.mean(0)
             deviation[list(decoded)] = scores.std(0, ddof=1) if len(models) > 1 else np.nan
@@ -139,6 +160,31 @@ def list_sources(inputs: Sequence[Path | str] | Path | str, every: int) -> list[
             else [Source(file)]
         )
     return sources
+
+
+def _given_features(
+    inputs: Sequence[Path | str] | Path | str, every: int, model: Pretrained, causes: dict[int, str]
+) -> dict[Source, np.ndarray]:
+    """Each row of each file, still mapped; its number stands as the frame's. `causes` gets the unusable ones."""
+    if every < 1:
+        raise InputError(f"--every must be at least 1, not {every}")
+    rows: dict[Source, np.ndarray] = {}
+    for path in dict.fromkeys(map(Path, [inputs] if isinstance(inputs, str | Path) else inputs)):
+        if not is_feature_file(path):
+            raise InputError(
+                f"{path}: the run was trained on the features in {model.name} and has no model to look at frames "
+                "with; give a .npy file of their features"
+            )
+        features = np.asarray(map_features(path))[::every]
+        if features.shape[1] != model.width:
+            raise InputError(f"{path}: has {features.shape[1]} features a row, and the run has {model.width}")
+        causes |= {
+            len(rows) + row: f"row {row * every + 1} is not finite" for row in rows_not_finite(features)
+        }
+        rows |= {Source(path, row * every): values for row, values in enumerate(features)}
+    if not rows:
+        raise InputError("there is nothing to score")
+    return rows
 
 
 def _readable(

@@ -1,5 +1,6 @@
 """The frames and labels that lanes read: on the device if they fit, streamed to it if not."""
 
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,7 @@ UPLOAD_BYTES = 1 << 28
 @dataclass(frozen=True)
 class Data:
     pixels: Tensor
-    """uint8 `[frames, size, size, 3]`; on the host if `streamed`."""
+    """uint8 `[frames, size, size, 3]`, or a frozen backbone's `[rows, width]`; on the host if `streamed`."""
     labels: Tensor
     """uint8 `[frames, classes]` on the device."""
     streamed: bool
@@ -20,7 +21,8 @@ class Data:
 
 def place_data(pixels: np.ndarray, labels: np.ndarray, device: torch.device, streamed: bool = False) -> Data:
     """On a CPU the store's memory map is used as it is."""
-    frames = torch.from_numpy(pixels)
+    with warnings.catch_warnings(action="ignore"):  # of a read-only map, which nothing writes to
+        frames = torch.from_numpy(pixels)
     if device.type == "cuda" and not streamed:
         resident = torch.empty_like(frames, device=device)
         rows = max(1, UPLOAD_BYTES // frames[0].numel())

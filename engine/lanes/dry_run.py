@@ -9,6 +9,7 @@ import torch
 from endoshot.engine.lanes.device_data import Data, place_data
 from endoshot.engine.lanes.lane import Lane
 from endoshot.engine.lanes.streams import Work, interleave
+from endoshot.engine.model.design import Design
 from endoshot.engine.plan.jobs import Job, LaneShape, Variant
 from endoshot.engine.plan.protocol import Selection
 from endoshot.engine.plan.sampling import training_plan
@@ -26,12 +27,19 @@ def random_task(
     held_out: int,
     width: int = 768,
     class_groups: tuple[str, ...] = RANDOM_GROUPS,
+    design: Design | None = None,
 ) -> tuple[Variant, Data]:
-    """Synthetic frames of coarse noise, with random labels and class vectors. The first class is seen."""
+    """Synthetic frames of coarse noise, or features, with random labels and class vectors. The first class is seen."""
     random, size, groups = np.random.default_rng(0), settings.image_size, np.array(class_groups)
     count, coarse = train + 2 * held_out, np.arange(size) * 4 // size
-    patches = random.integers(0, 192, (count, 4, 4, 3), np.uint8)[:, coarse][:, :, coarse]
-    pixels = np.ascontiguousarray(patches + random.integers(0, 64, patches.shape, np.uint8))
+    pixels: np.ndarray
+    if design is not None and design.backbone.frozen:
+        pixels = random.standard_normal(
+            (count * (1 + (settings.augment == "flip")), design.backbone.width), np.float32
+        )
+    else:
+        patches = random.integers(0, 192, (count, 4, 4, 3), np.uint8)[:, coarse][:, :, coarse]
+        pixels = np.ascontiguousarray(patches + random.integers(0, 64, patches.shape, np.uint8))
     labels = random.random((count, len(groups))) < 0.3
     labels[:train, groups != "seen"] = False
     labels[train : train + held_out, groups == "s2"] = False
@@ -40,7 +48,9 @@ def random_task(
     training, validation, test = np.split(np.arange(count), [train, train + held_out])
     vectors = random.standard_normal((len(groups), width), np.float32)
     selection = Selection(training, validation, test, {})
-    variant = Variant(settings.name, settings, Classes(names, class_groups, names), vectors, selection)
+    variant = Variant(
+        settings.name, settings, Classes(names, class_groups, names), vectors, selection, resolved=design
+    )
     return variant, place_data(pixels, labels, device)
 
 
@@ -51,14 +61,16 @@ def task_like(shape: LaneShape, device: torch.device) -> tuple[Variant, Data]:
     )
     groups = ("seen",) * shape.seen + ("s1",) * (shape.texts - shape.seen)
     groups += ("s2",) * (shape.classes - shape.texts)
-    return random_task(settings, device, TRIAL_STEPS * shape.batch, shape.batch, shape.width, groups)
+    return random_task(
+        settings, device, TRIAL_STEPS * shape.batch, shape.batch, shape.width, groups, shape.design
+    )
 
 
 def frames_per_second(lanes: Sequence[Lane], job: Job, seconds: float) -> float:
     """The training rate of all these lanes together. Each takes at least one step after its warm-up."""
     settings = job.variant.settings
     plan = training_plan(job.variant.selection.train, settings, job.replicate, 1)
-    steps: list[None] = []
+    steps: list[int] = []
 
     def warm(lane: Lane) -> Work:
         lane.reset(job)
@@ -69,12 +81,12 @@ def frames_per_second(lanes: Sequence[Lane], job: Job, seconds: float) -> float:
             lane.buffers.step.zero_()
             lane.backend.restart(settings, 0)
             for turn in lane.train(plan):
-                steps.append(None)
+                steps.append(lane.steps_in_turn)
                 yield turn
-                if time.perf_counter() - started > seconds:
+                if lane.steps_in_turn and time.perf_counter() - started > seconds:
                     return
 
     interleave([(lane.stream, warm(lane)) for lane in lanes])
     started = time.perf_counter()
     interleave([(lane.stream, timed(lane)) for lane in lanes])
-    return len(steps) * settings.batch_size / (time.perf_counter() - started)
+    return sum(steps) * settings.batch_size / (time.perf_counter() - started)

@@ -12,7 +12,7 @@ from endoshot.engine.backends import make_backend
 from endoshot.engine.backends.buffers import Buffers
 from endoshot.engine.device.machine import Compute
 from endoshot.engine.lanes.device_data import Data, upload
-from endoshot.engine.lanes.streams import Step, Turn, Work, make_stream
+from endoshot.engine.lanes.streams import Step, Stream, Turn, Work, make_stream
 from endoshot.engine.model.losses import LOSSES, loss_weights
 from endoshot.engine.model.weights import draw_weights
 from endoshot.engine.plan.jobs import Job, LaneShape
@@ -28,11 +28,23 @@ class Lane:
     None of them waits for the device. A lane with `trains=False` only scores.
     """
 
-    def __init__(self, shape: LaneShape, compute: Compute, data: Data, trains: bool = True) -> None:
+    steps_in_turn = 1
+    """How many steps the last turn of `train` took."""
+
+    def __init__(
+        self,
+        shape: LaneShape,
+        compute: Compute,
+        data: Data,
+        trains: bool = True,
+        *,
+        stream: Stream | None = None,
+        buffers: Buffers | None = None,
+    ) -> None:
         self.shape, self.compute, self.data = shape, compute, data
-        self.stream = make_stream(compute)
+        self.stream = stream or make_stream(compute)
         with self.stream.current():
-            self.buffers = buffers = Buffers(shape, compute)
+            self.buffers = buffers = buffers or Buffers(shape, compute)
             self.backend = make_backend(shape, compute, buffers)
             batches = -(-shape.scored // shape.batch)
             self._scores = buffers.parameters.new_zeros(batches, shape.batch, shape.classes)
@@ -42,14 +54,14 @@ class Lane:
             self._cursor = torch.zeros_like(buffers.step)
             self._frames = data.pixels
             if data.streamed:
-                self._frames = torch.zeros_like(buffers.images, dtype=torch.uint8)
+                self._frames = torch.zeros_like(buffers.images, dtype=data.pixels.dtype)
             self._learn: Step | None = None
             self._score: Step | None = None
             if self.backend.capturable:
                 self._load(scoring_plan(np.zeros(shape.batch, np.int64), shape.batch, shape.size))
                 if trains:
                     self._learn = self.stream.capture(self._learn_batch, self._rewind)
-                self._score = self.stream.capture(self._score_batch, self._rewind)
+                self._score = self._capture_scoring()
 
     def reset(self, job: Job, state: Tensors | None = None) -> None:
         """Take on a job, from its start or from a checkpoint's state."""
@@ -57,8 +69,10 @@ class Lane:
         if state is None:
             state = {"parameters": b.layout.zeros(), "statistics": b.statistics_layout.zeros()}
             named = b.named(state["parameters"], state["statistics"])
-            draw_weights(self.shape.backbone, named, settings.seed, job.replicate)
-            for name, tensor in (variant.init or {}).items():
+            draw_weights(
+                self.shape.backbone, named, settings.seed, job.replicate, self.shape.head, self.shape.width
+            )
+            for name, tensor in ((variant.init or {}) | (variant.fitted or {})).items():
                 named[name].copy_(tensor)
             state |= {"step": torch.tensor([0]), "best_f1": torch.tensor(-1.0)}
         for name, tensor in b.state.items():
@@ -112,7 +126,7 @@ class Lane:
 
     @property
     def has_graphs(self) -> bool:
-        return self._score is not None
+        return self._learn is not None or self._score is not None
 
     @contextmanager
     def without_graphs(self) -> Iterator[None]:
@@ -124,20 +138,28 @@ class Lane:
         finally:
             self._learn, self._score = captured
 
+    def store_rows(self, plan: np.ndarray) -> np.ndarray:
+        """Where the store holds each planned frame."""
+        return plan[..., 0]
+
+    def _capture_scoring(self) -> Step | None:
+        return self.stream.capture(self._score_batch, self._rewind)
+
     def _follow(self, plan: np.ndarray, step: Step) -> Work:
         self._load(plan)
         for batch in plan:
             if self.data.streamed:
-                pinned = torch.empty(self._frames.shape, dtype=torch.uint8, pin_memory=self._frames.is_cuda)
-                torch.index_select(self.data.pixels, 0, torch.from_numpy(batch[:, 0]), out=pinned)
+                pinned = torch.empty(
+                    self._frames.shape, dtype=self._frames.dtype, pin_memory=self._frames.is_cuda
+                )
+                torch.index_select(self.data.pixels, 0, torch.from_numpy(self.store_rows(batch)), out=pinned)
                 self._frames.copy_(pinned, non_blocking=True)
             step()
             yield Turn.QUEUED
 
     def _load(self, plan: np.ndarray) -> None:
         rows = np.concatenate([plan, plan[..., :1]], 2)
-        if self.data.streamed:
-            rows[..., 0] = np.arange(self.shape.batch)
+        rows[..., 0] = np.arange(self.shape.batch) if self.data.streamed else self.store_rows(plan)
         upload(self._plan[: len(rows)], rows)
         self._cursor.zero_()
 

@@ -4,6 +4,7 @@ A lane's work is a generator that yields after each step. `interleave` gives the
 queueing one lane's whole epoch would make them run one after another.
 """
 
+import copy
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -48,6 +49,9 @@ class Stream(Protocol):
 
     def synchronize(self) -> None: ...
 
+    def beside(self) -> "Stream":
+        """For another lane, whose work the device takes in one order with this one's."""
+
 
 class ThreadStream:
     """One thread, with its own team of `threads` workers. The kernels release the interpreter lock."""
@@ -55,7 +59,7 @@ class ThreadStream:
     poll_seconds = 0.2
 
     def __init__(self, compute: Compute) -> None:
-        self._compiles = compute.backend == "compiled"
+        self._compute, self._compiles = compute, compute.backend == "compiled"
         self._thread = ThreadPoolExecutor(1, "lane", torch.set_num_threads, (compute.threads,))
         self._turn: Future[Turn | None] | None = None
 
@@ -83,6 +87,9 @@ class ThreadStream:
         if self._turn is not None:
             wait([self._turn])
             self._turn = None
+
+    def beside(self) -> "ThreadStream":
+        return ThreadStream(self._compute)
 
 
 class CudaStream:
@@ -129,6 +136,58 @@ class CudaStream:
 
     def synchronize(self) -> None:
         self._stream.synchronize()
+
+    def beside(self) -> "CudaStream":
+        other = copy.copy(self)
+        other._queued = deque()
+        return other
+
+
+class Meeting:
+    """Lanes on one stream that do a piece of work together, as soon as all that have work are waiting for it."""
+
+    def __init__(self, stream: Stream, together: Step) -> None:
+        self._stream, self._together = stream, together
+        self._seats: list[Seat] = []
+
+    def seat(self) -> "Seat":
+        self._seats.append(Seat(self, self._stream.beside()))
+        return self._seats[-1]
+
+    def hold_if_complete(self) -> None:
+        if all(seat.waiting for seat in self._seats if seat.working):
+            with self._stream.current():
+                self._together()
+            for seat in self._seats:
+                seat.waiting = False
+
+
+class Seat:
+    """The stream of one lane of a meeting."""
+
+    def __init__(self, meeting: Meeting, stream: Stream) -> None:
+        self._meeting, self._stream, self.poll_seconds = meeting, stream, stream.poll_seconds
+        self.current, self.capture, self.beside = stream.current, stream.capture, stream.beside
+        self.working = self.waiting = False
+
+    def wait(self) -> None:
+        """The lane's next turn comes after the meeting."""
+        self.waiting = True
+
+    def is_ready(self) -> bool:
+        if not self._stream.is_ready():
+            return False
+        if self.waiting:
+            self._meeting.hold_if_complete()
+        return not self.waiting
+
+    def advance(self, work: Work, wake: threading.Event) -> bool:
+        self.working = self._stream.advance(work, wake)
+        return self.working
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+        self.working = self.waiting = False
 
 
 def make_stream(compute: Compute) -> Stream:

@@ -19,7 +19,15 @@ LOSS_TABLE = {
     "consistency": Loss("Consistency loss", "consistency_weight", "semantic"),
 }
 LOSSES = tuple(LOSS_TABLE)
+IN_PLACE_OF_RANKING = {"bce": "BCE loss", "asl": "Asymmetric loss"}
 
 
 def loss_weights(settings: Settings) -> list[float]:
     return [float(getattr(settings, loss.weight)) for loss in LOSS_TABLE.values()]
+
+
+def loss_title(column: str, settings: Settings) -> str:
+    """The column `ranking` holds whichever --loss was chosen."""
+    if column == "ranking" and settings.loss != column:
+        return IN_PLACE_OF_RANKING.get(settings.loss, "Own loss")
+    return LOSS_TABLE[column].title

@@ -1,22 +1,27 @@
 """From tables to variants that are ready to train. All bad input is found here, before anything is written."""
 
+import functools
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from endoshot.engine.backbones.base import Tensors
+from endoshot.engine.model.design import Design, design_of
+from endoshot.engine.model.heads import Adapter, Widths
+from endoshot.engine.model.method import ADAPTER_MEAN
 from endoshot.engine.model.weights import read_backbone
 from endoshot.engine.plan.jobs import Variant
 from endoshot.engine.plan.protocol import Selection, select_frames, selection_problems, strided
+from endoshot.engine.plan.stores import Need, mean_direction, open_stores
 from endoshot.engine.run.folder import Run
 from endoshot.engine.settings import Options, Settings, suggestion
 from endoshot.loaders.classes import GROUPS, Classes, class_key, parse_group
 from endoshot.loaders.errors import InputError, refuse
 from endoshot.loaders.frames import SPLITS, Frames, frame_name
-from endoshot.loaders.store import open_store
+from endoshot.loaders.pretrained import Pretrained, is_feature_file
 from endoshot.loaders.vectors import class_vectors
 
 BY_STRIDE, UNREADABLE = "frames skipped by the stride", "unreadable frames"
@@ -32,6 +37,15 @@ class Inputs:
     fingerprints: dict[str, str]
     skipped: dict[str, str]
     notices: list[str]
+    features: dict[Pretrained, np.ndarray] = field(default_factory=dict)
+    """The store for each frozen backbone."""
+
+    def store(self, variant: Variant) -> np.ndarray:
+        """The pixels or the features that a variant's lanes read."""
+        backbone = variant.design.backbone
+        if backbone.frozen and backbone.pretrained:
+            return self.features[backbone.pretrained]
+        return self.pixels[variant.settings.image_size]
 
 
 def variant_classes(classes: Classes, name: str, settings: Settings) -> Classes:
@@ -62,22 +76,36 @@ def load_inputs(
     gpu: int | None,
     earlier: Run | None,
     notify: Callable[[str], None],
+    designs: Mapping[str, Design] | None = None,
 ) -> Inputs:
-    """`classes` and `variants` are by variant name; `options.decoder` is no longer `auto`."""
+    """`classes`, `variants` and `designs` are by variant name. See `open_stores` for `options`."""
+    designs = designs or {name: design_of(settings) for name, settings in variants.items()}
     kept = {stride: strided(table, stride) for stride in {settings.stride for settings in variants.values()}}
+    every_row = any(is_feature_file(settings.backbone) for settings in variants.values())
+    rows = np.flatnonzero(np.any(list(kept.values()), axis=0) | every_row)
+    frames = table.take(rows)
+
+    @functools.cache
+    def vectors(name: str) -> np.ndarray:
+        settings, design = variants[name], designs[name]
+        found = _vectors(name, classes[name], settings, design.backbone.pretrained, earlier, notify)
+        design.head.check(Widths(design.backbone.width, found.shape[1]), settings.batch_size, len(found))
+        return found
+
+    needs = []
     for name, settings in variants.items():  # before decoding, which can take long
-        _insist(
-            table, classes[name], settings, select_frames(table, classes[name].groups, kept[settings.stride])
-        )
-    wanted = {(settings.init, settings.backbone) for settings in variants.values()}
+        selection = select_frames(table, classes[name].groups, kept[settings.stride])
+        _insist(table, classes[name], settings, selection)
+        designs[name].loss.check(settings.batch_size, classes[name].groups.count("seen"))
+        if settings.head != Settings.head:
+            vectors(name)
+        flipped = selection.train[: 0 if settings.augment == "none" or not settings.trained_epochs else None]
+        needs.append(Need(designs[name].backbone, settings.image_size, np.searchsorted(rows, flipped)))
+    wanted = {(settings.init, designs[name].backbone) for name, settings in variants.items()}
     inits = {(path, backbone): read_backbone(Path(path), backbone) for path, backbone in wanted if path}
 
-    rows = np.flatnonzero(np.any(list(kept.values()), axis=0))
-    frames = table.take(rows)
-    sources = [frames.source(i) for i in range(len(frames))]
-    sizes = sorted({settings.image_size for settings in variants.values()})
-    stores = {size: open_store(sources, size, options.decoder, gpu, notify) for size in sizes}
-    unreadable = {row: cause for store in stores.values() for row, cause in store.unreadable.items()}
+    stores = open_stores(frames, needs, options, gpu, notify)
+    unreadable = stores.unreadable
     problems = [
         f"{frames.where(row)}: {_frame_name(frames, row)}: {cause}"
         for row, cause in sorted(unreadable.items())
@@ -98,18 +126,28 @@ def load_inputs(
         counts = {BY_STRIDE: int((~kept[settings.stride]).sum()), UNREADABLE: int((mask & ~readable).sum())}
         selection.left_out = {reason: n for reason, n in (selection.left_out | counts).items() if n}
         _insist(frames, classes[name], settings, selection)
-        vectors = _vectors(name, classes[name], settings, earlier, notify)
-        init = inits[settings.init, settings.backbone] if settings.init else None
-        ready.append(Variant(name, settings, classes[name], vectors, selection, init))
-        fingerprints |= _fingerprints(frames, stores[sizes[0]].digests, mask & readable, settings.stride)
+        design, fitted = designs[name], None
+        if isinstance(design.head, Adapter) and design.backbone.pretrained:
+            fitted = {
+                ADAPTER_MEAN: mean_direction(stores.features[design.backbone.pretrained], selection.train)
+            }
+        init = inits[settings.init, design.backbone] if settings.init else None
+        ready.append(Variant(name, settings, classes[name], vectors(name), selection, init, design, fitted))
+        fingerprints |= _fingerprints(frames, stores.digests, mask & readable, settings.stride)
     return Inputs(
         frames=frames,
-        pixels={size: store.pixels for size, store in stores.items()},
+        pixels=stores.pixels,
+        features=stores.features,
         variants=ready,
         fingerprints=fingerprints,
         skipped={_frame_name(frames, row): cause for row, cause in sorted(unreadable.items())},
-        notices=list(dict.fromkeys(notice for store in stores.values() for notice in store.notices)),
+        notices=stores.notices,
     )
+
+
+def encoder_of(settings: Settings, model: Pretrained | None) -> str | Pretrained:
+    """The backbone itself if it is named as the encoder: its text tower then encodes."""
+    return model if model and model.has_text and settings.encoder == settings.backbone else settings.encoder
 
 
 def digest(parts: Iterable[np.ndarray | bytes]) -> str:
@@ -137,12 +175,19 @@ def _frame_name(frames: Frames, row: int) -> str:
 
 
 def _vectors(
-    name: str, classes: Classes, settings: Settings, earlier: Run | None, notify: Callable[[str], None]
+    name: str,
+    classes: Classes,
+    settings: Settings,
+    model: Pretrained | None,
+    earlier: Run | None,
+    notify: Callable[[str], None],
 ) -> np.ndarray:
     """A resumed variant keeps the vectors that it began with, and needs no hub for them."""
 
     def encode() -> np.ndarray:
-        return class_vectors(classes.names, classes.phrases, settings.embedding, settings.encoder, notify)
+        return class_vectors(
+            classes.names, classes.phrases, settings.embedding, encoder_of(settings, model), notify
+        )
 
     if earlier is None or name not in earlier.record.variants or not earlier.vectors_path(name).exists():
         return encode()
@@ -157,13 +202,16 @@ def _vectors(
     return stored
 
 
-def _fingerprints(frames: Frames, contents: np.ndarray, used: np.ndarray, stride: int) -> dict[str, str]:
+def _fingerprints(
+    frames: Frames, contents: np.ndarray | None, used: np.ndarray, stride: int
+) -> dict[str, str]:
     """Of the files' content, not their place, so that a data set may move."""
     found = {}
     for split in SPLITS:
         rows = np.flatnonzero(used & (frames.splits == split))
         note = f" at stride {stride}" if split == "train" and stride > 1 else ""
-        found[f"{split} images{note}"] = f"{len(rows)} frames, {digest([contents[rows]])}"
+        if contents is not None:
+            found[f"{split} images{note}"] = f"{len(rows)} frames, {digest([contents[rows]])}"
         found[f"{split} labels{note}"] = (
             f"{frames.labels[rows].sum()} labels, {digest([frames.labels[rows]])}"
         )

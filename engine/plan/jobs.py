@@ -1,16 +1,23 @@
 """A job is one replicate of one variant, with all that training it needs apart from the pixels."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from endoshot.engine.backbones import find_backbone
 from endoshot.engine.backbones.base import Backbone, Tensors
+from endoshot.engine.backbones.pretrained import pretrained_backbone
+from endoshot.engine.model.criteria import RANKING, Criterion
+from endoshot.engine.model.design import Design, design_of
+from endoshot.engine.model.heads import HEADS, MLP, Head, Widths
+from endoshot.engine.model.weights import flat_layouts
 from endoshot.engine.plan.protocol import Selection
 from endoshot.engine.plan.sampling import text_order
 from endoshot.engine.settings import Settings
+from endoshot.kernels.layout import Layout
 from endoshot.loaders.classes import Classes
+from endoshot.loaders.pretrained import Pretrained
 from endoshot.loaders.vectors import Normalization, fit_normalization
 
 
@@ -27,13 +34,37 @@ class LaneShape(NamedTuple):
     steps: int
     epochs: int
     scored: int
+    head: Head = MLP
+    loss: Criterion = RANKING
+
+    @property
+    def design(self) -> Design:
+        return Design(self.backbone, self.head, self.loss)
+
+    @property
+    def widths(self) -> Widths:
+        return Widths(self.backbone.width, self.width)
+
+    @property
+    def layouts(self) -> tuple[Layout, Layout]:
+        return flat_layouts(self.backbone, self.width, self.head)
 
     def to_json(self) -> dict[str, Any]:
-        return self._asdict() | {"backbone": self.backbone.name}
+        model = self.backbone.pretrained
+        backbone = [asdict(model), not self.backbone.frozen] if model else self.backbone.name
+        names = {"backbone": backbone, "head": self.head.name, "loss": self.loss.name}
+        return self._asdict() | names | self.design.sources
 
     @staticmethod
     def from_json(content: dict[str, Any]) -> "LaneShape":
-        return LaneShape(**content)._replace(backbone=find_backbone(content["backbone"]))
+        """Not for a shape with a user's code in it."""
+        named = content["backbone"]
+        if isinstance(named, str):
+            backbone = find_backbone(named)
+        else:
+            backbone = pretrained_backbone(Pretrained.from_json(named[0]), finetune=named[1])
+        head, loss = HEADS[content["head"]], Criterion(content["loss"])
+        return LaneShape(**content)._replace(backbone=backbone, head=head, loss=loss)
 
     @property
     def layers(self) -> tuple[int, ...]:
@@ -51,6 +82,14 @@ class Variant:
     vectors: np.ndarray
     selection: Selection
     init: Tensors | None = None
+    resolved: Design | None = None
+    """Needed for a pretrained backbone, which the settings only name."""
+    fitted: Tensors | None = None
+    """What its head takes from the training frames before the first step."""
+
+    @property
+    def design(self) -> Design:
+        return self.resolved or design_of(self.settings)
 
     def columns(self, *groups: str) -> np.ndarray:
         return np.flatnonzero(np.isin(self.classes.groups, groups))
@@ -63,9 +102,9 @@ class Variant:
 
     @property
     def shape(self) -> LaneShape:
-        settings, selection = self.settings, self.selection
+        settings, selection, design = self.settings, self.selection, self.design
         return LaneShape(
-            backbone=settings.network,
+            backbone=design.backbone,
             batch=settings.batch_size,
             size=settings.image_size,
             width=self.vectors.shape[1],
@@ -75,6 +114,8 @@ class Variant:
             steps=len(selection.train) // settings.batch_size,
             epochs=settings.epochs,
             scored=max(len(selection.val), len(selection.test)),
+            head=design.head,
+            loss=design.loss,
         )
 
 
@@ -91,5 +132,7 @@ class Job(NamedTuple):
         if settings.shuffle_text:
             withheld = np.setdiff1d(np.arange(len(vectors)), texts)
             vectors = vectors[text_order([texts, withheld], settings.seed, self.replicate)]
-        normalization = fit_normalization(vectors[texts], settings.normalize)
+        normalization = fit_normalization(
+            vectors[texts], settings.normalize, self.variant.design.head.centres_classes
+        )
         return normalization.apply(vectors), normalization

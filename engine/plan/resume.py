@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 from pathlib import Path
 
+from endoshot.engine.model.design import Design
 from endoshot.engine.plan.inputs import Inputs, init_digest
 from endoshot.engine.run.folder import RECORD, REPORT, RESULTS, TEST_FRAMES, Run, open_run
 from endoshot.engine.settings import AUTO, VARIANT_AXES, Options, Settings, flag
@@ -77,6 +78,21 @@ def compare_settings(run: Run, variants: Mapping[str, Settings], classes: Mappin
     _refuse(run, differences)
 
 
+def compare_designs(run: Run, designs: Mapping[str, Design]) -> None:
+    """A pretrained backbone and a user's code are compared by content."""
+    differences = []
+    for name in designs.keys() & run.record.variants.keys():
+        record, now = run.record.variants[name], designs[name].backbone.pretrained
+        if record.pretrained and now and record.pretrained.revision != now.revision:
+            differences.append(f"{name}: {_change('--backbone', record.pretrained, now)}")
+        differences += [
+            f"{name}: the source of {flag(key)} {getattr(record.settings, key)} has changed"
+            for key, digest in designs[name].sources.items()
+            if record.sources.get(key, digest) != digest
+        ]
+    _refuse(run, sorted(differences))
+
+
 def compare_inputs(run: Run, inputs: Inputs) -> None:
     before, recorded = run.record.fingerprints, run.record.variants
     differences = [
@@ -100,6 +116,8 @@ def _change(what: str, was: object, now: object) -> str:
 
 
 def _changes(was: Settings, now: Settings, ignored: tuple[str, ...] = ()) -> list[str]:
+    if not ignored and was.is_pretrained and now.is_pretrained:
+        ignored = ("backbone",)  # see `compare_designs`
     names = [setting.name for setting in fields(Settings) if setting.name not in BY_CONTENT + ignored]
     return [
         _change(flag(n), getattr(was, n), getattr(now, n))

@@ -60,6 +60,7 @@ def find_warnings(evidence: Evidence, comparisons: list[Comparison]) -> list[Cav
         Caveat("Groups with one class or none", "", each(_small_groups)),
         *_support_warnings(evidence),
         Caveat("Comparisons to read with care", "", [text for one in comparisons for text in _unlike(one)]),
+        Caveat("Pretrained backbones", "", each(_pretrained)),
         Caveat("Shuffled text", "", each(_shuffled)),
         Caveat("From the check of the data", "", each(lambda variant: iter(variant.record.warnings))),
         Caveat("Skipped frames", f"{counted(len(skipped), 'unreadable frame')} took no part.", skipped),
@@ -178,11 +179,20 @@ def _shuffled(variant: Results) -> Iterator[str]:
         yield "a control: each class has another's vector, so unseen classes are expected near chance"
 
 
+def _pretrained(variant: Results) -> Iterator[str]:
+    settings = variant.record.settings
+    if settings.is_pretrained:
+        yield "unseen means unseen in this training; the backbone's own training data may show those classes"
+    if not settings.trained_epochs and not settings.shuffle_text:
+        yield "nothing is trained, so all replicates are one result, and their intervals show no uncertainty"
+
+
 def _unseen_text(variant: Results) -> Iterator[str]:
     settings = variant.record.settings
-    routes = ["the consistency loss"] * (settings.consistency_weight > 0)
+    routes = ["the consistency loss"] * (settings.consistency_weight > 0 and not settings.compares_directly)
+    routes += ["the mean over classes"] * (settings.head == "adapter" and settings.normalize != "zscore")
     routes += ["the z-score statistics"] * (settings.normalize == "zscore")
     groups = [group for group in (("s1",) if settings.no_s2_text else ("s1", "s2")) if variant.has(group)]
-    if routes and groups:
+    if routes and groups and settings.trained_epochs:
         withheld = "; that of s2 is kept out" if settings.no_s2_text and variant.has("s2") else ""
         yield f"the text of {' and '.join(groups)} enters through {' and '.join(routes)}{withheld}"

@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from endoshot.engine.model.losses import LOSS_TABLE
+from endoshot.engine.model.losses import LOSS_TABLE, loss_title
 from endoshot.engine.report.drawing import INK, new_figure, tidy, variant_colours, variant_label
 from endoshot.engine.report.evidence import Evidence
 
@@ -38,8 +38,11 @@ def curves(evidence: Evidence) -> Figure | None:
             axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
             axes.ticklabel_format(axis="y", useOffset=False)
             tidy(axes)
-            if variant is variants[0]:
-                axes.set_title(title, fontsize=9, loc="left", color=INK)
+            titles = [
+                title if validation else loss_title(column, v.record.settings) for v in (variant, *variants)
+            ]
+            if variant is variants[0] or len(set(titles)) > 1:
+                axes.set_title(titles[0], fontsize=9, loc="left", color=INK)
             if variant is variants[-1]:
                 axes.set_xlabel("Epoch", fontsize=8)
         label = variant_label(evidence, variant)

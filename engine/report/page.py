@@ -29,6 +29,7 @@ from endoshot.engine.report.group_tables import (
 from endoshot.engine.report.latex import format_latex
 from endoshot.engine.report.table import Table
 from endoshot.engine.run.folder import REPORT
+from endoshot.loaders.classes import sentences
 from endoshot.loaders.files import write_text
 from endoshot.loaders.table import write_table
 
@@ -62,7 +63,7 @@ def write_report(folder: Path | str) -> Path:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals["wording"] = wording
+    environment.globals.update(wording=wording, sentences=sentences)
     environment.filters["picture_uri"] = _picture_uri
     featured = set(evidence.featured)
     page = environment.get_template("page.html").render(

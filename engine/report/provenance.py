@@ -5,6 +5,7 @@ from statistics import median
 
 from endoshot.engine.report.evidence import Evidence, Results
 from endoshot.engine.report.wording import listed
+from endoshot.loaders.classes import sentences
 
 USED = {"train": "training frames used", "val": "validation frames used", "test": "test frames used"}
 
@@ -26,6 +27,9 @@ def settings(evidence: Evidence) -> Facts:
         values = {"replicates": variant.record.replicates} | asdict(variant.record.settings)
         if variant.record.init_digest:
             values["fingerprint of init"] = variant.record.init_digest
+        if model := variant.record.pretrained:
+            values["pretrained model"] = model
+        values |= {f"fingerprint of {name}": digest for name, digest in variant.record.sources.items()}
         return {name: _text(value) for name, value in values.items()}
 
     return _side_by_side([texts(variant) for variant in evidence.variants], "none")
@@ -48,7 +52,10 @@ def _side_by_side(columns: list[dict[str, str]], absent: str) -> Facts:
 
 def _text(value: object) -> str:
     if isinstance(value, dict):
-        return listed((f"{name}: {text}" for name, text in value.items()), len(value)) or "as in the table"
+        return (
+            listed((f"{name}: {' '.join(sentences(text))}" for name, text in value.items()), len(value))
+            or "as in the table"
+        )
     if isinstance(value, bool):
         return "yes" if value else "no"
     return "none" if value is None else str(value)

@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 
 from endoshot.engine.backbones.base import Backbone, Tensors
+from endoshot.engine.model.heads import MLP, Head
 from endoshot.engine.model.weights import flat_layouts
 from endoshot.engine.run.folder import FORMAT, Epoch, epoch_from
 from endoshot.engine.run.tensor_files import read_tensors, write_tensors
@@ -17,11 +18,11 @@ RELEASED_LAYOUTS = ("8ddaf82080b161a7", "1b0e1101b9281b68", "7c717d36d68a7eb0", 
 
 
 @functools.cache
-def layout_digest(backbone: Backbone) -> str:
+def layout_digest(backbone: Backbone, head: Head = MLP, width: int = 1) -> str:
     """Of each tensor's name, place, shape and order in memory. The buffers' sizes show the class vectors' width."""
     places = [
         [name, view.storage_offset(), view.shape, view.stride()]
-        for layout in flat_layouts(backbone, width=1)
+        for layout in flat_layouts(backbone, width, head)
         for name, view in layout.views(layout.zeros()).items()
     ]
     return hashlib.sha256(json.dumps(places).encode()).hexdigest()[:16]

@@ -7,7 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from endoshot.engine.settings import Options, Settings, flag
+from endoshot.engine.settings import DefaultEncoder, DefaultSize, Options, Settings, flag
 
 STUDY_FILE = "repeat.toml"
 
@@ -15,7 +15,14 @@ STUDY_FILE = "repeat.toml"
 def _changed(settings: Settings | Options) -> dict[str, Any]:
     defaults = type(settings)()
     values = {setting.name: getattr(settings, setting.name) for setting in fields(settings)}
-    return {name: value for name, value in values.items() if value != getattr(defaults, name)}
+    # Behind a pretrained backbone, a size or an encoder that is left out means the model's own.
+    pretrained = isinstance(settings, Settings) and settings.is_pretrained
+    return {
+        name: value
+        for name, value in values.items()
+        if value != (usual := getattr(defaults, name))
+        or (pretrained and isinstance(usual, DefaultSize | DefaultEncoder) and type(value) is not type(usual))
+    }
 
 
 def _toml(value: Any) -> str:

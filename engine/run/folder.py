@@ -12,15 +12,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from endoshot.engine.model.losses import LOSSES
-from endoshot.engine.settings import Settings, suggestion
-from endoshot.loaders.classes import Classes
+from endoshot.engine.settings import SINCE_FORMAT_2, Settings, suggestion
+from endoshot.loaders.classes import BETWEEN_SENTENCES, Classes
 from endoshot.loaders.errors import InputError
 from endoshot.loaders.files import write_json
 from endoshot.loaders.frames import Frames, read_frames
+from endoshot.loaders.pretrained import Pretrained
 from endoshot.loaders.scores import read_scores
 from endoshot.loaders.table import write_table
 
 FORMAT = 1
+NEWEST_FORMAT = 2  # adds pretrained backbones, other heads and losses, and several sentences
 RECORD, RESULTS, REPORT, TEST_FRAMES = "run.json", "results.csv", "report.html", "test-frames.csv"
 LOCK = ".lock"  # of the run folder for its own files, and of each replicate's folder
 
@@ -70,6 +72,20 @@ class VariantRecord:
     """Frames not used, by reason."""
     warnings: list[str]
     init_digest: str | None
+    pretrained: Pretrained | None = None
+    sources: dict[str, str] = field(default_factory=dict)
+    """A digest of the user's own head or loss, by its setting."""
+
+    @property
+    def format(self) -> int:
+        """The oldest that can hold it, so that the paper's method stays readable by the first release."""
+        several = any(BETWEEN_SENTENCES in phrase for phrase in self.classes.phrases)
+        newer = several or self.pretrained or self.settings.stored().keys() & SINCE_FORMAT_2
+        return NEWEST_FORMAT if newer else FORMAT
+
+    def stored(self) -> dict[str, Any]:
+        content = asdict(self) | {"settings": self.settings.stored()}
+        return {key: value for key, value in content.items() if value or key not in ("pretrained", "sources")}
 
 
 @dataclass
@@ -148,7 +164,10 @@ class Run:
     record: Record
 
     def save(self) -> None:
-        write_json(self.folder / RECORD, {"format": FORMAT, **asdict(self.record)})
+        variants = self.record.variants
+        content = asdict(self.record) | {"variants": {name: one.stored() for name, one in variants.items()}}
+        version = max((one.format for one in variants.values()), default=FORMAT)
+        write_json(self.folder / RECORD, {"format": version, **content})
 
     def replicate(self, variant: str, replicate: int) -> ReplicateFolder:
         return ReplicateFolder(self.folder / variant / f"{replicate:02d}")
@@ -208,15 +227,19 @@ def open_run(folder: Path | str) -> Run:
     try:
         content = json.loads(path.read_bytes())
         version = content.pop("format")
-        if version == FORMAT:
+        if version in (FORMAT, NEWEST_FORMAT):
             content["variants"] = {name: _variant(entry) for name, entry in content["variants"].items()}
             return Run(Path(folder), Record(**content))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is damaged or is not endoshot's ({error!r})") from None
-    raise InputError(f"{path} has format {version}, and this release reads format {FORMAT}: upgrade endoshot")
+    raise InputError(
+        f"{path} has format {version}, and this release reads up to format {NEWEST_FORMAT}: upgrade endoshot"
+    )
 
 
 def _variant(entry: dict[str, Any]) -> VariantRecord:
     classes = Classes(**{key: tuple(values) for key, values in entry["classes"].items()})
     entry.update(settings=Settings(**entry["settings"]), classes=classes)
+    if "pretrained" in entry:
+        entry["pretrained"] = Pretrained.from_json(entry["pretrained"])
     return VariantRecord(**entry)

@@ -33,7 +33,9 @@ def status(folder: Path | str) -> list[ReplicateStatus]:
             failure = outcome.failure if outcome else None
             state = "failed" if failure else "done" if outcome else "running" if held else "left"
             epoch = len(files.history())
-            found.append(ReplicateStatus(variant, replicate, state, epoch, record.settings.epochs, failure))
+            found.append(
+                ReplicateStatus(variant, replicate, state, epoch, record.settings.trained_epochs, failure)
+            )
     return found
 
 

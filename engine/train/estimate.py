@@ -6,7 +6,6 @@ from pathlib import Path
 
 from endoshot.engine.lanes.dry_run import frames_per_second
 from endoshot.engine.lanes.lane import Lane
-from endoshot.engine.model.weights import flat_layouts
 from endoshot.engine.plan.jobs import Job
 from endoshot.engine.train.progress import Progress, duration, frames_per_epoch
 
@@ -17,28 +16,32 @@ SCORE_BYTES = 12
 
 
 def disk_estimate(folder: Path, jobs: Sequence[Job], lanes: int, store_bytes: int) -> str:
-    weights = [
-        4 * flat_layouts(job.variant.settings.network, job.variant.vectors.shape[1])[0].size for job in jobs
-    ]
+    sizes = {variant: 4 * variant.shape.layouts[0].size for variant in {job.variant for job in jobs}}
+    weights = [sizes[job.variant] for job in jobs]
     scores = sum(SCORE_BYTES * len(job.variant.selection.test) * len(job.variant.vectors) for job in jobs)
     kept, passing = sum(weights) + scores, CHECKPOINT_COPIES * lanes * max(weights)
     free = shutil.disk_usage(folder).free
     return (
         f"Estimated disk: {kept / 1e9:.2f} GB in the run folder and up to {passing / 1e9:.2f} GB of checkpoints "
         f"meanwhile, of {free / 1e9:.0f} GB free{' (NOT ENOUGH)' if kept + passing > free else ''}; "
-        f"the frame store takes {store_bytes / 1e9:.2f} GB in the cache"
+        f"the stores take {store_bytes / 1e9:.2f} GB in the cache"
     )
 
 
 def time_estimate(
     lanes: Sequence[Lane], timed: Job, jobs: Sequence[Job], progress: Progress, ranks: int
 ) -> str:
-    """From a second of steps on these lanes; other image sizes are scaled by their pixels."""
+    """From a second of steps on these lanes; other image sizes are scaled by their pixels.
+
+    Variants with another backbone or head are left out, as their rate may be a thousand times this one.
+    """
+    alike = [job for job in jobs if job.variant.design[:2] == timed.variant.design[:2]]
+    share = "" if len(alike) == len(jobs) else f" for the {len(alike)} replicates with this backbone and head"
     rate = frames_per_second(lanes, timed, TRIAL_SECONDS)
     frames = 0.0
-    for job in jobs:
+    for job in alike:
         selection, settings = job.variant.selection, job.variant.settings
         scored = (len(selection.val) + len(selection.test) / settings.epochs) / frames_per_epoch(job)
         pixels = (settings.image_size / timed.variant.settings.image_size) ** 2
         frames += progress.frames_left(job) * (1 + SCORING_COST * scored) * pixels
-    return f"Estimated time: {duration(frames / rate / ranks)}, from a trial at {rate:,.1f} frames/s a rank"
+    return f"Estimated time: {duration(frames / rate / ranks)}{share}, from a trial at {rate:,.1f} frames/s a rank"

@@ -14,6 +14,8 @@ from endoshot.engine.run.folder import Epoch
 from endoshot.engine.train.progress import Progress
 from endoshot.engine.train.writer import Archive
 
+NOTE_SECONDS = 1.0  # an epoch on stored features can take less time than writing its history
+
 
 def train_replicate(
     lane: Lane, job: Job, archive: Archive, progress: Progress, checkpoint_every: float
@@ -29,11 +31,11 @@ def train_replicate(
     truth = lane.labels(frames.val)
     validated = truth.new_empty(truth.shape[1])
     upload(validated, torch.tensor([group != "s2" for group in variant.classes.groups]))
-    saved = time.monotonic()
-    for epoch in range(len(history) + 1, settings.epochs + 1):
+    saved = noted = time.monotonic()
+    for epoch in range(len(history) + 1, settings.trained_epochs + 1):
         started = time.monotonic()
         for turn in lane.train(training_plan(frames.train, settings, job.replicate, epoch)):
-            progress.step(job)
+            progress.step(job, lane.steps_in_turn)
             yield turn
         yield from lane.score(frames.val)
         scores = lane.scores(len(frames.val))
@@ -46,19 +48,30 @@ def train_replicate(
 
         now, losses = time.monotonic(), seen["losses"].tolist()
         history = [*history, Epoch._make([epoch, *losses, float(seen["f1"]), now - started])]
-        archive.note(job, history)
-        if not math.isfinite(sum(losses) + float(seen["total"])):
+        diverged = not math.isfinite(sum(losses) + float(seen["total"]))
+        # Save now if waiting for another epoch would put more than the allowance at risk.
+        saves = (now - saved) + (now - started) > checkpoint_every
+        if (
+            not settings.is_frozen
+            or diverged
+            or saves
+            or epoch == settings.epochs
+            or now - noted > NOTE_SECONDS
+        ):
+            archive.note(job, history)
+            noted = now
+        if diverged:
             archive.fail(job, f"its loss or weights stopped being finite in epoch {epoch}")
             return
-        # Save now if waiting for another epoch would put more than the allowance at risk.
-        if (now - saved) + (now - started) > checkpoint_every:
+        if saves:
             snapshot = download(buffers.state)
             yield Turn.DRAIN
             archive.checkpoint(job, snapshot, history)
             saved = now
             del snapshot
 
-    lane.return_to_best()
+    if history:
+        lane.return_to_best()
     yield from lane.score(frames.test)
     scores = lane.scores(len(frames.test))
     kept = download(

@@ -12,11 +12,13 @@ from endoshot.engine.configure.build import add_lanes, build_lanes, place_store,
 from endoshot.engine.configure.capacity import lane_bytes, spare_lanes
 from endoshot.engine.configure.tiles import with_tiles
 from endoshot.engine.device.machine import Compute, Rank, free_memory
+from endoshot.engine.lanes.device_data import Data
+from endoshot.engine.lanes.kinds import how_heads_run
 from endoshot.engine.lanes.lane import Lane
 from endoshot.engine.lanes.streams import Turn, Work, interleave
 from endoshot.engine.notices import notify
 from endoshot.engine.plan.inputs import Inputs
-from endoshot.engine.plan.jobs import Job
+from endoshot.engine.plan.jobs import Job, LaneShape
 from endoshot.engine.run.folder import Run
 from endoshot.engine.settings import AUTO, Options
 from endoshot.engine.train.estimate import time_estimate
@@ -93,15 +95,13 @@ class Pool:
 
     def _run_lanes(self, firsts: list[Job], claim: Callable[[], Job | None], waiting: Sized) -> None:
         variant = firsts[0].variant
-        compute = with_tiles(self.compute, variant.shape, notify)
-        pixels = self.inputs.pixels[variant.shape.size]
+        compute = with_tiles(self.compute.for_lanes(variant.shape.backbone), variant.shape, notify)
+        pixels = self.inputs.store(variant)
         data = place_store(pixels, self.inputs.frames.labels, variant.shape, compute, len(firsts))
-        if compute.device.type == "cuda":
-            place = "streamed from the host" if data.streamed else "resident on the GPU"
-            notify(f"The frame store ({pixels.nbytes / 2**30:.1f} GiB) is {place}")
+        self._describe(variant.shape, compute, data)
         spare = self._spare_lanes(firsts, len(waiting))
         lanes = build_lanes(variant, compute, data, len(firsts), notify, self._note)
-        if self.estimates:
+        if self.estimates and variant.shape.head.trains:
             notify(time_estimate(lanes, firsts[0], self._jobs, self._progress, self.rank.world))
             self.estimates = False
         if not self._progress.has_begun:
@@ -134,6 +134,14 @@ class Pool:
         add_lanes(lanes, usual + spare, variant.shape, compute, data)
         works = [(lane.stream, (work if i < usual else late)(lane)) for i, lane in enumerate(lanes)]
         interleave(works, between, usual if spare else None)
+
+    def _describe(self, shape: LaneShape, compute: Compute, data: Data) -> None:
+        if compute.device.type == "cuda":
+            kind = "feature" if shape.backbone.frozen else "frame"
+            place = "streamed from the host" if data.streamed else "resident on the GPU"
+            notify(f"The {kind} store ({data.pixels.nbytes / 2**30:.1f} GiB) is {place}")
+        if shape.backbone.frozen:
+            self._note(f"The head {shape.head.name} {how_heads_run(shape, compute)}")
 
     def _spare_lanes(self, firsts: list[Job], waiting: int) -> int:
         """None on a GPU, beyond a concurrency that the user set, or if other ranks may take the last jobs."""

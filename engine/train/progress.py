@@ -32,7 +32,7 @@ class Progress:
 
     def __init__(self, run: Run, jobs: Sequence[Job], shown: bool) -> None:
         self._run, self._shown = run, shown
-        self._totals = {job: frames_per_epoch(job) * job.variant.settings.epochs for job in jobs}
+        self._totals = {job: frames_per_epoch(job) * job.variant.settings.trained_epochs for job in jobs}
         self._frames: dict[Job, int] = dict.fromkeys(jobs, 0)
         self._own: set[Job] = set()
         self._ended: set[Job] = set()
@@ -58,10 +58,10 @@ class Progress:
             self._own.add(job)
             self._frames[job] = epochs_behind * frames_per_epoch(job)
 
-    def step(self, job: Job) -> None:
+    def step(self, job: Job, steps: int = 1) -> None:
         with self._lock:
-            self._frames[job] += job.variant.settings.batch_size
-            self._trained += job.variant.settings.batch_size
+            self._frames[job] += steps * job.variant.settings.batch_size
+            self._trained += steps * job.variant.settings.batch_size
 
     def end(self, job: Job) -> None:
         with self._lock:
@@ -83,7 +83,7 @@ class Progress:
         epochs = sum(frames // frames_per_epoch(job) for job, frames in self._frames.items())
         line = (
             f"replicates {len(self._ended)}/{len(self._totals)}, "
-            f"epochs {epochs}/{sum(job.variant.settings.epochs for job in self._totals)}, {rate:,.1f} frames/s"
+            f"epochs {epochs}/{sum(job.variant.settings.trained_epochs for job in self._totals)}, {rate:,.1f} frames/s"
         )
         if rate:
             line += f", {duration((sum(self._totals.values()) - done) / rate)} left"

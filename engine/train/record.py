@@ -53,6 +53,8 @@ def record_run(
             left_out=variant.selection.left_out,
             warnings=selection_warnings(inputs.frames, variant.classes, variant.selection),
             init_digest=init_digest(variant.init),
+            pretrained=variant.design.backbone.pretrained,
+            sources=variant.design.sources,
         )
     used = {"device": compute.device.type, "backend": compute.backend, "precision": compute.precision}
     record = Record(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from filelock import FileLock
 
-from endoshot.engine.configure.auto import candidate_backends
+from endoshot.engine.configure.auto import candidate_backends, precision_for_stores
 from endoshot.engine.configure.capacity import lane_bytes
 from endoshot.engine.configure.for_training import choose_on_cpu, choose_on_gpu
 from endoshot.engine.device.machine import (
@@ -17,12 +17,20 @@ from endoshot.engine.device.machine import (
     find_device,
     find_precision,
     find_rank,
+    usable_cores,
 )
 from endoshot.engine.errors import FaultyPathError
 from endoshot.engine.notices import notify
+from endoshot.engine.plan.designs import resolve_designs
 from endoshot.engine.plan.inputs import Inputs, load_inputs, variant_classes
 from endoshot.engine.plan.jobs import Job
-from endoshot.engine.plan.resume import compare_inputs, compare_settings, continued_options, earlier_run
+from endoshot.engine.plan.resume import (
+    compare_designs,
+    compare_inputs,
+    compare_settings,
+    continued_options,
+    earlier_run,
+)
 from endoshot.engine.run.command import STUDY_FILE, study_command, study_file
 from endoshot.engine.run.folder import LOCK, Run
 from endoshot.engine.run.tensorboard import require_tensorboard
@@ -36,6 +44,7 @@ from endoshot.loaders.decode import with_decoder
 from endoshot.loaders.errors import InputError
 from endoshot.loaders.files import remove_partials, write_text
 from endoshot.loaders.frames import read_frames
+from endoshot.loaders.pretrained import NPY
 
 
 def train(
@@ -82,8 +91,11 @@ def study(
     listed = read_classes(classes)
     table = read_frames(frames, listed, None if options.root is None else Path(options.root))
     tables = {name: variant_classes(listed, name, settings) for name, settings in variants.items()}
-    if earlier := earlier_run(out, variants):
+    earlier = earlier_run(out, variants)
+    variants, designs = resolve_designs(variants, earlier, say)
+    if earlier:
         compare_settings(earlier, variants, tables)
+        compare_designs(earlier, designs)
         options = continued_options(earlier, options, variants)
     notices: list[str] = []
 
@@ -94,12 +106,16 @@ def study(
     device = find_device(options.device, note)
     # Refuse what this device or these backbones cannot do before decoding, which can take long.
     find_precision(options.precision, device, options.backend)
-    candidate_backends(options.backend, device, [settings.network for settings in variants.values()])
-    placed = replace(options, device=device.type)
+    backbones = [design.backbone for design in designs.values()]
+    candidate_backends(options.backend, device, backbones)
+    placed = replace(
+        options, device=device.type, precision=precision_for_stores(options, device, backbones, say)
+    )
 
     def load(decoder: str) -> tuple[Options, Inputs]:
         chosen = replace(placed, decoder=decoder)
-        return chosen, load_inputs(table, tables, variants, chosen, device.index, earlier, say)
+        with computing(usable_cores()):
+            return chosen, load_inputs(table, tables, variants, chosen, device.index, earlier, say, designs)
 
     options, inputs = with_decoder(options.decoder, load, note)
 
@@ -107,6 +123,7 @@ def study(
     with FileLock(out / LOCK):
         if earlier := earlier_run(out, variants):  # again, as another process may have started it meanwhile
             compare_settings(earlier, variants, tables)
+            compare_designs(earlier, designs)
             compare_inputs(earlier, inputs)
             options = continued_options(earlier, options, variants)
         compute, lanes = _choose(
@@ -124,7 +141,11 @@ def study(
     for line in _description(run, inputs, options, lanes):
         say(line)
     if estimate:
-        say(disk_estimate(out, jobs, lanes * rank.world, sum(p.nbytes for p in inputs.pixels.values())))
+        cached = [
+            *inputs.pixels.values(),
+            *(s for model, s in inputs.features.items() if model.library != NPY),
+        ]
+        say(disk_estimate(out, jobs, lanes * rank.world, sum(store.nbytes for store in cached)))
     try:
         with computing(compute.threads):
             Pool(run, inputs, options, compute, lanes, rank, estimate and rank.number == 0).train(jobs)
@@ -151,7 +172,7 @@ def _choose(
         return choose_on_cpu(options, [variant.shape for variant in inputs.variants], jobs)
     stock = Compute(device, "reference", "fp32", 1)
     largest = max(inputs.variants, key=lambda variant: lane_bytes(variant.shape, stock))
-    pixels = inputs.pixels[largest.shape.size]
+    pixels = inputs.store(largest)
     others = [variant.shape for variant in inputs.variants if variant is not largest]
     return choose_on_gpu(options, device, largest, pixels, inputs.frames.labels, jobs, notify, note, others)
 
@@ -169,6 +190,10 @@ def _description(run: Run, inputs: Inputs, options: Options, lanes: int) -> list
         record = run.record.variants[variant.name]
         kept = ", ".join(f"{count:,} {split}" for split, count in record.frames.items())
         left = ", ".join(f"{count:,} {reason}" for reason, count in record.left_out.items())
+        if record.pretrained:
+            lines.append(
+                f"Backbone {record.pretrained}, {'frozen' if variant.settings.is_frozen else 'fine-tuned'}"
+            )
         lines += [f"Frames: {kept}; left out: {left or 'none'}", *(f"Warning: {w}" for w in record.warnings)]
     lines += [f"Skipped {frame}: {cause}" for frame, cause in list(inputs.skipped.items())[:20]]
     return list(dict.fromkeys(lines))

@@ -17,7 +17,7 @@ from endoshot.engine.backbones.base import Tensors
 from endoshot.engine.notices import Notify
 from endoshot.engine.plan.jobs import Job
 from endoshot.engine.run.checkpoints import layout_digest, read_checkpoint, write_checkpoint
-from endoshot.engine.run.folder import FORMAT, Epoch, Outcome, ReplicateFolder, Run
+from endoshot.engine.run.folder import Epoch, Outcome, ReplicateFolder, Run
 from endoshot.engine.run.results import named_values
 from endoshot.engine.run.tensor_files import write_tensors
 from endoshot.engine.run.tensorboard import write_curves
@@ -29,7 +29,8 @@ BACKLOG_PER_LANE = 3  # a history, a checkpoint and a result; beyond it lanes wa
 
 
 def _layout(job: Job) -> str:
-    return layout_digest(job.variant.settings.network)
+    shape = job.variant.shape
+    return layout_digest(shape.backbone, shape.head, shape.width if shape.head.digest else 1)
 
 
 class Archive:
@@ -102,7 +103,9 @@ class Archive:
                 "normalization.deviation": normalization.deviation,
             }
             tensors = weights | {name: torch.tensor(array) for name, array in text.items()}
-            write_tensors(files.weights, tensors, {"format": str(FORMAT)})
+            write_tensors(
+                files.weights, tensors, {"format": str(self._run.record.variants[job.variant.name].format)}
+            )
             test, names = self._test, job.variant.classes.names
             write_scores(files.scores, test.paths, test.numbers, names, scores.numpy())
             sizes = {path.name: path.stat().st_size for path in (files.weights, files.scores)}

@@ -14,9 +14,9 @@ from endoshot.engine.backbones.base import Tensors
 from endoshot.engine.device.machine import Compute
 from endoshot.engine.lanes.device_data import Data, download
 from endoshot.engine.lanes.dry_run import task_like
+from endoshot.engine.lanes.kinds import make_lane
 from endoshot.engine.lanes.lane import Lane
 from endoshot.engine.lanes.streams import Turn, Work, interleave
-from endoshot.engine.model.weights import flat_layouts
 from endoshot.engine.plan.jobs import Job, LaneShape, Variant
 from endoshot.engine.plan.sampling import training_plan
 from endoshot.engine.settings import Settings
@@ -54,7 +54,9 @@ def _observe(
 ) -> list[Tensors]:
     """What each lane holds after some steps of the replicate with its number, all lanes running at once."""
     settings = replace(variant.settings, lr=lr, weight_decay=0)
-    checking = replace(variant, settings=settings, init=variant.shape.backbone.checking_weights())
+    shape = variant.shape
+    weights = shape.backbone.checking_weights() | shape.head.checking_weights(shape.widths)
+    checking = replace(variant, settings=settings, init=weights)
     frames = variant.selection.train
     seen: list[Tensors] = [{} for _ in lanes]
 
@@ -84,11 +86,11 @@ def _observe(
 
 
 def _by_tensor(seen: Tensors, shape: LaneShape) -> dict[str, Tensors]:
-    layout, running = flat_layouts(shape.backbone, shape.width)
+    layout, running = shape.layouts
     return {
         "losses": {"": seen["losses"]},
         "scores": {"": seen["scores"]},
-        "statistics": running.views(seen["statistics"]),
+        "statistics": running.views(seen["statistics"]) or {"": seen["statistics"]},
         "gradients": layout.views(seen["gradients"]),
     }
 
@@ -109,8 +111,8 @@ def stock_step(variant: Variant, compute: Compute, data: Data) -> tuple[Tensors,
     jitter = JITTER if compute.precision == "fp32" else 0
     # For a single step, cuDNN need not time its algorithms for each of a hundred convolutions.
     with torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=False):
-        [want] = _observe([Lane(shape, replace(stock, precision="fp32"), data)], variant, [0], 1)
-        [strayed] = _observe([Lane(shape, stock, data)], variant, [0], 1, jitter)
+        [want] = _observe([make_lane(shape, replace(stock, precision="fp32"), data)], variant, [0], 1)
+        [strayed] = _observe([make_lane(shape, stock, data)], variant, [0], 1, jitter)
     want["gradient sizes"] = torch.stack([t.norm() for t in _by_tensor(want, shape)["gradients"].values()])
     return want, {kind: error for kind, (_, error) in _errors(strayed, want, shape).items()}
 
@@ -130,7 +132,7 @@ def check_enlarged_step(shape: LaneShape, compute: Compute) -> Iterator[Check]:
     """`check_step` for a shape whose frames are too small to tell rounding from a fault, on larger ones."""
     variant, data = task_like(shape._replace(size=least_checked_size(shape)), compute.device)
     stock = stock_step(variant, compute, data)
-    yield from check_step(Lane(variant.shape, compute, data), variant, *stock)
+    yield from check_step(make_lane(variant.shape, compute, data), variant, *stock)
 
 
 def compare_step(

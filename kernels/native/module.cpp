@@ -5,6 +5,7 @@ namespace endoshot {
 void bind_adam(nanobind::module_& module);
 void bind_dense(nanobind::module_& module);
 void bind_gather(nanobind::module_& module);
+void bind_heads(nanobind::module_& module);
 void bind_ranking(nanobind::module_& module);
 void bind_topk(nanobind::module_& module);
 
@@ -16,6 +17,7 @@ NB_MODULE(_native, module) {
   bind_adam(module);
   bind_dense(module);
   bind_gather(module);
+  bind_heads(module);
   bind_ranking(module);
   bind_topk(module);
 }

@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,27 @@ def gather(
     mean: tuple[float, float, float],
     deviation: tuple[float, float, float],
     threads: int,
+) -> None: ...
+def head_steps(
+    inputs: NDArray[np.float32],
+    truth: NDArray[np.uint8],
+    texts: NDArray[np.float32],
+    cosines: NDArray[np.float32],
+    visual: Sequence[tuple[int, ...]],
+    semantic: Sequence[tuple[int, ...]],
+    residual: bool,
+    loss: int,
+    constants: tuple[float, float, float, float],
+    weights: Sequence[float],
+    split: bool,
+    parameters: NDArray[np.float32],
+    first: NDArray[np.float32],
+    second: NDArray[np.float32],
+    schedule: NDArray[np.float32],
+    beta2: float,
+    epsilon: float,
+    losses: NDArray[np.float32],
+    instructions: str,
 ) -> None: ...
 def ranking(
     scores: NDArray[np.float32],

@@ -7,7 +7,7 @@ import bench_contenders as toy
 import pytest
 import torch
 
-from endoshot.bench import kernels, loader, scale, train, train_lanes, train_peers
+from endoshot.bench import heads, heads_peers, kernels, loader, scale, train, train_lanes, train_peers
 from endoshot.bench.ceiling import Ceiling
 from endoshot.bench.harness import Harness
 from endoshot.bench.output import format_results, write_csv, write_plot
@@ -250,3 +250,15 @@ def test_bad_options_are_refused_before_anything_runs(words, message, tmp_path, 
 def test_every_benchmark_runs(device, tmp_path):
     assert main(["bench", "--quick", "--trace", "--device", device, "--out", str(tmp_path)]) == 0
     assert (tmp_path / "traffic.md").exists() and (tmp_path / "traces" / "step-fused.json.gz").exists()
+
+
+@pytest.mark.parametrize("head", heads.CASES)
+def test_every_contender_on_stored_features_does_the_references_work(head, monkeypatch):
+    monkeypatch.setattr(torch, "set_flush_denormal", lambda mode: None)  # it would outlast the test
+    task = heads_peers.HeadTask(head, 32, 4, 3)
+    figures = once(heads._fused(QUICK, task, 2)) + once(heads_peers.vmapped(QUICK, task, [3]))
+    figures += once(heads_peers.loops(QUICK, task, 1)) if head == "mlp" else []
+    assert [figure.work for figure in figures[:2]] == [6, 9]
+    assert all(figure.checked < 0.1 for figure in figures)
+    with pytest.raises(WrongResultError):
+        task.check(1.01 * torch.tensor(heads_peers.Stock(task, torch.device("cpu"), None).epoch()))

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from endoshot.loaders import table
-from endoshot.loaders.classes import Classes, class_key, read_classes, write_classes
+from endoshot.loaders.classes import Classes, class_key, read_classes, sentences, write_classes
 from endoshot.loaders.errors import InputError
 from endoshot.loaders.frames import read_frames, write_frames
 from endoshot.loaders.scores import match_frames, read_scores, write_scores
@@ -165,6 +165,20 @@ def test_classes(save, tmp_path):
     )
     for cause in ["same class as row 2", "unknown group 'new'", "has no name", "contains '|'", "put quotes"]:
         assert cause in text
+
+
+def test_further_rows_give_a_class_more_sentences(save, tmp_path):
+    classes = read_classes(
+        save("name,group,phrase\nHook,seen,One.\nBag,s1,Two.\nhook,,Three.\nHOOK,Seen,Four.\n")
+    )
+    assert (classes.names, classes.groups) == (("Hook", "Bag"), ("seen", "s1"))
+    assert list(map(sentences, classes.phrases)) == [["One.", "Three.", "Four."], ["Two."]]
+    write_classes(tmp_path / "c.csv", classes)
+    assert read_classes(tmp_path / "c.csv") == classes
+    for row in ("Hook,s1,Two.", "Hook,seen,One.", "Hook,seen,"):
+        assert "same class as row 2" in message(
+            read_classes, save(f"name,group,phrase\nHook,seen,One.\n{row}\n")
+        )
 
 
 def test_formulas_are_neutralised_and_numbers_are_not():

@@ -73,7 +73,7 @@ def limit_lanes(monkeypatch, room):
         built.append(1)
         return Lane(*arguments)
 
-    monkeypatch.setattr(build, "Lane", lane)
+    monkeypatch.setattr(build, "make_lane", lane)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
 
 

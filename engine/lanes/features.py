@@ -1,0 +1,80 @@
+"""Lanes behind a frozen backbone, whose store holds features and whose step is the heads alone."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from endoshot.engine.backbones.base import Tensors
+from endoshot.engine.lanes.device_data import upload
+from endoshot.engine.lanes.lane import Lane
+from endoshot.engine.lanes.streams import Step, Turn, Work
+from endoshot.engine.model.heads import Adapter
+from endoshot.engine.model.losses import loss_weights
+from endoshot.engine.model.method import adapter_input
+from endoshot.engine.plan.jobs import Job
+from endoshot.kernels.heads import Objective, head_steps
+
+FRAMES_A_TURN = 1024
+
+
+class FeatureLane(Lane):
+    """Trains through its back end, a step at a time. It scores many batches at once, as that needs no graph."""
+
+    def score(self, frames: np.ndarray) -> Work:
+        for start in range(0, len(frames), FRAMES_A_TURN):
+            features = self.features(frames[start : start + FRAMES_A_TURN])
+            self.scores(len(frames))[start : start + FRAMES_A_TURN] = self.backend.head.scores(features)
+            yield Turn.QUEUED
+
+    def features(self, rows: np.ndarray) -> Tensor:
+        """These rows of the store, in fp32 on the lane's device."""
+        store = self.data.pixels
+        index = store.new_empty(len(rows), dtype=torch.int64)
+        upload(index, rows)
+        found = store.index_select(0, index)
+        if found.device == self.buffers.images.device:
+            return found.float()
+        features = self.buffers.images.new_empty(found.shape)
+        upload(features, found)
+        return features
+
+    def store_rows(self, plan: np.ndarray) -> np.ndarray:
+        """Flipped frames follow all the others in the store."""
+        return plan[..., 0] + plan[..., 5] * len(self.data.labels)
+
+    def _capture_scoring(self) -> Step | None:
+        return None
+
+
+class NativeLane(FeatureLane):
+    """Trains one of our heads on a CPU, with many whole steps in each call of the C++ kernel."""
+
+    def reset(self, job: Job, state: Tensors | None = None) -> None:
+        super().reset(job, state)
+        settings = job.variant.settings
+        split = settings.optimizer == "split"
+        self._objective = Objective(self.shape.loss.name, settings.margin, loss_weights(settings), split)
+
+    def train(self, plan: np.ndarray) -> Work:
+        b, residual = self.buffers, isinstance(self.shape.head, Adapter)
+        steps = max(1, FRAMES_A_TURN // self.shape.batch)
+        self.loss_sums.zero_()
+        for start in range(0, len(plan), steps):
+            batches = plan[start : start + steps]
+            inputs = self.features(self.store_rows(batches).ravel())
+            if residual:
+                inputs = adapter_input(self.backend.head.tensors, inputs)
+            truth = self.labels(batches[..., 0].ravel()).index_select(1, b.seen)
+            self.loss_sums += head_steps(
+                inputs.unflatten(0, batches.shape[:2]),
+                truth.unflatten(0, batches.shape[:2]),
+                b.texts,
+                b.layout,
+                (b.parameters, b.first_moment, b.second_moment),
+                b.schedule[int(b.step) :][: len(batches)],
+                self._objective,
+                residual,
+            ).sum(0, dtype=torch.float64)
+            b.step += len(batches)
+            self.steps_in_turn = len(batches)
+            yield Turn.QUEUED

@@ -1,0 +1,33 @@
+"""A variant's backbone, head and loss, as objects."""
+
+from typing import NamedTuple
+
+from endoshot.engine.backbones.base import Backbone
+from endoshot.engine.model.criteria import RANKING, Criterion, find_criterion
+from endoshot.engine.model.heads import MLP, Head, find_head
+from endoshot.engine.settings import Settings
+from endoshot.loaders.pretrained import Pretrained
+
+
+class Design(NamedTuple):
+    backbone: Backbone
+    head: Head = MLP
+    loss: Criterion = RANKING
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """A digest of each part that is the user's own code, by its setting."""
+        return {name: part.digest for name, part in (("head", self.head), ("loss", self.loss)) if part.digest}
+
+
+def backbone_of(settings: Settings, model: Pretrained | None) -> Backbone:
+    if model is None:
+        return settings.network
+    from endoshot.engine.backbones.pretrained import pretrained_backbone
+
+    return pretrained_backbone(model, settings.finetune)
+
+
+def design_of(settings: Settings, model: Pretrained | None = None) -> Design:
+    """`model` is what `settings.backbone` stands for, unless that is one of ours."""
+    return Design(backbone_of(settings, model), find_head(settings.head), find_criterion(settings.loss))

@@ -1,0 +1,81 @@
+"""From the names in each variant's settings to its backbone, head and loss."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from endoshot.engine.model.design import Design, design_of
+from endoshot.engine.notices import Notify
+from endoshot.engine.run.folder import Run, VariantRecord
+from endoshot.engine.settings import DefaultEncoder, DefaultSize, Settings
+from endoshot.loaders.errors import InputError
+from endoshot.loaders.pretrained import NPY, Pretrained, is_feature_file
+from endoshot.loaders.pretrained.feature_file import describe_features
+from endoshot.loaders.pretrained.model import describe
+
+ENCODERS = ("label_encoder", "phrase_encoder")
+
+
+def resolve_designs(
+    variants: Mapping[str, Settings], earlier: Run | None, notify: Notify
+) -> tuple[dict[str, Settings], dict[str, Design]]:
+    """Also the settings, with the size and the encoders that a pretrained backbone brings where none were given."""
+    recorded = list(earlier.record.variants.values()) if earlier else []
+
+    @functools.cache
+    def find(name: str, size: int | None) -> Pretrained:
+        if is_feature_file(name):
+            return describe_features(name)
+        model = _pinned(recorded, name)
+        if model is not None and model.size == size:
+            return model
+        notify(f"Loading {name}")
+        return describe(name, size, model.revision if model else None)
+
+    resolved, designs = {}, {}
+    for name, settings in variants.items():
+        model = None
+        if settings.is_pretrained:
+            model = find(
+                settings.backbone,
+                None if isinstance(settings.image_size, DefaultSize) else settings.image_size,
+            )
+            settings = _completed(settings, model)
+        designs[name] = design = design_of(settings, model)
+        if settings.batch_size == 1 and settings.image_size < (least := design.backbone.least_size_alone):
+            raise InputError(
+                f"--batch-size 1 needs --image-size {least} or more, for {settings.backbone}'s batch norms"
+            )
+        resolved[name] = replace(settings, head=str(settings.head), loss=str(settings.loss))
+    return resolved, designs
+
+
+def _pinned(recorded: list[VariantRecord], name: str) -> Pretrained | None:
+    """A run keeps to the revision that it first took from the hub."""
+    same = (one.pretrained for one in recorded if one.settings.backbone == name)
+    return next((model for model in same if model and not Path(model.name).is_absolute()), None)
+
+
+def _completed(settings: Settings, model: Pretrained) -> Settings:
+    if settings.finetune and model.library != "timm":
+        raise InputError(f"--finetune takes a timm model, and {settings.backbone} is a {model.library} one")
+    name = model.name if Path(model.name).is_absolute() else settings.backbone
+    changes: dict[str, Any] = {"backbone": name} | (
+        {} if model.library == NPY else {"image_size": model.size}
+    )
+    for key in ENCODERS:
+        encoder = getattr(settings, key)
+        is_model = encoder == settings.backbone or Path(encoder).expanduser().absolute() == Path(name)
+        if model.has_text and (
+            is_model or (isinstance(encoder, DefaultEncoder) and settings.compares_directly)
+        ):
+            changes[key] = name
+    settings = replace(settings, **changes)
+    if settings.compares_directly and isinstance(settings.encoder, DefaultEncoder):
+        raise InputError(
+            f"--head {settings.head} takes class vectors from the backbone's text tower, and {name} has none. Use "
+            f"--head mlp, or give --{settings.embedding[:-1]}-encoder vectors in the space of its features."
+        )
+    return settings

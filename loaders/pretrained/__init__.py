@@ -1,0 +1,41 @@
+"""Pretrained image models, and the features that they give. This record needs no torch."""
+
+from dataclasses import dataclass
+from typing import Any
+
+NPY = "npy"
+
+
+def is_feature_file(name: object) -> bool:
+    return str(name).lower().endswith(".npy")
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """What a run records of a pretrained model, or of a file of features. It is enough to load that again."""
+
+    name: str
+    """A hub name, or an absolute path."""
+    library: str
+    """`transformers`, `timm` or NPY."""
+    revision: str
+    """The hub's commit, or a digest of the files."""
+    width: int
+    size: int = 0
+    mean: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    deviation: tuple[float, float, float] = (1.0, 1.0, 1.0)
+    """For pixels from 0 to 1."""
+    has_text: bool = False
+    """Whether a text tower embeds sentences in the same space."""
+
+    @staticmethod
+    def from_json(content: dict[str, Any]) -> "Pretrained":
+        colours: dict[str, Any] = {key: tuple(content[key]) for key in ("mean", "deviation")}
+        return Pretrained(**content | colours)
+
+    def __str__(self) -> str:
+        facts = f"{self.name} ({self.library}, revision {self.revision[:12]}, {self.width} features"
+        if self.library == NPY:
+            return f"{facts})"
+        mean, deviation = (" ".join(f"{x:.3g}" for x in three) for three in (self.mean, self.deviation))
+        return f"{facts}; {self.size} x {self.size}, mean {mean}, deviation {deviation})"

@@ -1,0 +1,43 @@
+"""Features that another program computed: a .npy file with a row for each frame."""
+
+from pathlib import Path
+
+import numpy as np
+
+from endoshot.loaders.errors import InputError
+from endoshot.loaders.pretrained import NPY, Pretrained
+from endoshot.loaders.pretrained.locate import content_digest
+from endoshot.loaders.vectors import MAX_WIDTH
+
+SCAN_VALUES = 1 << 22
+
+
+def map_features(path: Path | str) -> np.ndarray:
+    """Mapped read-only, so it may be larger than the machine's memory."""
+    try:
+        features = np.lib.format.open_memmap(Path(path).expanduser(), "r")  # which never unpickles
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(f"{path}: not a readable .npy array of numbers ({error})") from error
+    if features.dtype not in (np.float16, np.float32, np.float64):
+        raise InputError(f"{path}: holds {features.dtype}; save the features as float32, float16 or float64")
+    if features.ndim != 2 or not features.size:
+        raise InputError(f"{path}: has shape {features.shape}, but needs one row of features for each frame")
+    if features.shape[1] > MAX_WIDTH:
+        raise InputError(f"{path}: {features.shape[1]:,} features are over the limit of {MAX_WIDTH:,}")
+    return features
+
+
+def describe_features(name: str) -> Pretrained:
+    path = Path(name).expanduser().absolute()
+    width = map_features(path).shape[1]
+    return Pretrained(str(path), NPY, content_digest([path]), width)
+
+
+def rows_not_finite(features: np.ndarray) -> list[int]:
+    """As float32, in which they are used."""
+    step, found = max(1, SCAN_VALUES // features.shape[1]), []
+    for start in range(0, len(features), step):
+        with np.errstate(over="ignore"):
+            sound = np.isfinite(features[start : start + step].astype(np.float32, copy=False)).all(1)
+        found += (start + np.flatnonzero(~sound)).tolist()
+    return found

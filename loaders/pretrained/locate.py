@@ -1,0 +1,80 @@
+"""From a model's name to the folder that holds it, and its revision."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from difflib import get_close_matches
+from pathlib import Path
+from typing import NamedTuple
+
+from endoshot.loaders.errors import InputError
+
+SMALL_FILES = ("*.json", "*.txt", "*.model")  # never a model's own code
+HUB_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # the first kind that a repository has
+WEIGHTS = ("*.safetensors", "*.bin", "*.pth")
+
+
+class Location(NamedTuple):
+    name: str
+    folder: Path
+    revision: str
+    library: str
+
+
+def content_digest(files: Iterable[Path]) -> str:
+    """Of content alone, so that the files may move."""
+    total = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            total.update(hashlib.file_digest(file, "sha256").digest())
+    return total.hexdigest()[:40]
+
+
+def locate(name: str, revision: str | None = None) -> Location:
+    """A folder as it is now; a hub model at `revision`, or else at its newest. It is fetched once."""
+    folder = Path(name).expanduser()
+    if folder.is_dir() and not (folder / "run.json").exists():  # a run may be named after its model
+        files = sorted(file for pattern in (*SMALL_FILES, *WEIGHTS) for file in folder.glob(pattern))
+        name, revision = str(folder.absolute()), content_digest(filter(Path.is_file, files))
+    elif folder.is_file():
+        raise InputError(f"--backbone {name}: give the model's folder, or a .npy file of features")
+    elif name.startswith(("/", ".", "~")):
+        raise InputError(f"--backbone {name}: no such model folder")
+    else:
+        name = name if "/" in name else _timm_repository(name)
+        folder = _fetch(name, revision)
+        revision = folder.name
+    if not (folder / "config.json").is_file():
+        raise InputError(f"--backbone {name}: has no config.json, so it is no transformers or timm model")
+    if not any(any(folder.glob(pattern)) for pattern in WEIGHTS):
+        raise InputError(f"--backbone {name}: its weights are missing (such as model.safetensors)")
+    is_timm = "architecture" in json.loads((folder / "config.json").read_bytes())
+    return Location(name, folder, revision, "timm" if is_timm else "transformers")
+
+
+def _timm_repository(name: str) -> str:
+    import timm
+
+    if not timm.is_model(name):
+        close = get_close_matches(name, timm.list_models(), n=1)
+        raise InputError(
+            f"--backbone {name}: this is no DenseNet of ours, folder, hub name (owner/model) or timm model"
+            + (f"; did you mean {close[0]!r}?" if close else "")
+        )
+    repository = getattr(timm.get_pretrained_cfg(name), "hf_hub_id", None)
+    if not repository:
+        raise InputError(f"--backbone {name}: timm has no weights for it on the hub")
+    return str(repository)
+
+
+def _fetch(name: str, revision: str | None) -> Path:
+    from huggingface_hub import snapshot_download
+
+    for weights in HUB_WEIGHTS:
+        wanted = [*SMALL_FILES, weights]
+        folder = Path(
+            snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*")
+        )
+        if any(folder.glob(weights)):
+            break
+    return folder

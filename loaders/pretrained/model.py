@@ -1,0 +1,95 @@
+"""Describing a pretrained model once, and loading the very same one later."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+import numpy as np
+import torch
+from torch import nn
+
+from endoshot.loaders.encoders import quietly
+from endoshot.loaders.errors import InputError
+from endoshot.loaders.pretrained import Pretrained
+from endoshot.loaders.pretrained.libraries import ImageModel, encode_with_tower, load_timm, load_transformers
+from endoshot.loaders.pretrained.locate import Location, locate
+
+BATCH = 32  # always filled, so that a frame's features do not depend on how many are left
+
+
+def describe(name: str, size: int | None, revision: str | None = None) -> Pretrained:
+    """Load the model and try it on frames of this size, by default its own. Raises InputError if that fails."""
+    with _using(name):
+        location = locate(name, revision)
+        model = _load(location)
+        size = size or model.size
+        cause = None
+        if size != model.size and size % model.patch:
+            cause = f"it is no multiple of the {model.patch}-pixel patches"
+        try:
+            with torch.no_grad():
+                features = model.network(torch.zeros(1, 3, size, size))
+        except (RuntimeError, ValueError, AssertionError) as error:
+            cause = cause or str(error)
+        if cause:
+            raise InputError(f"it cannot take --image-size {size} (its own is {model.size}): {cause}")
+        if features.dim() != 2 or not features.isfinite().all():
+            raise InputError("it does not give one finite vector for a frame")
+    (r, g, b), (red, green, blue) = map(float, model.mean), map(float, model.deviation)
+    facts = location.name, location.library, location.revision, features.shape[1], int(size)
+    return Pretrained(*facts, (r, g, b), (red, green, blue), model.has_text)
+
+
+def load_network(model: Pretrained) -> nn.Module:
+    """In fp32 and evaluation mode, on the CPU."""
+    with _using(model.name):
+        return _load(_located_again(model)).network
+
+
+def encode_texts(model: Pretrained, texts: Sequence[str], notify: Callable[[str], None]) -> np.ndarray:
+    with _using(model.name):
+        return encode_with_tower(_located_again(model).folder, texts, notify)
+
+
+class Embedder:
+    """A frozen model on a device. In bf16 it runs under autocast, and its features are fp32 all the same."""
+
+    def __init__(self, model: Pretrained, device: torch.device, precision: str) -> None:
+        self._network, self._device, self._bf16 = load_network(model).to(device), device, precision == "bf16"
+        self._mean, self._deviation = torch.tensor([model.mean, model.deviation], device=device)
+
+    @torch.no_grad()
+    def __call__(self, frames: np.ndarray) -> np.ndarray:
+        """float32 [N, width] from uint8 [N, size, size, 3]."""
+        features = []
+        # One autocast for all batches, as it keeps the rounded weights until it ends.
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bf16):
+            for start in range(0, len(frames), BATCH):
+                pixels = frames[np.minimum(np.arange(start, start + BATCH), len(frames) - 1)]
+                images = (torch.from_numpy(pixels).to(self._device) / 255 - self._mean) / self._deviation
+                features.append(self._network(images.permute(0, 3, 1, 2)).float())
+        return torch.cat(features)[: len(frames)].cpu().numpy()
+
+
+def _load(location: Location) -> ImageModel:
+    return (load_timm if location.library == "timm" else load_transformers)(location.folder)
+
+
+def _located_again(model: Pretrained) -> Location:
+    location = locate(model.name, model.revision)
+    if location.revision != model.revision:
+        raise InputError("its files are no longer those that the run was trained with")
+    return location
+
+
+def _using(name: str) -> AbstractContextManager[None]:
+    start = f"--backbone {name}: "
+
+    def message(error: Exception) -> str:
+        if isinstance(error, InputError):
+            return str(error) if str(error).startswith("--backbone") else f"{start}{error}"
+        return (
+            f"{start}this model cannot be loaded. A hub name needs the network once, and code that comes with a "
+            f"model is never run.\n{str(error)[:600]}"
+        )
+
+    return quietly(message)

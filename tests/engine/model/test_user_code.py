@@ -1,0 +1,172 @@
+"""A user's own head and loss."""
+
+import functools
+import importlib
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from tiny import numbers_of, read_csv
+from torch import nn
+
+import endoshot
+from endoshot import InputError
+from endoshot.engine.cli import main
+from endoshot.engine.model.criteria import asymmetric_loss, bce_loss
+from endoshot.engine.model.user_code import source_digest
+
+pytestmark = pytest.mark.usefixtures("no_report")
+VARIANT = "phrases-zscore"
+
+
+@pytest.fixture
+def features(tiny):
+    np.save(tiny.folder / "f.npy", np.random.default_rng(0).standard_normal((len(read_csv(tiny.frames)), 10)))
+    return tiny.folder / "f.npy"
+
+
+@pytest.fixture
+def write_module(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def write(text):
+        (tmp_path / "mine.py").write_text(text)
+        sys.modules.pop("mine", None)
+
+    yield write
+    sys.modules.pop("mine", None)
+
+
+def test_the_built_in_losses_follow_their_formulas():
+    scores = torch.linspace(-1, 1, 12, dtype=torch.float64).view(4, 3)
+    truth, p = (torch.arange(12).view(4, 3) % 5 < 2).to(torch.uint8), torch.sigmoid(10 * scores)
+    torch.testing.assert_close(bce_loss(scores, truth, None), F.binary_cross_entropy(p, truth.double()))
+    shifted = (p - 0.05).relu()
+    want = -(truth * p.log() + (1 - truth) * shifted**4 * (1 - shifted).log()).mean()
+    torch.testing.assert_close(asymmetric_loss(scores, truth, None), want)
+
+
+@pytest.mark.parametrize("backbone", ["features", "densenet21"])
+def test_the_docs_example_trains_predicts_and_resumes_until_it_is_edited(
+    tiny, features, write_module, backbone, capsys
+):
+    page = (Path(__file__).parents[3] / "docs" / "pretrained.md").read_text()
+    source = page.split("```python\n")[1].split("```")[0]
+    write_module(source)
+    stored = backbone == "features"
+    words = tiny.words(
+        "run",
+        "--backbone",
+        features if stored else backbone,
+        "--head",
+        "mine:Linear",
+        "--loss",
+        "mine:squared",
+    )
+    assert main(words) == 0
+    inputs = features if stored else sorted((tiny.folder / "images").glob("test*"))
+    scores = endoshot.open_run("run").scores(VARIANT, 1)
+    np.testing.assert_allclose(endoshot.predict("run", inputs, replicate=1).mean[-21:], scores, atol=1e-5)
+
+    write_module(f"UNRELATED = 1\n{source}")
+    assert main([*words, "--replicates", "3"]) == 0
+    write_module(source.replace(".square()", ".abs()"))
+    assert main(words) == 2
+    assert "the source of --loss mine:squared has changed" in capsys.readouterr().err
+    write_module(source.replace("self.text(vectors)", "self.text(vectors).relu()"))
+    assert main(words) == 2
+    with pytest.raises(InputError, match="its source is not that of"):
+        endoshot.predict("run", inputs)
+    write_module("raise RuntimeError")
+    assert endoshot.export("run", "model.safetensors", replicate=0) == (VARIANT, 0)
+
+
+def test_callables_run_on_every_lane_as_on_the_reference(tiny, features, tmp_path):
+    class Normed(nn.Module):
+        def __init__(self, features, vectors):
+            super().__init__()
+            self.image = nn.Sequential(nn.Linear(features, 6, bias=False), nn.BatchNorm1d(6))
+            self.register_buffer("text", torch.randn(vectors, 6))
+            self.first, self.second = nn.Linear(6, 6), nn.Linear(6, 6)
+            self.second.weight = self.first.weight
+
+        def forward(self, features, vectors):
+            return self.first(self.image(features)), self.second(vectors @ self.text)
+
+    changes = {"backbone": features, "head": Normed, "loss": nn.BCEWithLogitsLoss()}
+    run = tiny.train(tmp_path / "run", concurrency=2, **changes)
+    tiny.train(tmp_path / "serial", concurrency=1, **changes)
+    assert numbers_of(tmp_path / "serial") == numbers_of(run.folder)
+    stock, scores = tiny.train(tmp_path / "stock", backend="reference", **changes), run.scores(VARIANT, 1)
+    np.testing.assert_allclose(scores, stock.scores(VARIANT, 1), atol=1e-3)
+    assert np.abs(scores - run.scores(VARIANT, 0)).max() > 0.1
+    np.testing.assert_allclose(
+        endoshot.predict(run.folder, features, replicate=1, head=Normed).mean[-21:], scores, atol=1e-5
+    )
+    with pytest.raises(InputError, match="cannot be imported"):
+        endoshot.predict(run.folder, features)
+
+
+class Faulty(nn.Module):
+    def __init__(self, features, vectors, forward):
+        super().__init__()
+        self.image, self.faulty = nn.Linear(features, vectors), forward
+
+    def forward(self, features, vectors):
+        return self.faulty(self.image(features), vectors)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"head": functools.partial(Faulty, forward=lambda x, t: (F.dropout(x), t))}, "draws random numbers"),
+        ({"head": functools.partial(Faulty, forward=lambda x, t: x @ t.T)}, "must return the mapped frames"),
+        ({"head": lambda features, vectors: nn.Identity()}, "an nn.Module that learns"),
+        ({"head": Faulty}, "fails on a trial batch .TypeError"),
+        ({"head": Faulty, "optimizer": "split"}, "--optimizer split needs"),
+        ({"head": "no_such_module:Head"}, "cannot be imported"),
+        ({"loss": "math:pi"}, "not a function or a class"),
+        ({"loss": lambda scores, truth: scores - truth}, "one number that has a gradient"),
+    ],
+)
+def test_code_that_cannot_work_is_refused_before_training(tiny, features, tmp_path, changes, cause):
+    with pytest.raises(InputError, match=cause):
+        tiny.train(tmp_path / "run", backbone=features, **changes)
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_digest_follows_helpers_constants_closures_and_arguments(write_module, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def digest(text):
+        write_module(text)
+        return source_digest(importlib.import_module("mine").loss)
+
+    source = (
+        "SCALE = 2\nOTHER = 5\ndef helper(x):\n    return x * SCALE\ndef loss(s, t):\n    return helper(s)\n"
+    )
+    assert digest(source) == digest(source.replace("OTHER = 5", "OTHER = 66"))
+    assert (
+        len({digest(source), digest(source.replace("= 2", "= 33")), digest(source.replace("x *", "x **"))})
+        == 3
+    )
+
+    def scaled(factor):
+        return lambda scores, truth: factor * scores
+
+    different = [
+        scaled(1),
+        scaled(2),
+        lambda s, t: s + 1,
+        lambda s, t: s + 2,
+        nn.MSELoss(),
+        nn.MSELoss(reduction="sum"),
+    ]
+    different += [functools.partial(F.huber_loss, delta=delta) for delta in (1.0, 2.0)]
+    different += [nn.BCEWithLogitsLoss(pos_weight=torch.tensor(weight)) for weight in (1.0, 2.0)]
+    assert len(set(map(source_digest, different))) == len(different)
+    assert source_digest(scaled(1)) == source_digest(scaled(1))

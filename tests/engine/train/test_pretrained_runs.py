@@ -1,0 +1,293 @@
+"""Whole runs behind a pretrained backbone or a file of features."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from tiny import GROUPS, NAMES, contents, numbers_of, read_csv, read_matrix, write_csv
+
+import endoshot
+from endoshot import InputError, Options, Settings
+from endoshot.engine.cli import main
+from endoshot.engine.device.machine import Compute
+from endoshot.engine.lanes.dry_run import random_task
+from endoshot.engine.lanes.lane import Lane
+from endoshot.engine.model.design import design_of
+from endoshot.engine.verify.steps import check_step, stock_step
+from endoshot.loaders.pillow_decoder import decode_image
+from endoshot.loaders.pretrained.model import Embedder, describe
+
+VARIANT, CPU = "phrases-zscore", torch.device("cpu")
+QUICK = {"batch_size": 8, "epochs": 3, "lr": 1e-3}
+
+
+def train(tiny, out, backbone, options=None, **changes):
+    settings = Settings(backbone=backbone, **QUICK | changes)
+    return endoshot.train(tiny.frames, tiny.classes, out, settings, tiny.options(**options or {}))
+
+
+def frames_of(tiny, split):
+    return [tiny.folder / row["path"] for row in read_csv(tiny.frames) if split in (row["split"], "all")]
+
+
+def features_of(model, paths):
+    return Embedder(model, CPU, "fp32")(np.stack([decode_image(path, model.size) for path in paths]))
+
+
+@pytest.fixture
+def features(tiny):
+    """Each row is the sum of its classes' vectors, with a little noise."""
+    shown = np.array([[name in row["labels"].split("|") for name in NAMES] for row in read_csv(tiny.frames)])
+    vectors = np.load(tiny.vectors)
+    noise = np.random.default_rng(1).normal(0, 0.2, (len(shown), 24))
+    np.save(tiny.folder / "features.npy", (shown @ (vectors - vectors.mean(0)) + noise).astype(np.float32))
+    return tiny.folder / "features.npy"
+
+
+def test_a_study_of_all_heads_shares_one_store_and_is_reported(tiny, models, tmp_path, capsys):
+    shutil.copytree(models.siglip, tmp_path / "model")
+    (tmp_path / "v.toml").write_text(
+        'backbone = "model"\nbatch_size = 8\nepochs = 2\n[variants.plain]\nhead = "None"\nnormalize = "raw"\n'
+        '[variants.adapter]\nhead = "adapter"\nloss = "bce"\naugment = "flip"\n'
+        'phrases = { Hook = ["a hook", "a thin hook"] }\n'
+        '[variants.paper]\nphrase_encoder = "data/vectors.npy"\n'
+        '[variants.dense]\nbackbone = "densenet21"\nimage_size = 32\nphrase_encoder = "data/vectors.npy"\n'
+    )
+    words = ["study", tiny.frames, "--classes", tiny.classes, "--out", tmp_path / "run", "--replicates", 2]
+    words += [
+        "--config",
+        tmp_path / "v.toml",
+        "--decoder",
+        "pillow",
+        "--device",
+        "cpu",
+        "--precision",
+        "fp32",
+    ]
+    assert main(list(map(str, words))) == 0
+    said, run = capsys.readouterr().err, endoshot.open_run(tmp_path / "run")
+    assert said.count("Computing ") == 1
+    assert "48 x 48, mean 0.5 0.4 0.3" in said
+    assert "with whole steps in C++" in " ".join(run.record.notices)
+    assert json.loads((run.folder / "run.json").read_text())["format"] == 2
+    record = run.record.variants["plain"]
+    assert (record.settings.image_size, record.pretrained) == (48, describe(str(tmp_path / "model"), None))
+
+    frames, vectors = (
+        torch.from_numpy(features_of(record.pretrained, frames_of(tiny, "test"))),
+        run.vectors("plain"),
+    )
+    np.testing.assert_allclose(run.scores("plain", 1), F.normalize(frames).numpy() @ vectors.T, atol=1e-5)
+    assert (run.vectors("adapter") != vectors).any(1).tolist() == [name == "Hook" for name in NAMES]
+    page = (run.folder / "report.html").read_text()
+    assert record.pretrained.revision[:12] in page
+    assert "plain: nothing is trained" in page
+    assert {one.state for one in endoshot.status(run.folder)} == {"done"}
+
+    before = contents(run.folder, "*.safetensors")
+    assert main(list(map(str, words))) == 0
+    assert "Computing " not in capsys.readouterr().err
+    assert contents(run.folder, "*.safetensors") == before
+
+
+@pytest.mark.usefixtures("no_report")
+class TestWithoutReport:
+    def test_an_untrained_adapter_is_the_centred_cosine(self, tiny, features, tmp_path):
+        changes = {"head": "adapter", "normalize": "raw", "phrase_encoder": tiny.vectors, "lr": 1e-30}
+        run = train(tiny, tmp_path / "run", features, **changes)
+        rows, unseen = read_csv(tiny.frames), {n for n, g in zip(NAMES, GROUPS, strict=True) if g != "seen"}
+        used = [
+            r["split"] == "train" and bool(r["labels"]) and not unseen & set(r["labels"].split("|"))
+            for r in rows
+        ]
+        x, vectors = F.normalize(torch.from_numpy(np.load(features))), torch.from_numpy(np.load(tiny.vectors))
+        want = F.normalize(x[-21:] - x[used].mean(0)) @ F.normalize(vectors - vectors.mean(0)).T
+        np.testing.assert_allclose(run.scores("phrases-raw", 0), want, atol=1e-5)
+
+    def test_a_file_of_features_needs_no_images_and_transfers_to_unseen_classes(
+        self, tiny, features, tmp_path
+    ):
+        shutil.rmtree(tiny.folder / "images")
+        changes = {"head": "adapter", "phrase_encoder": tiny.vectors, "stride": 2}
+        run = train(tiny, tmp_path / "run", features, **changes)
+        assert run.outcomes(VARIANT)[0].metrics["s2"]["auroc"] > 0.9
+        np.testing.assert_allclose(
+            endoshot.predict(run.folder, features, replicate=1).mean[-21:], run.scores(VARIANT, 1), atol=1e-5
+        )
+        with pytest.raises(InputError, match=r"give a \.npy file of their features"):
+            endoshot.predict(run.folder, tiny.folder / "frame.png")
+
+        np.save(tmp_path / "wide.npy", np.asfortranarray(np.load(features).astype(np.float64)))
+        train(tiny, tmp_path / "wide", tmp_path / "wide.npy", **changes)
+        np.testing.assert_allclose(
+            endoshot.open_run(tmp_path / "wide").scores(VARIANT, 0), run.scores(VARIANT, 0), atol=1e-4
+        )
+        np.save(features, np.load(features)[::-1].copy())
+        with pytest.raises(InputError, match="--backbone was"):
+            train(tiny, tmp_path / "run", features, **changes)
+
+    def test_a_replicate_depends_on_its_seed_alone_and_survives_a_kill(self, tiny, features, tmp_path):
+        more = "--backbone", features, "--epochs", 4, "--checkpoint-every", 0
+        assert main(tiny.words(tmp_path / "whole", *more, "--replicates", 3, "--concurrency", 3)) == 0
+        words = tiny.words(tmp_path / "run", *more, "--concurrency", 1)
+        killer = [sys.executable, Path(__file__).parents[2] / "killed.py", "renamed", "10", *words]
+        assert subprocess.run(killer, capture_output=True).returncode == -signal.SIGKILL
+        assert list((tmp_path / "run").rglob("checkpoint.safetensors"))
+        assert main([*words, "--replicates", "3"]) == 0
+        assert numbers_of(tmp_path / "run") == numbers_of(tmp_path / "whole")
+
+    def test_predict_takes_a_new_class_by_its_sentence_and_a_model_that_has_moved(
+        self, tiny, models, tmp_path
+    ):
+        folder = shutil.copytree(models.siglip, tmp_path / "model")
+        run = train(tiny, tmp_path / "run", folder, head="adapter")
+        added = [{"name": "Copy", "phrase": "A Hook."}, {"name": "Stapler", "phrase": "a thin stapler"}]
+        write_csv(
+            tmp_path / "more.csv", [{k: row[k] for k in added[0]} for row in read_csv(tiny.classes)] + added
+        )
+        moved, frames = folder.rename(tmp_path / "moved"), frames_of(tiny, "test")
+        with pytest.raises(InputError, match="no such model folder"):
+            endoshot.predict(run.folder, frames)
+        mean = endoshot.predict(
+            run.folder, frames, classes=tmp_path / "more.csv", replicate=0, backbone=moved
+        ).mean
+        np.testing.assert_allclose(mean[:, :7], run.scores(VARIANT, 0), atol=1e-5)
+        np.testing.assert_allclose(mean[:, 7], mean[:, NAMES.index("Hook")], atol=1e-5)
+        assert np.abs(mean[:, 8:] - mean[:, :8]).max(0).min() > 1e-3
+
+        assert train(tiny, tmp_path / "run", moved, {"replicates": 3}, head="adapter").finished(VARIANT) == [
+            0,
+            1,
+            2,
+        ]
+        tensors = load_file(moved / "model.safetensors")
+        save_file({name: 2 * t for name, t in tensors.items()}, moved / "model.safetensors", {"format": "pt"})
+        with pytest.raises(InputError, match="no longer those that the run was trained with"):
+            endoshot.predict(run.folder, frames)
+        with pytest.raises(InputError, match="--backbone was"):
+            train(tiny, tmp_path / "run", moved, head="adapter")
+
+    @pytest.mark.parametrize("head", ["mlp", "adapter", "none"])
+    def test_an_export_names_its_backbone_and_the_docs_recipe_gives_its_scores(
+        self, tiny, models, tmp_path, head
+    ):
+        run = train(tiny, tmp_path / "run", models.siglip, head=head, phrase_encoder=models.siglip)
+        endoshot.export(run.folder, tmp_path / "model.safetensors", replicate=1)
+        model, tensors = run.record.variants[VARIANT].pretrained, load_file(tmp_path / "model.safetensors")
+        with safe_open(tmp_path / "model.safetensors", "pt") as file:
+            notes = file.metadata()
+        assert (notes["backbone"], notes["revision"]) == (str(models.siglip), model.revision)
+        assert not any(name.startswith("features.") for name in tensors)
+        page, recipe = (Path(__file__).parents[3] / "docs" / "models.md").read_text(), {}
+        exec(page.split("```python\n")[1].split("```")[0], recipe)
+        seven = torch.from_numpy(features_of(model, frames_of(tiny, "test")[:7]))
+        scores = recipe["scores"](tensors, seven, notes.get("head", "mlp"))
+        np.testing.assert_allclose(scores, run.scores(VARIANT, 1)[:7], atol=1e-5)
+
+    def test_a_python_run_records_a_command_that_repeats_it(self, tiny, models, tmp_path):
+        run = train(
+            tiny, tmp_path / "run", models.resnet18, image_size=224, epochs=1, phrase_encoder=tiny.vectors
+        )
+        assert (
+            endoshot.read_variants(run.folder / "repeat.toml")[VARIANT]
+            == run.record.variants[VARIANT].settings
+        )
+        assert main(run.record.command.split()[1:]) == 0
+
+    @pytest.mark.parametrize("kind", ["resnet18", "timm_vit"])
+    def test_finetuning_starts_from_the_weights_and_moves_them(self, tiny, models, tmp_path, kind):
+        folder, changes = (
+            getattr(models, kind),
+            {"finetune": True, "phrase_encoder": tiny.vectors, "augment": "crop"},
+        )
+        run = train(tiny, tmp_path / "run", folder, {"backend": "reference"}, **changes)
+        train(tiny, tmp_path / "again", folder, {"backend": "reference", "concurrency": 1}, **changes)
+        assert numbers_of(tmp_path / "again") == numbers_of(run.folder)
+        prediction = endoshot.predict(run.folder, frames_of(tiny, "test"), replicate=0)
+        np.testing.assert_allclose(prediction.mean, read_matrix(run.replicate(VARIANT, 0).scores), atol=1e-5)
+
+        endoshot.export(run.folder, tmp_path / "model.safetensors")
+        tuned, start = load_file(tmp_path / "model.safetensors"), load_file(folder / "model.safetensors")
+        kept = {name for name in start if not name.startswith(("fc.", "head."))}
+        assert {name.removeprefix("features.") for name in tuned if name.startswith("features.")} == kept
+        changed = [
+            float((tuned[f"features.{n}"] - start[n]).abs().max()) for n in kept if n.endswith("weight")
+        ]
+        assert 0 < min(changed) <= max(changed) < 0.02
+        with pytest.raises(InputError, match="runs on compiled, reference"):
+            train(tiny, tmp_path / "fused", folder, {"backend": "fused"}, **changes)
+
+
+@pytest.mark.parametrize(
+    "device", [CPU, pytest.param(torch.device("cuda", 0), marks=pytest.mark.gpu)], ids=str
+)
+@pytest.mark.parametrize("kind", ["resnet18", pytest.param("timm_vit", marks=pytest.mark.slow)])
+def test_a_compiled_step_of_finetuning_agrees_with_the_reference(models, kind, device):
+    model = describe(str(getattr(models, kind)), None)
+    settings = Settings(backbone=model.name, finetune=True, image_size=64, epochs=1)
+    variant, data = random_task(settings, device, 32, 16, 8, design=design_of(settings, model))
+    compute = Compute(device, "compiled", "fp32", 1)
+    stock = stock_step(variant, compute, data)
+    checks = list(check_step(Lane(variant.shape, compute, data), variant, *stock))
+    assert max(check.error for check in checks) < 1e-2, checks
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("{siglip} --image-size 48 --augment crop", "a frozen backbone sees each frame once"),
+        ("{siglip}", "cannot take --image-size 32"),
+        ("{vit} --finetune", "takes a timm model"),
+        ("{vit} --init x.pth", "--init is for a backbone that trains"),
+        ("{resnet18} --head adapter", "gives 16 numbers a frame and the encoder 24"),
+        ("{resnet18} --finetune --head none", "needs a frozen, pretrained --backbone"),
+        ("{resnet18} --finetune --batch-size 1", "needs --image-size 64"),
+        ("densenet21 --head adapter", "needs a frozen, pretrained --backbone"),
+        ("densenet21 --loss focal", "one of ranking, bce, asl, or MODULE:NAME"),
+        ("{folder}/features.npy --augment flip", "holds only features"),
+        ("{folder}/short.npy", "has 80 rows, but"),
+        ("{folder}/nan.npy", "row 4 of"),
+        ("{folder}/flat.npy", "needs one row of features for each frame"),
+        ("{folder}/objects.npy", "not a readable .npy array"),
+        ("{folder}/absent.npy", "not a readable .npy array"),
+    ],
+)
+def test_bad_requests_exit_2_before_anything_is_written(
+    tiny, models, features, tmp_path, capsys, words, cause
+):
+    values = np.load(features)
+    others = {"short": values[1:], "flat": values[:, 0], "objects": values.astype(object)}
+    for name, array in (others | {"nan": np.where(np.arange(81)[:, None] == 3, np.nan, values)}).items():
+        np.save(tiny.folder / f"{name}.npy", array)
+    named = {kind: getattr(models, kind) for kind in ("siglip", "vit", "resnet18") if f"{{{kind}}}" in words}
+    assert (
+        main(tiny.words(tmp_path / "run", "--backbone", *words.format(folder=tiny.folder, **named).split()))
+        == 2
+    )
+    assert cause in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_adapter_without_a_text_tower_asks_for_an_encoder(tiny, features, tmp_path):
+    with pytest.raises(InputError, match="Use --head mlp, or give --phrase-encoder"):
+        endoshot.train(
+            tiny.frames, tiny.classes, tmp_path, Settings(backbone=features, head="adapter"), Options()
+        )
+
+
+@pytest.mark.slow
+def test_siglip_with_an_adapter_recognises_unseen_instruments(real_data, tmp_path, no_report):
+    settings = Settings(backbone="google/siglip-base-patch16-224", head="adapter")
+    run = endoshot.train(
+        real_data / "m2cai16/frames.csv", real_data / "m2cai16/classes.csv", tmp_path, settings
+    )
+    assert np.mean([one.metrics["harmonic"]["auroc"] for one in run.outcomes(VARIANT).values()]) > 0.7

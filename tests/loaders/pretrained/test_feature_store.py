@@ -1,0 +1,97 @@
+import numpy as np
+import pytest
+import torch
+from pictures import needs_dali
+from PIL import Image
+
+from endoshot.loaders.pillow_decoder import decode_image
+from endoshot.loaders.pretrained import feature_store
+from endoshot.loaders.pretrained.model import BATCH, Embedder, describe
+from endoshot.loaders.source import Source
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def store(tiny, models, monkeypatch):
+    """Opens the store of the tiny frames. `store.embedded` counts the frames that the model then saw."""
+
+    class Counting(Embedder):
+        def __call__(self, frames):
+            if opened.embedded >= opened.most:
+                raise KeyboardInterrupt
+            opened.embedded += len(frames)
+            return super().__call__(frames)
+
+    def opened(flipped=(), most=1000, decoder="pillow", precision="fp32", model=None):
+        wanted = np.repeat([[True], [False]], len(opened.paths), 1)
+        wanted[1, list(flipped)] = True
+        opened.embedded, opened.most = 0, most
+        sources = list(map(Source, opened.paths))
+        return feature_store.open_features(
+            sources, wanted, model or opened.model, decoder, CPU, precision, print
+        )
+
+    def wanted(row, flip=1):
+        return Embedder(opened.model, CPU, "fp32")(decode_image(opened.paths[row], 32)[None, :, ::flip])[0]
+
+    monkeypatch.setattr(feature_store, "Embedder", Counting)
+    opened.paths, opened.model = sorted((tiny.folder / "images").iterdir()), describe(str(models.vit), None)
+    opened.wanted = wanted
+    return opened
+
+
+def test_each_frame_is_seen_once_and_once_more_if_it_is_flipped(store):
+    plain = store().features
+    assert (plain.shape, store.embedded) == ((81, 24), 81)
+    assert isinstance(plain, np.memmap)
+    both = store(flipped=[4, 80]).features
+    assert (len(both), store.embedded) == (162, 2)
+    np.testing.assert_allclose(both[[80, 161]], [store.wanted(80), store.wanted(80, -1)], atol=1e-5)
+    store(flipped=[80])
+    assert store.embedded == 0
+
+
+def test_a_build_that_was_stopped_goes_on_to_the_same_bits(store, tmp_path, monkeypatch):
+    with pytest.raises(KeyboardInterrupt):
+        store(most=BATCH)
+    resumed = store().features
+    assert store.embedded == 81 - BATCH
+    monkeypatch.setenv("ENDOSHOT_CACHE", str(tmp_path / "other"))
+    assert np.array_equal(resumed, store().features)
+
+
+def test_a_changed_file_or_a_damaged_row_is_computed_again_and_an_open_store_stays_as_it_was(store):
+    old = store()
+    before = np.array(old.features)
+    Image.new("RGB", (9, 9), "red").save(store.paths[5])
+    new = store()
+    assert store.embedded == 1
+    np.testing.assert_allclose(new.features[5], store.wanted(5), atol=1e-5)
+    assert np.array_equal(old.features, before)
+    assert (old.digests != new.digests).any(1).nonzero()[0].tolist() == [5]
+
+    with open(new.features.filename, "r+b") as file:
+        file.write(b"damage")
+        file.truncate(79 * 24 * 4)
+    np.testing.assert_allclose(store().features[[0, 79, 80]], before[[0, 79, 80]], atol=1e-6)
+    assert store.embedded == 3
+
+
+def test_another_model_or_precision_gets_another_store(store, models):
+    store()
+    for changes in ({"precision": "bf16"}, {"model": describe(str(models.siglip), None)}):
+        store(**changes)
+        assert store.embedded == 81
+
+
+def test_an_unreadable_frame_is_named_each_time_without_loading_the_model(store, monkeypatch):
+    store.paths[7].write_text("not a picture")
+    assert list(store().unreadable) == [7]
+    monkeypatch.delattr(feature_store, "Embedder")
+    assert "not an image" in store().unreadable[7]
+
+
+@needs_dali
+def test_dali_feeds_it_too(store):
+    np.testing.assert_allclose(store(decoder="dali").features, store().features, atol=0.05)

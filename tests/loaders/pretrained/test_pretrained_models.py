@@ -1,0 +1,129 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tiny_models import DEVIATION, MEAN
+
+from endoshot.loaders.classes import BETWEEN_SENTENCES
+from endoshot.loaders.errors import InputError
+from endoshot.loaders.pretrained.model import Embedder, describe
+from endoshot.loaders.vectors import class_vectors
+
+CPU = torch.device("cpu")
+
+
+def stock_features(kind, folder, images):
+    if kind == "resnet18":
+        import timm
+
+        model = timm.create_model("resnet18", channels=[8, 8, 16, 16], num_classes=3).eval()
+        model.load_state_dict(load_file(folder / "model.safetensors"))
+        return model.forward_features(images).mean((2, 3))
+    import transformers
+
+    if kind == "vit":
+        return (
+            transformers.ViTForImageClassification.from_pretrained(folder).vit(images).last_hidden_state[:, 0]
+        )
+    return transformers.SiglipModel.from_pretrained(folder).vision_model(images).pooler_output
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "width"), [("siglip", 48, 24), ("vit", 32, 24), ("resnet18", 64, 16)]
+)
+def test_features_are_the_librarys_at_the_models_own_size_and_colours(models, kind, size, width):
+    folder = getattr(models, kind)
+    model = describe(str(folder), None)
+    assert (model.size, model.width, model.has_text) == (size, width, kind == "siglip")
+    assert (model.mean, model.deviation) == (MEAN, DEVIATION)
+    frames = np.random.default_rng(0).integers(0, 256, (35, size, size, 3), np.uint8)
+    images = ((torch.from_numpy(frames) / 255 - torch.tensor(MEAN)) / torch.tensor(DEVIATION)).permute(
+        0, 3, 1, 2
+    )
+    want = stock_features(kind, folder, images).detach().numpy()
+    np.testing.assert_allclose(Embedder(model, CPU, "fp32")(frames), want, atol=1e-4)
+    rounded = Embedder(model, CPU, "bf16")(frames)
+    assert rounded.dtype == np.float32
+    assert 1e-4 < np.linalg.norm(rounded - want) / np.linalg.norm(want) < 5e-2
+
+
+@pytest.mark.parametrize(("kind", "size"), [("siglip", 64), ("siglip", 50), ("vit", 40), ("timm_vit", 32)])
+def test_a_size_that_the_model_cannot_take_is_refused(models, kind, size):
+    with pytest.raises(InputError, match=f"cannot take --image-size {size} .its own is"):
+        describe(str(getattr(models, kind)), size)
+
+
+@pytest.mark.parametrize("kind", ["siglip", "vit", "resnet18"])
+def test_missing_weights_are_refused(models, kind, tmp_path):
+    folder = shutil.copytree(getattr(models, kind), tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    tensors.pop(next(name for name in sorted(tensors) if "layer" in name and name.endswith("weight")))
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    with pytest.raises(InputError, match=r"lacks 1 weights|Missing key"):
+        describe(str(folder), None)
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(InputError, match="its weights are missing"):
+        describe(str(folder), None)
+
+
+def test_other_obstacles_are_named(models, tmp_path):
+    folder = shutil.copytree(models.siglip, tmp_path / "model")
+    for file in folder.glob("*token*"):
+        file.unlink()
+    with pytest.raises(InputError, match=r"(?i)tokenizer"):
+        class_vectors(["Hook"], ["a hook"], "phrases", describe(str(folder), None), print)
+    (folder / "preprocessor_config.json").unlink()
+    for name, cause in [
+        (folder, "normalisation and input size are unknown"),
+        (tmp_path, r"no config\.json"),
+        (tmp_path / "absent", "no such model folder"),
+        (folder / "model.safetensors", "give the model's folder"),
+        ("resnet17", "did you mean 'resnet1"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            describe(str(name), None)
+
+
+def test_code_that_comes_with_a_model_is_not_run(models, tmp_path):
+    folder = shutil.copytree(models.vit, tmp_path / "model")
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModel": "own.Model"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match="never run"):
+        describe(str(folder), None)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_the_tower_reads_padded_text_and_a_class_is_the_mean_of_its_sentences(models):
+    import transformers
+
+    model, said = describe(str(models.siglip), None), []
+    phrases = ["a hook", "a thin hook", f"a hook{BETWEEN_SENTENCES}a thin hook", "a thin " * 5]
+    one, other, both, _ = class_vectors(["A", "B", "C", "D"], phrases, "phrases", model, said.append)
+    tower = transformers.SiglipModel.from_pretrained(models.siglip).text_model
+    want = tower(torch.tensor([[2, 6, 0, 0, 0, 0, 0, 0]])).pooler_output[0].detach()
+    np.testing.assert_allclose(one, want / want.norm(), atol=1e-6)
+    np.testing.assert_allclose(both, (one + other) / 2, atol=1e-7)
+    assert "only the first 8 tokens" in said[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "width", "red"),
+    [
+        ("google/siglip-base-patch16-224", 768, 0.5),
+        ("facebook/dinov2-small", 384, 0.485),
+        ("google/vit-base-patch16-224", 768, 0.5),
+        ("microsoft/resnet-50", 2048, 0.485),
+        ("timm/resnet18.a1_in1k", 512, 0.485),
+        ("resnet18", 512, 0.485),
+    ],
+)
+def test_models_from_the_hub(name, width, red):
+    model = describe(name, None)
+    assert (model.size, model.width, model.mean[0], len(model.revision)) == (224, width, red, 40)
+    frames = np.random.default_rng(0).integers(0, 256, (1, 224, 224, 3), np.uint8)
+    assert np.array_equal(Embedder(model, CPU, "fp32")(frames), Embedder(model, CPU, "fp32")(frames))

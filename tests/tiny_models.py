@@ -1,0 +1,75 @@
+"""Folders of tiny models with random weights, as transformers and timm save them."""
+
+import json
+from functools import cached_property
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+MEAN, DEVIATION = (0.5, 0.4, 0.3), (0.5, 0.6, 0.7)
+LAYERS = {"hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+WORDS = (
+    "<pad> <unk> a . grasper bipolar hook scissors clipper specimen bag specimenbag irrigator stapler thin"
+)
+
+
+class TinyModels:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def _save(self, name, make, size):
+        transformers = pytest.importorskip("transformers")
+        torch.manual_seed(0)
+        make(transformers).save_pretrained(self.folder / name)
+        processor = {"image_processor_type": "ViTImageProcessor", "size": {"height": size, "width": size}}
+        processor |= {"image_mean": MEAN, "image_std": DEVIATION}
+        (self.folder / name / "preprocessor_config.json").write_text(json.dumps(processor))
+        return self.folder / name
+
+    @cached_property
+    def siglip(self):
+        """Two towers, for frames of 48 x 48."""
+        text = LAYERS | {"vocab_size": len(WORDS.split()), "max_position_embeddings": 8}
+        towers = {"text_config": text, "vision_config": LAYERS | {"image_size": 48, "patch_size": 8}}
+        folder = self._save("siglip", lambda t: t.SiglipModel(t.SiglipConfig(**towers)), 48)
+        from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+        from transformers import PreTrainedTokenizerFast
+
+        tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS.split())}, "<unk>"))
+        tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.Lowercase(), pre_tokenizers.Whitespace()
+        PreTrainedTokenizerFast(
+            tokenizer_object=tokenizer, pad_token="<pad>", unk_token="<unk>", model_input_names=["input_ids"]
+        ).save_pretrained(folder)
+        return folder
+
+    @cached_property
+    def vit(self):
+        """A classifier's checkpoint, which has no pooler."""
+        sizes = LAYERS | {"image_size": 32, "patch_size": 8}
+        return self._save("vit", lambda t: t.ViTForImageClassification(t.ViTConfig(**sizes)), 32)
+
+    def timm(self, architecture, **arguments):
+        timm, folder = pytest.importorskip("timm"), self.folder / architecture
+        if not folder.exists():
+            torch.manual_seed(0)
+            model = timm.create_model(architecture, num_classes=3, **arguments)
+            for (
+                parameter
+            ) in model.parameters():  # a residual branch starts at zero, and would get no gradient
+                parameter.data.add_(0.5 * (parameter.dim() == 1 and not parameter.any()))
+            folder.mkdir()
+            save_file(model.state_dict(), folder / "model.safetensors")
+            own = {"input_size": [3, 64, 64], "mean": MEAN, "std": DEVIATION, "num_classes": 3}
+            own["classifier"] = model.pretrained_cfg["classifier"]
+            config = {"architecture": architecture, "model_args": arguments, "pretrained_cfg": own}
+            (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+    @property
+    def resnet18(self):
+        return self.timm("resnet18", channels=[8, 8, 16, 16], drop_rate=0.5)
+
+    @property
+    def timm_vit(self):
+        return self.timm("vit_tiny_patch16_224", img_size=64, depth=1, embed_dim=24)
