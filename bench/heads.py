@@ -29,6 +29,7 @@ from endoshot.engine.plan.sampling import training_plan
 
 CASES, CONTENDERS = ("adapter", "mlp"), ("fused", "loop", "vmap")
 CHOICES = (*CASES, *CONTENDERS)
+CONDITIONS = {"precision": "fp32", "backbone": "frozen", "image_size": "none"}  # whatever the setup's are
 WIDTH, STEPS, GOAL = 768, 64, 3.0
 
 

@@ -44,21 +44,22 @@ def run_benchmarks(
             "product_gflop_s": round(ceiling.operations / 1e9),
             "copy_gb_s": round(ceiling.bytes / 1e9, 1),
         }
-    heading = "\n".join(", ".join(f"{k} {v}" for k, v in facts.items()) for facts in (machine, versions()))
     found = {}
     for name, module in modules.items():
+        own = machine | getattr(module, "CONDITIONS", {})
+        heading = "\n".join(", ".join(f"{k} {v}" for k, v in facts.items()) for facts in (own, versions()))
         # Not in the system's temporary folder, which may be memory and would make writes look free.
         with TemporaryDirectory(prefix=".scratch-", dir=setup.out) as scratch:
             found[name] = results = module.run(setup, Path(scratch))
         text = f"== {name} ==\n{heading}\n\n{format_results(results, ceiling, setup.full_size)}\n"
         show(text)
         write_text(setup.out / f"{name}.txt", text)
-        write_csv(setup.out / f"{name}.csv", results, ceiling, machine | versions())
+        write_csv(setup.out / f"{name}.csv", results, ceiling, own | versions())
         where = machine.get("gpu") or f"{machine['processor']}, {machine['cores']} cores"
         write_plot(
             setup.out / name,
             results,
-            f"endoshot bench {name}{' --quick' * setup.quick}: {where}, {precision}",
+            f"endoshot bench {name}{' --quick' * setup.quick}: {where}, {own['precision']}",
         )
     if "traffic" in names:
         from endoshot.bench.traffic import format_traffic, traffic_model  # needs Triton

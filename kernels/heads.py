@@ -45,14 +45,14 @@ def head_steps(
     state: tuple[Tensor, Tensor, Tensor],
     schedule: Tensor,
     objective: Objective,
-    residual: bool,
+    adapter_mean: Tensor | None,
     instructions: str | None = None,
 ) -> Tensor:
     """Take a step on each batch of float32 `inputs` [N, B, D], and return their losses [N, 3].
 
     `truth` is uint8 [N, B, S], `texts` [C, W] has the S seen classes first, and `schedule` has these steps' rows.
     `state` is the flat parameters and Adam's two moments, which are updated in place. In them, `layout` names the
-    linear layers `visual.*` and perhaps `semantic.*`. With `residual`, the visual head's input is added to its output.
+    linear layers `visual.*` and perhaps `semantic.*`. With `adapter_mean` [D], the visual head is the adapter.
     """
     losses, units = torch.empty(len(inputs), 3), F.normalize(texts, dim=1)
     parameters, first, second = (flat.numpy() for flat in state)
@@ -63,7 +63,7 @@ def head_steps(
         cosines=(units @ units.T).numpy(),
         visual=_layers(layout, "visual"),
         semantic=_layers(layout, "semantic"),
-        residual=residual,
+        adapter_mean=None if adapter_mean is None else adapter_mean.numpy(),
         loss=MAIN_LOSSES.index(objective.loss),
         constants=(objective.margin, LOGIT_SCALE, FOCUS, SHIFT),
         weights=objective.weights,

@@ -8,9 +8,8 @@ from endoshot.engine.backbones.base import Tensors
 from endoshot.engine.lanes.device_data import upload
 from endoshot.engine.lanes.lane import Lane
 from endoshot.engine.lanes.streams import Step, Turn, Work
-from endoshot.engine.model.heads import Adapter
 from endoshot.engine.model.losses import loss_weights
-from endoshot.engine.model.method import adapter_input
+from endoshot.engine.model.method import ADAPTER_MEAN
 from endoshot.engine.plan.jobs import Job
 from endoshot.kernels.heads import Objective, head_steps
 
@@ -56,14 +55,11 @@ class NativeLane(FeatureLane):
         self._objective = Objective(self.shape.loss.name, settings.margin, loss_weights(settings), split)
 
     def train(self, plan: np.ndarray) -> Work:
-        b, residual = self.buffers, isinstance(self.shape.head, Adapter)
-        steps = max(1, FRAMES_A_TURN // self.shape.batch)
+        b, steps = self.buffers, max(1, FRAMES_A_TURN // self.shape.batch)
         self.loss_sums.zero_()
         for start in range(0, len(plan), steps):
             batches = plan[start : start + steps]
             inputs = self.features(self.store_rows(batches).ravel())
-            if residual:
-                inputs = adapter_input(self.backend.head.tensors, inputs)
             truth = self.labels(batches[..., 0].ravel()).index_select(1, b.seen)
             self.loss_sums += head_steps(
                 inputs.unflatten(0, batches.shape[:2]),
@@ -73,7 +69,7 @@ class NativeLane(FeatureLane):
                 (b.parameters, b.first_moment, b.second_moment),
                 b.schedule[int(b.step) :][: len(batches)],
                 self._objective,
-                residual,
+                self.backend.head.tensors.get(ADAPTER_MEAN),
             ).sum(0, dtype=torch.float64)
             b.step += len(batches)
             self.steps_in_turn = len(batches)

@@ -29,7 +29,7 @@ def head_steps(
     cosines: NDArray[np.float32],
     visual: Sequence[tuple[int, ...]],
     semantic: Sequence[tuple[int, ...]],
-    residual: bool,
+    adapter_mean: NDArray[np.float32] | None,
     loss: int,
     constants: tuple[float, float, float, float],
     weights: Sequence[float],

@@ -15,8 +15,9 @@ from endoshot.kernels.layout import Layout
 
 class Case:
     def __init__(self, head, loss="ranking", split=False, batch=5, features=70, width=19, steps=3):
-        random, self.residual = torch.Generator().manual_seed(0), head == "adapter"
-        width = features if self.residual else width
+        random = torch.Generator().manual_seed(0)
+        self.adapter_mean = 0.1 * torch.randn(features, generator=random) if head == "adapter" else None
+        width = features if head == "adapter" else width
         self.layout = Layout(HEADS[head].shapes(Widths(features, width))[0])
         self.state = [self.layout.zeros() for _ in range(3)]
         for view in self.layout.views(self.state[0]).values():
@@ -38,11 +39,9 @@ class Case:
         loss, margin, weights, split = self.objective
 
         def mapper(heads, x, texts):
-            return (
-                (x + method.head(heads, "visual", x), texts)
-                if self.residual
-                else method.paper_heads(heads, x, texts)
-            )
+            if self.adapter_mean is None:
+                return method.paper_heads(heads, x, texts)
+            return method.adapter(heads | {method.ADAPTER_MEAN: self.adapter_mean}, x, texts)
 
         for step, (x, truth) in enumerate(zip(self.inputs.double(), self.truth, strict=True)):
             leaf = parameters.clone().requires_grad_()
@@ -108,7 +107,7 @@ def test_operands_that_do_not_fit_are_refused():
         {"truth": case.truth[1:]},
         {"texts": case.texts[:3]},
         {"state": tuple(flat[:-64] for flat in case.state)},
-        {"residual": True},
+        {"adapter_mean": torch.zeros(70)},
         {"instructions": "sse9"},
     ):
         with pytest.raises(ValueError):

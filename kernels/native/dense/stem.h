@@ -18,19 +18,24 @@ inline PerShare patch_rows(Team& team, const Map& out) {
 }
 
 // Writes the patches of one row of the output, whose rows are counted through all frames.
-inline void gather_patches(const Map& images, const Map& out, Index line, Element* patch) {
+inline void gather_patches(const Map& images, const Map& out, Index line, Element* patches) {
   const Index frame = line / out.height, top = line % out.height * 2 - 3;
-  for (Index left = -3; left < 2 * out.width - 3; left += 2, patch += kPatchStride) {
-    Element* to = patch;
-    for (Index y = top; y < top + 7; ++y, to += kPatchRow) {
-      if (inside(images, y, left) && inside(images, y, left + 6)) {
-        __builtin_memcpy(to, pixel(images, frame, y, left), kPatchRow * sizeof(Element));
-        continue;
-      }
-      for (Index i = 0; i < kPatchRow; ++i) {
-        to[i] = inside(images, y, left + i / 3) ? pixel(images, frame, y, left + i / 3)[i % 3] : Element{};
-      }
+  const Index count = out.width, values = 3 * images.width;
+  const Index first = min(2, count), end = (images.width - 2) / 2;  // the patches that touch neither side
+  for (Index y = top; y < top + 7; ++y, patches += kPatchRow) {
+    if (!inside(images, y, 0)) {
+      for (Index x = 0; x < count; ++x) __builtin_memset(patches + x * kPatchStride, 0, kPatchRow * sizeof(Element));
+      continue;
     }
+    const Element* row = pixel(images, frame, y, 0);
+    const auto clipped = [=](Index x) {
+      for (Index i = 0, at = 6 * x - 9; i < kPatchRow; ++i, ++at)
+        patches[x * kPatchStride + i] = at >= 0 && at < values ? row[at] : Element{};
+    };
+    Index x = 0;
+    for (; x < first; ++x) clipped(x);
+    for (; x < end; ++x) __builtin_memcpy(patches + x * kPatchStride, row + 6 * x - 9, kPatchRow * sizeof(Element));
+    for (; x < count; ++x) clipped(x);
   }
 }
 

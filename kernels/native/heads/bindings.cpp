@@ -75,7 +75,8 @@ std::vector<Layer> checked(const Layers& given, Index& width, Index size) {
 
 void head_steps(const Array<const float, -1, -1, -1>& inputs, const Array<const uint8_t, -1, -1, -1>& truth,
                 const Array<const float, -1, -1>& texts, const Array<const float, -1, -1>& cosines,
-                const Layers& visual, const Layers& semantic, bool residual, int loss,
+                const Layers& visual, const Layers& semantic, const Array<const float, -1>& adapter_mean,
+                int loss,
                 const std::array<float, 4>& constants, const std::array<float, 3>& weights, bool split,
                 const Array<float, -1>& parameters, const Array<float, -1>& first, const Array<float, -1>& second,
                 const Array<const float, -1, 4>& schedule, double beta2, float epsilon,
@@ -91,7 +92,9 @@ void head_steps(const Array<const float, -1, -1, -1>& inputs, const Array<const 
   Index mapped_frame = features, mapped_class = width;
   const auto visual_layers = checked(visual, mapped_frame, size);
   const auto semantic_layers = checked(semantic, mapped_class, size);
-  require(!visual.empty() && mapped_frame == mapped_class && (!residual || mapped_frame == features),
+  const bool adapts = adapter_mean.is_valid();
+  require(!visual.empty() && mapped_frame == mapped_class &&
+              (!adapts || (mapped_frame == features && has_shape(adapter_mean, features))),
           "frames and classes are not mapped to one width");
 
   const auto [margin, logit_scale, focus, shift] = constants;
@@ -108,7 +111,7 @@ void head_steps(const Array<const float, -1, -1, -1>& inputs, const Array<const 
       .cosines = cosines.data(),
       .visual = {visual_layers.data(), static_cast<Index>(visual.size())},
       .semantic = {semantic_layers.data(), static_cast<Index>(semantic.size())},
-      .residual = residual,
+      .adapter_mean = adapts ? adapter_mean.data() : nullptr,
       .objective = {Loss(loss), margin, logit_scale, focus, shift, {weights[0], weights[1], weights[2]}, split},
       .parameters = parameters.data(),
       .first = first.data(),
@@ -127,7 +130,7 @@ void head_steps(const Array<const float, -1, -1, -1>& inputs, const Array<const 
 
 void bind_heads(nb::module_& module) {
   module.def("head_steps", &head_steps, array_arg("inputs"), array_arg("truth"), array_arg("texts"),
-             array_arg("cosines"), nb::arg("visual"), nb::arg("semantic"), nb::arg("residual"), nb::arg("loss"),
+             array_arg("cosines"), nb::arg("visual"), nb::arg("semantic"), array_arg("adapter_mean").none(), nb::arg("loss"),
              nb::arg("constants"), nb::arg("weights"), nb::arg("split"), array_arg("parameters"),
              array_arg("first"), array_arg("second"), array_arg("schedule"), nb::arg("beta2"),
              nb::arg("epsilon"), array_arg("losses"), nb::arg("instructions"), WithoutGil());

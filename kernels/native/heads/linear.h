@@ -62,11 +62,7 @@ inline void forward(const Layer& layer, const float* parameters, const Rows& x, 
 }
 
 // Backward, a tile is this many outputs by this many vectors of inputs.
-#ifndef TR
-#define TR 4
-#define TV (kLanes == 16 ? 4 : 2)
-#endif
-constexpr Index kTileRows = TR, kTileVectors = TV, kTileWidth = kTileVectors * kLanes;
+constexpr Index kTileRows = 4, kTileVectors = kLanes == 16 ? 4 : 2, kTileWidth = kTileVectors * kLanes;
 
 // `slopes` is the gradient of the tile's outputs, as [samples, kRows].
 template <Index kRows, bool kWhole>

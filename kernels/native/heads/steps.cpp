@@ -39,6 +39,14 @@ struct Pass {
   Rows values[kMostLayers + 1], gradients[kMostLayers + 1];
 };
 
+inline void to_adapter_input(float* x, const Rows& mean) {
+  to_unit(x, x, mean.length);
+  add_scaled(x, -1, mean[0], mean.length);
+  to_unit(x, x, mean.length);
+  const float scale = __builtin_sqrtf(mean.length);
+  for (Index i = 0; i < mean.length; i += kLanes) vec(x + i) *= scale;
+}
+
 }  // namespace
 
 void STEPS(const Task& task, Scratch& scratch) {
@@ -47,10 +55,14 @@ void STEPS(const Task& task, Scratch& scratch) {
   const Rows &inputs = visual.values[0], &frames = visual.output();
   const Losses losses(task, frames.length, scratch);
   semantic.values[0].fill(task.texts);
+  const Rows mean(scratch, 1, task.features);
+  const Index adapted = task.adapter_mean ? task.batch : 0;
+  if (adapted) mean.fill(task.adapter_mean);
   for (Index step = 0; step < task.steps; ++step) {
     inputs.fill(task.inputs + step * task.batch * task.features);
+    for (Index b = 0; b < adapted; ++b) to_adapter_input(inputs[b], mean);
     visual.forward(task.parameters);
-    for (Index b = 0; task.residual && b < task.batch; ++b) add_scaled(frames[b], 1, inputs[b], frames.length);
+    for (Index b = 0; b < adapted; ++b) add_scaled(frames[b], 1, inputs[b], frames.length);
     semantic.forward(task.parameters);
     losses(frames, semantic.output(), task.truth + step * task.batch * task.seen, task.losses + 3 * step,
            visual.output_gradient(), task.semantic.depth ? &semantic.output_gradient() : nullptr);

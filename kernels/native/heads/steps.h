@@ -38,7 +38,7 @@ struct Task {
   const float* texts;    // [classes, width]
   const float* cosines;  // [classes, classes], of the texts
   Mlp visual, semantic;
-  bool residual;
+  const float* adapter_mean;  // [features]; null unless the visual head is the adapter
   Objective objective;
   float *parameters, *first, *second;
   const float* schedule;  // [steps, 4]

@@ -1,6 +1,7 @@
 """Whole runs behind a pretrained backbone or a file of features."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -144,6 +145,15 @@ class TestWithoutReport:
         assert list((tmp_path / "run").rglob("checkpoint.safetensors"))
         assert main([*words, "--replicates", "3"]) == 0
         assert numbers_of(tmp_path / "run") == numbers_of(tmp_path / "whole")
+
+    def test_two_ranks_fill_one_store_and_give_the_same_numbers(self, tiny, models, tmp_path):
+        more = "--backbone", models.vit, "--augment", "flip", "--replicates", 3
+        ranks = [os.environ | {"RANK": str(rank), "WORLD_SIZE": "2"} for rank in range(2)]
+        started = [tiny.start(tmp_path / "ranks", *more, env=env) for env in ranks]
+        said = [process.communicate()[1] for process in started]
+        assert [process.returncode for process in started] == [0, 0], said
+        assert main(tiny.words(tmp_path / "alone", *more)) == 0
+        assert numbers_of(tmp_path / "ranks") == numbers_of(tmp_path / "alone")
 
     def test_predict_takes_a_new_class_by_its_sentence_and_a_model_that_has_moved(
         self, tiny, models, tmp_path
