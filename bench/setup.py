@@ -7,7 +7,7 @@ from pathlib import Path
 from endoshot.engine.settings import AUTO, Options, Settings, builtin
 from endoshot.loaders.errors import InputError
 
-BENCHMARKS = ("train", "heads", "kernels", "loader", "scale", "traffic")
+BENCHMARKS = ("train", "heads", "kernels", "loader", "scale", "report", "traffic")
 COMPILED_PEER = "torch.compile"
 
 

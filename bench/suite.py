@@ -38,7 +38,7 @@ def run_benchmarks(
     settings = setup.settings()
     sizes = {name: getattr(settings, name) for name in ("backbone", "image_size", "batch_size")}
     machine = {"device": device.type, "precision": precision, **sizes, **hardware(device)}
-    ceiling = measure_ceiling(setup) if modules.keys() - {"heads", "scale"} else None
+    ceiling = measure_ceiling(setup) if modules.keys() - {"heads", "scale", "report"} else None
     if ceiling:
         machine |= {
             "product_gflop_s": round(ceiling.operations / 1e9),

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 BACKBONES = DENSENETS  # the released name
 AUTO = "auto"
 VARIANT_AXES = ("embedding", "normalize", "optimizer")
-SINCE_FORMAT_2 = ("finetune", "head", "loss")
+SINCE_FORMAT_2 = ("finetune", "head", "loss", "sweep")
 CODE_NAME = re.compile(r"[^\s:]+:[\w.<>]+")
 
 
@@ -198,6 +198,9 @@ class Settings:
     shuffle_text: bool = declare(
         False, "a control: give every class another's vector, anew in each replicate"
     )
+    sweep: str | None = declare(
+        None, "variants with the same name here are ranked on validation", in_files_only=True
+    )
     groups: dict[str, str] = field(default_factory=dict)
     """Groups that replace those of the classes table, by class name."""
     phrases: dict[str, str] = field(default_factory=dict)
@@ -282,6 +285,10 @@ class Options:
     """How a run is carried out; the same for all its variants."""
 
     replicates: int = declare(25, "bootstrap replicates per variant", within=(1, 10_000))
+    folds: int = declare(
+        0, "cross-validate by video, or by the table's column `fold`", within=(0, 100), metavar="K"
+    )
+    rotate_unseen: bool = declare(False, "let each class take its turn as s2")
     backend: str = declare(AUTO, "implementation", choices=(AUTO, "reference", "compiled", "fused"))
     decoder: str = declare(AUTO, "image decoder", choices=(AUTO, "dali", "pillow"))
     device: str = declare(AUTO, "where to train", choices=(AUTO, "cpu", "cuda"))
@@ -301,3 +308,5 @@ class Options:
 
     def __post_init__(self) -> None:
         _validate(self)
+        if self.folds == 1:
+            raise InputError("--folds must be 2 or more, or 0 for the table's own splits")

@@ -1,15 +1,18 @@
 """The variants of a study: the paper's six, or those of a TOML file."""
 
+import itertools
+import math
 import re
 import tomllib
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from endoshot.engine.settings import Options, Settings, flag, suggestion
+from endoshot.engine.settings import VARIANT_AXES, Options, Settings, flag, suggestion
 from endoshot.loaders.errors import InputError
 
 NAME = re.compile(r"\w[\w .+=-]{0,63}(?<![ .])")
+MOST_COMBINATIONS = 256
 RESERVED = (
     "report",
     "report.html",
@@ -18,6 +21,7 @@ RESERVED = (
     "repeat.toml",
     "tensorboard",
     "test-frames.csv",
+    "validation.csv",
 )
 
 
@@ -47,7 +51,8 @@ def check_names(names: list[str]) -> None:
 def read_variants(path: Path | str, base: Settings | None = None) -> dict[str, Settings]:
     """The `[variants.NAME]` tables of a TOML file, or the paper's six if it has none.
 
-    A setting comes from the variant's table, or else from the top of the file, or else from `base`.
+    A setting comes from the variant's table, or else from the top of the file, or else from `base`. A list of
+    values makes a sweep: a variant for each combination, named like `NAME+lr=0.001`.
     """
     path = Path(path)
     try:
@@ -59,16 +64,45 @@ def read_variants(path: Path | str, base: Settings | None = None) -> dict[str, S
     tables = content.pop("variants", {})
     if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
         raise InputError(f"{path}: give each variant a table of its own, as in [variants.wide-margin]")
+    lists = {key: content.pop(key) for key in list(content) if isinstance(content[key], list)}
     base = _apply(base or Settings(), content, path, "top level")
-    variants = {name: _apply(base, table, path, f"variant {name!r}") for name, table in tables.items()}
-    return variants or paper_variants(base)
+    tables = tables or {
+        name: {axis: getattr(s, axis) for axis in VARIANT_AXES} for name, s in paper_variants().items()
+    }
+    variants: dict[str, Settings] = {}
+    for name, table in tables.items():
+        inherited = {key: values for key, values in lists.items() if _key(key) not in map(_key, table)}
+        for own, chosen in _combinations(name, inherited | table, path):
+            if own in variants:
+                raise InputError(f"{path}: two variants would be called {own!r}; is a value listed twice?")
+            variants[own] = _apply(base, chosen, path, f"variant {own!r}")
+    return variants
+
+
+def _key(written: str) -> str:
+    return written.lower().replace("-", "_")
+
+
+def _combinations(name: str, table: dict[str, Any], path: Path) -> list[tuple[str, dict[str, Any]]]:
+    lists = {key: values for key, values in table.items() if isinstance(values, list)}
+    if not lists:
+        return [(name, table)]
+    if not 0 < (count := math.prod(map(len, lists.values()))) <= MOST_COMBINATIONS:
+        raise InputError(
+            f"{path}, variant {name!r}: its lists make {count:,} variants; 1 to {MOST_COMBINATIONS} may be swept"
+        )
+    tables = [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
+    names = [name + "".join(f"+{_key(key)}={value}" for key, value in one.items()) for one in tables]
+    if not all(map(NAME.fullmatch, names)):  # a path, or too long
+        names = [f"{name}+{number}" for number in range(1, count + 1)]
+    return [(own, table | one | {"sweep": name}) for own, one in zip(names, tables, strict=True)]
 
 
 def _apply(base: Settings, table: dict[str, Any], path: Path, place: str) -> Settings:
     declared = {setting.name: setting for setting in fields(Settings)}
     changes = {}
     for written, value in table.items():
-        key = written.lower().replace("-", "_")
+        key = _key(written)
         if key in (option.name for option in fields(Options)):
             raise InputError(f"{path}, {place}: {written!r} holds for the whole run; give it as {flag(key)}")
         if key not in declared:

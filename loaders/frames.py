@@ -4,7 +4,7 @@ import functools
 import operator
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +30,7 @@ class Frames:
     splits: np.ndarray  # "train", "val" or "test"
     videos: list[str]  # "" where the table names none
     lines: list[int]  # rows as a spreadsheet numbers them
+    folds: list[str] = field(default_factory=list)  # read in place of the splits, if the table has them
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -56,6 +57,20 @@ class Frames:
     def where(self, i: int) -> str:
         """Row i's place, to begin a message with."""
         return f"{self.table}, row {self.lines[i]}"
+
+
+def join_frames(tables: Sequence[Frames]) -> Frames:
+    """One after another, with the first one's root."""
+    return Frames(
+        tables[0].table,
+        tables[0].root,
+        [path for table in tables for path in table.paths],
+        [number for table in tables for number in table.numbers],
+        np.concatenate([table.labels for table in tables]),
+        np.concatenate([table.splits for table in tables]),
+        [video for table in tables for video in table.videos],
+        [line for table in tables for line in table.lines],
+    )
 
 
 def frame_key(root: str, path: str, number: int | None) -> str:
@@ -87,21 +102,27 @@ def read_location(table: Table, row: int, path: str, frame: str) -> int | None:
     return None
 
 
-def read_frames(path: Path, classes: Classes, root: Path | None = None) -> Frames:
-    """Read a frames table, or list all its problems. The files that it names need not exist."""
-    frames, problems = read_sound_frames(path, classes, root)
+def read_frames(path: Path, classes: Classes, root: Path | None = None, with_splits: bool = True) -> Frames:
+    """Read a frames table, or list all its problems. The files that it names need not exist.
+
+    Unless `with_splits`, every row counts as a test frame, and a column `fold` is read.
+    """
+    frames, problems = read_sound_frames(path, classes, root, with_splits)
     refuse(problems)
     return frames
 
 
-def read_sound_frames(path: Path, classes: Classes, root: Path | None) -> tuple[Frames, list[str]]:
+def read_sound_frames(
+    path: Path, classes: Classes, root: Path | None, with_splits: bool = True
+) -> tuple[Frames, list[str]]:
     """The rows that can be read, and all problems. It raises only if the table as a whole is unusable."""
     table = open_table(path, [*COLUMNS, *classes.names])
     read_labels = _label_reader(table, classes)
-    path_at, split_at = table.column("path"), table.column("split")
+    path_at, split_at = table.column("path"), table.column("split") if with_splits else None
+    fold_at = None if with_splits else table.column("fold", False)
     frame_at, video_at = table.column("frame", False), table.column("video", False)
     refuse(table.problems)
-    assert path_at is not None and split_at is not None
+    assert path_at is not None
 
     root = (path.parent if root is None else root).absolute()
     frames = Frames(path, root, [], [], np.empty(0), np.empty(0), [], [])
@@ -115,9 +136,10 @@ def read_sound_frames(path: Path, classes: Classes, root: Path | None) -> tuple[
         flags, causes = read_labels(cells)
         for cause in causes:
             table.complain(row, cause)
-        split = split_codes.get(cells[split_at].lower())
+        written = "test" if split_at is None else cells[split_at]
+        split = split_codes.get(written.lower())
         if split is None:
-            cause = f"unknown split {cells[split_at]!r}" if cells[split_at] else "no split"
+            cause = f"unknown split {written!r}" if written else "no split"
             table.complain(row, f"{cause}; use train, val or test")
         if split is None or len(table.problems) > earlier_problems:
             continue
@@ -126,6 +148,9 @@ def read_sound_frames(path: Path, classes: Classes, root: Path | None) -> tuple[
         frames.numbers.append(number)
         frames.videos.append(videos.setdefault(video, video))
         frames.lines.append(row)
+        if fold_at is not None:
+            numbered = parse_whole_number(cells[fold_at])
+            frames.folds.append(cells[fold_at].casefold() if numbered is None else str(numbered))
         labels += flags
         splits.append(split)
     frames.labels = np.frombuffer(labels, bool).reshape(len(frames), len(classes.names))

@@ -44,11 +44,13 @@ def start_run(folder, variants=None, replicates=3, names=NAMES, groups=GROUPS, *
     return run
 
 
-def add_data(run, truth, pictures=True):
+def add_data(run, truth, pictures=True, videos=None):
     """The test frames, their images and the class vectors."""
     root, count = run.folder.parent / "images", len(truth)
     paths = [f"{i}.png" for i in range(count)]
-    frames = Frames(root, root, paths, [None] * count, truth, np.full(count, "test"), [""] * count, [])
+    frames = Frames(
+        root, root, paths, [None] * count, truth, np.full(count, "test"), videos or [""] * count, []
+    )
     write_frames(run.folder / TEST_FRAMES, frames, next(iter(run.record.variants.values())).classes)
     root.mkdir(exist_ok=True)
     for i, path in enumerate(paths if pictures else []):

@@ -31,6 +31,10 @@ class Backend(Protocol):
 
     def evaluate(self, scores: Tensor, truth: Tensor, groups: tuple[str, ...]) -> np.ndarray: ...
 
+    def evaluate_all(
+        self, scores: Tensor, truth: Tensor, groups: tuple[str, ...], videos: np.ndarray | None
+    ) -> np.ndarray: ...
+
 
 def make_backend(shape: LaneShape, compute: Compute, buffers: Buffers) -> Backend:
     # torchvision, scikit-learn and the compiler take seconds to import, and `fused` on a CPU needs none of them.

@@ -27,6 +27,9 @@ class Buffers:
 
         # What differs between jobs of one shape is data, so that one capture serves them all.
         self.schedule = zeros(shape.steps * shape.epochs, 4)
+        self.scheduled = len(
+            self.schedule
+        )  # the rows in use: a job may have fewer frames than the lane has room for
         self.margin, self.split, self.loss_weights = zeros(), zeros(dtype=torch.bool), zeros(len(LOSSES))
         self.vectors, self.texts = zeros(shape.classes, shape.width), zeros(shape.texts, shape.width)
         self.seen = zeros(shape.seen, dtype=torch.int64)

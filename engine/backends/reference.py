@@ -22,6 +22,7 @@ class ReferenceBackend:
     capturable = False
     macro_f1 = staticmethod(metrics_reference.macro_f1)
     evaluate = staticmethod(metrics_reference.evaluate)
+    evaluate_all = staticmethod(metrics_reference.evaluate_all)
 
     def __init__(self, shape: LaneShape, buffers: Buffers) -> None:
         self._buffers = buffers
@@ -52,7 +53,7 @@ class ReferenceBackend:
                     "exp_avg": first[name],
                     "exp_avg_sq": second[name],
                 }
-            cycle = torch.optim.lr_scheduler.OneCycleLR(adam, settings.lr, total_steps=len(buffers.schedule))
+            cycle = torch.optim.lr_scheduler.OneCycleLR(adam, settings.lr, total_steps=buffers.scheduled)
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
                 for _ in range(step):

@@ -25,7 +25,7 @@ def add_declared(
     """An option for each declared setting, or for those in `names`."""
     for setting in fields(defaults):
         rules, default = setting.metadata, getattr(defaults, setting.name)
-        if not rules or (names is not None and setting.name not in names):
+        if not rules or "in_files_only" in rules or (names is not None and setting.name not in names):
             continue
         how: dict[str, Any] = {"action": "store_true", "help": rules["help"]}
         if not isinstance(default, bool):

@@ -15,6 +15,10 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--spread", type=Path, metavar="FILE", help="also write the deviation over replicates"
     )
+    parser.add_argument(
+        "--decisions", type=Path, metavar="FILE", help="also write which classes are present, as 0 and 1"
+    )
+    parser.add_argument("--timeline", type=Path, metavar="PICTURE", help="also draw that for each video")
     parser.add_argument("--classes", type=Path, help="a classes table, which may add classes")
     parser.add_argument(
         "--encoder", help="for added classes, if the run's encoder has moved or was a .npy file"
@@ -33,11 +37,11 @@ def run(arguments: Namespace) -> int:
     from endoshot.engine.inference.predict import predict
 
     read = [*arguments.inputs, *filter(None, [arguments.classes])]
-    check_output(arguments.out, arguments.folder, *read)
-    if arguments.spread:
-        check_output(arguments.spread, arguments.folder, arguments.out, *read)
-        if arguments.replicate is not None:
-            raise InputError("--spread is over replicates, so it cannot go with --replicate")
+    written = list(filter(None, (arguments.out, arguments.spread, arguments.decisions, arguments.timeline)))
+    for place, path in enumerate(written):
+        check_output(path, arguments.folder, *written[:place], *read)
+    if arguments.spread and arguments.replicate is not None:
+        raise InputError("--spread is over replicates, so it cannot go with --replicate")
     prediction = predict(
         arguments.folder,
         arguments.inputs,
@@ -48,10 +52,14 @@ def run(arguments: Namespace) -> int:
         every=arguments.every,
         backbone=arguments.backbone,
         head=arguments.head,
+        decide=arguments.decisions is not None,
+        timeline=arguments.timeline,
         options=read_declared(arguments, Options),
     )
     prediction.write(arguments.out)
     if arguments.spread:
         prediction.write(arguments.spread, spread=True)
+    if arguments.decisions:
+        prediction.write_decisions(arguments.decisions)
     print(f"Wrote the scores of {len(prediction.sources):,} frames to {arguments.out}")
     return 0

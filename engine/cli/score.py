@@ -13,13 +13,27 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--root", type=Path, metavar="DIR", help="folder that the table's paths are relative to"
     )
+    parser.add_argument(
+        "--split",
+        type=str.lower,
+        choices=("train", "val", "test", "all"),
+        help="default: test, if SCORES mixes splits",
+    )
+    parser.add_argument(
+        "--into", type=Path, metavar="DIR", help="add the scores to this run's results and report"
+    )
+    parser.add_argument("--name", help="what --into calls the method")
+    parser.add_argument(
+        "--replicate", type=int, default=0, metavar="I", help="for a method that has several, in order"
+    )
 
 
 def run(arguments: Namespace) -> int:
     from endoshot.engine.inference.score import score
     from endoshot.loaders.table import format_table
 
-    values = score(arguments.scores, arguments.frames, arguments.classes, arguments.root)
+    more = {key: getattr(arguments, key) for key in ("split", "into", "name", "replicate")}
+    values = score(arguments.scores, arguments.frames, arguments.classes, arguments.root, **more)
     print(
         format_table(("group", "metric", "value"), [(*key, value) for key, value in values.items()]), end=""
     )

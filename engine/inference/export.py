@@ -10,6 +10,7 @@ from endoshot.engine.inference.load import choose_replicates
 from endoshot.engine.model.design import backbone_of
 from endoshot.engine.run.folder import open_run
 from endoshot.engine.run.tensor_files import read_tensors, write_tensors
+from endoshot.engine.run.validation import choose_variant
 from endoshot.loaders.pretrained import is_feature_file
 
 
@@ -22,7 +23,7 @@ def export(
     backbone is named, with its revision, and not copied.
     """
     run = open_run(folder)
-    variant = run.choose_variant(variant)
+    variant = choose_variant(run, variant)
     record = run.record.variants[variant]
     replicate = max(
         choose_replicates(run, variant, replicate),

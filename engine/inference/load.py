@@ -13,6 +13,7 @@ from endoshot.engine.notices import notify
 from endoshot.engine.plan.inputs import encoder_of
 from endoshot.engine.run.folder import Run, VariantRecord
 from endoshot.engine.run.tensor_files import read_tensors
+from endoshot.engine.run.validation import thresholds_of
 from endoshot.loaders.classes import Classes, class_key
 from endoshot.loaders.errors import InputError
 from endoshot.loaders.pretrained import Pretrained
@@ -28,6 +29,11 @@ class Trained(NamedTuple):
 
 
 def choose_replicates(run: Run, variant: str, replicate: int | None) -> list[int]:
+    if run.record.parts:
+        raise InputError(
+            f"{run.folder} pools scores and has no weights: "
+            f"use {run.folder / run.record.parts.folders[0]} or another part"
+        )
     finished = run.finished(variant)
     if not finished:
         raise InputError(f"{run.folder}: no replicate of {variant} has finished")
@@ -52,6 +58,24 @@ def trained_design(record: VariantRecord, backbone: str | None = None, head: obj
     return Design(backbone_of(settings, model), found)
 
 
+def kept_classes(record: VariantRecord, classes: Classes) -> dict[int, int]:
+    """By their place in `classes`, the run's classes that are there with an unchanged text."""
+    known = {class_key(name): row for row, name in enumerate(record.classes.names)}
+    return {
+        place: row
+        for place, (name, phrase) in enumerate(zip(classes.names, classes.phrases, strict=True))
+        if (row := known.get(class_key(name))) is not None
+        and (record.settings.embedding == "labels" or phrase in ("", record.classes.phrases[row]))
+    }
+
+
+def load_thresholds(run: Run, variant: str, replicate: int | None, classes: Classes) -> np.ndarray:
+    """For the mean score. A class that is new or has another sentence gets the shared one."""
+    own, shared = thresholds_of(run, variant, choose_replicates(run, variant, replicate))
+    kept = kept_classes(run.record.variants[variant], classes)
+    return np.array([own[kept[place]] if place in kept else shared for place in range(len(classes.names))])
+
+
 def load_trained(
     run: Run,
     variant: str,
@@ -62,13 +86,7 @@ def load_trained(
 ) -> list[Trained]:
     """A class keeps the vector that it was trained with, unless it is new or has another sentence."""
     record, numbers = run.record.variants[variant], choose_replicates(run, variant, replicate)
-    settings, known = record.settings, {class_key(name): row for row, name in enumerate(record.classes.names)}
-    kept = {
-        place: row
-        for place, (name, phrase) in enumerate(zip(classes.names, classes.phrases, strict=True))
-        if (row := known.get(class_key(name))) is not None
-        and (settings.embedding == "labels" or phrase in ("", record.classes.phrases[row]))
-    }
+    settings, kept = record.settings, kept_classes(record, classes)
     new = [place for place in range(len(classes.names)) if place not in kept]
     design = design or trained_design(record)
     own_encoder = encoder_of(settings, design.backbone.pretrained)

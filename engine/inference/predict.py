@@ -1,7 +1,7 @@
 """Scoring new images and videos with a run's replicates."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 from endoshot.engine.configure.for_scoring import choose_for_scoring
 from endoshot.engine.configure.tiles import with_tiles
 from endoshot.engine.device.machine import computing, find_device
-from endoshot.engine.inference.load import Trained, load_trained, trained_design
+from endoshot.engine.inference.load import Trained, load_thresholds, load_trained, trained_design
 from endoshot.engine.lanes.device_data import download, place_data, upload
 from endoshot.engine.lanes.kinds import make_lane
 from endoshot.engine.lanes.lane import Lane
@@ -20,6 +20,7 @@ from endoshot.engine.lanes.streams import Turn, Work, interleave
 from endoshot.engine.notices import notify
 from endoshot.engine.plan.jobs import LaneShape
 from endoshot.engine.run.folder import open_run
+from endoshot.engine.run.validation import choose_variant
 from endoshot.engine.settings import AUTO, Options, builtin
 from endoshot.loaders.classes import read_classes
 from endoshot.loaders.decode import choose_decoder, decode, working_decoder
@@ -42,6 +43,28 @@ class Prediction:
     names: tuple[str, ...]
     mean: np.ndarray
     deviation: np.ndarray
+    thresholds: np.ndarray | None = None
+    """One for each class, chosen on validation, if `predict` was to `decide`."""
+
+    @property
+    def present(self) -> np.ndarray:
+        """bool `[frames, classes]`"""
+        return np.asarray(self.mean >= self._thresholds())
+
+    def write_decisions(self, path: Path | str) -> None:
+        """As `write`, with 1 where a class is present and 0 where not."""
+        replace(self, mean=self.present.astype(np.float32)).write(path)
+
+    def draw_timeline(self, path: Path | str) -> None:
+        """For the videos among the inputs, as PNG, PDF or SVG."""
+        from endoshot.engine.inference.timeline import draw_timeline  # matplotlib is slow to import
+
+        draw_timeline(Path(path), self.sources, self.names, self.mean, self._thresholds())
+
+    def _thresholds(self) -> np.ndarray:
+        if self.thresholds is None:
+            raise InputError("there are no thresholds: call predict with decide=True")
+        return self.thresholds
 
     def write(self, path: Path | str, spread: bool = False) -> None:
         """The means, or with `spread` the deviations, in the form of scores.csv."""
@@ -64,6 +87,8 @@ def predict(
     options: Options | None = None,
     backbone: Path | str | None = None,
     head: str | Callable[..., Any] | None = None,
+    decide: bool = False,
+    timeline: Path | str | None = None,
 ) -> Prediction:
     """Score images, folders and every `every`-th frame of videos, by all finished replicates or by one.
 
@@ -73,10 +98,11 @@ def predict(
     has it. Any CPU has bf16, if slowly.
 
     `backbone` and `head` stand in for a model folder or a user's head that has moved, and must equal it in content.
-    A run on a `.npy` file of features takes such files as its inputs.
+    A run on a `.npy` file of features takes such files as its inputs. `decide` also chooses thresholds, and
+    `timeline` names a picture to draw with them.
     """
     run, options = open_run(folder), options or Options()
-    variant = run.choose_variant(variant)
+    variant = choose_variant(run, variant)
     record = run.record.variants[variant]
     design = trained_design(record, builtin(backbone), head)
     frozen = design.backbone.pretrained if design.backbone.frozen else None
@@ -85,6 +111,12 @@ def predict(
     sources = list_sources(inputs, every) if given is None else list(given)
     table = record.classes if classes is None else read_classes(Path(classes), need_groups=False)
     models = load_trained(run, variant, replicate, table, builtin(encoder), design)
+
+    thresholds = load_thresholds(run, variant, replicate, table) if decide or timeline else None
+    if timeline:
+        from endoshot.engine.inference.timeline import check_timeline
+
+        check_timeline(Path(timeline), sources, len(table.names))
 
     device = find_device(options.device)
     trained_with = run.record.configuration
@@ -131,7 +163,12 @@ def predict(
     for problem in dict.fromkeys(problems):
         notify(f"Skipped {problem}")
     kept = [index for index in range(len(sources)) if index not in unreadable]
-    return Prediction([sources[index] for index in kept], table.names, mean[kept], deviation[kept])
+    prediction = Prediction(
+        [sources[index] for index in kept], table.names, mean[kept], deviation[kept], thresholds
+    )
+    if timeline:
+        prediction.draw_timeline(timeline)
+    return prediction
 
 
 def list_sources(inputs: Sequence[Path | str] | Path | str, every: int) -> list[Source]:

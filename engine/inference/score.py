@@ -1,32 +1,66 @@
-"""The same metrics for any model's scores."""
+"""The same metrics for any model's scores, alone or beside a run's."""
 
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import torch
+from filelock import FileLock
 
-from endoshot.engine.metrics import ALL_GROUPS, METRICS, evaluate
+from endoshot.engine.metrics import EVERY_GROUP, EVERY_METRIC, evaluate_all, named_values
 from endoshot.engine.notices import notify
-from endoshot.loaders.classes import read_classes
-from endoshot.loaders.frames import read_frames
-from endoshot.loaders.scores import match_frames, read_scores
+from endoshot.engine.run.folder import LOCK, OTHER_METHOD, Outcome, Run, open_run
+from endoshot.engine.settings import builtin
+from endoshot.engine.variants import check_names
+from endoshot.loaders.classes import Classes, class_key, read_classes
+from endoshot.loaders.errors import InputError
+from endoshot.loaders.files import write_json
+from endoshot.loaders.frame_order import video_numbers
+from endoshot.loaders.frames import SPLITS, Frames, frame_key, frame_name, read_frames
+from endoshot.loaders.scores import match_frames, read_scores, write_scores
 
 
 def score(
-    scores: Path | str, frames: Path | str, classes: Path | str, root: Path | str | None = None
+    scores: Path | str,
+    frames: Path | str,
+    classes: Path | str,
+    root: Path | str | None = None,
+    *,
+    split: str | None = None,
+    into: Path | str | None = None,
+    name: str | None = None,
+    replicate: int = 0,
 ) -> dict[tuple[str, str], float]:
-    """Every metric by (group, metric) over the frames that `scores` lists; NaN where undefined."""
-    listed = read_classes(Path(classes))
-    table = read_frames(Path(frames), listed, None if root is None else Path(root))
+    """Every metric by (group, metric); NaN where undefined.
+
+    It uses the frames that `scores` lists, or if they mix splits the test frames among them. `split` is one, or `all`.
+    With `into`, they must cover that run's test frames, and join its results and report as the method `name`.
+    """
+    if (into is None) != (name is None) or (into is not None and split is not None):
+        raise InputError("--into and --name go together, and take the run's test frames, so no --split")
+    run, listed = None if into is None else open_run(into), read_classes(Path(classes))
+    if run is not None:
+        listed = _classes_of(run, listed, Path(classes))
+    table = read_frames(Path(frames), listed, None if root is None else Path(root), with_splits=run is None)
     given = read_scores(Path(scores), listed)
-    truth = table.labels[match_frames(given, table)]
+    rows = match_frames(given, table)
+    used = (
+        _of_split(table, rows, split, Path(scores))
+        if run is None
+        else _of_run(run, table, rows, Path(scores))
+    )
+    scored = table.take(rows[used]) if run is None else run.test_frames()
     if undefined := [
-        name for name, column in zip(listed.names, truth.T, strict=True) if column.all() or not column.any()
+        n for n, shown in zip(listed.names, scored.labels.T, strict=True) if shown.all() or not shown.any()
     ]:
         notify(f"AUROC leaves out, as shown in none or all of the frames: {', '.join(undefined)}")
-    ordered = torch.from_numpy(in_order(given.values))
-    values = evaluate(ordered[None], torch.from_numpy(truth).to(torch.uint8), listed.groups)[0]
-    return {(g, m): float(values[i, j]) for i, g in enumerate(ALL_GROUPS) for j, m in enumerate(METRICS)}
+    ordered, labels = _as_fp32(given.values[used]), torch.from_numpy(scored.labels).to(torch.uint8)
+    values = evaluate_all(torch.from_numpy(ordered)[None], labels, listed.groups, video_numbers(scored))[0]
+    if run is not None and name is not None:
+        _add_method(run, name, builtin(replicate), scored, ordered, values)
+    return {
+        (g, m): float(values[i, j]) for i, g in enumerate(EVERY_GROUP) for j, m in enumerate(EVERY_METRIC)
+    }
 
 
 def in_order(values: np.ndarray) -> np.ndarray:
@@ -37,3 +71,84 @@ def in_order(values: np.ndarray) -> np.ndarray:
     ranks = np.unique(values, return_inverse=True)[1].reshape(values.shape)
     smallest_normal = 1 << 23  # positive floats are ordered as their bits are
     return (ranks + smallest_normal).astype(np.int32).view(np.float32)
+
+
+def _as_fp32(values: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        rounded = values.astype(np.float32)
+    keeps_order = np.isfinite(rounded).all() and len(np.unique(rounded)) == len(np.unique(values))
+    return rounded if keeps_order else in_order(values)
+
+
+def _of_split(table: Frames, rows: np.ndarray, split: str | None, scores: Path) -> np.ndarray:
+    """A mask of the scores to use."""
+    counts = Counter(table.splits[rows].tolist())
+    split = split or (next(iter(counts)) if len(counts) == 1 else "test")
+    if split not in (*counts, "all"):
+        listed = ", ".join(f"{counts[one]:,} {one}" for one in SPLITS if counts[one])
+        raise InputError(f"{scores} lists {listed} frames, and none of {split!r}; choose with --split")
+    used = np.ones(len(rows), bool) if split == "all" else table.splits[rows] == split
+    taken = ", ".join(f"{counts[one]:,} {one}" for one in SPLITS if counts[one] and split in (one, "all"))
+    notify(
+        f"Scoring {taken} frames" + f", and leaving out {(~used).sum():,} of other splits" * (not used.all())
+    )
+    if (tested := int((table.splits == "test").sum())) > counts["test"]:
+        notify(f"{tested - counts['test']:,} of the {tested:,} test frames are missing from {scores}")
+    return used
+
+
+def _of_run(run: Run, table: Frames, rows: np.ndarray, scores: Path) -> np.ndarray:
+    """For each of the run's test frames, its place among the scores."""
+    test = run.test_frames()
+    places = {
+        frame_key(".", table.paths[row], table.numbers[row]): place for place, row in enumerate(rows.tolist())
+    }
+    frames = list(zip(test.paths, test.numbers, strict=True))
+    if missing := [frame for frame in frames if frame_key(".", *frame) not in places]:
+        raise InputError(
+            f"{len(missing):,} of the {len(test):,} test frames of {run.folder} are missing from {scores}, such as "
+            f"{frame_name(*missing[0])}; methods are compared on the same frames"
+        )
+    used = np.array([places[frame_key(".", *frame)] for frame in frames])
+    if (differing := (table.labels[rows[used]] != test.labels).any(1)).any():
+        raise InputError(
+            f"{table.where(rows[used][differing][0])}: has other labels than {run.folder} was tested on"
+        )
+    notify(
+        f"Scoring the {len(test):,} test frames of {run.folder}, and leaving out {len(rows) - len(test):,} others"
+    )
+    return used
+
+
+def _classes_of(run: Run, listed: Classes, path: Path) -> Classes:
+    """The run's, in its order and its groups."""
+    own = run.classes(next(iter(run.record.variants)))
+    if set(map(class_key, own.names)) != set(map(class_key, listed.names)):
+        raise InputError(f"{path} has other classes than {run.folder}, which has {', '.join(own.names[:20])}")
+    return own
+
+
+def _add_method(
+    run: Run, name: str, number: int, frames: Frames, scores: np.ndarray, values: np.ndarray
+) -> None:
+    from endoshot.engine.report.publish import publish  # matplotlib and scipy are slow to import
+
+    with FileLock(run.folder / LOCK):
+        others = run.other_methods()
+        if name not in others:
+            sweeps = {record.settings.sweep for record in run.record.variants.values()}
+            if (run.folder / name).exists() or name in (*run.record.variants, *sweeps):
+                raise InputError(f"--name {name}: {run.folder} already has something of that name")
+            check_names([*run.record.variants, *others, name])
+        if not 0 <= number <= others.get(name, 0):
+            raise InputError(
+                f"--replicate {number}: give those of {name} in order; the next is {others.get(name, 0)}"
+            )
+        write_json(run.folder / name / OTHER_METHOD, {"replicates": max(number + 1, others.get(name, 0))})
+        files = run.replicate(name, number)
+        files.reopen()
+        write_scores(files.scores, frames.paths, frames.numbers, run.classes(name).names, scores)
+        files.conclude(
+            Outcome(metrics=named_values(values), sizes={files.scores.name: files.scores.stat().st_size})
+        )
+        notify(f"Report: {publish(run)}")

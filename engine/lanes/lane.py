@@ -81,7 +81,8 @@ class Lane:
             else:
                 tensor.zero_()
         vectors, _ = job.class_vectors()
-        upload(b.schedule, one_cycle_schedule(len(b.schedule), settings.lr, settings.weight_decay))
+        b.scheduled = min(len(b.schedule), variant.shape.steps * self.shape.epochs)
+        upload(b.schedule[: b.scheduled], one_cycle_schedule(b.scheduled, settings.lr, settings.weight_decay))
         upload(b.margin, torch.tensor(settings.margin))
         upload(b.split, torch.tensor(settings.optimizer == "split"))
         upload(b.loss_weights, torch.tensor(loss_weights(settings)))

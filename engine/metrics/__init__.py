@@ -15,10 +15,12 @@ from endoshot.loaders.classes import GROUPS
 class Metric(NamedTuple):
     title: str
     batched: Callable[[batched.Counts], Tensor]
-    plain: Callable[[np.ndarray, np.ndarray, np.ndarray], float]
-    chance: Callable[[np.ndarray, np.ndarray], float]
+    plain: Callable[..., float]
+    chance: Callable[..., float]
     rewards_frequency: bool = False
     """Whether always picking the commonest classes beats chance, so that a result must also beat that."""
+    by_video: bool = False
+    """Whether its plain and chance formulas also take each frame's video. Without videos it is undefined."""
 
 
 METRIC_TABLE = {
@@ -28,14 +30,32 @@ METRIC_TABLE = {
         "Strict accuracy", batched.strict_accuracy, plain.strict_accuracy, chance.strict_accuracy, True
     ),
     "macro_f1": Metric("Macro-F1", batched.mean_f1, plain.mean_f1, chance.mean_f1),
+    "map": Metric("mAP", batched.mean_ap, plain.mean_ap, chance.mean_ap),
+    "video_map": Metric("Video mAP", batched.video_ap, plain.video_ap, chance.video_ap, by_video=True),
 }
-METRICS = tuple(METRIC_TABLE)
-ALL_GROUPS = (*GROUPS, "harmonic")
+EVERY_METRIC, EVERY_GROUP = tuple(METRIC_TABLE), (*GROUPS, "harmonic", "all")
+METRICS, ALL_GROUPS = EVERY_METRIC[:4], EVERY_GROUP[:4]
+"""The paper's, which `evaluate` gives."""
 
 
 def membership(groups: Sequence[str]) -> np.ndarray:
     """`[GROUPS, classes]`, true where the class belongs to the group."""
     return np.array(GROUPS)[:, None] == np.array(groups)
+
+
+def every_membership(groups: Sequence[str]) -> np.ndarray:
+    """`membership`, and a last row for the group `all`."""
+    return np.vstack([membership(groups), np.ones(len(groups), bool)])
+
+
+def evaluate_all(
+    scores: Tensor, truth: Tensor, groups: Sequence[str], videos: np.ndarray | None = None
+) -> np.ndarray:
+    """As `evaluate`, but `[replicates, EVERY_GROUP, EVERY_METRIC]`. `videos` numbers each frame's, from 0."""
+    members = torch.from_numpy(every_membership(groups)).to(scores.device, torch.uint8)
+    counts = batched.Counts(scores, truth, members, None if videos is None else torch.from_numpy(videos))
+    columns = [metric.batched(counts) for metric in METRIC_TABLE.values()]
+    return with_harmonic_and_all(torch.stack(columns, 2).cpu().numpy(), groups)
 
 
 def evaluate(scores: Tensor, truth: Tensor, groups: Sequence[str]) -> np.ndarray:
@@ -45,7 +65,7 @@ def evaluate(scores: Tensor, truth: Tensor, groups: Sequence[str]) -> np.ndarray
     """
     members = torch.from_numpy(membership(groups)).to(scores.device, torch.uint8)
     counts = batched.Counts(scores, truth, members)
-    columns = [metric.batched(counts) for metric in METRIC_TABLE.values()]
+    columns = [METRIC_TABLE[name].batched(counts) for name in METRICS]
     return with_harmonic(torch.stack(columns, 2).cpu().numpy(), groups)
 
 
@@ -55,3 +75,16 @@ def with_harmonic(values: np.ndarray, groups: Sequence[str]) -> np.ndarray:
     with np.errstate(divide="ignore"):
         harmonic = used.shape[-2] / (1 / used).sum(-2, keepdims=True)
     return np.concatenate([values, harmonic], -2)
+
+
+def with_harmonic_and_all(values: np.ndarray, groups: Sequence[str]) -> np.ndarray:
+    """From rows as in `every_membership` to those of EVERY_GROUP."""
+    return np.concatenate([with_harmonic(values[..., :-1, :], groups), values[..., -1:, :]], -2)
+
+
+def named_values(values: np.ndarray) -> dict[str, dict[str, float | None]]:
+    """`[groups, metrics]` of either `evaluate`, as an outcome holds them."""
+    return {
+        group: {m: None if np.isnan(value) else value for m, value in zip(EVERY_METRIC, row, strict=False)}
+        for group, row in zip(EVERY_GROUP, values.tolist(), strict=False)
+    }

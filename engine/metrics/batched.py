@@ -4,20 +4,32 @@ import torch
 from torch import Tensor
 
 from endoshot.kernels.auroc import auroc
+from endoshot.kernels.average_precision import average_precision
 from endoshot.kernels.topk import topk_counts
 
 
 class Counts:
     """`scores` is `[replicates, frames, classes]`, `truth` `[frames, classes]` and `members` `[groups, classes]`."""
 
-    def __init__(self, scores: Tensor, truth: Tensor, members: Tensor) -> None:
-        self.scores, self.truth, self.members = scores, truth, members
+    def __init__(self, scores: Tensor, truth: Tensor, members: Tensor, videos: Tensor | None = None) -> None:
+        self.scores, self.truth, self.members, self.videos = scores, truth, members, videos
         self.top_k = topk_counts(scores, truth, members)
 
 
 def mean_auroc(counts: Counts) -> Tensor:
-    areas = auroc(counts.scores, counts.truth)
-    return torch.where(counts.members.bool(), areas[:, None], torch.nan).nanmean(2)
+    return _class_mean(auroc(counts.scores, counts.truth), counts)
+
+
+def mean_ap(counts: Counts) -> Tensor:
+    return _class_mean(average_precision(counts.scores, counts.truth)[:, 0], counts)
+
+
+def video_ap(counts: Counts) -> Tensor:
+    if counts.videos is None:
+        return counts.scores.new_full(
+            (len(counts.scores), len(counts.members)), torch.nan, dtype=torch.float64
+        )
+    return _class_mean(average_precision(counts.scores, counts.truth, counts.videos).nanmean(1), counts)
 
 
 def accuracy(counts: Counts) -> Tensor:
@@ -37,6 +49,10 @@ def mean_f1(counts: Counts) -> Tensor:
 def macro_f1(scores: Tensor, truth: Tensor, members: Tensor) -> Tensor:
     """Macro-F1 of `[frames, classes]` scores over one set of classes, without waiting for the device."""
     return mean_f1(Counts(scores[None], truth, members[None]))[0, 0]
+
+
+def _class_mean(values: Tensor, counts: Counts) -> Tensor:
+    return torch.where(counts.members.bool(), values[:, None], torch.nan).nanmean(2)
 
 
 def _share_found(hits: Tensor, counts: Counts) -> Tensor:

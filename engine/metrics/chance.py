@@ -25,6 +25,25 @@ def mean_f1(truth: np.ndarray, group: np.ndarray) -> float:
     return float(np.nanmean(expected_f1(truth[:, group])))
 
 
+def mean_ap(truth: np.ndarray, group: np.ndarray) -> float:
+    return video_ap(truth, group, np.zeros(len(truth), int))
+
+
+def video_ap(truth: np.ndarray, group: np.ndarray, videos: np.ndarray) -> float:
+    shown = truth[:, group & truth.any(0)]
+    positives = np.stack([np.bincount(videos, column) for column in shown.T], 1)
+    return float(np.nanmean(expected_ap(positives, np.bincount(videos)[:, None]), 0).mean())
+
+
+def expected_ap(positives: np.ndarray, frames: np.ndarray) -> np.ndarray:
+    """Over all orders of the frames; NaN without a positive. It lies above their share, the more the fewer frames."""
+    harmonic = np.cumsum(1 / np.arange(1, np.max(frames) + 1))[frames - 1]
+    others = (positives - 1) / np.maximum(
+        frames - 1, 1
+    )  # the chance that a frame ranked before a positive is one
+    return np.where(positives > 0, others + (1 - others) * harmonic / frames, np.nan)
+
+
 def expected_f1(truth: np.ndarray) -> np.ndarray:
     """E[2 TP / (picks + support)] per class, where a frame picks each class with probability k / classes.
 

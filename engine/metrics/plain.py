@@ -38,6 +38,20 @@ def mean_f1(scores: np.ndarray, truth: np.ndarray, group: np.ndarray) -> float:
     return _mean([f1_score(own[:, c], picks[:, c]) for c in np.flatnonzero(own.any(0))])
 
 
+def mean_ap(scores: np.ndarray, truth: np.ndarray, group: np.ndarray) -> float:
+    return video_ap(scores, truth, group, np.zeros(len(truth), int))
+
+
+def video_ap(scores: np.ndarray, truth: np.ndarray, group: np.ndarray, videos: np.ndarray) -> float:
+    from sklearn.metrics import average_precision_score
+
+    def of_class(c: int) -> float:
+        showing = [videos == video for video in np.unique(videos[truth[:, c]])]
+        return _mean([average_precision_score(truth[rows, c], scores[rows, c]) for rows in showing])
+
+    return _mean([of_class(c) for c in np.flatnonzero(group & truth.any(0)).tolist()])
+
+
 def _share_found(picks: np.ndarray, truth: np.ndarray) -> float:
     shown = truth.any(1)
     return _mean((picks & truth)[shown].sum(1) / truth[shown].sum(1))

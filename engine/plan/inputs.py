@@ -22,6 +22,7 @@ from endoshot.loaders.classes import GROUPS, Classes, class_key, parse_group
 from endoshot.loaders.errors import InputError, refuse
 from endoshot.loaders.frames import SPLITS, Frames, frame_name
 from endoshot.loaders.pretrained import Pretrained, is_feature_file
+from endoshot.loaders.store import Store
 from endoshot.loaders.vectors import class_vectors
 
 BY_STRIDE, UNREADABLE = "frames skipped by the stride", "unreadable frames"
@@ -77,11 +78,13 @@ def load_inputs(
     earlier: Run | None,
     notify: Callable[[str], None],
     designs: Mapping[str, Design] | None = None,
+    opened: dict[int, Store] | None = None,
 ) -> Inputs:
-    """`classes`, `variants` and `designs` are by variant name. See `open_stores` for `options`."""
+    """`classes`, `variants` and `designs` are by variant name. See `open_stores` for the others."""
     designs = designs or {name: design_of(settings) for name, settings in variants.items()}
     kept = {stride: strided(table, stride) for stride in {settings.stride for settings in variants.values()}}
-    every_row = any(is_feature_file(settings.backbone) for settings in variants.values())
+    # Folds keep other rows under a stride, and still share their stores.
+    every_row = options.folds > 0 or any(is_feature_file(settings.backbone) for settings in variants.values())
     rows = np.flatnonzero(np.any(list(kept.values()), axis=0) | every_row)
     frames = table.take(rows)
 
@@ -104,7 +107,7 @@ def load_inputs(
     wanted = {(settings.init, designs[name].backbone) for name, settings in variants.items()}
     inits = {(path, backbone): read_backbone(Path(path), backbone) for path, backbone in wanted if path}
 
-    stores = open_stores(frames, needs, options, gpu, notify)
+    stores = open_stores(frames, needs, options, gpu, notify, opened)
     unreadable = stores.unreadable
     problems = [
         f"{frames.where(row)}: {_frame_name(frames, row)}: {cause}"

@@ -86,6 +86,10 @@ class Variant:
     """Needed for a pretrained backbone, which the settings only name."""
     fitted: Tensors | None = None
     """What its head takes from the training frames before the first step."""
+    part: str = ""
+    """The folder of its fold or rotation."""
+    least_scored: int = 0
+    """Room that its lanes keep for the frames of other variants."""
 
     @property
     def design(self) -> Design:
@@ -113,7 +117,7 @@ class Variant:
             texts=len(self.texts),
             steps=len(selection.train) // settings.batch_size,
             epochs=settings.epochs,
-            scored=max(len(selection.val), len(selection.test)),
+            scored=max(len(selection.val), len(selection.test), self.least_scored),
             head=design.head,
             loss=design.loss,
         )
@@ -125,6 +129,11 @@ class Job(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.variant.name}/{self.replicate:02d}"
+
+    @property
+    def place(self) -> str:
+        """Its folder within that of the command."""
+        return f"{self.variant.part}/{self}" if self.variant.part else str(self)
 
     def class_vectors(self) -> tuple[np.ndarray, Normalization]:
         """The normalised vectors that this replicate sees, and the normalisation."""

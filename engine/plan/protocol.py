@@ -8,6 +8,7 @@ import numpy as np
 
 from endoshot.loaders.classes import GROUPS, Classes
 from endoshot.loaders.errors import InputError
+from endoshot.loaders.frame_order import video_name
 from endoshot.loaders.frames import SPLITS, Frames
 
 NEEDED_IN = {"seen": ("train", "val", "test"), "s1": ("val", "test"), "s2": ("test",)}
@@ -43,7 +44,7 @@ def strided(frames: Frames, stride: int) -> np.ndarray:
     if stride > 1:
         passed: Counter[str] = Counter()
         for i in np.flatnonzero(frames.splits == "train").tolist():
-            video = _video(frames, i)
+            video = video_name(frames, i)
             kept[i] = passed[video] % stride == 0
             passed[video] += 1
     return kept
@@ -116,14 +117,10 @@ def selection_warnings(frames: Frames, classes: Classes, selection: Selection) -
     return warnings
 
 
-def _video(frames: Frames, i: int) -> str:
-    return frames.videos[i] or ("" if frames.numbers[i] is None else frames.paths[i])
-
-
 def videos_by_split(frames: Frames) -> dict[str, set[str]]:
     """The videos that have a row in each split."""
     return {
-        split: {_video(frames, i) for i in np.flatnonzero(frames.splits == split).tolist()} - {""}
+        split: {video_name(frames, i) for i in np.flatnonzero(frames.splits == split).tolist()} - {""}
         for split in SPLITS
     }
 

@@ -44,9 +44,18 @@ class Stores:
 
 
 def open_stores(
-    frames: Frames, needs: Sequence[Need], options: Options, gpu: int | None, notify: Notify
+    frames: Frames,
+    needs: Sequence[Need],
+    options: Options,
+    gpu: int | None,
+    notify: Notify,
+    opened: dict[int, Store] | None = None,
 ) -> Stores:
-    """`options.decoder` is no longer `auto`, nor is `options.precision` if a backbone is frozen."""
+    """`options.decoder` is no longer `auto`, nor is `options.precision` if a backbone is frozen.
+
+    `opened` keeps the frame stores from one call to the next on the same frames.
+    """
+    opened = {} if opened is None else opened
     stores, wanted = Stores(), dict[Pretrained, np.ndarray]()
     for need in needs:
         if need.backbone.frozen and (model := need.backbone.pretrained):
@@ -66,8 +75,10 @@ def open_stores(
     sizes = sorted({need.size for need in needs if not need.backbone.frozen})
     sources = [frames.source(i) for i in range(len(frames))] if sizes or wanted else []
     for size in sizes:
-        stores.note(store := open_store(sources, size, options.decoder, gpu, notify))
-        stores.pixels[size] = store.pixels
+        if size not in opened:
+            opened[size] = open_store(sources, size, options.decoder, gpu, notify)
+        stores.note(opened[size])
+        stores.pixels[size] = opened[size].pixels
     device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
     for model, views in wanted.items():
         stores.note(

@@ -9,8 +9,15 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from endoshot.engine.metrics import METRICS
-from endoshot.engine.report.drawing import GREY, INK, new_figure, tidy, variant_colours, variant_label
+from endoshot.engine.report.drawing import (
+    GREY,
+    INK,
+    add_legend,
+    new_figure,
+    tidy,
+    variant_colours,
+    variant_label,
+)
 from endoshot.engine.report.evidence import Evidence
 from endoshot.engine.report.wording import METRIC_TITLES
 
@@ -24,13 +31,13 @@ def box_plots(evidence: Evidence) -> Figure | None:
     variants, colours = evidence.paper_pair or evidence.scored, variant_colours(evidence)
     if not variants:
         return None
-    rows = math.ceil(len(METRICS) / 2)
+    rows = math.ceil(len(evidence.metrics) / 2)
     figure = new_figure(2.7 * rows + 0.22 * math.ceil((len(variants) + 1) / LEGEND_COLUMNS))
-    groups, width = evidence.groups, SLOT / len(variants)
+    groups, width = evidence.columns, SLOT / len(variants)
     panels = list(figure.subplots(rows, 2, gridspec_kw={"hspace": 0.06, "wspace": 0.04}).flat)
-    if len(METRICS) % 2:
+    if len(evidence.metrics) % 2:
         panels.pop().remove()
-    for axes, metric in zip(panels, METRICS, strict=True):
+    for axes, metric in zip(panels, evidence.metrics, strict=True):
         for g, group in enumerate(groups):
             drawn = False
             for v, variant in enumerate(variants):
@@ -55,17 +62,7 @@ def box_plots(evidence: Evidence) -> Figure | None:
     handles = [Patch(facecolor=to_rgba(colours[v], 0.3), edgecolor=colours[v]) for v in variants]
     labels = [f"{variant_label(evidence, v)} (n = {len(v.finished)})" for v in variants]
     chance_line = Line2D([], [], color=INK, linewidth=1, linestyle=CHANCE_DASHES)
-    legend = figure.legend(
-        [*handles, chance_line],
-        ["chance"] * (len(handles) + 1),
-        loc="outside upper center",
-        ncols=LEGEND_COLUMNS,
-        frameon=False,
-        fontsize=9,
-    )
-    # Set afterwards, because some releases of matplotlib drop a label that begins with an underscore.
-    for text, label in zip(legend.get_texts(), labels, strict=False):
-        text.set_text(label)
+    add_legend(figure, [*handles, chance_line], [*labels, "chance"], LEGEND_COLUMNS)
     return figure
 
 

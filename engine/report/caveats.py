@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from endoshot.engine.metrics import METRICS
 from endoshot.engine.report.chance import Verdict
 from endoshot.engine.report.comparisons import Comparison
 from endoshot.engine.report.evidence import Evidence, Results, by_grouping
+from endoshot.engine.report.statistics import FEW_VIDEOS
 from endoshot.engine.report.wording import METRIC_TITLES, counted, listed
 from endoshot.engine.run.folder import TEST_FRAMES
 from endoshot.loaders.classes import GROUPS, MAX_CLASSES
@@ -18,8 +18,8 @@ FEW_FRAMES = 20
 VERDICTS = {
     Verdict.UNCLEAR: (
         "Cannot be told from chance",
-        "The interval holds the chance level, or random scores could land as far from it on these test "
-        "frames. That is a lack of evidence, and does not show that nothing was learned.",
+        "The interval holds the chance level, or the same scores land as far from it when shifted in "
+        "time. That is a lack of evidence, and does not show that nothing was learned.",
     ),
     Verdict.BELOW: ("Below chance", "These results are worse than random scores."),
     Verdict.BLIND: (
@@ -27,6 +27,13 @@ VERDICTS = {
         "These accuracies beat random scores, but not clearly a model that ignores the frame and always "
         "picks the classes that are commonest in the test frames.",
     ),
+}
+
+POOLED = {
+    "folds": "Each frame has the scores of the fold that tested it. If the folds' models differ in scale, AUROC and "
+    "mAP over all frames fall below the mean of the folds'; video mAP does not.",
+    "rotations": "Each class has its scores from the turn in which it was unseen. Accuracy and macro-F1 then rank "
+    "scores of different models against each other, so read AUROC and mAP.",
 }
 
 
@@ -57,6 +64,12 @@ def find_warnings(evidence: Evidence, comparisons: list[Comparison]) -> list[Cav
             "Too few replicates", f"Fewer than {FEW_REPLICATES}; the paper uses 25.", each(_few_replicates)
         ),
         *(Caveat(*VERDICTS[verdict], _with_verdict(evidence, verdict)) for verdict in VERDICTS),
+        Caveat(
+            "Too few videos",
+            f"An interval over videos needs {FEW_VIDEOS} that show the group.",
+            _few_videos(evidence),
+        ),
+        Caveat("Pooled scores", "", [POOLED[parts.kind]] if (parts := evidence.run.record.parts) else []),
         Caveat("Groups with one class or none", "", each(_small_groups)),
         *_support_warnings(evidence),
         Caveat("Comparisons to read with care", "", [text for one in comparisons for text in _unlike(one)]),
@@ -73,13 +86,15 @@ def find_warnings(evidence: Evidence, comparisons: list[Comparison]) -> list[Cav
     return [caveat for caveat in caveats if caveat.items]
 
 
-def _merged(evidence: Evidence, finding: Callable[[Results], Iterator[str]]) -> list[str]:
+def _merged(
+    evidence: Evidence, finding: Callable[[Results], Iterator[str]], among: list[Results] | None = None
+) -> list[str]:
     """Each finding once, with the variants that it holds for unless that is all of them."""
     holders: dict[str, list[str]] = {}
-    for variant in evidence.variants:
+    for variant in among or evidence.variants:
         for text in dict.fromkeys(finding(variant)):
             holders.setdefault(text, []).append(variant.name)
-    everyone = len(evidence.variants)
+    everyone = len(among or evidence.variants)
     return [text if len(names) == everyone else f"{listed(names)}: {text}" for text, names in holders.items()]
 
 
@@ -109,16 +124,27 @@ def _few_replicates(variant: Results) -> Iterator[str]:
 def _with_verdict(evidence: Evidence, verdict: Verdict) -> list[str]:
     def finding(variant: Results) -> Iterator[str]:
         parts = []
-        for group in evidence.groups:
-            metrics = [METRIC_TITLES[m] for m in METRICS if variant.verdict(group, m) == verdict]
+        for group in evidence.groups if variant in evidence.scored else ():
+            metrics = [METRIC_TITLES[m] for m in evidence.metrics if variant.verdict(group, m) == verdict]
             if metrics:
                 parts.append(
-                    f"{group} ({'every metric' if len(metrics) == len(METRICS) else listed(metrics)})"
+                    f"{group} ({'every metric' if len(metrics) == len(evidence.metrics) else listed(metrics)})"
                 )
         if parts:
             yield "; ".join(parts)
 
-    return _merged(evidence, finding)
+    return _merged(evidence, finding, evidence.methods)
+
+
+def _few_videos(evidence: Evidence) -> list[str]:
+    if evidence.frames is None or not evidence.scored:
+        return []
+    if evidence.videos is None:
+        return ["the frames table names no videos, so the test frames count as one recording"]
+    showing = {
+        (g, v.showing[g]) for v in evidence.scored for g in GROUPS if v.has(g) and v.showing[g] < FEW_VIDEOS
+    }
+    return [f"{group} is in {counted(count, 'test video')}" for group, count in sorted(showing)]
 
 
 def _small_groups(variant: Results) -> Iterator[str]:
@@ -164,7 +190,9 @@ def _support_warnings(evidence: Evidence) -> Iterator[Caveat]:
 def _unlike(comparison: Comparison) -> Iterator[str]:
     both = f"{comparison.first.name} and {comparison.second.name}"
     finished = {*comparison.first.finished, *comparison.second.finished}
-    if not comparison.paired:
+    if comparison.has_other:
+        yield f"{both} share no random draws, so they are paired by video only"
+    elif not comparison.paired:
         yield f"{both} have different seeds, so their replicates are not paired and Welch's test is used"
     elif len(comparison.pairs) < len(finished):
         yield f"{both} are compared on the {counted(len(comparison.pairs), 'replicate')} that both finished"

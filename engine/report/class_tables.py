@@ -1,14 +1,19 @@
 """The tables with a row for each class: support, AUROC and F1."""
 
+import numpy as np
+
+from endoshot.engine.metrics.chance import expected_ap
 from endoshot.engine.report.evidence import Evidence, Results, by_grouping
 from endoshot.engine.report.group_tables import MEANS_NOTE
-from endoshot.engine.report.statistics import estimate
+from endoshot.engine.report.statistics import bounded, estimate
 from endoshot.engine.report.table import Cell, Row, Table, estimate_cell, estimate_record
 from endoshot.engine.report.wording import listed, percent
+from endoshot.loaders.frame_order import video_name
 
 CLASS_METRICS = {
     "auroc": ("AUROC per class", "It is undefined for a class that is in no test frame, or in all."),
     "f1": ("F1 per class", "The picks are the top-k within the class's group."),
+    "ap": ("Average precision per class", "It is undefined for a class that is in no test frame."),
 }
 
 
@@ -26,8 +31,15 @@ def class_table(metric: str, evidence: Evidence) -> Table | None:
             table.rows.append(Row(f"As grouped in {listed(v.name for v in alike)}", kind="heading"))
         classes = alike[0].record.classes
         for c, (name, group) in enumerate(zip(classes.names, classes.groups, strict=True)):
-            results = {v: estimate((v.class_auroc if metric == "auroc" else v.class_f1)[:, c]) for v in alike}
-            chance = None if results[alike[0]].mean is None else _chance(alike[0], metric, c)
+            results = {
+                v: bounded(estimate(np.array([getattr(one, f"class_{metric}")[c] for one in v.measured])))
+                for v in alike
+            }
+            chance = (
+                None
+                if results[alike[0]].mean is None
+                else _chance(alike[0], metric, c, evidence.frames.labels)
+            )
             cells = [Cell(group), Cell(f"{support[c]:,}"), Cell("" if chance is None else percent(chance))]
             cells += [estimate_cell(results[v]) if v in results else Cell("") for v in evidence.scored]
             table.rows.append(Row(name, tuple(cells)))
@@ -40,6 +52,23 @@ def class_table(metric: str, evidence: Evidence) -> Table | None:
     return table
 
 
-def _chance(variant: Results, metric: str, column: int) -> float:
+def video_records(evidence: Evidence) -> list[dict[str, object]]:
+    """The mean over replicates of each class's average precision, in each video that shows it."""
+    frames, records = evidence.frames, list[dict[str, object]]()
+    if frames is None or evidence.videos is None:
+        return records
+    videos = [video_name(frames, row) for row in np.unique(evidence.videos, return_index=True)[1].tolist()]
+    for variant in evidence.scored:
+        means, names = np.mean([one.video_ap for one in variant.measured], 0), variant.record.classes.names
+        records += [
+            {"variant": variant.name, "video": videos[v], "class": names[c], "mean": float(means[v, c])}
+            for v, c in np.argwhere(~np.isnan(means)).tolist()
+        ]
+    return records
+
+
+def _chance(variant: Results, metric: str, column: int, truth: np.ndarray) -> float:
+    if metric == "ap":
+        return float(expected_ap(truth[:, column].sum(), np.array(len(truth))))
     assert variant.chance is not None
     return 0.5 if metric == "auroc" else float(variant.chance.class_f1[column])

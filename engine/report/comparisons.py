@@ -1,12 +1,21 @@
 """Which variants are compared with which, and the differences between them."""
 
+import itertools
 from dataclasses import asdict, dataclass, field
 
 import numpy as np
 
-from endoshot.engine.metrics import METRICS
 from endoshot.engine.report.evidence import BASELINE, BEST, Evidence, Results
-from endoshot.engine.report.statistics import Estimate, holm, paired_difference, unpaired_difference
+from endoshot.engine.report.statistics import (
+    Estimate,
+    bounded,
+    estimate,
+    holm,
+    mean_variance,
+    over_videos,
+    paired_difference,
+    unpaired_difference,
+)
 from endoshot.engine.settings import VARIANT_AXES
 from endoshot.loaders.classes import GROUPS
 
@@ -31,11 +40,18 @@ class Comparison:
     differences: dict[tuple[str, str], Estimate] = field(default_factory=dict)
     adjusted: dict[tuple[str, str], float] = field(default_factory=dict)
     """Holm's p-value, for each difference that has a test."""
+    over_videos: dict[tuple[str, str], Estimate] = field(default_factory=dict)
+    adjusted_over_videos: dict[tuple[str, str], float] = field(default_factory=dict)
+    """The same two, over videos and replicates together."""
 
     @property
     def paired(self) -> bool:
         """Replicates of one number share their random draws only under one seed."""
-        return self.first.record.settings.seed == self.second.record.settings.seed
+        return not self.has_other and self.first.record.settings.seed == self.second.record.settings.seed
+
+    @property
+    def has_other(self) -> bool:
+        return self.first.is_other or self.second.is_other
 
     @property
     def pairs(self) -> list[int]:
@@ -45,7 +61,9 @@ class Comparison:
     def changed(self) -> list[str]:
         """The settings that differ. An encoder counts only if both variants use it."""
         a, b = self.first.record.settings, self.second.record.settings
-        unused = {"label_encoder", "phrase_encoder"}
+        if self.has_other:
+            return []
+        unused = {"label_encoder", "phrase_encoder", "sweep"}
         if a.embedding == b.embedding:
             unused.remove("label_encoder" if a.embedding == "labels" else "phrase_encoder")
         other = asdict(b)
@@ -64,7 +82,7 @@ class Comparison:
 def compare(evidence: Evidence) -> list[Comparison]:
     """The paper's comparisons; and if they leave a variant out, every variant against the first.
 
-    All their tests form one family for Holm's correction.
+    A family for Holm's correction is one metric of one table; the comparisons of no table are one more.
     """
     wanted: list[tuple[int | None, str, str]] = [(None, BASELINE, BEST)]
     wanted += [(number, *pair) for number, (_, pairs) in PAPER_TABLES.items() for pair in pairs]
@@ -79,17 +97,46 @@ def compare(evidence: Evidence) -> list[Comparison]:
         comparisons += [Comparison(first, other, None) for other in others if {first, other} not in made]
 
     for one in comparisons:
-        groups = [group for group in evidence.groups if one.same_classes(group)]
-        one.differences = {(g, m): _difference(one, g, m) for g in groups for m in METRICS}
-    tests = [(one, key, d.p) for one in comparisons for key, d in one.differences.items() if d.p is not None]
-    for (one, key, _), p in zip(tests, holm([p for _, _, p in tests]), strict=True):
-        one.adjusted[key] = p
+        for key in itertools.product(filter(one.same_classes, evidence.columns), evidence.metrics):
+            one.differences[key] = bounded(_difference(one, *key), -1)
+            one.over_videos[key] = bounded(_over_videos(one, *key), -1)
+    for table, metric in itertools.product({one.table for one in comparisons}, evidence.metrics):
+        family = [one for one in comparisons if one.table == table]
+        _correct([(one.differences, one.adjusted) for one in family], metric)
+        _correct([(one.over_videos, one.adjusted_over_videos) for one in family], metric)
     return comparisons
+
+
+def _correct(
+    family: list[tuple[dict[tuple[str, str], Estimate], dict[tuple[str, str], float]]], metric: str
+) -> None:
+    tests = [
+        (into, key, d.p)
+        for found, into in family
+        for key, d in found.items()
+        if key[1] == metric and d.p is not None
+    ]
+    for (into, key, _), p in zip(tests, holm([p for _, _, p in tests]), strict=True):
+        into[key] = p
+
+
+def _rows(comparison: Comparison, variant: Results) -> np.ndarray:
+    return np.isin(list(variant.finished), comparison.pairs) | (not comparison.paired)
 
 
 def _difference(comparison: Comparison, group: str, metric: str) -> Estimate:
     both = comparison.first, comparison.second
     if not comparison.paired:
-        return unpaired_difference(*(variant.sample(group, metric) for variant in both))
-    shared = comparison.pairs
-    return paired_difference(*(v.sample(group, metric)[np.isin(list(v.finished), shared)] for v in both))
+        return unpaired_difference(*(variant.tested_sample(group, metric) for variant in both))
+    return paired_difference(*(variant.sample(group, metric)[_rows(comparison, variant)] for variant in both))
+
+
+def _over_videos(comparison: Comparison, group: str, metric: str) -> Estimate:
+    """Both are tested on the same videos, so what a video does to both cancels."""
+    both, difference = (comparison.first, comparison.second), comparison.differences[group, metric]
+    if difference.mean is None:
+        return Estimate()
+    first, second = (v.left_out(group, metric)[_rows(comparison, v)].mean(0) for v in both)
+    spreads = [difference] if comparison.paired else [estimate(v.sample(group, metric)) for v in both]
+    replicates = min((one.n for one in spreads if one.deviation), default=1)
+    return over_videos(difference.mean, sum(map(mean_variance, spreads)), replicates, second - first)

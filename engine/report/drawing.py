@@ -1,18 +1,22 @@
 """What the figures share: colours, plain axes, names kept as text, and saving."""
 
+from collections.abc import Sequence
 from itertools import cycle
 from pathlib import Path
 
+from matplotlib import rc_context
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.text import Text
 
 from endoshot.engine.report.evidence import BASELINE, BEST, Evidence, Results
 from endoshot.loaders.files import whole_file
 
-WIDTH, DPI = 9.0, 170  # inches; about twice the page's pixels
+WIDTH, DPI = 9.0, 300  # inches
 INK, GREY, FAINT = "#1c2430", "#667085", "#e4e7ec"
 PAPER_COLOURS = {BASELINE: "#2563b8", BEST: "#cf3a32"}
 OTHER_COLOURS = ("#c27a00", "#0d8a7c", "#7a52b3", "#5b6b7f", "#b8478f", "#6b8a14", "#8a5a3c", "#1c9cc4")
@@ -22,7 +26,7 @@ NAME_LENGTH = 28
 def variant_colours(evidence: Evidence) -> dict[Results, str]:
     paper = {evidence.paper_variant(name): colour for name, colour in PAPER_COLOURS.items()}
     others = cycle(OTHER_COLOURS)
-    return {variant: paper.get(variant) or next(others) for variant in evidence.variants}
+    return {variant: paper.get(variant) or next(others) for variant in evidence.methods}
 
 
 def new_figure(height: float) -> Figure:
@@ -49,25 +53,36 @@ def drawable(name: str, otherwise: str) -> str:
 
 
 def variant_label(evidence: Evidence, variant: Results) -> str:
-    return drawable(variant.name, f"variant {evidence.variants.index(variant) + 1}")
+    return drawable(variant.name, f"variant {evidence.methods.index(variant) + 1}")
 
 
 def class_label(evidence: Evidence, column: int) -> str:
     return drawable(evidence.variants[0].record.classes.names[column], f"class {column + 1}")
 
 
-def save_figure(figure: Figure, stem: Path) -> bytes:
-    """Write STEM.png and STEM.pdf, and return the PNG."""
+def add_legend(figure: Figure, handles: Sequence[Artist], labels: Sequence[str], columns: int) -> None:
+    legend = figure.legend(
+        handles, ["-"] * len(handles), loc="outside upper center", ncols=columns, frameon=False, fontsize=9
+    )
+    # Set afterwards, because some releases of matplotlib drop a label that begins with an underscore.
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set_text(label)
+
+
+def save_picture(figure: Figure, path: Path) -> None:
     for text in figure.findobj(Text):
         text.set(parse_math=False, usetex=False)
-    # The layout takes longer than the drawing, so it is solved once for both files.
-    layout = figure.get_layout_engine()
-    assert layout is not None
-    layout.execute(figure)
-    figure.set_layout_engine(None)
-    with whole_file(stem.with_suffix(".png")) as partial:
-        figure.savefig(partial, dpi=DPI)
-        png = partial.read_bytes()
-    with whole_file(stem.with_suffix(".pdf")) as partial:
-        figure.savefig(partial, dpi=DPI, metadata={"CreationDate": None})
-    return png
+    # The layout takes longer than the drawing, so it is solved once for all files.
+    if isinstance(layout := figure.get_layout_engine(), ConstrainedLayoutEngine):
+        layout.execute(figure)
+        figure.set_layout_engine(None)
+    undated = {"CreationDate": None} if path.suffix.lower() == ".pdf" else None
+    with whole_file(path) as partial, rc_context({"pdf.fonttype": 42}):  # TrueType: publishers refuse Type 3
+        figure.savefig(partial, dpi=DPI, metadata=undated)
+
+
+def save_figure(figure: Figure, stem: Path) -> bytes:
+    """Write STEM.png and STEM.pdf, and return the PNG."""
+    for suffix in (".png", ".pdf"):
+        save_picture(figure, stem.with_suffix(suffix))
+    return stem.with_suffix(".png").read_bytes()

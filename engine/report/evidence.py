@@ -1,21 +1,28 @@
 """All that the report says about a run, read once so that a run still going gives one consistent picture."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
-from endoshot.engine.metrics import ALL_GROUPS, METRICS, membership
+from endoshot.engine.metrics import EVERY_GROUP, EVERY_METRIC, every_membership
 from endoshot.engine.metrics.plain import top_k
-from endoshot.engine.report.chance import Chance, Verdict, find_chance
-from endoshot.engine.report.statistics import Estimate, estimate
+from endoshot.engine.metrics.shifted import reach
+from endoshot.engine.report.chance import Chance, Verdict, every_chance
+from endoshot.engine.report.statistics import (
+    FEW_VIDEOS,
+    Estimate,
+    bounded,
+    estimate,
+    mean_variance,
+    over_videos,
+)
 from endoshot.engine.run.folder import TEST_FRAMES, Epoch, Outcome, Run, VariantRecord, open_run
+from endoshot.engine.run.measured import Measured, Measurer
 from endoshot.engine.run.results import outcome_values
-from endoshot.kernels.auroc import auroc
-from endoshot.kernels.topk import topk_counts
+from endoshot.engine.run.validation import decided, losers
+from endoshot.engine.settings import Settings
 from endoshot.loaders.classes import GROUPS
-from endoshot.loaders.errors import InputError
 from endoshot.loaders.frames import Frames
 
 BASELINE, BEST = "labels-raw", "phrases-zscore"
@@ -23,7 +30,7 @@ BASELINE, BEST = "labels-raw", "phrases-zscore"
 
 @dataclass(eq=False)
 class Results:
-    """One variant. Arrays have a row for each finished replicate, and NaN where a figure is undefined."""
+    """One variant, or another method. Arrays have a row for each finished replicate, and NaN where undefined."""
 
     name: str
     record: VariantRecord
@@ -32,12 +39,20 @@ class Results:
     damaged: list[int]
     histories: dict[int, list[Epoch]]
     values: np.ndarray
-    """`[finished, ALL_GROUPS, METRICS]`"""
+    """`[finished, EVERY_GROUP, EVERY_METRIC]`"""
     class_auroc: np.ndarray
     class_f1: np.ndarray
     chance: Chance | None
     picks: np.ndarray | None = None
     """For a featured variant: top-k over all classes, of the mean score over the replicates."""
+    is_other: bool = False
+    """Whether it came through `score --into`; its record's settings then mean nothing."""
+    measured: list[Measured] = field(default_factory=list)
+    mean_scores: np.ndarray | None = None
+    decided_f1: np.ndarray = field(default_factory=lambda: np.empty(0))
+    """`[replicates that have thresholds, classes]`"""
+    showing: dict[str, int] = field(default_factory=dict)
+    """How many blocks of test videos show each group."""
 
     def members(self, group: str) -> list[str]:
         """The names of a group's classes."""
@@ -45,26 +60,46 @@ class Results:
         return [name for name, own in zip(classes.names, classes.groups, strict=True) if own == group]
 
     def has(self, group: str) -> bool:
-        return group == "harmonic" or group in self.record.classes.groups
+        return group in ("harmonic", "all") or group in self.record.classes.groups
 
     def sample(self, group: str, metric: str) -> np.ndarray:
-        return self.values[:, ALL_GROUPS.index(group), METRICS.index(metric)]
+        return self.values[:, EVERY_GROUP.index(group), EVERY_METRIC.index(metric)]
 
     def estimate(self, group: str, metric: str) -> Estimate:
-        return estimate(self.sample(group, metric))
+        return bounded(estimate(self.sample(group, metric)))
+
+    def tested_sample(self, group: str, metric: str) -> np.ndarray:
+        """Another method's only scores are a fixed figure, where a variant's only replicate is one draw of many."""
+        sample = self.sample(group, metric)
+        return np.repeat(sample, 2) if self.is_other and len(sample) == 1 else sample
+
+    def left_out(self, group: str, metric: str) -> np.ndarray:
+        """`[finished, blocks]`: the figure without each block of videos; no blocks if too few show the group."""
+        if self.showing.get(group, 0) < FEW_VIDEOS:
+            return np.empty((len(self.finished), 0))
+        return np.stack(
+            [one.left_out[:, EVERY_GROUP.index(group), EVERY_METRIC.index(metric)] for one in self.measured]
+        )
+
+    def over_videos(self, group: str, metric: str) -> Estimate:
+        result = self.estimate(group, metric)
+        return bounded(
+            over_videos(result.mean, mean_variance(result), result.n, self.left_out(group, metric).mean(0))
+        )
 
     def chance_of(self, group: str, metric: str, kind: str = "level") -> float | None:
         """The `level`, `luck` or `blind` figure of `Chance`."""
         if self.chance is None:
             return None
-        value = getattr(self.chance, kind)[ALL_GROUPS.index(group), METRICS.index(metric)]
+        value = getattr(self.chance, kind)[EVERY_GROUP.index(group), EVERY_METRIC.index(metric)]
         return None if np.isnan(value) else float(value)
 
     def verdict(self, group: str, metric: str) -> Verdict:
         if self.chance is None:
             return Verdict.UNTESTED
-        g, m = ALL_GROUPS.index(group), METRICS.index(metric)
-        verdict = self.chance.verdict(self.estimate(group, metric), g, m)
+        g, m = EVERY_GROUP.index(group), EVERY_METRIC.index(metric)
+        wide, narrow = self.over_videos(group, metric), estimate(self.tested_sample(group, metric))
+        verdict = self.chance.verdict(narrow if wide.low is None or narrow.low is None else wide, g, m)
         # The seen classes alone can lift the harmonic mean above chance, which would read as transfer.
         if group == "harmonic" and verdict == Verdict.ABOVE:
             parts = {self.verdict(part, metric) for part in GROUPS if self.has(part)}
@@ -78,11 +113,28 @@ class Evidence:
     frames: Frames | None
     """None until the run has written its test frames."""
     variants: list[Results]
+    others: list[Results] = field(default_factory=list)
+    withheld: set[str] = field(default_factory=set)
+    """The variants that lost a sweep, whose test figures are not shown."""
+    videos: np.ndarray | None = None
+
+    @property
+    def methods(self) -> list[Results]:
+        return self.variants + self.others
 
     @property
     def scored(self) -> list[Results]:
-        """The variants with a finished replicate."""
-        return [variant for variant in self.variants if variant.finished]
+        """The methods whose test figures are shown."""
+        return [one for one in self.methods if one.finished and one.name not in self.withheld]
+
+    @property
+    def columns(self) -> list[str]:
+        """`groups`, and `all` if that differs from them."""
+        return self.groups + ["all"] * (len(self.groups) > 1)
+
+    @property
+    def metrics(self) -> list[str]:
+        return [metric for metric in EVERY_METRIC if metric != "video_map" or self.videos is not None]
 
     @property
     def groups(self) -> list[str]:
@@ -92,7 +144,7 @@ class Evidence:
 
     def paper_variant(self, name: str) -> Results | None:
         """The scored variant that plays the paper's `name`. Settings decide; the name breaks a tie."""
-        fitting = [v for v in self.scored if v.record.settings.name == name]
+        fitting = [v for v in self.scored if v.record.settings.name == name and not v.is_other]
         fitting = [v for v in fitting if not v.record.settings.shuffle_text]
         return min(fitting, key=lambda variant: variant.name != name, default=None)
 
@@ -115,23 +167,28 @@ def by_grouping(variants: list[Results]) -> list[list[Results]]:
     return list(found.values())
 
 
-def gather(folder: Path | str) -> Evidence:
+def gather(folder: Path | str, all_variants: bool = False) -> Evidence:
     """Read a run folder, holding one replicate's scores at a time."""
     run = open_run(folder)
-    evidence = Evidence(run, None, [_read_variant(run, name) for name in run.record.variants])
+    evidence = Evidence(
+        run, None, [_read_variant(run, name, record) for name, record in run.record.variants.items()]
+    )
+    for name, replicates in run.other_methods().items():
+        record = VariantRecord(Settings(), run.classes(name), replicates, {}, {}, [], None)
+        evidence.others.append(replace(_read_variant(run, name, record), is_other=True))
+    evidence.withheld = set() if all_variants else losers(run)
     if (run.folder / TEST_FRAMES).exists():
-        evidence.frames = run.test_frames()
-        truth = evidence.frames.labels
+        measurer = Measurer(run)
+        evidence.frames, evidence.videos = measurer.frames, measurer.videos
         for alike in by_grouping(evidence.scored):
-            chance = find_chance(truth, alike[0].record.classes.groups)
+            chance = every_chance(measurer.frames.labels, alike[0].record.classes.groups, measurer.videos)
             for variant in alike:
-                variant.chance = chance
-                _read_scores(run, variant, truth, variant in evidence.featured)
+                _measure(run, variant, measurer, chance, variant in evidence.featured)
     return evidence
 
 
-def _read_variant(run: Run, name: str) -> Results:
-    record, outcomes = run.record.variants[name], run.outcomes(name)
+def _read_variant(run: Run, name: str, record: VariantRecord) -> Results:
+    outcomes = run.outcomes(name)
     folders = {i: run.replicate(name, i) for i in range(record.replicates)}
     finished = {i: outcome for i, outcome in outcomes.items() if outcome.failure is None}
     values = [outcome_values(outcome) for outcome in finished.values()]
@@ -143,31 +200,30 @@ def _read_variant(run: Run, name: str) -> Results:
         failures={i: outcome.failure for i, outcome in outcomes.items() if outcome.failure is not None},
         damaged=[i for i, files in folders.items() if i not in outcomes and files.is_damaged()],
         histories={i: history for i, files in folders.items() if (history := files.history())},
-        values=np.array(values, float).reshape(-1, len(ALL_GROUPS), len(METRICS)),
+        values=np.array(values, float).reshape(-1, len(EVERY_GROUP), len(EVERY_METRIC)),
         class_auroc=class_auroc,
         class_f1=class_f1,
         chance=None,
     )
 
 
-def _read_scores(run: Run, variant: Results, truth: np.ndarray, featured: bool) -> None:
-    labels = torch.from_numpy(truth.astype(np.uint8))
-    members = torch.from_numpy(membership(variant.record.classes.groups).astype(np.uint8))
-    support, total = truth.sum(0), np.zeros(truth.shape if featured else 0)
-    for row, replicate in enumerate(variant.finished):
-        scores = run.scores(variant.name, replicate)
-        if scores.shape != truth.shape:
-            raise InputError(
-                f"{run.replicate(variant.name, replicate).scores} has {len(scores):,} frames, "
-                f"but {run.folder / TEST_FRAMES} has {len(truth):,}"
-            )
-        batch = torch.from_numpy(scores)[None]
-        counts = topk_counts(batch, labels, members)
-        # A class is in one group, so the sum over groups is its own group's count.
-        correct, picked = counts.correct[0].sum(0).numpy(), counts.picked[0].sum(0).numpy()
-        np.divide(2 * correct, picked + support, out=variant.class_f1[row], where=support > 0)
-        variant.class_auroc[row] = auroc(batch, labels)[0].numpy()
-        if featured:
-            total += scores
+def _measure(run: Run, variant: Results, measurer: Measurer, chance: Chance, featured: bool) -> None:
+    truth, groups = measurer.frames.labels, variant.record.classes.groups
+    variant.measured, variant.mean_scores = measurer.replicates(variant.name, list(variant.finished))
+    for row, (outcome, one) in enumerate(zip(variant.finished.values(), variant.measured, strict=True)):
+        variant.values[row] = outcome_values(outcome, one.values)
+        variant.class_auroc[row], variant.class_f1[row] = one.class_auroc, one.class_f1
+    shifted = reach(measurer.shifted(variant.name, variant.mean_scores), chance.level)
+    variant.chance = replace(chance, luck=np.fmax(chance.luck, shifted))
+
+    members = zip((*GROUPS, "all"), every_membership(groups), strict=True)
+    variant.showing = {group: len(np.unique(measurer.blocks[truth[:, own].any(1)])) for group, own in members}
+    variant.showing["harmonic"] = min(variant.showing[group] for group in groups)
+    counts = [
+        found for i in variant.finished if (found := decided(run.replicate(variant.name, i))) is not None
+    ]
+    variant.decided_f1 = np.array(
+        [2 * correct / np.maximum(picked + truth.sum(0), 1) for correct, picked in counts]
+    )
     if featured:
-        variant.picks = top_k(total, truth)
+        variant.picks = top_k(variant.mean_scores, truth)

@@ -1,12 +1,19 @@
 """The tables with a column for each group: all means, the differences, and the paper's Tables 1 to 3."""
 
-from endoshot.engine.metrics import METRICS
 from endoshot.engine.report.chance import Verdict
 from endoshot.engine.report.comparisons import PAPER_TABLES, Comparison
 from endoshot.engine.report.evidence import Evidence, Results, by_grouping
 from endoshot.engine.report.statistics import CONFIDENCE, Estimate
-from endoshot.engine.report.table import Cell, Row, Table, estimate_cell, estimate_record
-from endoshot.engine.report.wording import METRIC_TITLES, MINUS, counted, listed, p_value, percent
+from endoshot.engine.report.table import (
+    Cell,
+    Row,
+    Table,
+    estimate_cell,
+    estimate_record,
+    videos_line,
+    videos_record,
+)
+from endoshot.engine.report.wording import METRIC_TITLES, MINUS, listed, p_value, percent
 
 MARKS = {
     Verdict.UNCLEAR: "†",
@@ -22,8 +29,8 @@ MEANS_NOTE = "Mean ± deviation over replicates, and the 95 % interval of the me
 def means_table(evidence: Evidence) -> Table | None:
     if not evidence.scored:
         return None
-    table = Table("All variants and metrics", "", ["Variant", "n", *evidence.groups])
-    for metric in METRICS:
+    table = Table("All variants and metrics", "", ["Variant", "n", *evidence.columns])
+    for metric in evidence.metrics:
         table.rows.append(Row(METRIC_TITLES[metric], kind="heading"))
         for alike in by_grouping(evidence.scored):
             for variant in alike:
@@ -37,7 +44,7 @@ def paper_table(number: int, evidence: Evidence, comparisons: list[Comparison]) 
     own = [one for one in comparisons if one.table == number]
     if not own:
         return None
-    table = Table(f"Table {number}. {PAPER_TABLES[number][0]}", "", ["Variant", "n", *evidence.groups])
+    table = Table(f"Table {number}. {PAPER_TABLES[number][0]}", "", ["Variant", "n", *evidence.columns])
     variants = [variant for one in own for variant in (one.first, one.second)]
     alike = len(by_grouping(variants)) == 1
     for metric in PAPER_METRICS:
@@ -62,14 +69,15 @@ def differences_table(evidence: Evidence, comparisons: list[Comparison]) -> Tabl
     if not comparisons:
         return None
     note = f"Mean ± deviation of the difference, and its 95 % interval, in points. {family_note(comparisons)}"
-    table = Table("Differences between variants", note, ["Metric", "n", *evidence.groups])
+    table = Table("Differences between variants", note, ["Metric", "n", *evidence.columns])
     for one in comparisons:
         test = "paired" if one.paired else "not paired, Welch's test"
-        changed = f"differ in {listed(one.changed)}" if one.changed else "same settings"
+        alike = "another method" if one.has_other else "same settings"
+        changed = f"differ in {listed(one.changed)}" if one.changed else alike
         table.rows.append(
             Row(f"{one.second.name} {MINUS} {one.first.name} ({changed}; {test})", kind="heading")
         )
-        for metric in METRICS:
+        for metric in evidence.metrics:
             _add_difference(table, METRIC_TITLES[metric], one, metric, "value")
     return table
 
@@ -83,11 +91,16 @@ def difference_cell(comparison: Comparison, group: str, metric: str) -> Cell:
     if comparison.paired and not comparison.pairs:
         return Cell("no pairs")
     cell, p = estimate_cell(difference, signed=True), comparison.adjusted.get((group, metric))
-    if p is not None:
-        return cell._replace(below=(*cell.below, p_value(p)), strong=p < 1 - CONFIDENCE)
     if difference.mean is None:
         return cell
-    return cell._replace(below=(*cell.below, "no spread, no test" if difference.n > 1 else "no test"))
+    test = p_value(p) if p is not None else "no spread, no test" if difference.n > 1 else "no test"
+    lines = [test, videos_line(comparison.over_videos[group, metric], signed=True)]
+    if (wide := comparison.adjusted_over_videos.get((group, metric))) is not None:
+        lines.append(f"videos {p_value(wide)}")
+    deciding = p if wide is None else wide
+    return cell._replace(
+        below=(*cell.below, *lines), strong=deciding is not None and deciding < 1 - CONFIDENCE
+    )
 
 
 def _add_difference(table: Table, label: str, comparison: Comparison, metric: str, kind: str) -> None:
@@ -102,6 +115,8 @@ def _add_difference(table: Table, label: str, comparison: Comparison, metric: st
             | estimate_record(difference)
             | {"test": "paired" if comparison.paired else "welch", "p": difference.p}
             | {"p_holm": comparison.adjusted.get((group, metric))}
+            | videos_record(wide := comparison.over_videos.get((group, metric), Estimate()))
+            | {"videos_p": wide.p, "videos_p_holm": comparison.adjusted_over_videos.get((group, metric))}
         )
     table.rows.append(Row(label, tuple(cells), kind))
 
@@ -111,6 +126,12 @@ def _add_means(table: Table, variant: Results, metric: str) -> None:
     for group in table.header[2:]:
         result, verdict = variant.estimate(group, metric), variant.verdict(group, metric)
         cell = estimate_cell(result)._replace(mark=MARKS.get(verdict, ""))
+        wide, level = variant.over_videos(group, metric), variant.chance_of(group, metric)
+        if result.mean is not None:
+            cell = cell._replace(below=(*cell.below, videos_line(wide)))
+        if level is not None and (reach := variant.chance_of(group, metric, "luck")) is not None:
+            span = f"chance [{percent(max(0, level - reach))}, {percent(min(1, level + reach))}]"
+            cell = cell._replace(below=(*cell.below, span))
         cells.append(cell if variant.has(group) else Cell("no classes"))
         table.records.append(
             {"variant": variant.name, "group": group, "metric": metric}
@@ -118,6 +139,7 @@ def _add_means(table: Table, variant: Results, metric: str) -> None:
             | {"chance": variant.chance_of(group, metric)}
             | {"luck": variant.chance_of(group, metric, "luck")}
             | {"fixed_ranking": variant.chance_of(group, metric, "blind"), "verdict": verdict}
+            | videos_record(wide)
         )
     table.rows.append(Row(variant.name, tuple(cells)))
 
@@ -125,28 +147,30 @@ def _add_means(table: Table, variant: Results, metric: str) -> None:
 def _add_chance(table: Table, variant: Results, metric: str) -> None:
     chance, ranking = [Cell("")], [Cell("")]
     for group in table.header[2:]:
-        level, distance, fixed = (
-            variant.chance_of(group, metric, kind) for kind in ("level", "luck", "blind")
-        )
-        reach = "" if distance is None else f"± {percent(distance)}"
-        chance.append(Cell("") if level is None else Cell(percent(level), reach))
+        level, fixed = (variant.chance_of(group, metric, kind) for kind in ("level", "blind"))
+        chance.append(Cell("" if level is None else percent(level)))
         ranking.append(Cell("" if fixed is None else percent(fixed)))
-    for label, cells in (("chance range", chance), ("fixed ranking", ranking)):
+    for label, cells in (("chance level", chance), ("fixed ranking", ranking)):
         if any(cell.text for cell in cells):
             table.rows.append(Row(label, tuple(cells), "chance"))
 
 
 def family_note(comparisons: list[Comparison]) -> str:
-    tests = sum(len(one.adjusted) for one in comparisons)
-    if not tests:
+    if not any(one.adjusted or one.adjusted_over_videos for one in comparisons):
         return "No difference can be tested: that takes two replicates or more, and some spread."
     return (
-        f"The p-values are two-sided and Holm-corrected over one family, the {counted(tests, 'test')} "
-        "between variants in this report; bold is p < 0.05. The intervals are not corrected."
+        "The p-values are two-sided, and Holm-corrected within one metric of one table. Bold is p < 0.05, over videos "
+        "where there are enough. The intervals are not corrected."
     )
 
 
-def _key(table: Table) -> str:
+def marks_key(table: Table) -> str:
     used = {cell.mark for row in table.rows for cell in row.cells}
-    marks = [f" {mark} {verdict.capitalize()}." for verdict, mark in MARKS.items() if mark in used]
-    return " Random scores land within the chance range 95 times in 100." + "".join(marks)
+    return "".join(f" {mark} {verdict.capitalize()}." for verdict, mark in MARKS.items() if mark in used)
+
+
+def _key(table: Table) -> str:
+    return (
+        " The first interval holds for this fixed test set; that for videos also covers their choice. Shifted in time "
+        "against the labels, a variant's scores land within its chance range at least 95 times in 100."
+    ) + marks_key(table)

@@ -4,7 +4,7 @@ from endoshot.engine.report.table import Cell, Row, Table
 from endoshot.engine.report.wording import MINUS
 
 ROWS_IN_A_FLOAT = 20  # of two or three lines each; a longer table must be able to break across pages
-WIDE = 7  # columns
+WIDE, NARROW = 7, 5  # columns
 ESCAPES = str.maketrans(
     {symbol: "\\" + symbol for symbol in "&%$#_{}"}
     | dict.fromkeys(map(chr, [*range(32), 127]), " ")
@@ -36,12 +36,15 @@ def escape(text: str) -> str:
     return text.translate(ESCAPES)
 
 
-def format_latex(table: Table) -> str:
+def format_latex(table: Table, label: str = "") -> str:
     columns = len(table.header)
     layout = "l" + "r" * (columns - 1)
     size = r"\tiny\setlength{\tabcolsep}{2pt}" if columns > WIDE else r"\footnotesize"
+    if NARROW < columns <= WIDE:
+        size = r"\scriptsize\setlength{\tabcolsep}{2pt}"
     caption = rf"\caption{{{escape(table.title.rpartition('. ')[2])}. {escape(table.note)}}}"
-    head = [r"\toprule", " & ".join(map(escape, table.header)) + r" \\"]
+    caption += rf"\label{{tab:{label}}}" * bool(label)
+    head = [r"\toprule", " & ".join(map(_heading, table.header)) + r" \\"]
     if table.rows[0].kind != "heading":
         head.append(r"\midrule")
     body = [*(line for row in table.rows for line in _lines(row, columns)), r"\bottomrule"]
@@ -52,6 +55,12 @@ def format_latex(table: Table) -> str:
         start = [r"\begin{table}", r"\centering" + size, caption, rf"\begin{{tabular}}{{{layout}}}"]
         lines = [*start, *head, *body, r"\end{tabular}", r"\end{table}"]
     return "\n".join([r"% Needs \usepackage{booktabs,longtable}", *lines, ""])
+
+
+def _heading(title: str) -> str:
+    """A word on each line, to keep the columns narrow."""
+    words = [escape(word) for word in title.split()]
+    return r"\shortstack[r]{" + r"\\".join(words) + "}" if len(words) == 2 else escape(title)
 
 
 def _lines(row: Row, columns: int) -> list[str]:

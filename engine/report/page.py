@@ -11,7 +11,7 @@ from PIL import Image
 from endoshot.engine.report import provenance, wording
 from endoshot.engine.report.box_plots import box_plots
 from endoshot.engine.report.caveats import find_warnings
-from endoshot.engine.report.class_tables import CLASS_METRICS, class_table
+from endoshot.engine.report.class_tables import CLASS_METRICS, class_table, video_records
 from endoshot.engine.report.comparisons import PAPER_TABLES, compare
 from endoshot.engine.report.cosines import cosine_figure
 from endoshot.engine.report.curves import curves
@@ -27,7 +27,9 @@ from endoshot.engine.report.group_tables import (
     paper_table,
 )
 from endoshot.engine.report.latex import format_latex
-from endoshot.engine.report.table import Table
+from endoshot.engine.report.more_tables import compact_table, decisions_table, parts_table, sweeps_table
+from endoshot.engine.report.precision_recall import precision_recall
+from endoshot.engine.report.table import Table, videos_line
 from endoshot.engine.run.folder import REPORT
 from endoshot.loaders.classes import sentences
 from endoshot.loaders.files import write_text
@@ -36,12 +38,19 @@ from endoshot.loaders.table import write_table
 FILES = "report"
 
 
-def write_report(folder: Path | str) -> Path:
-    """Write DIR/report.html and DIR/report/ for a run, finished or not, and return the page's path."""
-    evidence = gather(folder)
+def write_report(folder: Path | str, all_variants: bool = False) -> Path:
+    """Write DIR/report.html and DIR/report/ for a run, finished or not, and return the page's path.
+
+    `all_variants` gives test figures also for the variants that lost a sweep.
+    """
+    evidence = gather(folder, all_variants)
     files, comparisons = evidence.run.folder / FILES, compare(evidence)
     examples = find_examples(evidence, files / "examples")
     tables = {
+        "compact": compact_table(evidence),
+        "sweeps": sweeps_table(evidence),
+        "parts": parts_table(evidence),
+        "decisions": decisions_table(evidence),
         "means": means_table(evidence),
         **{f"table-{number}": paper_table(number, evidence, comparisons) for number in PAPER_TABLES},
         "differences": differences_table(evidence, comparisons),
@@ -49,7 +58,9 @@ def write_report(folder: Path | str) -> Path:
     }
     for name, table in tables.items():
         _write_table(table, files / name)
+    _write_records(video_records(evidence), files / "video-ap.csv")
     figures = {
+        "precision-recall": _write_figure(precision_recall(evidence), files / "precision-recall"),
         "figure-5": _write_figure(box_plots(evidence), files / "figure-5"),
         "figure-6": _write_figure(example_figure(evidence, examples), files / "figure-6"),
         "curves": _write_figure(curves(evidence), files / "curves"),
@@ -63,7 +74,7 @@ def write_report(folder: Path | str) -> Path:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(wording=wording, sentences=sentences)
+    environment.globals.update(wording=wording, sentences=sentences, videos_line=videos_line)
     environment.filters["picture_uri"] = _picture_uri
     featured = set(evidence.featured)
     page = environment.get_template("page.html").render(
@@ -91,9 +102,15 @@ def _write_table(table: Table | None, stem: Path) -> None:
     if table is None:
         _remove_stale(stem, ".csv", ".tex")
         return
-    header = list(dict.fromkeys(key for record in table.records for key in record))
-    write_table(stem.with_suffix(".csv"), header, (map(record.get, header) for record in table.records))
-    write_text(stem.with_suffix(".tex"), format_latex(table))
+    _write_records(table.records, stem.with_suffix(".csv"))
+    write_text(stem.with_suffix(".tex"), format_latex(table, stem.name))
+
+
+def _write_records(records: list[dict[str, object]], path: Path) -> None:
+    if header := list(dict.fromkeys(key for record in records for key in record)):
+        write_table(path, header, (map(record.get, header) for record in records))
+    else:
+        path.unlink(missing_ok=True)
 
 
 def _write_figure(figure: Figure | None, stem: Path) -> str | None:

@@ -37,7 +37,7 @@ def settings(evidence: Evidence) -> Facts:
 
 def chosen_epochs(evidence: Evidence) -> list[str]:
     found = []
-    for variant in evidence.scored:
+    for variant in evidence.variants:
         epochs = sorted(outcome.best_epoch for outcome in variant.finished.values() if outcome.best_epoch)
         if epochs:
             span = f" (from {epochs[0]} to {epochs[-1]})" if epochs[0] < epochs[-1] else ""

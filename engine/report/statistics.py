@@ -10,6 +10,7 @@ import numpy as np
 from scipy import stats
 
 CONFIDENCE = 0.95
+FEW_VIDEOS = 5  # below this, there is no interval over them
 ROUNDING = 1e-12  # fractions closer than this are equal, and their spread is no evidence
 
 
@@ -66,6 +67,39 @@ def unpaired_difference(first: np.ndarray, second: np.ndarray) -> Estimate:
         test = stats.ttest_ind(second, first, equal_var=False, nan_policy="omit")
     low, high = test.confidence_interval(CONFIDENCE)
     return Estimate(n, mean, None, float(low), float(high), float(test.pvalue))
+
+
+def bounded(result: Estimate, least: float = 0.0) -> Estimate:
+    """With its interval cut to what a fraction can be; from -1, for a difference of two."""
+    if result.low is None or result.high is None:
+        return result
+    return replace(result, low=max(least, result.low), high=min(1.0, result.high))
+
+
+def over_videos(
+    mean: float | None, replicate_variance: float, replicates: int, left_out: np.ndarray
+) -> Estimate:
+    """An interval and a test against zero for the choice of videos and of replicates together.
+
+    `left_out` has the mean with each block of videos left out, from which the jackknife takes the videos' variance.
+    The mean's own variance over replicates is added. Student's t gets Satterthwaite's degrees of freedom.
+    """
+    blocks = len(left_out)
+    if mean is None or blocks < FEW_VIDEOS or np.isnan(left_out).any():
+        return Estimate(blocks, mean)
+    variances = np.array([(blocks - 1) * left_out.var(), replicate_variance])
+    error = math.sqrt(variances.sum())
+    if error < ROUNDING:
+        return Estimate(blocks, mean, None, mean, mean)
+    freedom = min(blocks - 1, error**4 / (variances**2 / [blocks - 1, max(1, replicates - 1)]).sum())
+    reach = float(stats.t.ppf((1 + CONFIDENCE) / 2, freedom)) * error
+    return Estimate(
+        blocks, mean, None, mean - reach, mean + reach, float(2 * stats.t.sf(abs(mean) / error, freedom))
+    )
+
+
+def mean_variance(result: Estimate) -> float:
+    return result.deviation**2 / result.n if result.deviation else 0.0
 
 
 def holm(p: Sequence[float]) -> list[float]:

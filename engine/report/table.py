@@ -50,3 +50,11 @@ def estimate_record(result: Estimate) -> dict[str, object]:
         "low": result.low,
         "high": result.high,
     }
+
+
+def videos_line(wide: Estimate, signed: bool = False) -> str:
+    return f"videos {interval(wide, signed)}" if wide.low is not None else "too few videos"
+
+
+def videos_record(wide: Estimate) -> dict[str, object]:
+    return {"videos_low": wide.low, "videos_high": wide.high}

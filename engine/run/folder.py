@@ -22,8 +22,9 @@ from endoshot.loaders.scores import read_scores
 from endoshot.loaders.table import write_table
 
 FORMAT = 1
-NEWEST_FORMAT = 2  # adds pretrained backbones, other heads and losses, and several sentences
+NEWEST_FORMAT = 2  # adds pretrained backbones, other heads and losses, several sentences, sweeps and parts
 RECORD, RESULTS, REPORT, TEST_FRAMES = "run.json", "results.csv", "report.html", "test-frames.csv"
+VALIDATION, OTHER_METHOD = "validation.csv", "method.json"
 LOCK = ".lock"  # of the run folder for its own files, and of each replicate's folder
 
 
@@ -89,6 +90,15 @@ class VariantRecord:
 
 
 @dataclass
+class Parts:
+    """The run folders that a pooled run holds and is made from."""
+
+    kind: str
+    """`folds` or `rotations`."""
+    folders: list[str]
+
+
+@dataclass
 class Record:
     """The content of run.json."""
 
@@ -107,6 +117,7 @@ class Record:
     """Unreadable frames that were left out, with the cause."""
     notices: list[str]
     variants: dict[str, VariantRecord]
+    parts: Parts | None = None
 
     @property
     def configuration(self) -> dict[str, Any]:
@@ -121,6 +132,8 @@ class ReplicateFolder:
         self.folder = folder
         self.scores, self.weights = folder / "scores.csv", folder / "weights.safetensors"
         self.checkpoint, self.lock = folder / "checkpoint.safetensors", folder / LOCK
+        self.validation_scores, self.validation = folder / "validation-scores.csv", folder / "validation.json"
+        self.decisions = folder / "decisions.json"
         self._history, self._outcome = folder / "history.csv", folder / "outcome.json"
 
     def outcome(self) -> Outcome | None:
@@ -167,14 +180,33 @@ class Run:
         variants = self.record.variants
         content = asdict(self.record) | {"variants": {name: one.stored() for name, one in variants.items()}}
         version = max((one.format for one in variants.values()), default=FORMAT)
+        if content["parts"] is None:
+            del content["parts"]
+        else:
+            version = NEWEST_FORMAT
         write_json(self.folder / RECORD, {"format": version, **content})
 
     def replicate(self, variant: str, replicate: int) -> ReplicateFolder:
         return ReplicateFolder(self.folder / variant / f"{replicate:02d}")
 
+    def other_methods(self) -> dict[str, int]:
+        """Those whose scores were set beside the run's, with their numbers of replicates."""
+        found = {}
+        for path in sorted(self.folder.glob(f"*/{OTHER_METHOD}")):
+            try:
+                found[path.parent.name] = int(json.loads(path.read_bytes())["replicates"])
+            except (ValueError, KeyError, TypeError):
+                raise InputError(f"{path} is damaged: delete its folder and add that method again") from None
+        return found
+
+    def classes(self, variant: str) -> Classes:
+        """Another method has those of the first variant."""
+        return self.record.variants.get(variant, next(iter(self.record.variants.values()))).classes
+
     def outcomes(self, variant: str) -> dict[int, Outcome]:
         """The replicates that have ended, failed ones included."""
-        numbers = range(self.record.variants[variant].replicates)
+        own = self.record.variants.get(variant)
+        numbers = range(own.replicates if own else self.other_methods()[variant])
         return {i: outcome for i in numbers if (outcome := self.replicate(variant, i).outcome())}
 
     def finished(self, variant: str) -> list[int]:
@@ -195,6 +227,7 @@ class Run:
         """Whether a file is one that the run keeps."""
         path = Path(path)
         kept = [self.folder / name for name in (RECORD, RESULTS, REPORT, TEST_FRAMES, *self.record.variants)]
+        kept += [self.folder / name for name in (VALIDATION, *self.other_methods())]
         return path.exists() and any(path.resolve().is_relative_to(own.resolve()) for own in kept)
 
     def test_frames(self) -> Frames:
@@ -202,10 +235,18 @@ class Run:
         classes = next(iter(self.record.variants.values())).classes
         return read_frames(self.folder / TEST_FRAMES, classes, Path(self.record.root))
 
+    def validation_frames_path(self, variant: str) -> Path:
+        return self.folder / variant / "validation-frames.csv"
+
+    def validation_frames(self, variant: str) -> Frames:
+        return read_frames(
+            self.validation_frames_path(variant), self.classes(variant), Path(self.record.root)
+        )
+
     def scores(self, variant: str, replicate: int) -> np.ndarray:
         """fp32 `[test frames, classes]`."""
         path = self.replicate(variant, replicate).scores
-        return read_scores(path, self.record.variants[variant].classes).values.astype(np.float32)
+        return read_scores(path, self.classes(variant)).values.astype(np.float32)
 
     def vectors_path(self, variant: str) -> Path:
         return self.folder / variant / "vectors.npy"
@@ -229,6 +270,8 @@ def open_run(folder: Path | str) -> Run:
         version = content.pop("format")
         if version in (FORMAT, NEWEST_FORMAT):
             content["variants"] = {name: _variant(entry) for name, entry in content["variants"].items()}
+            if "parts" in content:
+                content["parts"] = Parts(**content["parts"])
             return Run(Path(folder), Record(**content))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is damaged or is not endoshot's ({error!r})") from None

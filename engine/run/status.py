@@ -1,6 +1,6 @@
 """What is done, running, failed and left in a run folder."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -25,6 +25,9 @@ class ReplicateStatus:
 def status(folder: Path | str) -> list[ReplicateStatus]:
     """The state of every replicate of a run, which may still be going."""
     run = open_run(folder)
+    if run.record.parts:
+        own = ((part, one) for part in run.record.parts.folders for one in status(run.folder / part))
+        return [replace(one, variant=f"{part}/{one.variant}") for part, one in own]
     found = []
     for variant, record in run.record.variants.items():
         for replicate in range(record.replicates):

@@ -43,7 +43,7 @@ def train_replicate(
         lane.keep_if_best(f1, epoch)
         # A ReLU can swallow a NaN, so the loss alone would not show every divergence.
         total = scores.sum() + buffers.parameters.sum() + buffers.statistics.sum()
-        seen = download({"losses": lane.loss_sums / lane.shape.steps, "f1": f1, "total": total})
+        seen = download({"losses": lane.loss_sums / variant.shape.steps, "f1": f1, "total": total})
         yield Turn.DRAIN
 
         now, losses = time.monotonic(), seen["losses"].tolist()
@@ -72,6 +72,8 @@ def train_replicate(
 
     if history:
         lane.return_to_best()
+    yield from lane.score(frames.val)
+    chosen_on = download({"scores": lane.scores(len(frames.val))})["scores"]
     yield from lane.score(frames.test)
     scores = lane.scores(len(frames.test))
     kept = download(
@@ -81,5 +83,9 @@ def train_replicate(
     if not kept["scores"].isfinite().all():
         archive.fail(job, "its test scores are not finite")
         return
-    metrics = lane.backend.evaluate(scores[None], lane.labels(frames.test), variant.classes.groups)[0]
-    archive.finish(job, int(kept["epoch"]), buffers.named(kept["p"], kept["s"]), kept["scores"], metrics)
+    tested = lane.labels(frames.test), variant.classes.groups, archive.test_videos(job)
+    metrics, weights = (
+        lane.backend.evaluate_all(scores[None], *tested)[0],
+        buffers.named(kept["p"], kept["s"]),
+    )
+    archive.finish(job, int(kept["epoch"]), weights, kept["scores"], metrics, chosen_on)

@@ -4,7 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -13,12 +13,12 @@ from endoshot.engine.configure.capacity import lane_bytes, spare_lanes
 from endoshot.engine.configure.tiles import with_tiles
 from endoshot.engine.device.machine import Compute, Rank, free_memory
 from endoshot.engine.lanes.device_data import Data
-from endoshot.engine.lanes.kinds import how_heads_run
+from endoshot.engine.lanes.kinds import how_heads_run, is_stacked
 from endoshot.engine.lanes.lane import Lane
 from endoshot.engine.lanes.streams import Turn, Work, interleave
 from endoshot.engine.notices import notify
 from endoshot.engine.plan.inputs import Inputs
-from endoshot.engine.plan.jobs import Job, LaneShape
+from endoshot.engine.plan.jobs import Job, LaneShape, Variant
 from endoshot.engine.run.folder import Run
 from endoshot.engine.settings import AUTO, Options
 from endoshot.engine.train.estimate import time_estimate
@@ -51,8 +51,12 @@ class Pool:
         left = list(dict.fromkeys(jobs[self.rank.number :: self.rank.world] + jobs))
         try:
             while left:
-                for shape in dict.fromkeys(job.variant.shape for job in left):
-                    self._train_shape([job for job in left if job.variant.shape == shape])
+                kinds = {
+                    variant: self._kind_of_lane(variant)
+                    for variant in dict.fromkeys(job.variant for job in left)
+                }
+                for kind in dict.fromkeys(kinds.values()):
+                    self._train_shape([job for job in left if kinds[job.variant] == kind])
                 left = [job for job in left if self._archive.folder(job).outcome() is None]
                 if left:
                     time.sleep(WAIT_SECONDS)
@@ -60,6 +64,11 @@ class Pool:
         finally:
             self._archive.settle()
             self._progress.close(finished=not left)
+
+    def _kind_of_lane(self, variant: Variant) -> LaneShape:
+        """Folds differ in their numbers of frames, and share lanes. Only a stack needs epochs of one length."""
+        shape = variant.shape._replace(scored=0)
+        return shape if is_stacked(shape, self.compute) else shape._replace(steps=0)
 
     def _train_shape(self, jobs: list[Job]) -> None:
         waiting, turn = deque(jobs), threading.Lock()
@@ -76,8 +85,12 @@ class Pool:
         firsts = [job for _ in range(count) if (job := claim())]
         if not firsts:
             return
+        variants = list(dict.fromkeys(job.variant for job in jobs))
+        longest = max(variants, key=lambda variant: variant.shape.steps)
         try:
-            self._run_lanes(firsts, claim, waiting)
+            self._run_lanes(
+                replace(longest, least_scored=max(v.shape.scored for v in variants)), firsts, claim, waiting
+            )
         except torch.OutOfMemoryError:
             if len(firsts) == 1:
                 raise too_large(jobs[0].variant.shape, self.compute.device) from None
@@ -91,10 +104,13 @@ class Pool:
 
     def _note(self, notice: str) -> None:
         notify(notice)
-        record_notice(self.run.folder, notice)
+        for part in dict.fromkeys(job.variant.part for job in self._jobs):
+            record_notice(self.run.folder / part, notice)
 
-    def _run_lanes(self, firsts: list[Job], claim: Callable[[], Job | None], waiting: Sized) -> None:
-        variant = firsts[0].variant
+    def _run_lanes(
+        self, variant: Variant, firsts: list[Job], claim: Callable[[], Job | None], waiting: Sized
+    ) -> None:
+        """The lanes are built for `variant`."""
         compute = with_tiles(self.compute.for_lanes(variant.shape.backbone), variant.shape, notify)
         pixels = self.inputs.store(variant)
         data = place_store(pixels, self.inputs.frames.labels, variant.shape, compute, len(firsts))

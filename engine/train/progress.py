@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from endoshot.engine.notices import notify
 from endoshot.engine.plan.jobs import Job
-from endoshot.engine.run.folder import Run
+from endoshot.engine.run.folder import ReplicateFolder, Run
 
 BAR_SECONDS, LOG_SECONDS, SURVEY_SECONDS = 0.5, 15.0, 10.0
 
@@ -104,7 +104,7 @@ class Progress:
 
     def _survey(self) -> None:
         for job in self._totals.keys() - self._own - self._ended:
-            files = self._run.replicate(job.variant.name, job.replicate)
+            files = ReplicateFolder(self._run.folder / job.place)
             ended = files.outcome() is not None
             frames = self._totals[job] if ended else len(files.history()) * frames_per_epoch(job)
             with self._lock:

@@ -23,7 +23,6 @@ from endoshot.engine.run.folder import (
     VariantRecord,
     open_run,
 )
-from endoshot.engine.run.results import write_results
 from endoshot.engine.run.status import status
 from endoshot.engine.settings import Options
 from endoshot.loaders.files import remove_partials, whole_file, write_text
@@ -97,6 +96,8 @@ def record_run(
     first = inputs.variants[0]
     write_frames(out / TEST_FRAMES, inputs.frames.take(first.selection.test), first.classes)
     for variant in inputs.variants:
+        validated = inputs.frames.take(variant.selection.val)
+        write_frames(run.validation_frames_path(variant.name), validated, variant.classes)
         if not (path := run.vectors_path(variant.name)).exists():
             remove_partials(path.parent)
             with whole_file(path) as partial:
@@ -117,8 +118,9 @@ def withdraw_run(out: Path) -> None:
     """Remove a run that was refused before its first epoch, so that the folder takes the corrected command."""
     with FileLock(out / LOCK):
         if all(one.state == "left" and not one.epoch for one in status(out)):
-            for variant in open_run(out).record.variants:
-                shutil.rmtree(out / variant)
+            record = open_run(out).record
+            for name in record.parts.folders if record.parts else record.variants:
+                shutil.rmtree(out / name)
             for name in (TEST_FRAMES, RECORD):
                 (out / name).unlink()
 
@@ -127,7 +129,11 @@ def conclude_run(out: Path) -> Run:
     """The first rank to get here writes the results and the report; the others find them up to date."""
     with FileLock(out / LOCK):
         run = open_run(out)
-        ended = {name: {i: vars(o) for i, o in run.outcomes(name).items()} for name in run.record.variants}
+        ended: object = {
+            name: {i: vars(o) for i, o in run.outcomes(name).items()} for name in run.record.variants
+        }
+        if run.record.parts:
+            ended = [vars(one) for one in status(out)]
         state, stamp = json.dumps([run.record.command, ended]), out / REPORTED
         files = (stamp, out / RESULTS, out / REPORT)
         if (
@@ -137,20 +143,17 @@ def conclude_run(out: Path) -> Run:
         ):
             _publish(run)
             write_text(stamp, state)
-    return run
+        return open_run(out)
 
 
-def report_run(folder: Path | str) -> Path:
+def report_run(folder: Path | str, all_variants: bool = False) -> Path:
     """Write the results and the report of what has ended so far, and return the report's path."""
     run = open_run(folder)
     with FileLock(run.folder / LOCK):
-        return _publish(run)
+        return _publish(run, all_variants)
 
 
-def _publish(run: Run) -> Path:
-    from endoshot.engine.report import write_report  # matplotlib and scipy are slow to import
+def _publish(run: Run, all_variants: bool = False) -> Path:
+    from endoshot.engine.report.publish import publish  # matplotlib and scipy are slow to import
 
-    for written in ("", "report", "report/examples"):
-        remove_partials(run.folder / written)
-    write_results(run)
-    return write_report(run.folder)
+    return publish(run, all_variants)

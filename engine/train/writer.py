@@ -4,6 +4,7 @@ A replicate belongs to whichever process holds its lock. The system releases the
 ranks, and two runs started on one folder, share the work with no other coordination.
 """
 
+import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,15 +15,18 @@ from filelock import BaseFileLock, FileLock, Timeout
 from torch import Tensor
 
 from endoshot.engine.backbones.base import Tensors
+from endoshot.engine.metrics import named_values
 from endoshot.engine.notices import Notify
 from endoshot.engine.plan.jobs import Job
 from endoshot.engine.run.checkpoints import layout_digest, read_checkpoint, write_checkpoint
-from endoshot.engine.run.folder import Epoch, Outcome, ReplicateFolder, Run
-from endoshot.engine.run.results import named_values
+from endoshot.engine.run.folder import Epoch, Outcome, ReplicateFolder, Run, open_run
 from endoshot.engine.run.tensor_files import write_tensors
 from endoshot.engine.run.tensorboard import write_curves
+from endoshot.engine.run.validation import keep_validation
 from endoshot.loaders.errors import InputError
 from endoshot.loaders.files import remove_partials
+from endoshot.loaders.frame_order import video_numbers
+from endoshot.loaders.frames import Frames
 from endoshot.loaders.scores import write_scores
 
 BACKLOG_PER_LANE = 3  # a history, a checkpoint and a result; beyond it lanes wait, which bounds host memory
@@ -36,14 +40,19 @@ def _layout(job: Job) -> str:
 class Archive:
     def __init__(self, run: Run, lanes: int, tensorboard: bool, notify: Notify) -> None:
         self._run, self._tensorboard, self._notify = run, tensorboard, notify
-        self._test = run.test_frames()
+        self._part = functools.cache(lambda part: open_run(run.folder / part) if part else run)
+        self._test = functools.cache(lambda part: self._part(part).test_frames())
+        self._validated = functools.cache(lambda part, name: self._part(part).validation_frames(name))
         self._writer = ThreadPoolExecutor(1, "archive")
         self._room = threading.Semaphore(BACKLOG_PER_LANE * lanes)
         self._locks: dict[Job, BaseFileLock] = {}
         self._error: BaseException | None = None
 
     def folder(self, job: Job) -> ReplicateFolder:
-        return self._run.replicate(job.variant.name, job.replicate)
+        return ReplicateFolder(self._run.folder / job.place)
+
+    def test_videos(self, job: Job) -> np.ndarray | None:
+        return video_numbers(self._test(job.variant.part))
 
     def claim(self, job: Job) -> bool:
         """Take a job, unless it has ended or someone else has it."""
@@ -73,16 +82,16 @@ class Archive:
         try:
             state, history = read_checkpoint(path, str(job), _layout(job), like)
         except InputError as error:
-            self._notify(f"Checkpoint {error}; training {job} again from the start")
+            self._notify(f"Checkpoint {error}; training {job.place} again from the start")
             return None, []
-        self._notify(f"Resuming {job} after epoch {len(history)}")
+        self._notify(f"Resuming {job.place} after epoch {len(history)}")
         return state, history
 
     def note(self, job: Job, history: list[Epoch]) -> None:
         def write() -> None:
             self.folder(job).write_history(history)
             if self._tensorboard:
-                write_curves(self._run.folder / "tensorboard" / str(job), history)
+                write_curves(self._run.folder / "tensorboard" / job.place, history)
 
         self._later(write)
 
@@ -91,10 +100,18 @@ class Archive:
         self._later(lambda: write_checkpoint(path, str(job), _layout(job), state, history))
 
     def fail(self, job: Job, cause: str) -> None:
-        self._notify(f"Replicate {job} failed: {cause}")
+        self._notify(f"Replicate {job.place} failed: {cause}")
         self._later(lambda: self._conclude(job, Outcome(failure=cause)))
 
-    def finish(self, job: Job, epoch: int, weights: Tensors, scores: Tensor, metrics: np.ndarray) -> None:
+    def finish(
+        self,
+        job: Job,
+        epoch: int,
+        weights: Tensors,
+        scores: Tensor,
+        metrics: np.ndarray,
+        validation: Tensor | None = None,
+    ) -> None:
         def write() -> None:
             files, (vectors, normalization) = self.folder(job), job.class_vectors()
             text = {
@@ -103,11 +120,16 @@ class Archive:
                 "normalization.deviation": normalization.deviation,
             }
             tensors = weights | {name: torch.tensor(array) for name, array in text.items()}
+            part, name, classes = job.variant.part, job.variant.name, job.variant.classes
             write_tensors(
-                files.weights, tensors, {"format": str(self._run.record.variants[job.variant.name].format)}
+                files.weights, tensors, {"format": str(self._part(part).record.variants[name].format)}
             )
-            test, names = self._test, job.variant.classes.names
-            write_scores(files.scores, test.paths, test.numbers, names, scores.numpy())
+            test: Frames = self._test(part)
+            write_scores(files.scores, test.paths, test.numbers, classes.names, scores.numpy())
+            if validation is not None:
+                keep_validation(
+                    files, classes, self._validated(part, name), validation.numpy(), test, scores.numpy()
+                )
             sizes = {path.name: path.stat().st_size for path in (files.weights, files.scores)}
             self._conclude(job, Outcome(best_epoch=epoch, metrics=named_values(metrics), sizes=sizes))
 

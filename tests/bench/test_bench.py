@@ -7,7 +7,7 @@ import bench_contenders as toy
 import pytest
 import torch
 
-from endoshot.bench import heads, heads_peers, kernels, loader, scale, train, train_lanes, train_peers
+from endoshot.bench import heads, heads_peers, kernels, loader, report, scale, train, train_lanes, train_peers
 from endoshot.bench.ceiling import Ceiling
 from endoshot.bench.harness import Harness
 from endoshot.bench.output import format_results, write_csv, write_plot
@@ -262,3 +262,13 @@ def test_every_contender_on_stored_features_does_the_references_work(head, monke
     assert all(figure.checked < 0.1 for figure in figures)
     with pytest.raises(WrongResultError):
         task.check(1.01 * torch.tensor(heads_peers.Stock(task, torch.device("cpu"), None).epoch()))
+
+
+def test_the_reports_benchmark_scores_every_replicate(tmp_path):
+    assert [figure.case for figure in once(report._reports(tmp_path / "run", 80, 3))] == [
+        "first report",
+        "again",
+    ]
+    with (tmp_path / "run/results.csv").open() as file:
+        areas = [float(row["value"]) for row in csv.DictReader(file) if row["metric"] == "auroc"]
+    assert len(areas) == 6 * 3 * 5 and min(areas) > 0.5

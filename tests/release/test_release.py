@@ -12,6 +12,7 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
+from sklearn.metrics import average_precision_score
 from tiny import contents, make_tiny, read_csv, read_matrix
 
 import endoshot
@@ -52,9 +53,19 @@ def test_a_released_run_shows_its_state_and_gives_the_same_report(stored, stoppe
         whole, tmp_path / "whole", ignore=shutil.ignore_patterns("report*", "results.csv")
     )
     assert main(["report", str(again)]) == 0
-    for name in ("results.csv", "report/means.csv", "report/class-auroc.csv", "report/class-f1.csv"):
-        assert read_csv(again / name) == read_csv(whole / name)
-    assert contents(again / "report").keys() == contents(whole / "report").keys()
+    results = read_csv(again / "results.csv")
+    assert [row for row in results if row["group"] != "all" and "map" not in row["metric"]] == read_csv(
+        whole / "results.csv"
+    )
+    [gained] = [row["value"] for row in results if list(row.values())[1:4] == ["2", "all", "map"]]
+    truth = endoshot.open_run(whole).test_frames().labels
+    assert float(gained) == pytest.approx(average_precision_score(truth, scores(whole, 2)))
+    for name in ("means", "class-auroc", "class-f1"):
+        now, then = (read_csv(folder / f"report/{name}.csv") for folder in (again, whole))
+        assert list(now[0])[: len(then[0])] == list(then[0])
+        figures = [[list(row.values())[: list(row).index("low")] for row in rows] for rows in (now, then)]
+        assert all(row in figures[0] for row in figures[1])
+    assert contents(again / "report").keys() >= contents(whole / "report").keys()
 
 
 def test_a_released_run_predicts_its_own_scores(stored, stopped):

@@ -21,8 +21,18 @@ from endoshot.engine.variants import paper_variants
 
 pytestmark = pytest.mark.filterwarnings("error")
 
-TABLES = ("means", "table-1", "table-2", "table-3", "differences", "class-auroc", "class-f1")
-FIGURES = ("figure-5", "figure-6", "curves", "cosines")
+TABLES = (
+    "means",
+    "table-1",
+    "table-2",
+    "table-3",
+    "differences",
+    "compact",
+    "class-auroc",
+    "class-ap",
+    "class-f1",
+)
+FIGURES = ("figure-5", "figure-6", "curves", "cosines", "precision-recall")
 ODD_NAMES = ("<script>alert(1)</script>", "=SUM(A1)", r"$\frac{a$ & 50%_{0}", "鉗子", *NAMES[4:])
 CHROMIUM_FLAGS = (
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
@@ -67,24 +77,30 @@ def test_a_study_gets_every_table_and_figure(study):
 def test_tables_agree_with_results_csv(study):
     samples = {}
     for row in rows(study.folder / "results.csv"):
-        samples.setdefault((row["variant"], row["group"], row["metric"]), []).append(float(row["value"]))
+        samples.setdefault((row["variant"], row["group"], row["metric"]), []).append(
+            float(row["value"] or "nan")
+        )
     means, text = rows(study.folder / "report/means.csv"), words(study.folder / "report.html")
-    assert len(means) == len(samples) == 96
+    assert (len(means), len(samples)) == (150, 180)  # these frames name no videos
     for row in means:
         values = samples[row["variant"], row["group"], row["metric"]]
         mean, deviation = np.mean(values), np.std(values, ddof=1)
         reach = stats.t.ppf(0.975, 2) * deviation / 3**0.5
         found = [float(row[key]) for key in ("mean", "deviation", "low", "high")]
-        assert found == pytest.approx([mean, deviation, mean - reach, mean + reach])
+        assert found == pytest.approx([mean, deviation, max(0, mean - reach), min(1, mean + reach)])
         assert f"{100 * found[0]:.1f} ± {100 * found[1]:.1f}" in text
 
     tests = [row for row in rows(study.folder / "report/differences.csv") if row["p"]]
     for row in tests:
         second, first = (samples[row[key], row["group"], row["metric"]] for key in ("variant", "minus"))
         assert float(row["p"]) == pytest.approx(stats.ttest_rel(second, first).pvalue)
-    assert [float(row["p_holm"]) for row in tests] == holm([float(row["p"]) for row in tests])
+    family = [
+        row for row in rows(study.folder / "report/table-2.csv") if row["p"] and row["metric"] == "auroc"
+    ]
+    assert len(family) == 10
+    assert [float(row["p_holm"]) for row in family] == holm([float(row["p"]) for row in family])
     assert len({(row["variant"], row["minus"]) for row in tests}) == 6
-    assert f"the {len(tests)} tests" in text
+    assert "within one metric of one table" in text and "too few videos" in text
 
 
 def test_the_page_needs_nothing_else(study):

@@ -44,7 +44,7 @@ def test_seen_classes_alone_do_not_make_the_harmonic_mean_a_success(tmp_path):
     [variant] = gather(run.folder).variants
     verdicts = [variant.verdict(group, "auroc") for group in ("seen", "s2", "harmonic")]
     assert verdicts == [Verdict.ABOVE, Verdict.UNCLEAR, Verdict.PARTIAL]
-    assert "s2 (AUROC" in warnings_of(run)["Cannot be told from chance"][0]
+    assert "s2 (every metric)" in warnings_of(run)["Cannot be told from chance"][0]
 
 
 def test_pairs_go_by_replicate_number(tmp_path):
@@ -80,7 +80,7 @@ def test_custom_variants_are_compared_with_the_first(tmp_path):
     assert seed.differences["s2", "auroc"].p == pytest.approx(
         stats.ttest_ind(*samples, equal_var=False).pvalue
     )
-    assert {group for group, _ in swap.differences} == {"seen"}
+    assert {group for group, _ in swap.differences} == {"seen", "all"}
     assert difference_cell(swap, "s2", "auroc").text == "not compared"
     assert control.paired and control.changed == ["epochs", "shuffle_text"]
     assert swap.second.chance_of("s1", "accuracy") == 1 > swap.first.chance_of("s1", "accuracy")
@@ -121,7 +121,7 @@ def test_thin_data_is_named(tmp_path):
     assert found["Too few replicates"][0].startswith("one replicate")
     assert found["From the check of the data"] == ["video v1 lies in more than one split"]
     assert len(found["Skipped frames"]) == 30
-    assert means_table(gather(run.folder)).header[2:] == ["seen", "s2", "harmonic"]
+    assert means_table(gather(run.folder)).header[2:] == ["seen", "s2", "harmonic", "all"]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,92 @@
+"""Whether the report on a whole study grows linearly with the test frames, and what a second one saves."""
+
+import os
+import shutil
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from endoshot.bench.harness import Harness
+from endoshot.bench.scale import CLASS_NAMES, GROUPS, SLACK
+from endoshot.bench.setup import Setup
+from endoshot.bench.trials import Contender, Figure, Results, Target, Trial, Trials, find, speedup
+from endoshot.engine.report import write_report
+from endoshot.engine.run.folder import TEST_FRAMES, Outcome, Record, Run, VariantRecord
+from endoshot.engine.run.measured import FOLDER
+from endoshot.engine.run.results import write_results
+from endoshot.engine.variants import paper_variants
+from endoshot.loaders.classes import Classes
+from endoshot.loaders.frames import Frames, write_frames
+from endoshot.loaders.scores import write_scores
+
+CHOICES = ()
+CONDITIONS = {
+    "device": "cpu",
+    "precision": "fp32",
+    "backbone": "none",
+    "image_size": "none",
+    "batch_size": "none",
+}
+FRAMES, REPLICATES, VIDEOS = (10_000, 30_000, 100_000), 25, 40
+DISTINCT = (
+    2  # tables of scores in a variant; the others are links to them, which are read and scored all the same
+)
+
+
+def synthetic_run(folder: Path, count: int, replicates: int) -> Run:
+    random, classes = np.random.default_rng(0), Classes(CLASS_NAMES, GROUPS, CLASS_NAMES)
+    variants = {
+        name: VariantRecord(settings, classes, replicates, {"test": count}, {}, [], None)
+        for name, settings in paper_variants().items()
+    }
+    run = Run(folder, Record("", "", "", str(folder), {}, {}, {}, {}, {}, [], variants))
+    run.save()
+    truth, paths = random.random((count, len(GROUPS))) < 0.2, [f"{row:08d}.jpg" for row in range(count)]
+    videos = [f"v{row * VIDEOS // count}" for row in range(count)]
+    frames = Frames(folder, folder, paths, [None] * count, truth, np.full(count, "test"), videos, [])
+    write_frames(folder / TEST_FRAMES, frames, classes)
+    for name in variants:
+        for number in range(replicates):
+            files = run.replicate(name, number)
+            if number < DISTINCT:
+                scores = truth + random.standard_normal(truth.shape, np.float32)
+                write_scores(files.scores, paths, frames.numbers, classes.names, scores)
+            else:
+                files.folder.mkdir()
+                os.link(run.replicate(name, number % DISTINCT).scores, files.scores)
+            files.conclude(Outcome())
+    return run
+
+
+def _reports(folder: Path, count: int, replicates: int) -> Trials:
+    run = synthetic_run(folder, count, replicates)
+
+    def again() -> None:
+        write_results(run)
+        write_report(folder)
+
+    def first() -> None:
+        shutil.rmtree(folder / FOLDER, ignore_errors=True)
+        again()
+
+    yield [Trial(Figure("first report"), first), Trial(Figure("again"), again)]
+
+
+def run(setup: Setup, scratch: Path) -> Results:
+    counts, replicates = ((80, 800), 2) if setup.quick else (FRAMES, REPLICATES)
+    contenders = [
+        Contender(f"{n:,} frames", partial(_reports, scratch / str(n), n, replicates)) for n in counts
+    ]
+    with Harness(setup.rounds or 1, 0) as harness:
+        figures = harness.race("report", contenders)
+    small, large = (find(figures, "first report", contenders[i].name) for i in (0, -1))
+    slower = speedup(small, large)
+    growth = slower and slower * counts[0] / counts[-1]
+    note = (
+        f"6 variants x {replicates} replicates of synthetic scores, {len(GROUPS)} classes and {VIDEOS} videos, with no "
+        "metric stored beforehand. Times include results.csv and all figures."
+    )
+    return Results(
+        figures, [Target("time a frame at 10 times the frames, over that at 1", growth, "<=", SLACK)], [note]
+    )

@@ -1,0 +1,86 @@
+"""Every metric of one replicate with each block of videos left out in turn, from one pass over its scores.
+
+All arrays are `[blocks, ...]`. Each starts as what the block itself holds; `_others` turns that into the rest's sum.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from endoshot.engine.metrics import EVERY_METRIC, every_membership, with_harmonic_and_all
+from endoshot.kernels.topk import topk_counts
+
+
+def without_each_block(
+    scores: np.ndarray, truth: np.ndarray, groups: Sequence[str], blocks: np.ndarray, video_ap: np.ndarray
+) -> np.ndarray:
+    """`[blocks, EVERY_GROUP, EVERY_METRIC]`. `blocks` has each frame's; video v is in block v modulo their number.
+
+    `video_ap` is `[videos, classes]`.
+    """
+    count, members = int(blocks.max()) + 1, every_membership(groups)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        ranked = np.stack(
+            [_ranked(*columns, blocks, count) for columns in zip(scores.T, truth.T, strict=True)], 2
+        )
+        occurs = ~np.isnan(video_ap)
+        sums, videos = (
+            _others(np.stack([table[block::count].sum(0) for block in range(count)]))
+            for table in (np.where(occurs, video_ap, 0), occurs)
+        )
+        per_class = {"auroc": ranked[0], "map": ranked[1], "video_map": sums / videos}
+        values = {name: _class_mean(table[:, None], members) for name, table in per_class.items()}
+        values |= _top_k(scores, truth, members, blocks, count)
+    return with_harmonic_and_all(np.stack([values[name] for name in EVERY_METRIC], 2), groups)
+
+
+def _others(own: np.ndarray) -> np.ndarray:
+    return np.asarray(own.sum(0) - own)
+
+
+def _class_mean(values: np.ndarray, members: np.ndarray) -> np.ndarray:
+    counted = members & ~np.isnan(values)
+    return np.asarray(np.where(counted, values, 0).sum(2) / counted.sum(2))
+
+
+def _ranked(scores: np.ndarray, present: np.ndarray, blocks: np.ndarray, count: int) -> np.ndarray:
+    """One class's AUROC and average precision, from counts at each score that a present frame has."""
+    levels = np.unique(-scores[present])  # the best first
+
+    def at_each_level(rows: np.ndarray, side: str) -> np.ndarray:
+        places = np.searchsorted(levels, -scores[rows], side)  # type: ignore[call-overload]
+        own = np.bincount(blocks[rows] * (len(levels) + 1) + places, minlength=count * (len(levels) + 1))
+        return _others(own.reshape(count, -1))
+
+    hits = at_each_level(present, "left")[:, :-1]
+    reaching, above = (at_each_level(~present, side).cumsum(1) for side in ("left", "right"))
+    positives, negatives, found = hits.sum(1), reaching[:, -1], hits.cumsum(1)
+    twice_losses = (hits * (reaching + above)[:, :-1]).sum(1)
+    precision = found / np.maximum(found + reaching[:, :-1], 1)
+    return np.stack([1 - twice_losses / (2 * positives * negatives), (hits * precision).sum(1) / positives])
+
+
+def _top_k(
+    scores: np.ndarray, truth: np.ndarray, members: np.ndarray, blocks: np.ndarray, count: int
+) -> dict[str, np.ndarray]:
+    own = []
+    for block in range(count):
+        shown = truth[blocks == block]
+        operands = scores[blocks == block][None], shown.astype(np.uint8), members.astype(np.uint8)
+        hits, strict, picked, correct = (
+            one[0].numpy() for one in topk_counts(*map(torch.from_numpy, operands))
+        )
+        k = members.astype(np.int64) @ shown.T
+        shares = [(found / np.maximum(k, 1)).sum(1) for found in (hits, strict)]
+        own.append((*shares, (k > 0).sum(1), picked, correct, shown.sum(0, keepdims=True)))
+    hits, strict, frames, picked, correct, support = (
+        _others(np.stack(kind)) for kind in zip(*own, strict=True)
+    )
+    f1 = np.where(support > 0, 2 * correct / (picked + support), np.nan)
+    frames = np.where(frames > 0, frames, np.nan)
+    return {
+        "accuracy": hits / frames,
+        "strict_accuracy": strict / frames,
+        "macro_f1": _class_mean(f1, members),
+    }

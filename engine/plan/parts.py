@@ -1,0 +1,121 @@
+"""Folds and rotations: the ordinary runs that one command stands for."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from endoshot.engine.plan.inputs import variant_classes
+from endoshot.engine.run.folder import RECORD, Parts, open_run
+from endoshot.engine.settings import Options, Settings
+from endoshot.loaders.classes import Classes
+from endoshot.loaders.errors import InputError
+from endoshot.loaders.frame_order import video_name
+from endoshot.loaders.frames import Frames
+
+VALIDATED = 1 / 5  # of the videos that a fold does not test
+
+
+class Part(NamedTuple):
+    folder: str
+    """Within the run folder; empty for a run that has no parts."""
+    table: Frames
+    variants: dict[str, Settings]
+
+
+def plan_parts(
+    table: Frames, classes: Classes, variants: Mapping[str, Settings], options: Options
+) -> tuple[list[Part], dict[str, Parts]]:
+    """The runs that train; and by folder those that pool others, the innermost first."""
+    parts, pools = [Part("", table, dict(variants))], dict[str, Parts]()
+    if options.folds:
+        parts = [
+            Part(f"fold-{k}", own, dict(variants)) for k, own in enumerate(fold_tables(table, options.folds))
+        ]
+        pools[""] = Parts("folds", [part.folder for part in parts])
+    if options.rotate_unseen:
+        turns = {
+            f"unseen-{column}": {name: _rotated(name, s, classes, column) for name, s in variants.items()}
+            for column in range(len(classes.names))
+        }
+        pools = {part.folder: Parts("rotations", list(turns)) for part in parts} | pools
+        parts = [
+            Part(str(Path(part.folder, name)), part.table, own)
+            for part in parts
+            for name, own in turns.items()
+        ]
+    return parts, pools
+
+
+def compare_parts(out: Path, pools: Mapping[str, Parts]) -> None:
+    """Refuse a folder that was divided otherwise."""
+    for folder in reversed(list(pools) or [""]):
+        if (out / folder / RECORD).exists() and (was := open_run(out / folder).record.parts) != pools.get(
+            folder
+        ):
+            had = f"{len(was.folders)} {was.kind}" if was else "no folds or rotations"
+            raise InputError(
+                f"{out / folder} holds a different run, with {had}. Restore --folds and --rotate-unseen to resume, "
+                "or choose another --out."
+            )
+
+
+def fold_tables(table: Frames, count: int) -> list[Frames]:
+    """The table with each fold's splits. Its validation videos come from the folds that follow it."""
+    videos = [video_name(table, row) for row in range(len(table))]
+    if "" in videos:
+        raise InputError(
+            f"{table.where(videos.index(''))}: --folds divides by video, and this row names none"
+        )
+    folds = _given_folds(table, videos, count) if any(table.folds) else _even_folds(table, videos, count)
+    tables = []
+    for k, tested in enumerate(folds):
+        others = [video for fold in folds[k + 1 :] + folds[:k] for video in fold]
+        if len(others) < 2:
+            raise InputError(
+                f"{table.table}: beside fold {k}, too few videos are left to train and to validate on"
+            )
+        splits = dict.fromkeys(others[: max(1, round(VALIDATED * len(others)))], "val") | dict.fromkeys(
+            tested, "test"
+        )
+        tables.append(replace(table, splits=np.array([splits.get(video, "train") for video in videos])))
+    return tables
+
+
+def _even_folds(table: Frames, videos: list[str], count: int) -> list[list[str]]:
+    """The longest video first, each into the fold with the fewest frames. No label has a say."""
+    sizes, folds = Counter(videos), [list[str]() for _ in range(count)]
+    if len(sizes) < count:
+        raise InputError(f"--folds {count}: {table.table} has only {len(sizes)} videos")
+    frames = np.zeros(count, int)
+    for video in sorted(sizes, key=lambda video: (-sizes[video], video)):
+        folds[k := int(frames.argmin())].append(video)
+        frames[k] += sizes[video]
+    return folds
+
+
+def _given_folds(table: Frames, videos: list[str], count: int) -> list[list[str]]:
+    homes: dict[str, str] = {}
+    for row, (video, fold) in enumerate(zip(videos, table.folds, strict=True)):
+        if not fold:
+            raise InputError(f"{table.where(row)}: no fold, though other rows have one")
+        if homes.setdefault(video, fold) != fold:
+            raise InputError(
+                f"{table.where(row)}: video {video} is in fold {fold} here, and in {homes[video]} above"
+            )
+    names = sorted(set(homes.values()), key=lambda name: (len(name), name))
+    if len(names) != count:
+        raise InputError(
+            f"--folds {count}: the column 'fold' of {table.table} has {len(names)}: {', '.join(names[:20])}"
+        )
+    return [sorted(video for video, home in homes.items() if home == name) for name in names]
+
+
+def _rotated(name: str, settings: Settings, classes: Classes, column: int) -> Settings:
+    """That class alone is `s2`. The other `s1` classes stay so, for the choice of epoch, and the rest are seen."""
+    groups = [group if group == "s1" else "seen" for group in variant_classes(classes, name, settings).groups]
+    groups[column] = "s2"
+    return replace(settings, groups=dict(zip(classes.names, groups, strict=True)))

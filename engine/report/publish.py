@@ -1,0 +1,32 @@
+"""Bringing a run folder's results and report up to date."""
+
+from pathlib import Path
+
+from filelock import FileLock
+
+from endoshot.engine import report
+from endoshot.engine.run.folder import LOCK, Run
+from endoshot.engine.run.pooling import open_parts, pool_scores
+from endoshot.engine.run.results import write_results
+from endoshot.loaders.files import remove_partials
+
+
+def publish(run: Run, all_variants: bool = False) -> Path:
+    """The caller holds the run's lock. Returns the report's path."""
+    run = _pooled(run)
+    for written in ("", "report", "report/examples"):
+        remove_partials(run.folder / written)
+    write_results(run)
+    return (
+        report.write_report(run.folder, all_variants=True)
+        if all_variants
+        else report.write_report(run.folder)
+    )
+
+
+def _pooled(run: Run) -> Run:
+    for part in open_parts(run).values():
+        if part.record.parts:
+            with FileLock(part.folder / LOCK):
+                _pooled(part)
+    return pool_scores(run) if run.record.parts else run

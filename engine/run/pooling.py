@@ -1,0 +1,141 @@
+"""A run that is pooled from parts. It is derived from them alone, and has scores but no weights.
+
+Folds give each frame the scores of the fold that tested it. Rotations give each class its scores from the turn in
+which it was unseen. A sweep is decided within each part, so no part's test frames have a say in its own winner.
+"""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from endoshot.engine.metrics import evaluate_all, named_values
+from endoshot.engine.run.folder import (
+    TEST_FRAMES,
+    Outcome,
+    Parts,
+    ReplicateFolder,
+    Run,
+    VariantRecord,
+    open_run,
+)
+from endoshot.engine.run.validation import choose_variant, decided
+from endoshot.loaders.files import write_json, write_text
+from endoshot.loaders.frame_order import video_numbers
+from endoshot.loaders.frames import join_frames, write_frames
+from endoshot.loaders.scores import write_scores
+from endoshot.loaders.store import file_state
+
+SOURCES = ".sources"
+
+
+def open_parts(run: Run) -> dict[str, Run]:
+    return {
+        name: open_run(run.folder / name) for name in (run.record.parts.folders if run.record.parts else ())
+    }
+
+
+def record_pool(folder: Path, parts: Parts) -> Run:
+    """Write run.json and the test frames from the parts' own."""
+    runs = {name: open_run(folder / name) for name in parts.folders}
+    first = next(iter(runs.values()))
+    frames = (
+        join_frames([run.test_frames() for run in runs.values()])
+        if parts.kind == "folds"
+        else first.test_frames()
+    )
+    names = dict.fromkeys(record.settings.sweep or name for name, record in first.record.variants.items())
+    record = replace(
+        first.record,
+        parts=parts,
+        variants={name: _variant(name, runs, parts, len(frames)) for name in names},
+        fingerprints={
+            f"{name}: {k}": v for name, run in runs.items() for k, v in run.record.fingerprints.items()
+        },
+        notices=list(dict.fromkeys(notice for run in runs.values() for notice in run.record.notices)),
+    )
+    pool = Run(folder, record)
+    pool.save()
+    write_frames(folder / TEST_FRAMES, frames, first.classes(next(iter(first.record.variants))))
+    return pool
+
+
+def pool_scores(run: Run) -> Run:
+    """Bring a pooled run up to date with its parts. A replicate has ended once it has in all of them."""
+    assert run.record.parts is not None
+    pool, by_class = record_pool(run.folder, run.record.parts), run.record.parts.kind == "rotations"
+    parts, frames = open_parts(pool), pool.test_frames()
+    labels, videos = torch.from_numpy(frames.labels.astype(np.uint8)), video_numbers(frames)
+    for name, record in pool.record.variants.items():
+        chosen = [(part, choose_variant(part, name)) for part in parts.values()]
+        for number in range(record.replicates):
+            files, sources = (
+                pool.replicate(name, number),
+                [part.replicate(own, number) for part, own in chosen],
+            )
+            outcomes = dict(zip(parts, (source.outcome() for source in sources), strict=True))
+            failures = [f"in {part}, {one.failure}" for part, one in outcomes.items() if one and one.failure]
+            state = json.dumps(
+                [[own, file_state(s.scores).decode()] for (_, own), s in zip(chosen, sources, strict=True)]
+            )
+            stamp = files.folder / SOURCES
+            if failures:
+                files.conclude(Outcome(failure=failures[0]))
+            elif not all(outcomes.values()):
+                files.reopen()
+            elif not (files.outcome() and stamp.exists() and stamp.read_text(errors="replace") == state):
+                tables = [part.scores(own, number) for part, own in chosen]
+                scores = _own_columns(tables) if by_class else np.concatenate(tables)
+                write_scores(files.scores, frames.paths, frames.numbers, record.classes.names, scores)
+                _pool_decisions(files, sources, by_class)
+                values = evaluate_all(torch.from_numpy(scores)[None], labels, record.classes.groups, videos)[
+                    0
+                ]
+                files.conclude(
+                    Outcome(
+                        metrics=named_values(values), sizes={files.scores.name: files.scores.stat().st_size}
+                    )
+                )
+                write_text(stamp, state)
+    return pool
+
+
+def _own_columns(tables: list[np.ndarray]) -> np.ndarray:
+    return np.stack([table[:, column] for column, table in enumerate(tables)], 1)
+
+
+def _pool_decisions(files: ReplicateFolder, sources: list[ReplicateFolder], by_class: bool) -> None:
+    counts = [found for source in sources if (found := decided(source)) is not None]
+    files.decisions.unlink(missing_ok=True)
+    if len(counts) == len(sources):
+        correct, picked = (_own_columns(counts) if by_class else np.sum(counts, 0)).tolist()
+        write_json(files.decisions, {"correct": correct, "picked": picked})
+
+
+def _variant(name: str, runs: dict[str, Run], parts: Parts, tested: int) -> VariantRecord:
+    chosen = {folder: choose_variant(run, name) for folder, run in runs.items()}
+    records = {folder: run.record.variants[chosen[folder]] for folder, run in runs.items()}
+    first = next(iter(records.values()))
+    warnings = [f"{folder}: {warning}" for folder, record in records.items() for warning in record.warnings]
+    if first.settings.sweep:
+        winners = ", ".join(f"{own} in {folder}" for folder, own in chosen.items())
+        warnings.insert(0, f"the sweep was won by {winners}; the settings shown are the first's")
+    settings, classes = replace(first.settings, sweep=None), first.classes
+    if parts.kind == "rotations":
+        settings, classes = (
+            replace(settings, groups={}),
+            replace(classes, groups=("s2",) * len(classes.names)),
+        )
+        warnings = [warning for warning in warnings if "has only one class" not in warning]
+    replicates = min(record.replicates for record in records.values())
+    return replace(
+        first,
+        settings=settings,
+        classes=classes,
+        replicates=replicates,
+        frames={"test": tested},
+        left_out={},
+        warnings=warnings,
+    )

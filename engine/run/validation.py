@@ -1,0 +1,121 @@
+"""What a replicate keeps of its validation frames, and what is chosen on them: thresholds, and a sweep's winner."""
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from endoshot.engine.metrics import evaluate_all, named_values
+from endoshot.engine.metrics.decisions import choose_thresholds
+from endoshot.engine.run.folder import ReplicateFolder, Run
+from endoshot.engine.settings import Settings
+from endoshot.loaders.classes import Classes
+from endoshot.loaders.errors import InputError
+from endoshot.loaders.files import write_json
+from endoshot.loaders.frame_order import video_numbers
+from endoshot.loaders.frames import Frames
+from endoshot.loaders.scores import match_frames, read_scores, write_scores
+
+RANKED_BY = "all", "auroc"
+
+
+class Candidate(NamedTuple):
+    """A variant of a sweep, with each finished replicate's validation metrics."""
+
+    name: str
+    metrics: list[dict[str, dict[str, float | None]]]
+
+    def sample(self, group: str, metric: str) -> np.ndarray:
+        return np.array([one[group][metric] for one in self.metrics], float)
+
+
+def keep_validation(
+    files: ReplicateFolder,
+    classes: Classes,
+    frames: Frames,
+    scores: np.ndarray,
+    test: Frames,
+    test_scores: np.ndarray,
+) -> None:
+    """Write the validation scores and metrics, and how the thresholds that they give do on the test frames."""
+    write_scores(files.validation_scores, frames.paths, frames.numbers, classes.names, scores)
+    used = np.array(classes.groups) != "s2"
+    operands = (
+        np.ascontiguousarray(scores[None, :, used]),
+        np.ascontiguousarray(frames.labels[:, used], np.uint8),
+    )
+    groups = [group for group in classes.groups if group != "s2"]
+    values = evaluate_all(
+        torch.from_numpy(operands[0]), torch.from_numpy(operands[1]), groups, video_numbers(frames)
+    )
+    write_json(files.validation, named_values(values[0]))
+    thresholds, _ = choose_thresholds(scores, frames.labels, classes.groups)
+    picks = test_scores >= thresholds
+    counts = {"correct": (picks & test.labels).sum(0).tolist(), "picked": picks.sum(0).tolist()}
+    write_json(files.decisions, {"thresholds": thresholds.tolist(), **counts})
+
+
+def validation_metrics(files: ReplicateFolder) -> dict[str, dict[str, float | None]] | None:
+    try:
+        return dict(json.loads(files.validation.read_bytes()))
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def decided(files: ReplicateFolder) -> np.ndarray | None:
+    """`[2, classes]`: the test frames rightly picked at the thresholds, and all that were picked."""
+    try:
+        content = json.loads(files.decisions.read_bytes())
+        return np.array([content["correct"], content["picked"]])
+    except (FileNotFoundError, ValueError, KeyError):
+        return None
+
+
+def thresholds_of(run: Run, variant: str, replicates: Sequence[int]) -> tuple[np.ndarray, float]:
+    """`choose_thresholds` for the mean score of these replicates."""
+    classes, paths = run.classes(variant), [run.replicate(variant, i).validation_scores for i in replicates]
+    if lost := [path for path in (run.validation_frames_path(variant), *paths) if not path.exists()]:
+        raise InputError(
+            f"{lost[0]} is missing, so no thresholds can be chosen. Replicates that the first release trained kept "
+            "no validation scores."
+        )
+    frames = run.validation_frames(variant)
+    total = np.zeros(frames.labels.shape)
+    for path in paths:
+        scores = read_scores(path, classes)
+        if len(scores.paths) != len(frames):
+            raise InputError(f"{path} has {len(scores.paths):,} of the {len(frames):,} validation frames")
+        total[match_frames(scores, frames)] += scores.values
+    return choose_thresholds(total / len(paths), frames.labels, classes.groups)
+
+
+def ranked_sweeps(run: Run) -> dict[str, list[Candidate]]:
+    """Each sweep's variants, the best on validation first. The earlier wins a tie."""
+    sweeps: dict[str, list[Candidate]] = {}
+    for name, record in run.record.variants.items():
+        if record.settings.sweep:
+            found = (validation_metrics(run.replicate(name, i)) for i in run.finished(name))
+            sweeps.setdefault(record.settings.sweep, []).append(
+                Candidate(name, [one for one in found if one])
+            )
+
+    def figure(candidate: Candidate) -> float:
+        return float(np.nan_to_num(candidate.sample(*RANKED_BY)).mean()) if candidate.metrics else -1.0
+
+    return {name: sorted(candidates, key=figure, reverse=True) for name, candidates in sweeps.items()}
+
+
+def losers(run: Run) -> set[str]:
+    """The variants whose test figures are not shown unasked."""
+    return {candidate.name for ranked in ranked_sweeps(run).values() for candidate in ranked[1:]}
+
+
+def choose_variant(run: Run, name: str | None) -> str:
+    """As `Run.choose_variant`, where a sweep counts as one variant: its winner."""
+    winners = {sweep: ranked[0].name for sweep, ranked in ranked_sweeps(run).items()}
+    names = {own: own for own, record in run.record.variants.items() if not record.settings.sweep} | winners
+    if name is None and len(names) == 1:
+        return next(iter(names.values()))
+    return winners.get(name or Settings().name) or run.choose_variant(name)

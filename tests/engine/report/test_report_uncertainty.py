@@ -1,0 +1,207 @@
+"""Verdicts and intervals on frames that are not independent, and what the report reads only once."""
+
+import shutil
+import subprocess
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from fabricated_runs import GROUPS, NAMES, add_data, finish, finished_run, random_truth, start_run
+from PIL import Image
+from scipy import signal, stats
+from tiny import read_csv, write_csv
+
+import endoshot
+from endoshot import InputError, Settings
+from endoshot.engine.cli import main
+from endoshot.engine.metrics import evaluate_all, shifted
+from endoshot.engine.report import chance
+from endoshot.engine.report.chance import Verdict, every_chance
+from endoshot.engine.report.comparisons import compare
+from endoshot.engine.report.evidence import gather
+from endoshot.engine.report.statistics import over_videos
+from endoshot.engine.run.folder import Run
+
+BASE = Settings(epochs=1)
+
+
+def drifting(random, videos, length, classes=7):
+    """Wanders along each video, around a level of that video's own."""
+    walk = signal.lfilter([0.3], [1, -0.95], random.normal(size=(videos, 2 * length, classes)), 1)[:, length:]
+    return (walk + 0.5 * random.normal(size=(videos, 1, classes))).reshape(-1, classes)
+
+
+def run_on(folder, truth, videos, scores, variants=None):
+    """`scores` is by variant and then by replicate."""
+    run = start_run(folder, variants or {"a": BASE}, replicates=len(scores[0]))
+    add_data(run, truth, pictures=False, videos=[f"v{v:02d}" for v in videos])
+    for name, own in zip(run.record.variants, scores, strict=True):
+        for number, table in enumerate(own):
+            finish(run, name, number, table)
+    return run
+
+
+@pytest.mark.parametrize("count", [2, 6])
+def test_drifting_scores_rarely_get_a_verdict_and_a_real_effect_does(tmp_path, monkeypatch, count):
+    monkeypatch.setattr(shifted, "SHIFTS", (39, 39))
+    monkeypatch.setattr(chance, "DRAWS", (16, 16))
+    random, length = np.random.default_rng(count), 360 // count
+    videos, verdicts = np.repeat(range(count), length), {0: [], 2: []}
+    for trial, effect in enumerate([0] * 30 + [2] * 5):
+        truth = drifting(random, count, length) > 0.5
+        scores = (
+            drifting(random, count, length) + effect * truth + 0.1 * random.normal(size=(3, *truth.shape))
+        )
+        [variant] = gather(run_on(tmp_path / str(trial), truth, videos, [scores]).folder).variants
+        verdicts[effect] += [variant.verdict(g, m) for g in ("seen", "s1", "s2") for m in ("auroc", "map")]
+    assert np.mean([verdict in (Verdict.ABOVE, Verdict.BELOW) for verdict in verdicts[0]]) <= 0.07
+    assert np.mean([verdict == Verdict.ABOVE for verdict in verdicts[2]]) >= 0.8
+
+
+def test_the_range_for_independent_frames_would_be_too_narrow_for_drifting_scores():
+    random, videos = np.random.default_rng(0), np.repeat(range(2), 180)
+    truth, scores = drifting(random, 2, 180) > 0.5, np.stack([drifting(random, 2, 180) for _ in range(50)])
+    values = evaluate_all(torch.from_numpy(scores).float(), torch.from_numpy(truth).byte(), GROUPS, videos)
+    assert np.mean(np.abs(values[:, :3, 0] - 0.5) > every_chance(truth, GROUPS, videos).luck[:3, 0]) > 0.3
+
+
+def test_for_a_mean_the_interval_over_videos_is_students():
+    values = np.array([0.61, 0.55, 0.70, 0.58, 0.66, 0.52]) - 0.55
+    left_out, want = (values.sum() - values) / 5, stats.ttest_1samp(values, 0)
+    found = over_videos(values.mean(), 0, 3, left_out)
+    assert (found.low, found.high, found.p) == pytest.approx((*want.confidence_interval(), want.pvalue))
+    assert over_videos(values.mean(), 1e-3, 25, left_out).low < found.low
+    assert over_videos(values.mean(), 0, 3, left_out[:4]).low is None
+
+
+def test_what_a_video_does_to_both_variants_cancels_in_their_difference(tmp_path):
+    random, videos = np.random.default_rng(0), np.repeat(range(8), 60)
+    truth = random.random((480, 7)) < 0.3
+    shared = truth * np.linspace(0, 3, 8)[videos, None] + random.normal(size=truth.shape)
+    scores = [shared + lead * truth + 0.05 * random.normal(size=(3, 480, 7)) for lead in (0, 0.3)]
+    evidence = gather(run_on(tmp_path / "run", truth, videos, scores, {"a": BASE, "b": BASE}).folder)
+    first, second = (variant.over_videos("s2", "auroc") for variant in evidence.variants)
+    narrow, [comparison] = evidence.variants[0].estimate("s2", "auroc"), compare(evidence)
+    assert first.low < narrow.low < narrow.high < second.mean < first.high
+    assert comparison.over_videos["s2", "auroc"].low > 0
+    assert comparison.adjusted_over_videos["s2", "auroc"] < 0.05
+
+
+def test_no_interval_passes_0_or_100(tmp_path):
+    truth, videos = random_truth(), np.arange(120) % 6
+    noise = np.random.default_rng(0).normal(size=truth.shape)
+    scores = [[truth + 0.1 * noise, truth + noise], [-1.0 * truth, noise]]
+    endoshot.write_report(run_on(tmp_path / "run", truth, videos, scores, {"a": BASE, "b": BASE}).folder)
+    for name, least in (("means", 0), ("class-auroc", 0), ("class-ap", 0), ("differences", -1)):
+        rows = read_csv(tmp_path / f"run/report/{name}.csv")
+        ends = [float(v) for row in rows for key, v in row.items() if key.endswith(("low", "high")) and v]
+        assert least == min(ends) < max(ends) <= 1
+    assert len(read_csv(tmp_path / "run/report/video-ap.csv")) == 2 * sum(
+        truth[videos == v].any(0).sum() for v in range(6)
+    )
+
+
+def test_scores_are_read_once_and_again_only_when_they_change(tmp_path, monkeypatch):
+    run, read, sound = finished_run(tmp_path / "run", pictures=False), [], Run.scores
+    monkeypatch.setattr(
+        Run, "scores", lambda run, name, number: read.append(number) or sound(run, name, number)
+    )
+    [before] = gather(run.folder).variants
+    [again] = gather(run.folder).variants
+    assert read == [0, 1, 2]
+    np.testing.assert_array_equal(again.chance.luck, before.chance.luck)
+
+    run.record.variants["phrases-zscore"].replicates = 4
+    run.save()
+    finish(run, "phrases-zscore", 3, random_truth())
+    (run.folder / ".measured/phrases-zscore/1.npz").write_bytes(b"PK damaged")
+    assert gather(run.folder).variants[0].sample("all", "map")[3] == 1
+    assert read[3:] == [1, 3]
+    finish(run, "phrases-zscore", 0, random_truth())
+    [changed] = gather(run.folder).variants
+    assert changed.sample("all", "map")[0] == 1
+    mean = np.mean([sound(run, "phrases-zscore", number) for number in range(4)], 0)
+    np.testing.assert_allclose(changed.mean_scores, mean, atol=1e-6)
+
+
+@pytest.fixture
+def other(tmp_path):
+    """A run, and another method's scores for a shuffled table that also has training frames."""
+    truth, videos = random_truth(), np.arange(120) % 6
+    random = np.random.default_rng(0)
+    run = run_on(tmp_path / "run", truth, videos, [truth + random.normal(size=(3, 120, 7))])
+    rows = read_csv(run.folder / "test-frames.csv")
+    rows += [rows[0] | {"path": f"train{i}.png", "split": "train"} for i in range(9)]
+    values = np.vstack([2 * truth + random.normal(size=truth.shape), np.zeros((9, 7))])
+    write_csv(tmp_path / "frames.csv", rows)
+    write_csv(
+        tmp_path / "classes.csv", [{"name": n, "group": g} for n, g in zip(NAMES, GROUPS, strict=True)][::-1]
+    )
+    scored = [
+        {"path": row["path"]} | dict(zip(NAMES, own, strict=True))
+        for row, own in zip(rows, values, strict=True)
+    ]
+    write_csv(tmp_path / "scores.csv", scored[::-1])
+    want = evaluate_all(
+        torch.from_numpy(values[None, :120]).float(), torch.from_numpy(truth).byte(), GROUPS, videos
+    )[0]
+    return run, [tmp_path / name for name in ("scores.csv", "frames.csv", "classes.csv")], want
+
+
+def test_score_takes_the_test_frames_of_mixed_splits_and_says_so(other, capsys):
+    _, files, want = other
+    assert endoshot.score(*files)["all", "video_map"] == pytest.approx(want[-1, -1])
+    assert "Scoring 120 test frames, and leaving out 9" in capsys.readouterr().err
+    assert endoshot.score(*files, split="all")["all", "map"] < want[-1, -2]
+    write_csv(files[0], read_csv(files[0])[:-20])
+    endoshot.score(*files)
+    assert "20 of the 120 test frames are missing" in capsys.readouterr().err
+    with pytest.raises(InputError, match="none of 'val'"):
+        endoshot.score(*files, split="val")
+
+
+def test_another_method_joins_the_results_the_tables_and_the_tests(other):
+    run, (scores, frames, classes), want = other
+    words = list(map(str, ["score", scores, "--frames", frames, "--classes", classes, "--into", run.folder]))
+    assert main([*words, "--name", "R&D"]) == main([*words, "--name", "a"]) == main(words) == 2
+    assert main([*words, "--name", "their net"]) == 0
+    results = [
+        float(row["value"]) for row in read_csv(run.folder / "results.csv") if row["variant"] == "their net"
+    ]
+    np.testing.assert_allclose(results, want.ravel())
+    assert [row["method"] for row in read_csv(run.folder / "report/compact.csv")] == ["a", "their net"]
+    [row] = [
+        r
+        for r in read_csv(run.folder / "report/differences.csv")
+        if (r["group"], r["metric"]) == ("all", "map")
+    ]
+    ours = gather(run.folder).variants[0].sample("all", "map")
+    assert float(row["p"]) == pytest.approx(stats.ttest_1samp(ours, want[-1, -2]).pvalue)
+    assert 0 < float(row["videos_low"]) < float(row["mean"]) < float(row["videos_high"])
+    means = read_csv(run.folder / "report/means.csv")
+    assert {r["verdict"] for r in means if (r["variant"], r["metric"]) == ("their net", "auroc")} == {
+        "above chance"
+    }
+
+    write_csv(scores, read_csv(scores)[:-1])
+    with pytest.raises(InputError, match="1 of the 120 test frames"):
+        endoshot.score(scores, frames, classes, into=run.folder, name="their net", replicate=1)
+    assert run.other_methods() == {"their net": 1}
+
+
+def test_tables_and_figures_are_ready_to_paste(tmp_path):
+    run = finished_run(tmp_path / "run", {"a_1": BASE, "b": replace(BASE, margin=0.1)}, pictures=False)
+    files = endoshot.write_report(run.folder).parent / "report"
+    latex = (files / "compact.tex").read_text()
+    assert r"\label{tab:compact}" in latex
+    assert [line.split(" & ")[0] for line in latex.splitlines() if " & " in line] == ["Method", r"a\_1", "b"]
+    for path in files.glob("*.pdf"):
+        assert b"/FontFile2" in path.read_bytes() and b"/Type3" not in path.read_bytes()
+        with Image.open(path.with_suffix(".png")) as picture:
+            assert picture.info["dpi"] == pytest.approx((300, 300), abs=0.01)
+    if shutil.which("pdflatex"):
+        inputs = "".join(rf"\input{{{path.name}}}" for path in files.glob("*.tex"))
+        document = r"\documentclass{article}\usepackage{booktabs,longtable}"
+        document += rf"\begin{{document}}{inputs}\end{{document}}"
+        subprocess.run(["pdflatex", "-halt-on-error", document], cwd=files, check=True, capture_output=True)

@@ -1,0 +1,263 @@
+"""Folds, rotations, sweeps and decisions, on a file of features."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from pictures import save_video
+from PIL import Image
+from sklearn.metrics import average_precision_score, f1_score, roc_auc_score
+from tiny import GROUPS, NAMES, numbers_of, read_csv, read_matrix, write_csv
+
+import endoshot
+from endoshot import InputError
+from endoshot.engine.cli import main
+from endoshot.engine.train import pool
+from endoshot.loaders import store
+
+VARIANT = "phrases-zscore"
+
+
+def shown(rows):
+    return np.array([[name in row["labels"].split("|") for name in NAMES] for row in rows])
+
+
+@pytest.fixture
+def data(tiny):
+    """Eight videos of unequal length, with features that give their classes away."""
+    random = np.random.default_rng(0)
+    videos = np.repeat(range(8), range(30, 70, 5))
+    truth = random.random((len(videos), 7)) < [0.5, 0.12, 0.4, 0.12, 0.4, 0.12, 0.12]
+    splits = ["train"] * 5 + ["val", "test", "test"]
+    rows = [
+        {"path": f"{i}.png", "labels": "|".join(np.array(NAMES)[own]), "video": f"v{v}", "split": splits[v]}
+        for i, (own, v) in enumerate(zip(truth, videos, strict=True))
+    ]
+    write_csv(tiny.frames, rows)
+    vectors = np.load(tiny.vectors)
+    np.save(tiny.folder / "f.npy", truth @ (vectors - vectors.mean(0)) + random.normal(size=(len(rows), 24)))
+    tiny.more = {"backbone": tiny.folder / "f.npy", "head": "adapter"}
+    return tiny
+
+
+def value(folder, group, metric, replicate=0, file="results.csv", variant=VARIANT):
+    wanted = [variant, str(replicate), group, metric]
+    [found] = [float(row["value"]) for row in read_csv(folder / file) if list(row.values())[:4] == wanted]
+    return found
+
+
+def test_folds_test_each_video_once_share_lanes_and_are_pooled(data, tmp_path, monkeypatch):
+    built, sound = [], pool.build_lanes
+    monkeypatch.setattr(pool, "build_lanes", lambda *arguments: built.append(1) or sound(*arguments))
+    data.edit(lambda rows: [row.pop("split") for row in rows])
+    run = data.train(tmp_path / "run", folds=3, **data.more)
+    assert len(built) == 1
+    rows, tested, scores = {row["path"]: row for row in read_csv(data.frames)}, [], []
+    for k in range(3):
+        fold = tmp_path / f"run/fold-{k}"
+        test, val = (
+            {r["video"] for r in read_csv(fold / n)}
+            for n in ("test-frames.csv", f"{VARIANT}/validation-frames.csv")
+        )
+        assert val and not val & test
+        tested += test
+        scores += read_csv(fold / VARIANT / "01/scores.csv")
+        assert (fold / "report.html").exists()
+    assert sorted(tested) == [f"v{v}" for v in range(8)]
+    truth, pooled = (
+        shown(rows[one["path"]] for one in scores),
+        [[float(one[n]) for n in NAMES] for one in scores],
+    )
+    assert value(run.folder, "all", "map", 1) == pytest.approx(average_precision_score(truth, pooled))
+    assert all(
+        row["videos_low"] for row in read_csv(run.folder / "report/means.csv") if row["metric"] == "auroc"
+    )
+    assert {row["part"] for row in read_csv(run.folder / "report/parts.csv")} == {
+        "fold-0",
+        "fold-1",
+        "fold-2",
+        "mean",
+    }
+    assert [one.variant for one in endoshot.status(run.folder)][::2] == [
+        f"fold-{k}/{VARIANT}" for k in range(3)
+    ]
+    with pytest.raises(InputError, match="pools scores and has no weights"):
+        endoshot.export(run.folder, tmp_path / "model.safetensors")
+
+    # The last fold is an ordinary run on its splits, whatever lanes it shared.
+    data.edit(
+        lambda all_rows: [
+            r.update(split="test" if r["video"] in test else "val" if r["video"] in val else "train")
+            for r in all_rows
+        ]
+    )
+    monkeypatch.setattr("endoshot.engine.report.write_report", lambda folder: None)
+    assert numbers_of(data.train(tmp_path / "alone", **data.more).folder) == numbers_of(fold)
+
+
+@pytest.mark.usefixtures("no_report")
+class TestWithoutReport:
+    def test_folds_resume_grow_and_refuse_another_division(self, data, tmp_path):
+        whole = data.train(tmp_path / "whole", folds=2, replicates=3, backend="reference", **data.more)
+        data.train(tmp_path / "run", folds=2, backend="reference", **data.more)
+        (tmp_path / "run/fold-1" / VARIANT / "00/outcome.json").unlink()
+        assert main(["report", str(tmp_path / "run")]) == 0
+        assert endoshot.open_run(tmp_path / "run").finished(VARIANT) == [1]
+        data.train(tmp_path / "run", folds=2, replicates=3, **data.more)
+        assert numbers_of(tmp_path / "run") == numbers_of(whole.folder)
+        for changes in (
+            {"folds": 3},
+            {},
+            {"rotate_unseen": True},
+            {"folds": 2, "rotate_unseen": True},
+            {"folds": 2, "margin": 0.1},
+        ):
+            with pytest.raises(InputError, match="holds a different run"):
+                data.train(tmp_path / "run", **data.more | changes)
+
+    def test_a_fold_column_decides(self, data, tmp_path):
+        data.edit(lambda rows: [row.update(Fold=f"{int(row['video'][1]) // 4 + 9}.0") for row in rows])
+        data.train(tmp_path / "run", folds=2, replicates=1, **data.more)
+        assert {row["video"] for row in read_csv(tmp_path / "run/fold-0/test-frames.csv")} == {
+            "v0",
+            "v1",
+            "v2",
+            "v3",
+        }
+        for change, count, cause in [
+            ({}, 3, "has 2: 9, 10"),
+            ({"Fold": "10"}, 2, "video v0 is in fold 10 here"),
+            ({"Fold": ""}, 2, "row 5: no fold"),
+            ({"video": ""}, 2, "row 5: --folds divides by video"),
+        ]:
+            data.edit(lambda rows, change=change: rows[3].update(change))
+            with pytest.raises(InputError, match=cause):
+                data.train(tmp_path / "other", folds=count, **data.more)
+        assert not (tmp_path / "other").exists()
+
+    def test_folds_on_frames_decode_once(self, tiny, tmp_path, monkeypatch):
+        opened = []
+        monkeypatch.setattr(store, "_write", lambda *a, write=store._write: opened.append(1) or write(*a))
+        tiny.edit(lambda rows: [row.update(video=f"v{i % 5}") for i, row in enumerate(rows)])
+        run = tiny.train(
+            tmp_path / "run", folds=2, replicates=1, epochs=1, batch_size=4, image_size=64, stride=2
+        )
+        assert len(opened) == 1
+        assert run.scores(VARIANT, 0).shape == (81, 7)
+
+    def test_each_class_takes_its_turn_as_s2(self, data, tmp_path):
+        run = data.train(tmp_path / "run", rotate_unseen=True, replicates=1, **data.more)
+        truth, areas = shown(read_csv(run.folder / "test-frames.csv")), []
+        for c in range(7):
+            turn = endoshot.open_run(run.folder / f"unseen-{c}")
+            others = [group.replace("s2", "seen") for group in GROUPS]
+            assert list(turn.classes(VARIANT).groups) == [*others[:c], "s2", *others[c + 1 :]]
+            assert not turn.validation_frames(VARIANT).labels[:, c].any()
+            areas.append(roc_auc_score(truth[:, c], turn.scores(VARIANT, 0)[:, c]))
+        assert value(run.folder, "s2", "auroc") == pytest.approx(np.mean(areas))
+
+    def test_a_sweep_over_folds_and_rotations_is_decided_within_each(self, data, tmp_path):
+        base = data.settings(**data.more, sweep="tuned", epochs=1)
+        variants = {"ruined": replace(base, shuffle_text=True), "sound": base}
+        options = data.options(folds=2, rotate_unseen=True, replicates=1)
+        run = endoshot.study(data.frames, data.classes, tmp_path / "run", variants, options, estimate=False)
+        assert list(run.record.variants) == ["tuned"]
+        own = [read_matrix(run.folder / f"fold-{k}/unseen-4/sound/00/scores.csv")[:, 4] for k in range(2)]
+        np.testing.assert_allclose(run.scores("tuned", 0)[:, 4], np.concatenate(own), atol=1e-7)
+
+    def test_decisions_use_thresholds_from_validation_and_a_video_gets_a_timeline(self, tiny, tmp_path):
+        pytest.importorskip("av")
+        run = tiny.train(tmp_path / "run")
+        val = [
+            row
+            for row in read_csv(tiny.frames)
+            if row["split"] == "val" and not shown([row])[0, [3, 6]].any()
+        ]
+        on_val = endoshot.predict(run.folder, [tiny.folder / row["path"] for row in val], decide=True)
+        truth = shown(val)[:, 0]
+        assert f1_score(truth, on_val.present[:, 0]) == max(
+            f1_score(truth, on_val.mean[:, 0] >= t) for t in on_val.mean[:, 0]
+        )
+        assert on_val.thresholds[3] == on_val.thresholds[6]
+
+        save_video(tmp_path / "clip.mp4")
+        words = [
+            "predict",
+            run.folder,
+            tmp_path / "clip.mp4",
+            "--out",
+            tmp_path / "s.csv",
+            "--decisions",
+            tmp_path / "d.csv",
+        ]
+        assert main(list(map(str, [*words, "--timeline", tmp_path / "t.txt"]))) == 2
+        assert main(list(map(str, [*words, "--timeline", tmp_path / "t.png"]))) == 0
+        np.testing.assert_array_equal(
+            read_matrix(tmp_path / "d.csv"), read_matrix(tmp_path / "s.csv") >= on_val.thresholds
+        )
+        with Image.open(tmp_path / "t.png") as picture:
+            assert np.asarray(picture).std() > 10
+        run.replicate(VARIANT, 1).validation_scores.unlink()
+        with pytest.raises(InputError, match="no thresholds can be chosen"):
+            endoshot.predict(run.folder, tmp_path / "clip.mp4", decide=True)
+
+
+def test_lists_make_a_sweep(tmp_path):
+    (tmp_path / "v.toml").write_text(
+        'lr = [1e-4, 1e-3]\n[variants.a]\nloss = ["bce", "ASL"]\n[variants.b]\nLR = 0.5\n'
+        '[variants.c]\nlr = 0.1\nbackbone = ["x/y", "x/z"]\n'
+    )
+    variants = endoshot.read_variants(tmp_path / "v.toml")
+    assert [(name, s.sweep, s.lr) for name, s in variants.items()][3:] == [
+        ("a+lr=0.001+loss=ASL", "a", 1e-3),
+        ("b", None, 0.5),
+        ("c+1", "c", 0.1),
+        ("c+2", "c", 0.1),
+    ]
+    (tmp_path / "v.toml").write_text("margin = [0.1, 0.2]")
+    assert {s.sweep for s in endoshot.read_variants(tmp_path / "v.toml").values()} == set(
+        endoshot.paper_variants()
+    )
+    for text, cause in [
+        ("lr = []", "make 0 variants"),
+        ("lr = [1, 1]", "listed twice"),
+        ('lr = [1, "x"]', "--lr must be"),
+    ]:
+        (tmp_path / "v.toml").write_text(text)
+        with pytest.raises(InputError, match=cause):
+            endoshot.read_variants(tmp_path / "v.toml")
+
+
+def test_a_sweep_is_ranked_on_validation_and_only_its_winner_is_tested(data, tmp_path, capsys):
+    (tmp_path / "v.toml").write_text("[variants.tuned]\nshuffle_text = [true, false]\n")
+    more = "--backbone", data.more["backbone"], "--head", "adapter", "--config", tmp_path / "v.toml"
+    assert main(data.words(tmp_path / "run", *more, command="study")) == 0
+    run, loser, winner = (
+        endoshot.open_run(tmp_path / "run"),
+        "tuned+shuffle_text=True",
+        "tuned+shuffle_text=False",
+    )
+    assert f"{loser}: 2 of 2 replicates; it lost" in capsys.readouterr().out
+    files, val = run.replicate(winner, 0), run.validation_frames(winner).labels
+    used = val.any(0)
+    area = roc_auc_score(val[:, used], read_matrix(files.validation_scores)[:, used])
+    assert value(run.folder, "all", "auroc", 0, "validation.csv", winner) == pytest.approx(area)
+    assert value(run.folder, "all", "macro_f1", 0, "validation.csv", winner) == pytest.approx(
+        max(e.val_macro_f1 for e in files.history())
+    )
+    assert {row["variant"]: row["rank"] for row in read_csv(run.folder / "report/sweeps.csv")} == {
+        winner: "1",
+        loser: "2",
+    }
+    tables = [path for path in (run.folder / "report").glob("*.csv") if path.stem != "sweeps"]
+    assert not any(loser in path.read_text() for path in tables)
+    assert endoshot.export(run.folder, tmp_path / "model.safetensors")[0] == winner
+
+    truth, f1 = run.test_frames().labels, []
+    for number in range(2):
+        thresholds = json.loads(run.replicate(winner, number).decisions.read_text())["thresholds"]
+        f1.append(f1_score(truth, run.scores(winner, number) >= np.array(thresholds), average="macro"))
+    assert float(read_csv(run.folder / "report/decisions.csv")[-1]["mean"]) == pytest.approx(np.mean(f1))
+    assert main(["report", str(run.folder), "--all-variants"]) == 0
+    assert loser in (run.folder / "report/means.csv").read_text()
