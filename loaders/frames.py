@@ -105,7 +105,7 @@ def read_location(table: Table, row: int, path: str, frame: str) -> int | None:
 def read_frames(path: Path, classes: Classes, root: Path | None = None, with_splits: bool = True) -> Frames:
     """Read a frames table, or list all its problems. The files that it names need not exist.
 
-    Unless `with_splits`, every row counts as a test frame, and a column `fold` is read.
+    Unless `with_splits`, every row counts as a training frame, and a column `fold` is read.
     """
     frames, problems = read_sound_frames(path, classes, root, with_splits)
     refuse(problems)
@@ -136,7 +136,7 @@ def read_sound_frames(
         flags, causes = read_labels(cells)
         for cause in causes:
             table.complain(row, cause)
-        written = "test" if split_at is None else cells[split_at]
+        written = "train" if split_at is None else cells[split_at]
         split = split_codes.get(written.lower())
         if split is None:
             cause = f"unknown split {written!r}" if written else "no split"
@@ -157,7 +157,7 @@ def read_sound_frames(
     frames.splits = np.array(SPLITS)[np.frombuffer(splits, np.uint8)]
     if not frames.paths and not table.problems:
         raise InputError(f"{path}: the table lists no frames")
-    return frames, table.problems + _repeats(frames)
+    return frames, table.problems + repeated_frames(frames)
 
 
 def _label_reader(table: Table, classes: Classes) -> Callable[[list[str]], tuple[bytes, list[str]]]:
@@ -195,7 +195,7 @@ def _label_reader(table: Table, classes: Classes) -> Callable[[list[str]], tuple
     return lambda cells: from_names(cells[labels_at])
 
 
-def _repeats(frames: Frames) -> list[str]:
+def repeated_frames(frames: Frames) -> list[str]:
     """A frame may be listed again only to weigh it more in training."""
     root, first_rows, problems = str(frames.root), dict[str, int](), []
     for i, (path, number) in enumerate(zip(frames.paths, frames.numbers, strict=True)):

@@ -12,9 +12,9 @@ from endoshot.engine.plan.inputs import variant_classes
 from endoshot.engine.run.folder import RECORD, Parts, open_run
 from endoshot.engine.settings import Options, Settings
 from endoshot.loaders.classes import Classes
-from endoshot.loaders.errors import InputError
+from endoshot.loaders.errors import InputError, refuse
 from endoshot.loaders.frame_order import video_name
-from endoshot.loaders.frames import Frames
+from endoshot.loaders.frames import Frames, repeated_frames
 
 VALIDATED = 1 / 5  # of the videos that a fold does not test
 
@@ -47,6 +47,9 @@ def plan_parts(
             for part in parts
             for name, own in turns.items()
         ]
+    names = {name.casefold() for own, settings in variants.items() for name in (own, settings.sweep or "")}
+    if taken := names.intersection(folder for pool in pools.values() for folder in pool.folders):
+        raise InputError(f"variant name {min(taken)!r} is the folder of a fold or rotation; choose another")
     return parts, pools
 
 
@@ -70,6 +73,7 @@ def fold_tables(table: Frames, count: int) -> list[Frames]:
         raise InputError(
             f"{table.where(videos.index(''))}: --folds divides by video, and this row names none"
         )
+    refuse(repeated_frames(replace(table, splits=np.full(len(table), "test"))))
     folds = _given_folds(table, videos, count) if any(table.folds) else _even_folds(table, videos, count)
     tables = []
     for k, tested in enumerate(folds):

@@ -6,6 +6,7 @@ from filelock import FileLock
 
 from endoshot.engine import report
 from endoshot.engine.run.folder import LOCK, Run
+from endoshot.engine.run.measured import FOLDER
 from endoshot.engine.run.pooling import open_parts, pool_scores
 from endoshot.engine.run.results import write_results
 from endoshot.loaders.files import remove_partials
@@ -14,7 +15,7 @@ from endoshot.loaders.files import remove_partials
 def publish(run: Run, all_variants: bool = False) -> Path:
     """The caller holds the run's lock. Returns the report's path."""
     run = _pooled(run)
-    for written in ("", "report", "report/examples"):
+    for written in ("", "report", "report/examples", *(f"{FOLDER}/{name}" for name in run.record.variants)):
         remove_partials(run.folder / written)
     write_results(run)
     return (

@@ -96,10 +96,10 @@ def record_run(
     first = inputs.variants[0]
     write_frames(out / TEST_FRAMES, inputs.frames.take(first.selection.test), first.classes)
     for variant in inputs.variants:
+        remove_partials(out / variant.name)
         validated = inputs.frames.take(variant.selection.val)
         write_frames(run.validation_frames_path(variant.name), validated, variant.classes)
         if not (path := run.vectors_path(variant.name)).exists():
-            remove_partials(path.parent)
             with whole_file(path) as partial:
                 np.save(partial, variant.vectors)
     return run

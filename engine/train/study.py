@@ -100,7 +100,11 @@ def _study(
     }
     if not variants:
         raise InputError("a study needs at least one variant")
-    check_names(list(variants))
+    check_names(
+        [*variants, *{settings.sweep for settings in variants.values() if settings.sweep} - set(variants)]
+    )
+    if both := variants.keys() & {settings.sweep for settings in variants.values()}:
+        raise InputError(f"{min(both)!r} names both a variant and a sweep")
     if options.tensorboard:
         require_tensorboard()
     say = notify if rank.number == 0 else lambda message: None

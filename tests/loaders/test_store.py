@@ -94,7 +94,7 @@ def test_other_settings_get_a_store_of_their_own(sources):
     assert np.array_equal(opened(sources[::-1])[0].pixels, first.pixels[::-1])
     assert opened(sources)[1] == ""
     choices = [("pillow", None), ("dali", None), ("dali", 0), ("dali", 1), ("pillow", 0)]
-    names = [store_module._name(sources, 16, *choice) for choice in choices]
+    names = [store_module.store_name(sources, 16, *choice) for choice in choices]
     assert [names.index(name) for name in names] == [0, 1, 2, 2, 0]
 
 

@@ -178,7 +178,9 @@ def test_streamed_frames_give_the_same_as_resident_ones(task):
 
 def test_the_step_reads_nothing_back_to_the_host(task, monkeypatch):
     """Fake tensors have no values, so any `.item()` or data-dependent shape raises."""
-    monkeypatch.setattr(fast, "gather", lambda frames, plan, out, _: out.copy_(frames[plan[:, 0]]))
+    monkeypatch.setattr(
+        "endoshot.engine.backbones.base.gather", lambda frames, plan, out, _: out.copy_(frames[plan[:, 0]])
+    )
     monkeypatch.setattr(fast, "adam_step", adam_step_reference)
     monkeypatch.setattr("endoshot.engine.backbones.densenet.primitives_for", lambda *_: ReferencePrimitives())
     variant, data = task
@@ -223,7 +225,10 @@ def test_the_best_epoch_is_the_earliest_of_the_highest(task):
 
 
 def test_the_step_check_catches_a_wrong_loss(task, monkeypatch):
-    monkeypatch.setattr(fast, "ranking_loss", lambda *arguments: 1.2 * ranking_loss_reference(*arguments))
+    monkeypatch.setattr(
+        "endoshot.engine.model.criteria.ranking_loss",
+        lambda *arguments: 1.2 * ranking_loss_reference(*arguments),
+    )
     lane = lane_for("fused", *task)
     checks = check_step(lane, task[0], *stock_step(task[0], lane.compute, task[1]))
     failed = {check.name.removeprefix("whole step: ") for check in checks if not check.passed}

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from tiny import numbers_of, read_csv
+from torch._subclasses import FakeTensorMode
 
 from endoshot import Options, Settings
 from endoshot.engine.configure import auto, build, for_training
@@ -22,6 +23,7 @@ from endoshot.engine.plan.jobs import Job, LaneShape
 from endoshot.engine.plan.sampling import training_plan
 from endoshot.engine.train.writer import Archive
 from endoshot.engine.verify import steps
+from endoshot.kernels.adam import adam_step_reference
 from endoshot.kernels.compare import relative_error
 from endoshot.loaders.pretrained import Pretrained
 
@@ -89,6 +91,19 @@ def test_a_row_of_a_stack_ignores_its_neighbours_and_where_the_store_is(device):
     )
     assert failed["scores"].isnan().all()
     assert all(torch.equal(alone[name], beside[name]) for name in alone)
+
+
+@pytest.mark.parametrize("loss", ["ranking", "asl"])
+def test_a_stacks_step_reads_nothing_back_to_the_host(loss, monkeypatch):
+    """Fake tensors have no values, so any `.item()` or data-dependent shape raises."""
+    monkeypatch.setattr(stack, "adam_step", adam_step_reference)
+    variant, data = task(head="adapter", loss=loss)
+    with FakeTensorMode() as mode:
+        fake = replace(data, pixels=mode.from_tensor(data.pixels), labels=mode.from_tensor(data.labels))
+        stacked = stack.Stack(variant.shape, Compute(CPU, "fused", "fp32", 1), fake, 2)
+        stacked._step()
+        with pytest.raises(Exception, match="_local_scalar_dense"):
+            stacked.loss_sums[0, 0].item()
 
 
 def own_loss(scores, truth):
