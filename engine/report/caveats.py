@@ -212,7 +212,7 @@ def _pretrained(variant: Results) -> Iterator[str]:
     if settings.is_pretrained:
         yield "unseen means unseen in this training; the backbone's own training data may show those classes"
     if not settings.trained_epochs and not settings.shuffle_text:
-        yield "nothing is trained, so all replicates are one result, and their intervals show no uncertainty"
+        yield "nothing is trained, so all replicates are one result, and the interval over them has no width"
 
 
 def _unseen_text(variant: Results) -> Iterator[str]:

@@ -1,10 +1,19 @@
 """A table as LaTeX, for a document that loads booktabs and longtable."""
 
+import math
+from itertools import zip_longest
+
 from endoshot.engine.report.table import Cell, Row, Table
 from endoshot.engine.report.wording import MINUS
 
-ROWS_IN_A_FLOAT = 20  # of two or three lines each; a longer table must be able to break across pages
-WIDE, NARROW = 7, 5  # columns
+LINES_IN_A_FLOAT = 45  # a longer table must be able to break across pages
+LINE_WORDS = ("videos", "chance")
+SIZES = (  # by the characters that then fit across an article's page
+    (62, r"\footnotesize"),
+    (76, r"\scriptsize\setlength{\tabcolsep}{4pt}"),
+    (104, r"\scriptsize\setlength{\tabcolsep}{2pt}"),
+    (math.inf, r"\tiny\setlength{\tabcolsep}{2pt}"),
+)
 ESCAPES = str.maketrans(
     {symbol: "\\" + symbol for symbol in "&%$#_{}"}
     | dict.fromkeys(map(chr, [*range(32), 127]), " ")
@@ -39,22 +48,41 @@ def escape(text: str) -> str:
 def format_latex(table: Table, label: str = "") -> str:
     columns = len(table.header)
     layout = "l" + "r" * (columns - 1)
-    size = r"\tiny\setlength{\tabcolsep}{2pt}" if columns > WIDE else r"\footnotesize"
-    if NARROW < columns <= WIDE:
-        size = r"\scriptsize\setlength{\tabcolsep}{2pt}"
+    size = next(command for most, command in SIZES if _characters(table) <= most)
     caption = rf"\caption{{{escape(table.title.rpartition('. ')[2])}. {escape(table.note)}}}"
     caption += rf"\label{{tab:{label}}}" * bool(label)
     head = [r"\toprule", " & ".join(map(_heading, table.header)) + r" \\"]
     if table.rows[0].kind != "heading":
         head.append(r"\midrule")
     body = [*(line for row in table.rows for line in _lines(row, columns)), r"\bottomrule"]
-    if len(table.rows) > ROWS_IN_A_FLOAT:
+    if len(body) > LINES_IN_A_FLOAT:
         start = ["{" + size, rf"\begin{{longtable}}{{{layout}}}", caption + r" \\", *head, r"\endfirsthead"]
         lines = [*start, *head, r"\endhead", *body, r"\end{longtable}}"]
     else:
         start = [r"\begin{table}", r"\centering" + size, caption, rf"\begin{{tabular}}{{{layout}}}"]
         lines = [*start, *head, *body, r"\end{tabular}", r"\end{table}"]
     return "\n".join([r"% Needs \usepackage{booktabs,longtable}", *lines, ""])
+
+
+def _below(row: Row) -> list[list[str]]:
+    """The smaller lines. A word that begins all cells of one, such as `videos`, moves to the first column."""
+    lines = []
+    for cells in zip_longest(*(cell.below for cell in row.cells), fillvalue=""):
+        word = next((w for w in LINE_WORDS if all(cell.startswith(f"{w} ") for cell in cells if cell)), "")
+        lines.append([word, *(cell.removeprefix(f"{word} ") for cell in cells)])
+    return lines
+
+
+def _characters(table: Table) -> int:
+    """The widths of all columns together."""
+    widths = [max(map(len, title.split() if title.count(" ") == 1 else [title])) for title in table.header]
+    for row in table.rows:
+        if row.kind != "heading":
+            first = [row.label, *(" ".join((cell.mark, cell.text, cell.spread)) for cell in row.cells)]
+            widths = [
+                max(width, *map(len, own)) for width, *own in zip(widths, first, *_below(row), strict=True)
+            ]
+    return sum(widths)
 
 
 def _heading(title: str) -> str:
@@ -67,8 +95,7 @@ def _lines(row: Row, columns: int) -> list[str]:
     if row.kind == "heading":
         return [r"\midrule", rf"\multicolumn{{{columns}}}{{l}}{{\textit{{{escape(row.label)}}}}} \\"]
     lines = [[escape(row.label), *map(_first_line, row.cells)]]
-    for i in range(max(len(cell.below) for cell in row.cells)):
-        lines.append(["", *(escape(cell.below[i]) if i < len(cell.below) else "" for cell in row.cells)])
+    lines += [list(map(escape, line)) for line in _below(row)]
     # A starred break keeps a mean and its interval on one page.
     return [" & ".join(line) + (r" \\[2pt]" if line is lines[-1] else r" \\*") for line in lines]
 

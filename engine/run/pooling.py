@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from endoshot.engine.metrics import evaluate_all, named_values
+from endoshot.engine.metrics import EVERY_GROUP, evaluate_all, named_values
 from endoshot.engine.run.folder import (
     TEST_FRAMES,
     Outcome,
@@ -93,6 +93,10 @@ def pool_scores(run: Run) -> Run:
                 values = evaluate_all(torch.from_numpy(scores)[None], labels, record.classes.groups, videos)[
                     0
                 ]
+                if set(record.classes.groups) == {
+                    "s2"
+                }:  # it would only repeat s2, and be read as something else
+                    values[EVERY_GROUP.index("harmonic")] = np.nan
                 files.conclude(
                     Outcome(
                         metrics=named_values(values), sizes={files.scores.name: files.scores.stat().st_size}

@@ -156,6 +156,7 @@ class TestWithoutReport:
             assert not turn.validation_frames(VARIANT).labels[:, c].any()
             areas.append(roc_auc_score(truth[:, c], turn.scores(VARIANT, 0)[:, c]))
         assert value(run.folder, "s2", "auroc") == pytest.approx(np.mean(areas))
+        assert run.outcomes(VARIANT)[0].metrics["harmonic"]["auroc"] is None
 
     def test_a_sweep_over_folds_and_rotations_is_decided_within_each(self, data, tmp_path):
         base = data.settings(**data.more, sweep="tuned", epochs=1)
