@@ -6,7 +6,8 @@ from itertools import zip_longest
 from endoshot.engine.report.table import Cell, Row, Table
 from endoshot.engine.report.wording import MINUS
 
-LINES_IN_A_FLOAT = 45  # a longer table must be able to break across pages
+ROWS_IN_A_FLOAT, LINES_IN_A_FLOAT = 20, 45  # a longer table must be able to break across pages
+WIDE = 7  # columns; more take the smallest size
 LINE_WORDS = ("videos", "chance")
 SIZES = (  # by the characters that then fit across an article's page
     (62, r"\footnotesize"),
@@ -48,14 +49,15 @@ def escape(text: str) -> str:
 def format_latex(table: Table, label: str = "") -> str:
     columns = len(table.header)
     layout = "l" + "r" * (columns - 1)
-    size = next(command for most, command in SIZES if _characters(table) <= most)
+    characters = _characters(table) if columns <= WIDE else math.inf
+    size = next(command for most, command in SIZES if characters <= most)
     caption = rf"\caption{{{escape(table.title.rpartition('. ')[2])}. {escape(table.note)}}}"
     caption += rf"\label{{tab:{label}}}" * bool(label)
     head = [r"\toprule", " & ".join(map(_heading, table.header)) + r" \\"]
     if table.rows[0].kind != "heading":
         head.append(r"\midrule")
     body = [*(line for row in table.rows for line in _lines(row, columns)), r"\bottomrule"]
-    if len(body) > LINES_IN_A_FLOAT:
+    if len(table.rows) > ROWS_IN_A_FLOAT or len(body) > LINES_IN_A_FLOAT:
         start = ["{" + size, rf"\begin{{longtable}}{{{layout}}}", caption + r" \\", *head, r"\endfirsthead"]
         lines = [*start, *head, r"\endhead", *body, r"\end{longtable}}"]
     else:

@@ -13,7 +13,7 @@ from torchvision.models import DenseNet
 
 import endoshot
 from endoshot.engine.cli import main
-from endoshot.engine.metrics import ALL_GROUPS, METRICS, reference
+from endoshot.engine.metrics import EVERY_GROUP, EVERY_METRIC, reference
 from endoshot.engine.plan.jobs import Job
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -38,13 +38,15 @@ def test_a_run_learns_and_its_results_are_scikit_learns_on_its_scores(tiny, tmp_
     results = {
         (r["replicate"], r["group"], r["metric"]): float(r["value"]) for r in read_csv(out / "results.csv")
     }
-    assert len(results) == 2 * 16
+    assert len(results) == 2 * 30
     run = endoshot.open_run(out)
     for replicate in range(2):
         files = run.replicate(VARIANT, replicate)
         assert [row["path"] for row in read_csv(files.scores)] == [row["path"] for row in test]
-        want = reference.evaluate(torch.tensor(read_matrix(files.scores))[None], truth, GROUPS)[0]
-        got = [[results[str(replicate), group, metric] for metric in METRICS] for group in ALL_GROUPS]
+        want = reference.evaluate_all(
+            torch.tensor(read_matrix(files.scores))[None], truth, GROUPS, np.arange(21) % 2
+        )[0]
+        got = [[results[str(replicate), group, metric] for metric in EVERY_METRIC] for group in EVERY_GROUP]
         np.testing.assert_allclose(got, want, atol=1e-9)
         history = files.history()
         assert history[-1].ranking < history[0].ranking / 2
