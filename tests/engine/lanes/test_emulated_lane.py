@@ -108,16 +108,17 @@ def errors_of_three_steps(folder):
     variant = replace(variant, init=INIT)
     want, stock = (train(variant, data, "reference", precision) for precision in ("fp32", "bf16"))
     # On CPU tensors the engine would choose the C++ kernels.
-    kernels = {"gather": gather_triton, "ranking_loss": ranking_loss_triton, "adam_step": adam_step_triton}
     with (
-        mock.patch.multiple(fast, **kernels),
+        mock.patch("endoshot.engine.backbones.base.gather", gather_triton),
+        mock.patch("endoshot.engine.model.criteria.ranking_loss", ranking_loss_triton),
+        mock.patch.object(fast, "adam_step", adam_step_triton),
         mock.patch.object(densenet, "primitives_for", return_value=TritonPrimitives()),
     ):
         got = train(variant, data, "fused", "bf16")
 
     def evaluate(topk_counts):
         truth = data.labels[variant.selection.test]
-        with mock.patch.object(metrics, "topk_counts", topk_counts):
+        with mock.patch.object(metrics.batched, "topk_counts", topk_counts):
             return metrics.evaluate(got["scores", "test"][None], truth, variant.classes.groups)
 
     np.testing.assert_array_equal(evaluate(topk_counts_triton), evaluate(topk_counts_reference))
