@@ -15,8 +15,10 @@ from endoshot.engine.plan.protocol import (
 from endoshot.engine.text_tables import aligned
 from endoshot.loaders.classes import Classes, read_classes
 from endoshot.loaders.decode import unreadable_reason
-from endoshot.loaders.errors import InputError
+from endoshot.loaders.errors import InputError, listed
 from endoshot.loaders.frames import SPLITS, Frames, frame_name, read_sound_frames
+
+SHOWN_CLASSES = 40
 
 
 @dataclass
@@ -68,7 +70,7 @@ def summarise(frames: Frames, classes: Classes) -> CheckResult:
     }
     warnings = selection_warnings(frames, classes, selection)
     if silent := [name for name, phrase in zip(classes.names, classes.phrases, strict=True) if not phrase]:
-        warnings.append(f"no sentence for {', '.join(silent)}; only --embedding labels trains without")
+        warnings.append(f"no sentence for {listed(silent)}; only --embedding labels trains without")
     problems = selection_problems(frames, classes, selection)
     return CheckResult(classes, splits, selection.left_out, problems, warnings)
 
@@ -86,8 +88,8 @@ def _file_problems(frames: Frames) -> list[str]:
     ]
 
 
-def format_counts(result: CheckResult) -> str:
-    """The counts as two aligned tables."""
+def format_counts(result: CheckResult, most: int = SHOWN_CLASSES) -> str:
+    """The counts as two aligned tables, of at most so many classes."""
     if result.classes is None:
         return ""
     splits = result.splits
@@ -101,6 +103,10 @@ def format_counts(result: CheckResult) -> str:
         *(f"left out: {count:,} {reason}" for reason, count in result.left_out.items()),
         "",
         "frames per class, before -> after the protocol's filters",
-        *aligned([["class", "group", *SPLITS], *per_class]),
+        *aligned([["class", "group", *SPLITS], *per_class[:most]]),
     ]
+    if len(per_class) > most:
+        lines.append(
+            f"and {len(per_class) - most:,} more classes, which `endoshot check --all-classes` shows"
+        )
     return "\n".join(lines) + "\n"

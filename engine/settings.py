@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from endoshot.engine.backbones import DENSENETS, MAKERS, PAPER_BACKBONE, find_backbone
 from endoshot.loaders.classes import BETWEEN_SENTENCES
-from endoshot.loaders.errors import InputError
+from endoshot.loaders.errors import InputError, listed
 from endoshot.loaders.pretrained import is_feature_file
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def flag(name: str) -> str:
 def suggestion(word: str, known: Sequence[str]) -> str:
     """The end of a message about an unknown word."""
     close = get_close_matches(word, known, n=1)
-    return f"did you mean {close[0]!r}?" if close else f"known are {', '.join(known)}"
+    return f"did you mean {close[0]!r}?" if close else f"known are {listed(known, 40)}"
 
 
 def _expectation(declared: Field[Any], value: Any) -> str | None:
@@ -183,13 +183,13 @@ class Settings:
     )
     label_encoder: str = declare(
         DefaultEncoder("google-bert/bert-base-uncased"),
-        "for names: hub name, folder, word-vector file or .npy",
+        "for names: hub name, folder, word-vector file, .npy or .npz",
         metavar="ENCODER",
         file=True,
     )
     phrase_encoder: str = declare(
         DefaultEncoder("sentence-transformers/all-mpnet-base-v2"),
-        "for sentences: hub name, folder or .npy",
+        "for sentences: hub name, folder, .npy or .npz",
         metavar="ENCODER",
         file=True,
     )

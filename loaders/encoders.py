@@ -6,14 +6,17 @@ rounding, and a cached vector must equal the one that would be computed afresh.
 
 import contextlib
 import gc
+import json
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from endoshot.loaders.errors import InputError
+from endoshot.loaders.errors import InputError, listed
 
 
 def encode_names(encoder: str, names: Sequence[str], notify: Callable[[str], None]) -> np.ndarray:
@@ -33,17 +36,14 @@ def _mean_of_tokens(encoder: str, names: Sequence[str], notify: Callable[[str], 
     from transformers import AutoModel, AutoTokenizer
 
     model, loading = AutoModel.from_pretrained(encoder, trust_remote_code=False, output_loading_info=True)
-    # The pooler is not used. Any other weight that the file lacks would be random.
-    if random := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler.")):
-        raise InputError(f"{encoder}: the model's file lacks {len(random)} weights, among them {random[0]}")
+    _check_weights(encoder, loading)
     model = model.float().eval()
     tokenizer = AutoTokenizer.from_pretrained(encoder, trust_remote_code=False)
+    _check_tokenizer(encoder, tokenizer, names, notify)
     vectors = []
     for name in names:
         tokens = tokenizer(name, return_special_tokens_mask=True, return_tensors="pt")
         own = tokens.pop("special_tokens_mask")[0] == 0
-        if tokenizer.unk_token_id in tokens["input_ids"][0, own].tolist():
-            notify(f'{encoder} reads part of "{name}" as its unknown token')
         with torch.no_grad():
             vectors.append(model(**tokens).last_hidden_state[0, own].mean(0).numpy())
     return np.stack(vectors)
@@ -53,10 +53,40 @@ def _sentence_embeddings(encoder: str, phrases: Sequence[str], notify: Callable[
     from sentence_transformers import SentenceTransformer
 
     model = SentenceTransformer(encoder, device="cpu", trust_remote_code=False).float().eval()
-    for phrase in phrases:
-        if callable(model.tokenizer) and len(model.tokenizer(phrase)["input_ids"]) > model.max_seq_length:
-            notify(f'{encoder} reads only the first {model.max_seq_length} tokens of "{phrase[:40]}..."')
+    if (network := getattr(model[0], "auto_model", None)) is not None:
+        # sentence-transformers does not pass on which weights were missing, so the file is loaded once more.
+        modules = Path(encoder, "modules.json")
+        place = json.loads(modules.read_bytes())[0]["path"] if modules.exists() else ""
+        _, loading = type(network).from_pretrained(encoder, subfolder=place, output_loading_info=True)
+        _check_weights(encoder, loading)
+        _check_tokenizer(encoder, model.tokenizer, phrases, notify)
+        limit = model.max_seq_length
+        if cut := [
+            f'"{text[:40]}..."' for text in phrases if len(model.tokenizer(text)["input_ids"]) > limit
+        ]:
+            notify(f"{encoder} reads only the first {limit} tokens of {listed(cut, 3)}")
     return np.stack([model.encode(phrase, show_progress_bar=False) for phrase in phrases])
+
+
+def _check_weights(encoder: str, loading: dict[str, Any]) -> None:
+    """The pooler is not used. Any other weight that the file lacks would be random."""
+    if random := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler.")):
+        raise InputError(f"{encoder}: the model's file lacks {len(random)} weights, among them {random[0]}")
+
+
+def _check_tokenizer(
+    encoder: str, tokenizer: Any, texts: Sequence[str], notify: Callable[[str], None]
+) -> None:
+    """Without its files, transformers makes a tokenizer of special tokens and at most a space."""
+    if len(tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)) <= 1:
+        raise InputError(
+            f"{encoder}: its tokenizer is missing, so all texts would read alike. Save it into that folder too."
+        )
+    tokens = tokenizer(list(texts), add_special_tokens=False)["input_ids"]
+    if odd := [
+        f'"{text[:60]}"' for text, own in zip(texts, tokens, strict=True) if tokenizer.unk_token_id in own
+    ]:
+        notify(f"{encoder} reads part of {listed(odd, 3)} as its unknown token")
 
 
 def _encoding(encoder: str, package: str, option: str) -> contextlib.AbstractContextManager[None]:

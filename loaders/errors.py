@@ -1,8 +1,9 @@
 """The one error that stands for a mistake in what the user gave us."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 LISTED_PROBLEMS = 200
+LISTED = 12
 
 
 class InputError(ValueError):
@@ -18,3 +19,8 @@ def refuse(problems: Sequence[str]) -> None:
         if len(problems) > LISTED_PROBLEMS:
             lines.append(f"and {len(problems) - LISTED_PROBLEMS} more")
         raise InputError("\n  ".join(lines))
+
+
+def listed(items: Iterable[object], most: int = LISTED) -> str:
+    texts = [str(item) for item in items]
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")

@@ -1,6 +1,7 @@
 """Files that appear whole or not at all, and the folder that caches live in."""
 
 import contextlib
+import errno
 import json
 import os
 import uuid
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 PARTIAL = ".partial-"
+FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def cache_dir(kind: str) -> Path:
@@ -19,18 +21,44 @@ def cache_dir(kind: str) -> Path:
     return folder
 
 
+def file_state(path: Path) -> bytes:
+    """Inode and device numbers stay out, as they differ between machines that mount one folder."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return b"absent;"
+    return b"%d %d %d %d;" % (
+        status.st_size,
+        status.st_mtime_ns,
+        status.st_ctime_ns,
+        os.access(path, os.R_OK),
+    )
+
+
+@contextlib.contextmanager
+def naming_full_disk(path: Path) -> Iterator[None]:
+    """A failed write does not say which file it was."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in FULL:
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
 @contextlib.contextmanager
 def whole_file(path: Path) -> Iterator[Path]:
     """Yield a temporary path, with the same suffix, that becomes `path` once it is safely on disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}-{path.name}")
-    try:
-        yield partial
-        with partial.open("rb") as written:
-            os.fsync(written.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    partial = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}-{path.name[-48:]}")
+    with naming_full_disk(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+            with partial.open("rb") as written:
+                os.fsync(written.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,10 +1,13 @@
 """A threaded map that runs only a little ahead of its reader."""
 
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
+
+from endoshot.loaders.limits import core_quota
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -14,7 +17,7 @@ MAX_THREADS = 32
 def thread_count() -> int:
     """The cores that this process may use, which under a scheduler are fewer than the machine's."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, MAX_THREADS)
+    return math.ceil(min(cores or 1, core_quota(), MAX_THREADS))
 
 
 def map_ahead(work: Callable[[Item], Result], items: Iterable[Item], ahead: int = 0) -> Iterator[Result]:

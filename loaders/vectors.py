@@ -13,13 +13,14 @@ import numpy as np
 
 from endoshot.loaders import encoders, word_vectors
 from endoshot.loaders.classes import sentences
-from endoshot.loaders.errors import InputError, refuse
+from endoshot.loaders.errors import InputError, listed
 from endoshot.loaders.files import cache_dir, whole_file
 from endoshot.loaders.pretrained import Pretrained
 from endoshot.loaders.seal import SEAL_BYTES, is_intact, seal
+from endoshot.loaders.vector_files import MAX_WIDTH as MAX_WIDTH
+from endoshot.loaders.vector_files import is_vector_file, read_vector_file
 
 FORMAT = 1  # raise it when the vector that a text gives changes
-MAX_WIDTH = 65_536
 NORMALIZATIONS = ("raw", "zscore", "zscore-vector")
 
 
@@ -83,7 +84,7 @@ def class_vectors(
 ) -> np.ndarray:
     """float32 [C, D] for the classes' names (`embedding` is `labels`) or their sentences (`phrases`).
 
-    `encoder` is a hub name, a model folder, a `.npy` with a row for each class, a model with a text tower or, for
+    `encoder` is a hub name, a model folder, a `.npy` or `.npz` file of vectors, a model with a text tower or, for
     names, a file of static word vectors. A class with several sentences gets the mean of their vectors. Texts that
     this encoder has met before come from the cache, without loading it.
     """
@@ -91,14 +92,11 @@ def class_vectors(
         raise InputError(f"--embedding {embedding}: choose labels or phrases")
     if not encoder:
         raise InputError(f"the encoder for {embedding} has an empty name")
-    if isinstance(encoder, str) and Path(encoder).suffix.lower() == ".npy":
-        return _checked(_read_npy(Path(os.path.expanduser(encoder)), len(names)), names, encoder)
+    if isinstance(encoder, str) and is_vector_file(encoder):
+        found = read_vector_file(encoder, names, phrases if embedding == "phrases" else ())
+        return _checked(found, names, encoder)
     title, identity, encode = _encoder(encoder, embedding)
-    texts = [[name_as_words(n)] for n in names] if embedding == "labels" else list(map(sentences, phrases))
-    lack = (
-        "no word in its name" if embedding == "labels" else "no phrase: write one, or use --embedding labels"
-    )
-    refuse([f"class {name} has {lack}" for name, own in zip(names, texts, strict=True) if not all(own)])
+    texts = class_texts(names, phrases, embedding)
 
     folder = cache_dir("vectors") / _hash([FORMAT, *identity])
     paths = {text: folder / f"{_hash(text)}.f32" for own in texts for text in own}
@@ -115,6 +113,30 @@ def class_vectors(
     return _checked(np.stack([np.mean([vectors[text] for text in own], 0) for own in texts]), names, title)
 
 
+def class_texts(names: Sequence[str], phrases: Sequence[str], embedding: str) -> list[list[str]]:
+    """What an encoder is to read for each class. Raises InputError if that is nothing."""
+    texts = [[name_as_words(n)] for n in names] if embedding == "labels" else list(map(sentences, phrases))
+    if silent := [name for name, own in zip(names, texts, strict=True) if not all(own)]:
+        who = f"class {silent[0]} has" if len(silent) == 1 else f"each of the classes {listed(silent)} has"
+        lack = "word in its name" if embedding == "labels" else "phrase: write one, or use --embedding labels"
+        raise InputError(f"{who} no {lack}")
+    return texts
+
+
+def same_vectors(a: np.ndarray, b: np.ndarray, rounding: float = 1e-4) -> bool:
+    """Up to the rounding of another machine's encoder."""
+    return a.shape == b.shape and (not a.size or np.allclose(a, b, rounding, rounding * np.abs(b).mean()))
+
+
+def vector_warnings(names: Sequence[str], vectors: np.ndarray) -> list[str]:
+    """Of classes that no model can tell apart."""
+    owners: dict[bytes, list[str]] = {}
+    for name, vector in zip(names, vectors, strict=True):
+        owners.setdefault((vector + 0.0).tobytes(), []).append(name)
+    twins = [f"({listed(own, 4)})" for own in owners.values() if len(own) > 1]
+    return [f"classes with identical vectors get the same scores: {listed(twins, 4)}"] if twins else []
+
+
 def _encoder(
     encoder: str | Pretrained, embedding: str
 ) -> tuple[str, list[object], Callable[..., np.ndarray]]:
@@ -127,10 +149,12 @@ def _encoder(
     if not local.exists() and (encoder.startswith(("/", ".", "~")) or local.suffix in word_vectors.SUFFIXES):
         raise InputError(f"{encoder}: the encoder's file or folder is missing")
     if local.is_file() and embedding == "phrases":
-        raise InputError(f"{encoder}: a phrase encoder is a hub name, a folder or a .npy file")
+        raise InputError(f"{encoder}: a phrase encoder is a hub name, a folder, or a .npy or .npz file")
     identity: list[object] = [embedding, _state(local) if local.exists() else encoder]
     if local.is_file():
         return encoder, identity, lambda names, _: word_vectors.encode_names(local, names)
+    if local.exists():
+        identity.append("checked")  # the first release also cached what a broken model folder gave
     encode = encoders.encode_names if embedding == "labels" else encoders.encode_phrases
     return encoder, identity, functools.partial(encode, str(local) if local.exists() else encoder)
 
@@ -164,31 +188,12 @@ def _read_cached(path: Path, notify: Callable[[str], None]) -> np.ndarray | None
     return None
 
 
-def _read_npy(path: Path, classes: int) -> np.ndarray:
-    try:
-        # Mapped, so that a wrong shape is refused unread. This reader never unpickles.
-        vectors = np.lib.format.open_memmap(path, "r")
-    except (OSError, ValueError, EOFError) as error:
-        raise InputError(f"{path}: not a readable .npy array of numbers ({error})") from error
-    if vectors.dtype.kind not in "fiub":
-        raise InputError(f"{path}: holds {vectors.dtype}, not real numbers")
-    if vectors.ndim != 2 or len(vectors) != classes or not vectors.shape[1]:
-        raise InputError(
-            f"{path}: has shape {vectors.shape}, but needs one row for each of {classes} classes"
-        )
-    if vectors.shape[1] > MAX_WIDTH:
-        raise InputError(f"{path}: {vectors.shape[1]:,} dimensions are over the limit of {MAX_WIDTH:,}")
-    return vectors
-
-
 def _checked(vectors: np.ndarray, names: Sequence[str], encoder: str) -> np.ndarray:
     with np.errstate(over="ignore"):
         vectors = np.array(vectors, np.float32, order="C")
-    rows = np.flatnonzero(~np.isfinite(vectors).all(axis=1))
-    refuse(
-        [
-            f"{encoder}: row {row + 1}, the vector of class {names[row]}, is not finite"
-            for row in rows.tolist()
-        ]
-    )
+    if rows := np.flatnonzero(~np.isfinite(vectors).all(axis=1)).tolist():
+        more = f", nor are {len(rows) - 1:,} more" * (len(rows) > 1)
+        raise InputError(
+            f"{encoder}: row {rows[0] + 1}, the vector of class {names[rows[0]]}, is not finite{more}"
+        )
     return vectors

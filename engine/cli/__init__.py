@@ -16,7 +16,7 @@ from endoshot.loaders.errors import InputError
 
 COMMANDS = (
     *("demo", "train", "study", "status", "report", "score", "predict", "export"),
-    *("import_", "check", "doctor", "control", "bench"),
+    *("import_", "check", "cache", "doctor", "control", "bench"),
 )
 """Each is a module here, whose `configure` declares its options and whose `run` carries it out."""
 ELSEWHERE = {"bench": "endoshot.bench.command"}  # built on the engine, which needs nothing of it

@@ -1,5 +1,6 @@
 """Command-line options derived from the declared settings, and what the training commands share."""
 
+import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Collection
 from dataclasses import fields
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from endoshot.engine.settings import AUTO, VARIANT_AXES, Options, Settings, flag
 from endoshot.loaders.errors import InputError
+from endoshot.loaders.outputs import check_writable, is_stream
 
 if TYPE_CHECKING:
     from endoshot.engine.run.folder import Run
@@ -89,7 +91,17 @@ def check_output(out: Path, run_folder: Path, *in_use: Path) -> None:
     """Refuse, before any work is done, an output that would destroy an input or a part of the run."""
     from endoshot.engine.run.folder import open_run
 
-    if out.is_dir():
-        raise InputError(f"{out} is a folder; name a file to write")
-    if out.resolve() in map(Path.resolve, in_use) or open_run(run_folder).owns(out):
+    run = open_run(run_folder)
+    settings = [record.settings for record in run.record.variants.values()]
+    named = {
+        Path(name).expanduser() for one in settings for name in (one.encoder, one.backbone, one.init) if name
+    }
+    read = [file for path in (*named, *in_use) for file in (path.iterdir() if path.is_dir() else [path])]
+    check_writable(out, read)
+    if run.owns(out):
         raise InputError(f"{out} is an input or a part of the run; choose another file to write")
+
+
+def say_written(message: str, *outputs: Path) -> None:
+    """On standard output, unless an output may be that."""
+    print(message, file=sys.stderr if any(map(is_stream, outputs)) else sys.stdout)

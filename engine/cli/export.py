@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from endoshot.engine.cli.declared import add_model_choice, check_output
+from endoshot.engine.cli.declared import add_model_choice, check_output, say_written
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -16,5 +16,5 @@ def run(arguments: Namespace) -> int:
 
     check_output(arguments.out, arguments.folder)
     variant, replicate = export(arguments.folder, arguments.out, arguments.variant, arguments.replicate)
-    print(f"Wrote replicate {replicate} of {variant} to {arguments.out}")
+    say_written(f"Wrote replicate {replicate} of {variant} to {arguments.out}", arguments.out)
     return 0

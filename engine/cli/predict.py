@@ -3,7 +3,13 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from endoshot.engine.cli.declared import add_declared, add_model_choice, check_output, read_declared
+from endoshot.engine.cli.declared import (
+    add_declared,
+    add_model_choice,
+    check_output,
+    read_declared,
+    say_written,
+)
 from endoshot.engine.settings import Options
 from endoshot.loaders.errors import InputError
 
@@ -21,7 +27,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--timeline", type=Path, metavar="PICTURE", help="also draw that for each video")
     parser.add_argument("--classes", type=Path, help="a classes table, which may add classes")
     parser.add_argument(
-        "--encoder", help="for added classes, if the run's encoder has moved or was a .npy file"
+        "--encoder", help="for added classes, if the run's encoder has moved or was a file of vectors"
     )
     parser.add_argument(
         "--backbone", metavar="DIR", help="the run's pretrained model, if its folder has moved"
@@ -34,9 +40,15 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from endoshot.engine.inference.predict import predict
+    from endoshot.engine.inference.predict import list_files, predict
 
-    read = [*arguments.inputs, *filter(None, [arguments.classes])]
+    named = (
+        arguments.classes,
+        arguments.encoder,
+        arguments.backbone,
+        (arguments.head or "").rpartition(":")[0],
+    )
+    read = [*list_files(arguments.inputs), *map(Path, filter(None, named))]
     written = list(filter(None, (arguments.out, arguments.spread, arguments.decisions, arguments.timeline)))
     for place, path in enumerate(written):
         check_output(path, arguments.folder, *written[:place], *read)
@@ -61,5 +73,5 @@ def run(arguments: Namespace) -> int:
         prediction.write(arguments.spread, spread=True)
     if arguments.decisions:
         prediction.write_decisions(arguments.decisions)
-    print(f"Wrote the scores of {len(prediction.sources):,} frames to {arguments.out}")
+    say_written(f"Wrote the scores of {len(prediction.sources):,} frames to {arguments.out}", *written)
     return 0

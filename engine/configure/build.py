@@ -42,9 +42,10 @@ def insist(checks: Iterable[Check]) -> None:
 
 def too_large(shape: LaneShape, device: torch.device) -> InputError:
     size = "" if shape.backbone.frozen else f" at --image-size {shape.size}"
+    share = f" ({free_memory(device) / 2**30:.1f} GiB for this process)" if device.type == "cpu" else ""
     return InputError(
         f"--batch-size {shape.batch}{size} does not fit into the free memory of "
-        f"{device}, even for one replicate at a time"
+        f"{device}{share}, even for one replicate at a time"
     )
 
 

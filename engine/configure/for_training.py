@@ -44,10 +44,25 @@ from endoshot.engine.notices import Notify
 from endoshot.engine.plan.jobs import Job, LaneShape, Variant
 from endoshot.engine.settings import AUTO, Options
 from endoshot.engine.verify.steps import check_concurrency
+from endoshot.kernels.processor import has_bf16_instructions
 
 Rates = dict[int, float]  # frames/s by number of lanes
 TRIAL_SECONDS = 1.0
 WORTHWHILE = 1.03  # more lanes must gain this much over fewer
+
+
+def check_room(options: Options, device: torch.device, shape: LaneShape) -> None:
+    """Refuse, before the frames are decoded, a shape of which not one lane can fit. It errs towards going on."""
+    backend = candidate_backends(options.backend, device, [shape.backbone])[0]
+    may_halve = device.type == "cuda" or has_bf16_instructions()
+    precision = options.precision if options.precision != AUTO else "bf16" if may_halve else "fp32"
+    room = (
+        torch.cuda.get_device_properties(device).total_memory
+        if device.type == "cuda"
+        else free_memory(device)
+    )
+    if lane_bytes(shape, Compute(device, backend, precision, 1)) > room:
+        raise too_large(shape, device)
 
 
 def choose_on_cpu(

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,7 @@ from endoshot.engine.notices import Notify, notify
 from endoshot.engine.settings import AUTO
 from endoshot.kernels.processor import instruction_set
 from endoshot.loaders.errors import InputError
+from endoshot.loaders.limits import core_quota, memory_left
 
 PACKAGES = (
     *("torch", "torchvision", "triton", "numpy", "scikit-learn", "pillow", "av", "sentence-transformers"),
@@ -56,14 +58,25 @@ class Rank(NamedTuple):
 
 
 def find_rank() -> Rank:
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+    if _under_torchrun():
         names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-    elif "SLURM_STEP_NUM_TASKS" in os.environ:
-        # srun binds each task to its cores, so they are not divided again.
-        names = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "")
-    else:
+        return Rank(
+            *(int(os.environ.get(name, default)) for name, default in zip(names, Rank(), strict=True))
+        )
+    if "SLURM_STEP_NUM_TASKS" not in os.environ:
         return Rank()
-    return Rank(*(int(os.environ.get(name, default)) for name, default in zip(names, Rank(), strict=True)))
+    number, world, local_number, node = (
+        int(os.environ.get(f"SLURM_{name}", 0)) for name in ("PROCID", "STEP_NUM_TASKS", "LOCALID", "NODEID")
+    )
+    counts = re.findall(
+        r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")
+    )  # as 2(x3),1
+    tasks = [int(count) for count, nodes in counts for _ in range(int(nodes or 1))]
+    return Rank(number, world, local_number, tasks[node] if node < len(tasks) else 1)
+
+
+def _under_torchrun() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
 def find_device(name: str = AUTO, note: Notify = notify) -> torch.device:
@@ -105,8 +118,18 @@ def find_precision(name: str, device: torch.device, backend: str) -> str:
 
 
 def usable_cores() -> int:
+    """This rank's share of the physical cores, within its affinity, its control groups and what Slurm has granted."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(allowed, psutil.cpu_count(logical=False) or allowed) // find_rank().local_world)
+    granted, for_task = (
+        float(os.environ.get(f"SLURM_CPUS_{name}") or "inf") for name in ("ON_NODE", "PER_TASK")
+    )
+    shared, own = (
+        min(psutil.cpu_count(logical=False) or allowed, core_quota(), granted),
+        min(allowed, for_task),
+    )
+    ranks = find_rank().local_world
+    # srun binds each task to its own cores, where torchrun's ranks all have the same.
+    return max(1, int(min(shared / ranks, own / ranks if _under_torchrun() else own)))
 
 
 def free_memory(device: torch.device) -> int:
@@ -114,7 +137,8 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return int(torch.cuda.mem_get_info(device)[0] * MEMORY_SHARE)
-    return int(psutil.virtual_memory().available * MEMORY_SHARE / find_rank().local_world)
+    available = min(psutil.virtual_memory().available, memory_left())
+    return int(available * MEMORY_SHARE / find_rank().local_world)
 
 
 @contextmanager

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
 
 import endoshot
 from endoshot import _native
 from endoshot.engine.device.driver import find_driver
 from endoshot.engine.device.machine import hardware, versions
+from endoshot.engine.notices import notify
 from endoshot.loaders.files import cache_dir, write_json
+from endoshot.loaders.locks import wait_for_lock
 
 
 def remembered(
@@ -25,7 +26,7 @@ def remembered(
     An answer marked `provisional` is not kept.
     """
     path = _path(kind, device, question)
-    with FileLock(path.with_suffix(".lock")):
+    with wait_for_lock(path.with_suffix(".lock"), f"measuring the same on {device} ({path})", notify):
         if (answer := recalled(kind, device, question)) is None:
             answer = measure()
             if not answer.get("provisional"):

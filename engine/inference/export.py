@@ -1,16 +1,20 @@
 """One replicate as a file that plain torch can use."""
 
 import json
+import math
 from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
-from endoshot.engine.inference.load import choose_replicates
+from endoshot.engine.inference.load import choose_replicates, note_lost_weights
+from endoshot.engine.lanes.lane import F1_TIE
 from endoshot.engine.model.design import backbone_of
-from endoshot.engine.run.folder import open_run
+from endoshot.engine.run.folder import Run, open_run
 from endoshot.engine.run.tensor_files import read_tensors, write_tensors
 from endoshot.engine.run.validation import choose_variant
+from endoshot.loaders.errors import InputError
+from endoshot.loaders.outputs import output_file
 from endoshot.loaders.pretrained import is_feature_file
 
 
@@ -25,9 +29,12 @@ def export(
     run = open_run(folder)
     variant = choose_variant(run, variant)
     record = run.record.variants[variant]
-    replicate = max(
-        choose_replicates(run, variant, replicate),
-        key=lambda i: max((epoch.val_macro_f1 for epoch in run.replicate(variant, i).history()), default=0),
+    numbers = choose_replicates(run, variant, replicate)
+    if replicate is None:
+        note_lost_weights(run, variant, numbers)
+    chooses = len(numbers) > 1 and record.settings.trained_epochs
+    replicate = (
+        max(numbers, key=lambda number: _validation_f1(run, variant, number)) if chooses else numbers[0]
     )
     tensors, _ = read_tensors(run.replicate(variant, replicate).weights)
     steps = run.outcomes(variant)[replicate].best_epoch or 0
@@ -51,5 +58,21 @@ def export(
         notes |= {"revision": record.pretrained.revision, "pretrained": json.dumps(asdict(record.pretrained))}
     if record.settings.head != "mlp":
         notes["head"] = record.settings.head
-    write_tensors(Path(out), tensors, notes)
+    with output_file(out) as path:
+        write_tensors(path, tensors, notes)
     return variant, replicate
+
+
+def _validation_f1(run: Run, variant: str, number: int) -> float:
+    files = run.replicate(variant, number)
+    figures, outcome = {epoch.epoch: epoch.val_macro_f1 for epoch in files.history()}, files.outcome()
+    kept = figures.get((outcome and outcome.best_epoch) or 0, math.nan)
+    if (
+        len(figures) != run.record.variants[variant].settings.epochs
+        or not kept > max(figures.values()) - 2 * F1_TIE
+    ):
+        raise InputError(
+            f"the history of {files.folder} is lost or damaged, so the best replicate on validation is unknown; "
+            "choose one with --replicate"
+        )
+    return kept

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from endoshot.engine.inference.added_classes import encode_added, kept_classes
 from endoshot.engine.model.design import Design, backbone_of
 from endoshot.engine.model.heads import find_head
 from endoshot.engine.model.weights import flat_layouts
@@ -14,10 +15,9 @@ from endoshot.engine.plan.inputs import encoder_of
 from endoshot.engine.run.folder import Run, VariantRecord
 from endoshot.engine.run.tensor_files import read_tensors
 from endoshot.engine.run.validation import thresholds_of
-from endoshot.loaders.classes import Classes, class_key
-from endoshot.loaders.errors import InputError
-from endoshot.loaders.pretrained import Pretrained
-from endoshot.loaders.vectors import Normalization, class_vectors
+from endoshot.loaders.classes import Classes
+from endoshot.loaders.errors import InputError, listed
+from endoshot.loaders.vectors import Normalization
 
 
 class Trained(NamedTuple):
@@ -29,6 +29,7 @@ class Trained(NamedTuple):
 
 
 def choose_replicates(run: Run, variant: str, replicate: int | None) -> list[int]:
+    """The one asked for, or all the finished ones that still have their weights."""
     if run.record.parts:
         raise InputError(
             f"{run.folder} pools scores and has no weights: "
@@ -38,11 +39,21 @@ def choose_replicates(run: Run, variant: str, replicate: int | None) -> list[int
     if not finished:
         raise InputError(f"{run.folder}: no replicate of {variant} has finished")
     if replicate is not None and replicate not in finished:
-        numbers = ", ".join(map(str, finished))
         raise InputError(
-            f"{run.folder}: replicate {replicate} of {variant} is not among the finished: {numbers}"
+            f"{run.folder}: replicate {replicate} of {variant} is not among the finished: {listed(finished, 40)}"
         )
-    return finished if replicate is None else [int(replicate)]
+    numbers = finished if replicate is None else [int(replicate)]
+    if usable := [number for number in numbers if run.replicate(variant, number).weights.exists()]:
+        return usable
+    raise InputError(
+        f"{run.replicate(variant, numbers[0]).weights} is missing. To train a replicate again, delete its folder and "
+        "repeat the run's command."
+    )
+
+
+def note_lost_weights(run: Run, variant: str, used: list[int]) -> None:
+    if lost := [number for number in run.finished(variant) if number not in used]:
+        notify(f"Leaving out replicate {listed(lost)} of {variant}, whose weights are missing")
 
 
 def trained_design(record: VariantRecord, backbone: str | None = None, head: object = None) -> Design:
@@ -56,17 +67,6 @@ def trained_design(record: VariantRecord, backbone: str | None = None, head: obj
             f"--head {found.name}: its source is not that of {settings.head} when the run was trained"
         )
     return Design(backbone_of(settings, model), found)
-
-
-def kept_classes(record: VariantRecord, classes: Classes) -> dict[int, int]:
-    """By their place in `classes`, the run's classes that are there with an unchanged text."""
-    known = {class_key(name): row for row, name in enumerate(record.classes.names)}
-    return {
-        place: row
-        for place, (name, phrase) in enumerate(zip(classes.names, classes.phrases, strict=True))
-        if (row := known.get(class_key(name))) is not None
-        and (record.settings.embedding == "labels" or phrase in ("", record.classes.phrases[row]))
-    }
 
 
 def load_thresholds(run: Run, variant: str, replicate: int | None, classes: Classes) -> np.ndarray:
@@ -90,7 +90,9 @@ def load_trained(
     new = [place for place in range(len(classes.names)) if place not in kept]
     design = design or trained_design(record)
     own_encoder = encoder_of(settings, design.backbone.pretrained)
-    encoded = _encode(classes, new, settings.embedding, encoder or own_encoder) if new else None
+    encoded = encode_added(run, variant, classes, new, encoder or own_encoder, bool(encoder)) if new else None
+    if replicate is None:
+        note_lost_weights(run, variant, numbers)
 
     models = []
     for number in numbers:
@@ -112,16 +114,3 @@ def load_trained(
                 view.copy_(tensors[name])
         models.append(Trained(flats[0], flats[1], vectors))
     return models
-
-
-def _encode(classes: Classes, new: list[int], embedding: str, encoder: str | Pretrained) -> np.ndarray:
-    names, phrases = [classes.names[place] for place in new], [classes.phrases[place] for place in new]
-    notify(f"Encoding, as new or changed: {', '.join(names)}")
-    if isinstance(encoder, Pretrained) or not encoder.lower().endswith(".npy"):
-        return class_vectors(names, phrases, embedding, encoder, notify)
-    try:
-        return class_vectors(classes.names, classes.phrases, embedding, encoder, notify)[new]
-    except InputError as error:
-        raise InputError(
-            f"{error}\nGive --encoder a .npy file with one row for each class of --classes."
-        ) from None

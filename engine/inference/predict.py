@@ -1,5 +1,6 @@
 """Scoring new images and videos with a run's replicates."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -25,6 +26,7 @@ from endoshot.engine.settings import AUTO, Options, builtin
 from endoshot.loaders.classes import read_classes
 from endoshot.loaders.decode import choose_decoder, decode, working_decoder
 from endoshot.loaders.errors import InputError, refuse
+from endoshot.loaders.outputs import check_writable, output_file
 from endoshot.loaders.pretrained import NPY, Pretrained, is_feature_file
 from endoshot.loaders.pretrained.feature_file import map_features, rows_not_finite
 from endoshot.loaders.pretrained.model import Embedder
@@ -59,7 +61,8 @@ class Prediction:
         """For the videos among the inputs, as PNG, PDF or SVG."""
         from endoshot.engine.inference.timeline import draw_timeline  # matplotlib is slow to import
 
-        draw_timeline(Path(path), self.sources, self.names, self.mean, self._thresholds())
+        with output_file(path) as file:
+            draw_timeline(file, self.sources, self.names, self.mean, self._thresholds())
 
     def _thresholds(self) -> np.ndarray:
         if self.thresholds is None:
@@ -67,12 +70,14 @@ class Prediction:
         return self.thresholds
 
     def write(self, path: Path | str, spread: bool = False) -> None:
-        """The means, or with `spread` the deviations, in the form of scores.csv."""
-        paths, numbers = (
-            [str(source.path) for source in self.sources],
-            [source.frame for source in self.sources],
-        )
-        write_scores(Path(path), paths, numbers, self.names, self.deviation if spread else self.mean)
+        """The means, or with `spread` the deviations, in the form of scores.csv.
+
+        A byte of a file's name that is not UTF-8 is written as in `\\xe9`.
+        """
+        paths = [os.fsencode(source.path).decode(errors="backslashreplace") for source in self.sources]
+        numbers = [source.frame for source in self.sources]
+        with output_file(path) as file:
+            write_scores(file, paths, numbers, self.names, self.deviation if spread else self.mean)
 
 
 def predict(
@@ -117,6 +122,7 @@ def predict(
         from endoshot.engine.inference.timeline import check_timeline
 
         check_timeline(Path(timeline), sources, len(table.names))
+        check_writable(Path(timeline), dict.fromkeys(source.path for source in sources))
 
     device = find_device(options.device)
     trained_with = run.record.configuration
@@ -171,10 +177,8 @@ def predict(
     return prediction
 
 
-def list_sources(inputs: Sequence[Path | str] | Path | str, every: int) -> list[Source]:
+def list_files(inputs: Sequence[Path | str] | Path | str) -> list[Path]:
     """Files in the order given; a folder's images and videos, at any depth, by name. Hidden files are left out."""
-    if every < 1:
-        raise InputError(f"--every must be at least 1, not {every}")
     files: list[Path] = []
     for path in map(Path, [inputs] if isinstance(inputs, str | Path) else inputs):
         found = [path]
@@ -188,8 +192,15 @@ def list_sources(inputs: Sequence[Path | str] | Path | str, every: int) -> list[
         files += found
     if not files:
         raise InputError("there is nothing to score")
+    return list(dict.fromkeys(files))
+
+
+def list_sources(inputs: Sequence[Path | str] | Path | str, every: int) -> list[Source]:
+    """Of `list_files`, each image and every `every`-th frame of each video."""
+    if every < 1:
+        raise InputError(f"--every must be at least 1, not {every}")
     sources = []
-    for file in dict.fromkeys(files):
+    for file in list_files(inputs):
         is_video = file.suffix.lower() in VIDEO_SUFFIXES
         sources += (
             [Source(file, n) for n in range(0, probe_video(file).frames, every)]

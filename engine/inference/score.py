@@ -5,15 +5,15 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from filelock import FileLock
 
 from endoshot.engine.metrics import EVERY_GROUP, EVERY_METRIC, evaluate_all, named_values
 from endoshot.engine.notices import notify
-from endoshot.engine.run.folder import LOCK, OTHER_METHOD, Outcome, Run, open_run
+from endoshot.engine.run.folder import OTHER_METHOD, Outcome, Run, lock_run, open_run
 from endoshot.engine.settings import builtin
 from endoshot.engine.variants import check_names
 from endoshot.loaders.classes import Classes, class_key, read_classes
 from endoshot.loaders.errors import InputError
+from endoshot.loaders.errors import listed as briefly
 from endoshot.loaders.files import write_json
 from endoshot.loaders.frame_order import video_numbers
 from endoshot.loaders.frames import SPLITS, Frames, frame_key, frame_name, read_frames
@@ -53,7 +53,7 @@ def score(
     if undefined := [
         n for n, shown in zip(listed.names, scored.labels.T, strict=True) if shown.all() or not shown.any()
     ]:
-        notify(f"AUROC leaves out, as shown in none or all of the frames: {', '.join(undefined)}")
+        notify(f"AUROC leaves out, as shown in none or all of the frames: {briefly(undefined)}")
     ordered, labels = _as_fp32(given.values[used]), torch.from_numpy(scored.labels).to(torch.uint8)
     values = evaluate_all(torch.from_numpy(ordered)[None], labels, listed.groups, video_numbers(scored))[0]
     if run is not None and name is not None:
@@ -124,7 +124,7 @@ def _classes_of(run: Run, listed: Classes, path: Path) -> Classes:
     """The run's, in its order and its groups."""
     own = run.classes(next(iter(run.record.variants)))
     if set(map(class_key, own.names)) != set(map(class_key, listed.names)):
-        raise InputError(f"{path} has other classes than {run.folder}, which has {', '.join(own.names[:20])}")
+        raise InputError(f"{path} has other classes than {run.folder}, which has {briefly(own.names)}")
     return own
 
 
@@ -133,7 +133,7 @@ def _add_method(
 ) -> None:
     from endoshot.engine.report.publish import publish  # matplotlib and scipy are slow to import
 
-    with FileLock(run.folder / LOCK):
+    with lock_run(run.folder):
         others = run.other_methods()
         if name not in others:
             sweeps = {record.settings.sweep for record in run.record.variants.values()}
@@ -148,7 +148,5 @@ def _add_method(
         files = run.replicate(name, number)
         files.reopen()
         write_scores(files.scores, frames.paths, frames.numbers, run.classes(name).names, scores)
-        files.conclude(
-            Outcome(metrics=named_values(values), sizes={files.scores.name: files.scores.stat().st_size})
-        )
+        files.conclude(Outcome(metrics=named_values(values)))
         notify(f"Report: {publish(run)}")

@@ -1,5 +1,7 @@
 """Lanes behind a frozen backbone, whose store holds features and whose step is the heads alone."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -54,9 +56,9 @@ class NativeLane(FeatureLane):
         split = settings.optimizer == "split"
         self._objective = Objective(self.shape.loss.name, settings.margin, loss_weights(settings), split)
 
-    def train(self, plan: np.ndarray) -> Work:
+    def train(self, plan: np.ndarray, loss_sums: Sequence[float] = ()) -> Work:
         b, steps = self.buffers, max(1, FRAMES_A_TURN // self.shape.batch)
-        self.loss_sums.zero_()
+        self._begin_sums(loss_sums)
         for start in range(0, len(plan), steps):
             batches = plan[start : start + steps]
             inputs = self.features(self.store_rows(batches).ravel())

@@ -1,6 +1,6 @@
 """A lane: the buffers, back end and graphs through which replicates pass, one after another."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -30,6 +30,8 @@ class Lane:
 
     steps_in_turn = 1
     """How many steps the last turn of `train` took."""
+    pauses = True
+    """Whether its state is that of a whole step after each turn of `train`, and so may be saved there."""
 
     def __init__(
         self,
@@ -91,9 +93,9 @@ class Lane:
         upload(b.seen, variant.columns("seen"))
         self.backend.restart(settings, int(state["step"]))
 
-    def train(self, plan: np.ndarray) -> Work:
-        """One step per batch of the plan. Their losses add up in `loss_sums`."""
-        self.loss_sums.zero_()
+    def train(self, plan: np.ndarray, loss_sums: Sequence[float] = ()) -> Work:
+        """One step per batch of the plan. Their losses add up in `loss_sums`, from those given or from zero."""
+        self._begin_sums(loss_sums)
         yield from self._follow(plan, self._learn or self._learn_batch)
 
     def score(self, frames: np.ndarray) -> Work:
@@ -142,6 +144,12 @@ class Lane:
     def store_rows(self, plan: np.ndarray) -> np.ndarray:
         """Where the store holds each planned frame."""
         return plan[..., 0]
+
+    def _begin_sums(self, loss_sums: Sequence[float]) -> None:
+        if loss_sums:
+            upload(self.loss_sums, np.array(loss_sums))
+        else:
+            self.loss_sums.zero_()
 
     def _capture_scoring(self) -> Step | None:
         return self.stream.capture(self._score_batch, self._rewind)

@@ -4,7 +4,7 @@ Each still has a lane, with its own job, epoch and checkpoints, whose buffers ar
 to train hands in its epoch's plan and waits. When all that have work are waiting, the stack runs the epoch.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -134,12 +134,14 @@ class Stack:
 
 
 class StackedLane(FeatureLane):
+    pauses = False
+
     def __init__(self, stack: Stack, row: int, shape: LaneShape, compute: Compute, data: Data) -> None:
         self._stack, self._row, self._seat = stack, row, stack.meeting.seat()
         super().__init__(shape, compute, data, trains=False, stream=self._seat, buffers=stack.buffers[row])
         self.loss_sums = stack.loss_sums[row]
 
-    def train(self, plan: np.ndarray) -> Work:
+    def train(self, plan: np.ndarray, loss_sums: Sequence[float] = ()) -> Work:
         self._stack.hand_in(self._row, np.stack([self.store_rows(plan), plan[..., 0]], 2))
         self.steps_in_turn = 0
         self._seat.wait()

@@ -1,8 +1,7 @@
 """From tables to variants that are ready to train. All bad input is found here, before anything is written."""
 
 import functools
-import hashlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,17 +12,26 @@ from endoshot.engine.model.design import Design, design_of
 from endoshot.engine.model.heads import Adapter, Widths
 from endoshot.engine.model.method import ADAPTER_MEAN
 from endoshot.engine.model.weights import read_backbone
-from endoshot.engine.plan.jobs import Variant
-from endoshot.engine.plan.protocol import Selection, select_frames, selection_problems, strided
+from endoshot.engine.plan.jobs import LaneShape, Variant
+from endoshot.engine.plan.protocol import (
+    Selection,
+    repeated_content,
+    select_frames,
+    selection_problems,
+    strided,
+)
 from endoshot.engine.plan.stores import Need, mean_direction, open_stores
-from endoshot.engine.run.folder import Run
+from endoshot.engine.plan.vectors import compare_vectors, continued_vectors, unused_sentences
+from endoshot.engine.run.folder import TEST_PATHS, Run, labels_fingerprint, paths_fingerprint
+from endoshot.engine.run.folder import digest as digest
 from endoshot.engine.settings import Options, Settings, suggestion
 from endoshot.loaders.classes import GROUPS, Classes, class_key, parse_group
 from endoshot.loaders.errors import InputError, refuse
 from endoshot.loaders.frames import SPLITS, Frames, frame_name
 from endoshot.loaders.pretrained import Pretrained, is_feature_file
 from endoshot.loaders.store import Store
-from endoshot.loaders.vectors import class_vectors
+from endoshot.loaders.vector_files import is_vector_file
+from endoshot.loaders.vectors import class_texts, class_vectors, vector_warnings
 
 BY_STRIDE, UNREADABLE = "frames skipped by the stride", "unreadable frames"
 
@@ -79,8 +87,12 @@ def load_inputs(
     notify: Callable[[str], None],
     designs: Mapping[str, Design] | None = None,
     opened: dict[int, Store] | None = None,
+    check_shape: Callable[[LaneShape], None] = lambda shape: None,
 ) -> Inputs:
-    """`classes`, `variants` and `designs` are by variant name. See `open_stores` for the others."""
+    """`classes`, `variants` and `designs` are by variant name. See `open_stores` for the others.
+
+    `check_shape` may refuse a variant before any frame is decoded.
+    """
     designs = designs or {name: design_of(settings) for name, settings in variants.items()}
     kept = {stride: strided(table, stride) for stride in {settings.stride for settings in variants.values()}}
     # Folds keep other rows under a stride, and still share their stores.
@@ -88,10 +100,16 @@ def load_inputs(
     rows = np.flatnonzero(np.any(list(kept.values()), axis=0) | every_row)
     frames = table.take(rows)
 
+    drafts: dict[str, Variant] = {}
+
     @functools.cache
     def vectors(name: str) -> np.ndarray:
-        settings, design = variants[name], designs[name]
-        found = _vectors(name, classes[name], settings, design.backbone.pretrained, earlier, notify)
+        settings, design, table = variants[name], designs[name], classes[name]
+        encoder = encoder_of(settings, design.backbone.pretrained)
+        encode = functools.partial(
+            class_vectors, table.names, table.phrases, settings.embedding, encoder, notify
+        )
+        found = continued_vectors(drafts[name], encode, earlier)
         design.head.check(Widths(design.backbone.width, found.shape[1]), settings.batch_size, len(found))
         return found
 
@@ -100,8 +118,13 @@ def load_inputs(
         selection = select_frames(table, classes[name].groups, kept[settings.stride])
         _insist(table, classes[name], settings, selection)
         designs[name].loss.check(settings.batch_size, classes[name].groups.count("seen"))
-        if settings.head != Settings.head:
-            vectors(name)
+        unknown = np.zeros((len(classes[name].names), 1))
+        drafts[name] = Variant(name, settings, classes[name], unknown, selection, None, designs[name])
+        if settings.head != Settings.head or is_vector_file(settings.encoder):
+            drafts[name] = replace(drafts[name], vectors=vectors(name))
+        else:  # an encoder may need a download, which can wait until the frames are known to be sound
+            class_texts(classes[name].names, classes[name].phrases, settings.embedding)
+        check_shape(drafts[name].shape)
         flipped = selection.train[: 0 if settings.augment == "none" or not settings.trained_epochs else None]
         needs.append(Need(designs[name].backbone, settings.image_size, np.searchsorted(rows, flipped)))
     wanted = {(settings.init, designs[name].backbone) for name, settings in variants.items()}
@@ -135,8 +158,20 @@ def load_inputs(
                 ADAPTER_MEAN: mean_direction(stores.features[design.backbone.pretrained], selection.train)
             }
         init = inits[settings.init, design.backbone] if settings.init else None
-        ready.append(Variant(name, settings, classes[name], vectors(name), selection, init, design, fitted))
+        warnings = [*vector_warnings(classes[name].names, vectors(name)), *unused_sentences(settings)]
+        warnings += repeated_content(frames, stores.contents, selection)
+        ready.append(
+            replace(
+                drafts[name],
+                vectors=vectors(name),
+                selection=selection,
+                init=init,
+                fitted=fitted,
+                warnings=warnings,
+            )
+        )
         fingerprints |= _fingerprints(frames, stores.digests, mask & readable, settings.stride)
+    compare_vectors(ready, earlier)
     return Inputs(
         frames=frames,
         pixels=stores.pixels,
@@ -151,13 +186,6 @@ def load_inputs(
 def encoder_of(settings: Settings, model: Pretrained | None) -> str | Pretrained:
     """The backbone itself if it is named as the encoder: its text tower then encodes."""
     return model if model and model.has_text and settings.encoder == settings.backbone else settings.encoder
-
-
-def digest(parts: Iterable[np.ndarray | bytes]) -> str:
-    total = hashlib.sha256()
-    for part in parts:
-        total.update(part if isinstance(part, bytes) else part.tobytes())
-    return total.hexdigest()[:16]
 
 
 def init_digest(init: Tensors | None) -> str | None:
@@ -177,34 +205,6 @@ def _frame_name(frames: Frames, row: int) -> str:
     return frame_name(frames.paths[row], frames.numbers[row])
 
 
-def _vectors(
-    name: str,
-    classes: Classes,
-    settings: Settings,
-    model: Pretrained | None,
-    earlier: Run | None,
-    notify: Callable[[str], None],
-) -> np.ndarray:
-    """A resumed variant keeps the vectors that it began with, and needs no hub for them."""
-
-    def encode() -> np.ndarray:
-        return class_vectors(
-            classes.names, classes.phrases, settings.embedding, encoder_of(settings, model), notify
-        )
-
-    if earlier is None or name not in earlier.record.variants or not earlier.vectors_path(name).exists():
-        return encode()
-    stored, encoder = earlier.vectors(name), earlier.record.variants[name].settings.encoder
-    if settings.encoder != encoder or Path(settings.encoder).exists():
-        fresh = encode()
-        if fresh.shape != stored.shape or not np.allclose(fresh, stored, 1e-4, 1e-4 * np.abs(stored).mean()):
-            raise InputError(
-                f"{earlier.folder} holds a different run: the class vectors of {name} came from {encoder}, and "
-                f"{settings.encoder} now gives others. Choose another --out."
-            )
-    return stored
-
-
 def _fingerprints(
     frames: Frames, contents: np.ndarray | None, used: np.ndarray, stride: int
 ) -> dict[str, str]:
@@ -215,8 +215,6 @@ def _fingerprints(
         note = f" at stride {stride}" if split == "train" and stride > 1 else ""
         if contents is not None:
             found[f"{split} images{note}"] = f"{len(rows)} frames, {digest([contents[rows]])}"
-        found[f"{split} labels{note}"] = (
-            f"{frames.labels[rows].sum()} labels, {digest([frames.labels[rows]])}"
-        )
-    found["test paths"] = digest(f"{_frame_name(frames, row)}\n".encode() for row in rows.tolist())
+        found[f"{split} labels{note}"] = labels_fingerprint(frames.labels[rows])
+    found[TEST_PATHS] = paths_fingerprint(frames.take(rows))
     return found

@@ -1,6 +1,6 @@
 """A job is one replicate of one variant, with all that training it needs apart from the pixels."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -90,6 +90,8 @@ class Variant:
     """The folder of its fold or rotation."""
     least_scored: int = 0
     """Room that its lanes keep for the frames of other variants."""
+    warnings: list[str] = field(default_factory=list)
+    """About its class vectors and the content of its frames."""
 
     @property
     def design(self) -> Design:

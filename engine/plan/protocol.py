@@ -1,5 +1,6 @@
 """Which frames each split may use, so that unseen classes stay unseen."""
 
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from endoshot.loaders.classes import GROUPS, Classes
-from endoshot.loaders.errors import InputError
+from endoshot.loaders.errors import InputError, listed
 from endoshot.loaders.frame_order import video_name
-from endoshot.loaders.frames import SPLITS, Frames
+from endoshot.loaders.frames import SPLITS, Frames, frame_name
 
 NEEDED_IN = {"seen": ("train", "val", "test"), "s1": ("val", "test"), "s2": ("test",)}
 WITHOUT_IT = {
@@ -17,7 +18,9 @@ WITHOUT_IT = {
     "val": "it has no say in the choice of epoch",
     "test": "its AUROC is undefined",
 }
+WORDS = {"train": "training", "val": "validation", "test": "test"}
 LISTED_VIDEOS = 10
+LISTED_CLASSES = 5  # with more of one kind, a warning counts them
 
 
 @dataclass(eq=False)
@@ -97,16 +100,20 @@ def selection_problems(frames: Frames, classes: Classes, selection: Selection) -
 
 def selection_warnings(frames: Frames, classes: Classes, selection: Selection) -> list[str]:
     """What lets training go on but weakens its figures."""
-    warnings = _shared_videos(frames)
+    warnings = _shared_videos(frames) + _alike_videos(frames)
     for split, rows in selection.by_split().items():
-        counts = frames.labels[rows].sum(axis=0)
-        for name, group, count in zip(classes.names, classes.groups, counts, strict=True):
+        found: dict[str, list[str]] = {f"in no usable {split} frame": [], "in every test frame": []}
+        absent, everywhere = found.values()
+        for name, group, count in zip(classes.names, classes.groups, frames.labels[rows].sum(0), strict=True):
             if len(rows) and not count and split in NEEDED_IN[group]:
-                warnings.append(
-                    f"class {name} ({group}) is in no usable {split} frame, so {WITHOUT_IT[split]}"
-                )
+                absent.append(f"{name} ({group})")
             elif split == "test" and count == len(rows) > 0:
-                warnings.append(f"class {name} ({group}) is in every test frame, so {WITHOUT_IT[split]}")
+                everywhere.append(f"{name} ({group})")
+        for place, names in found.items():
+            who = [f"class {name}" for name in names]
+            if len(names) > LISTED_CLASSES:
+                who = [f"each of {len(names):,} classes, {listed(names, LISTED_CLASSES)},"]
+            warnings += [f"{one} is {place}, so {WITHOUT_IT[split]}" for one in who]
     for group in GROUPS:
         if classes.groups.count(group) == 1:
             name = classes.names[classes.groups.index(group)]
@@ -114,6 +121,24 @@ def selection_warnings(frames: Frames, classes: Classes, selection: Selection) -
             warnings.append(
                 f"group {group} has only one class, {name}, so its accuracy is always 100 %{also}"
             )
+    return warnings
+
+
+def repeated_content(frames: Frames, contents: Sequence[np.ndarray], selection: Selection) -> list[str]:
+    """Warnings of frames that an earlier split holds under another name. Each of `contents` has a hash a frame."""
+    warnings, rows = [], selection.by_split()
+    for later, earlier in (("test", "train"), ("val", "train"), ("test", "val")):
+        matches = [np.isin(hashes[rows[later]], hashes[rows[earlier]]) for hashes in contents]
+        for hashes, repeated in zip(contents, matches, strict=True):
+            if repeated.any():
+                row = rows[later][repeated][0]
+                twin = rows[earlier][hashes[rows[earlier]] == hashes[row]][0]
+                first, second = (frame_name(frames.paths[i], frames.numbers[i]) for i in (row, twin))
+                warnings.append(
+                    f"{np.any(matches, 0).sum():,} of {len(repeated):,} {WORDS[later]} frames have the same content as "
+                    f"a {WORDS[earlier]} frame, such as {first} and {second}; such duplicates flatter the results"
+                )
+                break
     return warnings
 
 
@@ -139,3 +164,19 @@ def _shared_videos(frames: Frames) -> list[str]:
     if len(shared) > LISTED_VIDEOS:
         warnings.append(f"{len(shared) - LISTED_VIDEOS:,} more videos lie in more than one split")
     return warnings
+
+
+def _alike_videos(frames: Frames) -> list[str]:
+    spellings: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for split, videos in videos_by_split(frames).items():
+        for video in sorted(videos):
+            spellings[unicodedata.normalize("NFKC", video).casefold()][video].append(split)
+    alike = [
+        " and ".join(f"{video!a} ({', '.join(splits)})" for video, splits in own.items())
+        for own in spellings.values()
+        if len(own) > 1
+    ]
+    warning = (
+        "video names that differ only in letter case or in how accents are stored count as different videos"
+    )
+    return [f"{warning}: {listed(sorted(alike), 4)}"] if alike else []

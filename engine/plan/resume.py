@@ -6,11 +6,11 @@ from pathlib import Path
 
 from endoshot.engine.model.design import Design
 from endoshot.engine.plan.inputs import Inputs, init_digest
-from endoshot.engine.run.folder import RECORD, REPORT, RESULTS, TEST_FRAMES, Run, open_run
+from endoshot.engine.run.folder import RECORD, REPORT, RESULTS, TEST_FRAMES, Run, VariantRecord, open_run
 from endoshot.engine.settings import AUTO, VARIANT_AXES, Options, Settings, flag
 from endoshot.engine.variants import check_names
-from endoshot.loaders.classes import Classes
-from endoshot.loaders.errors import InputError
+from endoshot.loaders.classes import Classes, class_key
+from endoshot.loaders.errors import LISTED, InputError, listed
 
 KEPT_OPTIONS = ("device", "backend", "precision", "decoder", "threads")
 BY_CONTENT = ("init", "label_encoder", "phrase_encoder", "groups", "phrases")  # files may move
@@ -69,6 +69,7 @@ def compare_settings(run: Run, variants: Mapping[str, Settings], classes: Mappin
                 if first.classes.names == classes[name].names
                 else _class_changes(first.classes, classes[name], False)
             )
+            changes = changes or _table_changes(recorded, settings, classes[name])
             # A request that shares no variant with the run extends it only along the paper's axes.
             if not recorded.keys() & variants.keys():
                 against_each = [_changes(r.settings, settings, VARIANT_AXES) for r in recorded.values()]
@@ -90,6 +91,18 @@ def compare_designs(run: Run, designs: Mapping[str, Design]) -> None:
             for key, digest in designs[name].sources.items()
             if record.sources.get(key, digest) != digest
         ]
+    for name in designs.keys() - run.record.variants.keys():
+        design = designs[name]
+        for other, record in run.record.variants.items():
+            was, now = record.pretrained, design.backbone.pretrained
+            if was and now and was.name == now.name and was.revision != now.revision:
+                differences.append(f"{name}, against {other}: {_change('--backbone', was, now)}")
+            differences += [
+                f"{name}, against {other}: the source of {flag(key)} {getattr(record.settings, key)} has changed"
+                for key, digest in design.sources.items()
+                if getattr(record.settings, key) == getattr(design, key).name
+                and record.sources[key] != digest
+            ]
     _refuse(run, sorted(differences))
 
 
@@ -101,13 +114,12 @@ def compare_inputs(run: Run, inputs: Inputs) -> None:
         if before.get(key, now) != now
     ]
     for variant in inputs.variants:
-        if (record := recorded.get(variant.name)) and record.init_digest != (
-            now := init_digest(variant.init)
-        ):
-            was = f"{record.settings.init} ({record.init_digest})" if record.init_digest else None
-            differences.append(
-                f"{variant.name}: {_change('--init', was, now and f'{variant.settings.init} ({now})')}"
-            )
+        now, path = init_digest(variant.init), variant.settings.init
+        alike = [record for record in recorded.values() if record.settings.init == path]
+        for record in [recorded[variant.name]] if variant.name in recorded else alike[:1]:
+            if record.init_digest != now:
+                was = f"{record.settings.init} ({record.init_digest})" if record.init_digest else None
+                differences.append(f"{variant.name}: {_change('--init', was, now and f'{path} ({now})')}")
     _refuse(run, differences)
 
 
@@ -126,9 +138,28 @@ def _changes(was: Settings, now: Settings, ignored: tuple[str, ...] = ()) -> lis
     ]
 
 
+def _table_changes(recorded: Mapping[str, VariantRecord], settings: Settings, now: Classes) -> list[str]:
+    """For a new variant: where the classes table has changed, in what neither it nor an earlier one overrides."""
+    changes = []
+    for record in recorded.values():
+        was, both = record.classes, (record.settings, settings)
+        columns = {}
+        for column in ("groups", "phrases"):
+            own = {class_key(name) for one in both for name in getattr(one, column)}
+            values = zip(was.names, getattr(was, column), getattr(now, column), strict=True)
+            columns[column] = tuple(new if class_key(name) in own else old for name, old, new in values)
+        changes += _class_changes(
+            replace(was, **columns), now, all(one.embedding == "phrases" for one in both)
+        )
+    return list(dict.fromkeys(changes))
+
+
 def _class_changes(was: Classes, now: Classes, with_phrases: bool) -> list[str]:
     if was.names != now.names:
-        return [_change("the list of classes", "|".join(was.names), "|".join(now.names))]
+        pairs = enumerate(zip(was.names, now.names, strict=False))
+        start = next((place for place, (a, b) in pairs if a != b), min(len(was.names), len(now.names)))
+        what = "the list of classes" + f" from number {start + 1} on" * (start > 0)
+        return [_change(what, listed(was.names[start:]) or "empty", listed(now.names[start:]) or "empty")]
     columns = [("group", was.groups, now.groups)] + [("sentence", was.phrases, now.phrases)] * with_phrases
     return [
         _change(f"the {what} of {name}", repr(before), repr(after))
@@ -140,7 +171,8 @@ def _class_changes(was: Classes, now: Classes, with_phrases: bool) -> list[str]:
 
 def _refuse(run: Run, differences: list[str]) -> None:
     if differences:
-        lines = "".join(f"\n  {difference}" for difference in differences[:40])
+        lines = "".join(f"\n  {difference}" for difference in differences[:LISTED])
+        lines += f"\n  and {len(differences) - LISTED:,} more" * (len(differences) > LISTED)
         raise InputError(
             f"{run.folder} holds a different run:{lines}\nRestore that to resume, or choose another --out."
         )

@@ -16,6 +16,7 @@ from endoshot.loaders.frames import Frames
 from endoshot.loaders.pretrained import NPY, Pretrained
 from endoshot.loaders.pretrained.feature_file import map_features, rows_not_finite
 from endoshot.loaders.pretrained.feature_store import FeatureStore, open_features
+from endoshot.loaders.row_file import content_hashes
 from endoshot.loaders.store import Store, open_store
 
 MEAN_ROWS = 4096
@@ -34,11 +35,17 @@ class Stores:
     features: dict[Pretrained, np.ndarray] = field(default_factory=dict)
     digests: np.ndarray | None = None
     """Of each frame's file; None if no variant opens them."""
+    contents: list[np.ndarray] = field(default_factory=list)
+    """Hashes by which frames are the same: of their files, their pixels and their features."""
     unreadable: dict[int, str] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
 
     def note(self, store: Store | FeatureStore) -> None:
-        self.digests = store.digests if self.digests is None else self.digests
+        if self.digests is None:
+            self.digests = store.digests
+            self.contents.append(np.ascontiguousarray(store.digests[:, :8]).view(np.uint64)[:, 0])
+        if isinstance(store, Store) and store.contents is not None:
+            self.contents.append(store.contents)
         self.unreadable |= store.unreadable
         self.notices = list(dict.fromkeys(self.notices + store.notices))
 
@@ -85,6 +92,8 @@ def open_stores(
             stored := open_features(sources, views, model, options.decoder, device, options.precision, notify)
         )
         stores.features[model] = stored.features
+    for features in stores.features.values():
+        stores.contents.append(content_hashes(row.tobytes() for row in np.asarray(features[: len(frames)])))
     return stores
 
 

@@ -11,7 +11,10 @@ from endoshot.engine.report.evidence import Evidence, Results, by_grouping
 from endoshot.engine.report.statistics import FEW_VIDEOS
 from endoshot.engine.report.wording import METRIC_TITLES, counted, listed
 from endoshot.engine.run.folder import TEST_FRAMES
-from endoshot.loaders.classes import GROUPS, MAX_CLASSES
+from endoshot.engine.run.measured import CONSTANT
+from endoshot.engine.run.results import agrees
+from endoshot.loaders.classes import GROUPS
+from endoshot.loaders.vectors import vector_warnings
 
 FEW_REPLICATES = 10
 FEW_FRAMES = 20
@@ -61,6 +64,13 @@ def find_warnings(evidence: Evidence, comparisons: list[Comparison]) -> list[Cav
             "Damaged replicates", "They are left out. Repeat the command to train them again.", each(_damaged)
         ),
         Caveat(
+            "Scores and stored metrics disagree",
+            "One of the run's files was altered. The figures are those of the scores and labels as they are now. "
+            "Repeat the command to mend the run.",
+            each(_disagreeing),
+        ),
+        Caveat("Constant scores", "", _merged(evidence, _constant, evidence.methods)),
+        Caveat(
             "Too few replicates", f"Fewer than {FEW_REPLICATES}; the paper uses 25.", each(_few_replicates)
         ),
         *(Caveat(*VERDICTS[verdict], _with_verdict(evidence, verdict)) for verdict in VERDICTS),
@@ -75,7 +85,7 @@ def find_warnings(evidence: Evidence, comparisons: list[Comparison]) -> list[Cav
         Caveat("Comparisons to read with care", "", [text for one in comparisons for text in _unlike(one)]),
         Caveat("Pretrained backbones", "", each(_pretrained)),
         Caveat("Shuffled text", "", each(_shuffled)),
-        Caveat("From the check of the data", "", each(lambda variant: iter(variant.record.warnings))),
+        Caveat("From the check of the data", "", each(_of_the_data)),
         Caveat("Skipped frames", f"{counted(len(skipped), 'unreadable frame')} took no part.", skipped),
         Caveat(
             "The text of unseen classes enters training",
@@ -111,6 +121,23 @@ def _failed(variant: Results) -> Iterator[str]:
 def _damaged(variant: Results) -> Iterator[str]:
     for replicate in variant.damaged:
         yield f"replicate {replicate} has lost or altered files"
+
+
+def _disagreeing(variant: Results) -> Iterator[str]:
+    measured = zip(variant.finished.items(), variant.measured, strict=False)
+    if numbers := [number for (number, outcome), one in measured if not agrees(outcome, one)]:
+        yield f"replicate {listed(numbers)}"
+
+
+def _constant(variant: Results) -> Iterator[str]:
+    if numbers := [i for i, one in zip(variant.finished, variant.measured, strict=False) if one.is_constant]:
+        yield f"replicate {listed(numbers)} {CONSTANT}"
+
+
+def _of_the_data(variant: Results) -> Iterator[str]:
+    yield from variant.record.warnings
+    if variant.vectors is not None:  # the first release did not look at them
+        yield from vector_warnings(variant.record.classes.names, variant.vectors)
 
 
 def _few_replicates(variant: Results) -> Iterator[str]:
@@ -176,7 +203,7 @@ def _support_warnings(evidence: Evidence) -> Iterator[Caveat]:
         "Classes whose AUROC is undefined",
         "They are left out of their group's AUROC. A group of only such classes has none, and then the "
         "harmonic mean has none.",
-        [f"{cause}: {listed(names[own], MAX_CLASSES)}" for cause, own in undefined.items() if own.any()],
+        [f"{cause}: {listed(names[own], 40)}" for cause, own in undefined.items() if own.any()],
     )
     few = np.flatnonzero((support > 0) & (support < FEW_FRAMES))
     yield Caveat(

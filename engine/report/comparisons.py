@@ -18,6 +18,7 @@ from endoshot.engine.report.statistics import (
 )
 from endoshot.engine.settings import VARIANT_AXES
 from endoshot.loaders.classes import GROUPS
+from endoshot.loaders.vectors import same_vectors
 
 PAPER_TABLES = {
     1: ("Class names against sentences", [("labels-raw", "phrases-raw")]),
@@ -59,7 +60,7 @@ class Comparison:
 
     @property
     def changed(self) -> list[str]:
-        """The settings that differ. An encoder counts only if both variants use it."""
+        """The settings that differ, or whose files do. An encoder counts only if both variants use it."""
         a, b = self.first.record.settings, self.second.record.settings
         if self.has_other:
             return []
@@ -67,7 +68,15 @@ class Comparison:
         if a.embedding == b.embedding:
             unused.remove("label_encoder" if a.embedding == "labels" else "phrase_encoder")
         other = asdict(b)
-        return [name for name, value in asdict(a).items() if value != other[name] and name not in unused]
+        changed = [name for name, value in asdict(a).items() if value != other[name] and name not in unused]
+        one, two = self.first.vectors, self.second.vectors
+        if not {"embedding", "label_encoder", "phrase_encoder", "phrases"}.intersection(changed):
+            changed += ["class vectors"] * (
+                one is not None and two is not None and not same_vectors(one, two)
+            )
+        if "init" not in changed and self.first.record.init_digest != self.second.record.init_digest:
+            changed.append("the content of init")
+        return changed
 
     @property
     def confounders(self) -> list[str]:

@@ -28,9 +28,9 @@ def find_cosines(evidence: Evidence) -> list[Cosines]:
     """The z-score is fitted as in training. A `raw` variant is shown with what `zscore` would give."""
     found: dict[tuple[str, bytes, bytes], Cosines] = {}
     for variant in evidence.variants:
-        if not evidence.run.vectors_path(variant.name).exists():
+        settings, vectors = variant.record.settings, variant.vectors
+        if vectors is None:
             continue
-        settings, vectors = variant.record.settings, evidence.run.vectors(variant.name)
         kind = "zscore" if settings.normalize == "raw" else settings.normalize
         fitted = (np.array(variant.record.classes.groups) != "s2") | (not settings.no_s2_text)
         key = kind, vectors.tobytes(), fitted.tobytes()

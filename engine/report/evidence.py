@@ -1,5 +1,6 @@
 """All that the report says about a run, read once so that a run still going gives one consistent picture."""
 
+import contextlib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from endoshot.engine.run.results import outcome_values
 from endoshot.engine.run.validation import decided, losers
 from endoshot.engine.settings import Settings
 from endoshot.loaders.classes import GROUPS
+from endoshot.loaders.errors import InputError
 from endoshot.loaders.frames import Frames
 
 BASELINE, BEST = "labels-raw", "phrases-zscore"
@@ -53,6 +55,8 @@ class Results:
     """`[replicates that have thresholds, classes]`"""
     showing: dict[str, int] = field(default_factory=dict)
     """How many blocks of test videos show each group."""
+    vectors: np.ndarray | None = None
+    """The class vectors, unless their file is lost or damaged."""
 
     def members(self, group: str) -> list[str]:
         """The names of a group's classes."""
@@ -192,6 +196,9 @@ def _read_variant(run: Run, name: str, record: VariantRecord) -> Results:
     folders = {i: run.replicate(name, i) for i in range(record.replicates)}
     finished = {i: outcome for i, outcome in outcomes.items() if outcome.failure is None}
     values = [outcome_values(outcome) for outcome in finished.values()]
+    vectors = None
+    with contextlib.suppress(FileNotFoundError, InputError):
+        vectors = run.vectors(name)
     class_auroc, class_f1 = np.full((2, len(finished), len(record.classes.names)), np.nan)
     return Results(
         name=name,
@@ -204,6 +211,7 @@ def _read_variant(run: Run, name: str, record: VariantRecord) -> Results:
         class_auroc=class_auroc,
         class_f1=class_f1,
         chance=None,
+        vectors=vectors,
     )
 
 

@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-from filelock import FileLock
-
 from endoshot.engine import report
-from endoshot.engine.run.folder import LOCK, Run
+from endoshot.engine.run.folder import Run, lock_run
 from endoshot.engine.run.measured import FOLDER
 from endoshot.engine.run.pooling import open_parts, pool_scores
 from endoshot.engine.run.results import write_results
@@ -18,16 +16,12 @@ def publish(run: Run, all_variants: bool = False) -> Path:
     for written in ("", "report", "report/examples", *(f"{FOLDER}/{name}" for name in run.record.variants)):
         remove_partials(run.folder / written)
     write_results(run)
-    return (
-        report.write_report(run.folder, all_variants=True)
-        if all_variants
-        else report.write_report(run.folder)
-    )
+    return report.write_report(run.folder, all_variants) if all_variants else report.write_report(run.folder)
 
 
 def _pooled(run: Run) -> Run:
     for part in open_parts(run).values():
         if part.record.parts:
-            with FileLock(part.folder / LOCK):
+            with lock_run(part.folder):
                 _pooled(part)
     return pool_scores(run) if run.record.parts else run

@@ -1,13 +1,12 @@
 """How names, numbers and lists are written, the same in the page, the tables and the figures."""
 
-from collections.abc import Iterable
-
 from endoshot.engine.metrics import METRIC_TABLE
 from endoshot.engine.report.statistics import Estimate
+from endoshot.loaders.errors import LISTED as LISTED
+from endoshot.loaders.errors import listed as listed
 
 METRIC_TITLES = {name: metric.title for name, metric in METRIC_TABLE.items()}
 MINUS = "\N{MINUS SIGN}"
-LISTED = 12
 
 
 def percent(fraction: float, signed: bool = False) -> str:
@@ -32,8 +31,3 @@ def p_value(p: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
-
-
-def listed(items: Iterable[object], most: int = LISTED) -> str:
-    texts = [str(item) for item in items]
-    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")

@@ -1,65 +1,61 @@
 """The run folder: where everything lies, and how it is read. docs/run-folder.md describes the format."""
 
-import csv
+import hashlib
 import json
-import math
-from collections import namedtuple
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from tokenize import TokenError
+from typing import Any
 
 import numpy as np
 
-from endoshot.engine.model.losses import LOSSES
+from endoshot.engine.notices import notify
+from endoshot.engine.run.replicate import LOCK as LOCK
+from endoshot.engine.run.replicate import Epoch as Epoch
+from endoshot.engine.run.replicate import Outcome as Outcome
+from endoshot.engine.run.replicate import ReplicateFolder as ReplicateFolder
 from endoshot.engine.settings import SINCE_FORMAT_2, Settings, suggestion
 from endoshot.loaders.classes import BETWEEN_SENTENCES, Classes
 from endoshot.loaders.errors import InputError
 from endoshot.loaders.files import write_json
-from endoshot.loaders.frames import Frames, read_frames
+from endoshot.loaders.frames import Frames, frame_name, read_frames
+from endoshot.loaders.locks import Lock, wait_for_lock
 from endoshot.loaders.pretrained import Pretrained
-from endoshot.loaders.scores import read_scores
-from endoshot.loaders.table import write_table
+from endoshot.loaders.scores import Scores, match_frames, read_scores
 
 FORMAT = 1
 NEWEST_FORMAT = 2  # adds pretrained backbones, other heads and losses, several sentences, sweeps and parts
 RECORD, RESULTS, REPORT, TEST_FRAMES = "run.json", "results.csv", "report.html", "test-frames.csv"
 VALIDATION, OTHER_METHOD = "validation.csv", "method.json"
-LOCK = ".lock"  # of the run folder for its own files, and of each replicate's folder
+ALIVE = ".alive"  # each process that trains the run has a share in this lock
+TEST_PATHS, TEST_LABELS, TEST_VIDEOS = "test paths", "test labels", "test videos"  # among the fingerprints
 
 
-if TYPE_CHECKING:  # the columns of the losses are known only when the program runs
+def digest(parts: Iterable[np.ndarray | bytes]) -> str:
+    total = hashlib.sha256()
+    for part in parts:
+        total.update(part if isinstance(part, bytes) else part.tobytes())
+    return total.hexdigest()[:16]
 
-    class Epoch(NamedTuple):
-        epoch: int
-        val_macro_f1: float
-        seconds: float
 
-else:
-    Epoch = namedtuple("Epoch", ("epoch", *LOSSES, "val_macro_f1", "seconds"))
-    Epoch.__doc__ = (
-        "One row of a replicate's history: mean losses and the validation figure. Epochs count from 1."
+def paths_fingerprint(frames: Frames | Scores) -> str:
+    return digest(
+        f"{frame_name(*frame)}\n".encode() for frame in zip(frames.paths, frames.numbers, strict=True)
     )
 
 
-def epoch_from(columns: Mapping[str, Any]) -> Epoch:
-    """From values by name. A loss that they lack is NaN."""
-    return Epoch._make([int(columns["epoch"]), *(_figure(columns.get(name)) for name in Epoch._fields[1:])])
+def labels_fingerprint(labels: np.ndarray) -> str:
+    return f"{labels.sum()} labels, {digest([labels])}"
 
 
-def _figure(cell: float | str | None) -> float:
-    return math.nan if cell is None or cell == "" else float(cell)
+def videos_fingerprint(frames: Frames) -> str:
+    return digest(f"{video}\n".encode() for video in frames.videos)
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """How a replicate ended. `metrics[group][metric]` is None where undefined."""
-
-    failure: str | None = None
-    best_epoch: int | None = None
-    metrics: dict[str, dict[str, float | None]] = field(default_factory=dict)
-    sizes: dict[str, int] = field(default_factory=dict)
-    """Bytes of each file that the replicate left, so that a lost or cut one is noticed."""
+def vectors_key(variant: str) -> str:
+    """Among the fingerprints."""
+    return f"class vectors of {variant}"
 
 
 @dataclass
@@ -125,50 +121,6 @@ class Record:
         return self.path
 
 
-class ReplicateFolder:
-    """The files of one replicate."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.scores, self.weights = folder / "scores.csv", folder / "weights.safetensors"
-        self.checkpoint, self.lock = folder / "checkpoint.safetensors", folder / LOCK
-        self.validation_scores, self.validation = folder / "validation-scores.csv", folder / "validation.json"
-        self.decisions = folder / "decisions.json"
-        self._history, self._outcome = folder / "history.csv", folder / "outcome.json"
-
-    def outcome(self) -> Outcome | None:
-        """None unless the replicate has ended and all its files are there."""
-        try:
-            outcome = Outcome(**json.loads(self._outcome.read_bytes()))
-            whole = all((self.folder / name).stat().st_size == size for name, size in outcome.sizes.items())
-        except (FileNotFoundError, ValueError, TypeError):
-            return None
-        return outcome if whole else None
-
-    def is_damaged(self) -> bool:
-        """Whether the replicate once ended, but its files are no longer as it left them."""
-        return self._outcome.exists() and self.outcome() is None
-
-    def history(self) -> list[Epoch]:
-        """The epochs so far."""
-        try:
-            header, *rows = csv.reader(self._history.read_text(encoding="utf-8").splitlines())
-            return [epoch_from(dict(zip(header, row, strict=True))) for row in rows]
-        except (FileNotFoundError, ValueError, KeyError):
-            return []
-
-    def write_history(self, history: list[Epoch]) -> None:
-        write_table(self._history, Epoch._fields, history)
-
-    def reopen(self) -> None:
-        self._outcome.unlink(missing_ok=True)
-
-    def conclude(self, outcome: Outcome) -> None:
-        """The outcome is written last and marks the replicate as ended; its optimizer state then goes."""
-        write_json(self._outcome, asdict(outcome))
-        self.checkpoint.unlink(missing_ok=True)
-
-
 @dataclass
 class Run:
     """A run folder, finished or still going."""
@@ -210,7 +162,7 @@ class Run:
         return {i: outcome for i in numbers if (outcome := self.replicate(variant, i).outcome())}
 
     def finished(self, variant: str) -> list[int]:
-        """The replicates that have scores and weights."""
+        """The replicates that have scores."""
         return [i for i, outcome in self.outcomes(variant).items() if outcome.failure is None]
 
     def choose_variant(self, name: str | None) -> str:
@@ -227,13 +179,32 @@ class Run:
         """Whether a file is one that the run keeps."""
         path = Path(path)
         kept = [self.folder / name for name in (RECORD, RESULTS, REPORT, TEST_FRAMES, *self.record.variants)]
-        kept += [self.folder / name for name in (VALIDATION, *self.other_methods())]
+        parts = self.record.parts.folders if self.record.parts else ()
+        kept += [self.folder / name for name in (VALIDATION, *self.other_methods(), *parts)]
         return path.exists() and any(path.resolve().is_relative_to(own.resolve()) for own in kept)
 
     def test_frames(self) -> Frames:
-        """The test frames and their labels, in the order of every scores.csv. The images may be gone."""
-        classes = next(iter(self.record.variants.values())).classes
-        return read_frames(self.folder / TEST_FRAMES, classes, Path(self.record.root))
+        """The test frames and their labels, in the order that the run began with. The images may be gone."""
+        classes, began = next(iter(self.record.variants.values())).classes, self.record.fingerprints
+        frames = read_frames(self.folder / TEST_FRAMES, classes, Path(self.record.root))
+        if began.get(TEST_PATHS) not in (None, paths_fingerprint(frames)):
+            tables = self._sound_scores()
+            original = next((one for one in tables if paths_fingerprint(one) == began[TEST_PATHS]), None)
+            if original is None:  # the fingerprints need that order; `results.agrees` does not
+                return frames
+            frames = frames.take(_rows_of(original, frames))
+        now = {TEST_LABELS: labels_fingerprint(frames.labels), TEST_VIDEOS: videos_fingerprint(frames)}
+        if changed := [key for key in now if began.get(key, now[key]) != now[key]]:
+            raise InputError(
+                f"{frames.table}: the {changed[0]} are not those that the run was scored on. Repeat the run's "
+                "command to restore the file; `endoshot score` takes other labels."
+            )
+        return frames
+
+    def _sound_scores(self) -> Iterator[Scores]:
+        for variant in self.record.variants:
+            for number in self.finished(variant):
+                yield read_scores(self.replicate(variant, number).scores, self.classes(variant))
 
     def validation_frames_path(self, variant: str) -> Path:
         return self.folder / variant / "validation-frames.csv"
@@ -243,10 +214,12 @@ class Run:
             self.validation_frames_path(variant), self.classes(variant), Path(self.record.root)
         )
 
-    def scores(self, variant: str, replicate: int) -> np.ndarray:
-        """fp32 `[test frames, classes]`."""
-        path = self.replicate(variant, replicate).scores
-        return read_scores(path, self.classes(variant)).values.astype(np.float32)
+    def scores(self, variant: str, replicate: int, frames: Frames | None = None) -> np.ndarray:
+        """fp32 `[test frames, classes]`, joined to `test_frames` by frame. Give those as `frames` if you have them."""
+        scores = read_scores(self.replicate(variant, replicate).scores, self.classes(variant))
+        if frames is None and not (self.folder / TEST_FRAMES).exists():
+            return scores.values.astype(np.float32)
+        return joined(scores, self.test_frames() if frames is None else frames).astype(np.float32)
 
     def vectors_path(self, variant: str) -> Path:
         return self.folder / variant / "vectors.npy"
@@ -255,9 +228,31 @@ class Run:
         """The class vectors as the encoder gave them."""
         path = self.vectors_path(variant)
         try:
-            return np.asarray(np.load(path, allow_pickle=False))
-        except (ValueError, EOFError):
-            raise InputError(f"{path} is damaged: delete it and repeat the run's command") from None
+            vectors = np.asarray(np.load(path, allow_pickle=False))
+            if self.record.fingerprints.get(vectors_key(variant)) in (None, digest([vectors])):
+                return vectors
+        except (ValueError, EOFError, SyntaxError, TokenError):
+            pass
+        raise InputError(f"{path} is damaged or was replaced: repeat the run's command to restore it")
+
+
+def joined(scores: Scores, frames: Frames) -> np.ndarray:
+    """The scores' values in the order of `frames`, which must be the same frames."""
+    return scores.values[np.argsort(_rows_of(scores, frames))]
+
+
+def _rows_of(scores: Scores, frames: Frames) -> np.ndarray:
+    if len(scores.paths) != len(frames):
+        raise InputError(
+            f"{scores.table} has {len(scores.paths):,} frames, but {frames.table} has {len(frames):,}"
+        )
+    in_order = (scores.paths, scores.numbers) == (frames.paths, frames.numbers)
+    return np.arange(len(frames)) if in_order else match_frames(scores, frames)
+
+
+def lock_run(folder: Path) -> Lock:
+    """For the run's own files: its record, results and report."""
+    return wait_for_lock(folder / LOCK, f"starting {folder} or writing its report", notify)
 
 
 def open_run(folder: Path | str) -> Run:

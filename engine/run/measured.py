@@ -14,17 +14,17 @@ import torch
 from endoshot.engine.metrics import evaluate_all, membership
 from endoshot.engine.metrics.left_out import without_each_block
 from endoshot.engine.metrics.shifted import shifted_values
-from endoshot.engine.run.folder import TEST_FRAMES, Run
+from endoshot.engine.run.folder import Run, digest, paths_fingerprint, videos_fingerprint
 from endoshot.kernels.auroc import auroc
 from endoshot.kernels.average_precision import average_precision
 from endoshot.kernels.topk import topk_counts
-from endoshot.loaders.errors import InputError
-from endoshot.loaders.files import whole_file
+from endoshot.loaders.files import file_state, whole_file
 from endoshot.loaders.frame_order import time_order, video_numbers
-from endoshot.loaders.store import file_state
 
 FOLDER = ".measured"
-VERSION = 1  # raise it when a figure that is kept changes
+VERSION = 2  # raise it when a figure that is kept changes
+FLAT = 1e-6  # of the largest score: less than this is rounding
+CONSTANT = "gives all frames, or all classes, the same scores, so its figures say nothing"
 MOST_BLOCKS = 20  # more videos are dealt into this many blocks, which keeps the work linear in the frames
 
 
@@ -40,6 +40,12 @@ class Measured(NamedTuple):
     class_ap: np.ndarray
     video_ap: np.ndarray
     """`[videos, classes]`"""
+    is_constant: np.ndarray
+
+
+def is_constant(scores: np.ndarray) -> bool:
+    spans = [np.ptp(scores, axis).max() for axis in (0, 1) if scores.shape[axis] > 1]
+    return any(span <= FLAT * np.abs(scores).max() for span in spans)
 
 
 class Measurer:
@@ -49,29 +55,33 @@ class Measurer:
         self.blocks = (
             np.zeros(len(self.frames), np.int64) if self.videos is None else self.videos % MOST_BLOCKS
         )
-        self._frames_key = hashlib.sha256((run.folder / TEST_FRAMES).read_bytes()).hexdigest()
+        self._frames_key = (
+            paths_fingerprint(self.frames),
+            digest([self.frames.labels]),
+            videos_fingerprint(self.frames),
+        )
 
     @functools.cached_property
     def _order(self) -> np.ndarray:
         return time_order(self.frames, self.videos)
 
+    def replicate(self, name: str, number: int) -> Measured:
+        """Of a variant or another method."""
+        return self._known(name, number) or self._measure_and_keep(name, number, self._scores(name, number))
+
     def replicates(self, name: str, numbers: Sequence[int]) -> tuple[list[Measured], np.ndarray]:
-        """Those of a variant or another method, and their mean scores."""
-        groups, keys = self._run.classes(name).groups, [self._key(name, number) for number in numbers]
-        summed = self._load(name, "sum")
+        """Also their mean scores."""
+        keys, summed = [self._key(name, number) for number in numbers], self._load(name, "sum")
         if not summed or not set(summed["keys"].tolist()) <= set(keys):
             summed = {"keys": np.array([], str), "sum": np.zeros(self.frames.labels.shape)}
         included, found = set(summed["keys"].tolist()), []
         for number, key in zip(numbers, keys, strict=True):
-            kept = self._load(name, str(number))
-            is_known = kept.pop("key", None) == key
-            if not is_known or key not in included:
+            measured = self._known(name, number)
+            if measured is None or key not in included:
                 scores = self._scores(name, number)
                 summed["sum"] += scores * (key not in included)
-                if not is_known:
-                    kept = self._measure(scores, groups)._asdict()
-                    self._save(name, str(number), key=np.array(key), **kept)
-            found.append(Measured(**kept))
+                measured = measured or self._measure_and_keep(name, number, scores)
+            found.append(measured)
         if included != set(keys):
             self._save(name, "sum", keys=np.array(keys), sum=summed["sum"])
         return found, (summed["sum"] / len(keys)).astype(np.float32)
@@ -92,13 +102,16 @@ class Measurer:
         return kept["values"]
 
     def _scores(self, name: str, number: int) -> np.ndarray:
-        scores = self._run.scores(name, number)
-        if len(scores) != len(self.frames):
-            raise InputError(
-                f"{self._run.replicate(name, number).scores} has {len(scores):,} frames, "
-                f"but {self._run.folder / TEST_FRAMES} has {len(self.frames):,}"
-            )
-        return scores
+        return self._run.scores(name, number, self.frames)
+
+    def _known(self, name: str, number: int) -> Measured | None:
+        kept = self._load(name, str(number))
+        return Measured(**kept) if kept.pop("key", None) == self._key(name, number) else None
+
+    def _measure_and_keep(self, name: str, number: int, scores: np.ndarray) -> Measured:
+        measured = self._measure(scores, self._run.classes(name).groups)
+        self._save(name, str(number), key=np.array(self._key(name, number)), **measured._asdict())
+        return measured
 
     def _measure(self, scores: np.ndarray, groups: Sequence[str]) -> Measured:
         truth, batch = self.frames.labels, torch.from_numpy(scores)[None]
@@ -118,6 +131,7 @@ class Measurer:
             ),
             class_ap=average_precision(batch, labels)[0, 0].numpy(),
             video_ap=video_ap,
+            is_constant=np.array(is_constant(scores)),
         )
 
     def _key(self, name: str, number: int) -> str:

@@ -22,11 +22,10 @@ from endoshot.engine.run.folder import (
     open_run,
 )
 from endoshot.engine.run.validation import choose_variant, decided
-from endoshot.loaders.files import write_json, write_text
+from endoshot.loaders.files import file_state, write_json, write_text
 from endoshot.loaders.frame_order import video_numbers
 from endoshot.loaders.frames import join_frames, write_frames
 from endoshot.loaders.scores import write_scores
-from endoshot.loaders.store import file_state
 
 SOURCES = ".sources"
 
@@ -67,6 +66,7 @@ def pool_scores(run: Run) -> Run:
     assert run.record.parts is not None
     pool, by_class = record_pool(run.folder, run.record.parts), run.record.parts.kind == "rotations"
     parts, frames = open_parts(pool), pool.test_frames()
+    tested = {part.folder: part.test_frames() for part in parts.values()}
     labels, videos = torch.from_numpy(frames.labels.astype(np.uint8)), video_numbers(frames)
     for name, record in pool.record.variants.items():
         chosen = [(part, choose_variant(part, name)) for part in parts.values()]
@@ -86,22 +86,16 @@ def pool_scores(run: Run) -> Run:
             elif not all(outcomes.values()):
                 files.reopen()
             elif not (files.outcome() and stamp.exists() and stamp.read_text(errors="replace") == state):
-                tables = [part.scores(own, number) for part, own in chosen]
+                files.reopen()
+                tables = [part.scores(own, number, tested[part.folder]) for part, own in chosen]
                 scores = _own_columns(tables) if by_class else np.concatenate(tables)
                 write_scores(files.scores, frames.paths, frames.numbers, record.classes.names, scores)
                 _pool_decisions(files, sources, by_class)
-                values = evaluate_all(torch.from_numpy(scores)[None], labels, record.classes.groups, videos)[
-                    0
-                ]
-                if set(record.classes.groups) == {
-                    "s2"
-                }:  # it would only repeat s2, and be read as something else
+                groups = record.classes.groups
+                [values] = evaluate_all(torch.from_numpy(scores)[None], labels, groups, videos)
+                if set(groups) == {"s2"}:  # it would only repeat s2, and be read as something else
                     values[EVERY_GROUP.index("harmonic")] = np.nan
-                files.conclude(
-                    Outcome(
-                        metrics=named_values(values), sizes={files.scores.name: files.scores.stat().st_size}
-                    )
-                )
+                files.conclude(Outcome(metrics=named_values(values)))
                 write_text(stamp, state)
     return pool
 

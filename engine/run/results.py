@@ -7,43 +7,61 @@ import numpy as np
 
 from endoshot.engine.metrics import ALL_GROUPS, EVERY_GROUP, EVERY_METRIC, METRICS
 from endoshot.engine.run.folder import RESULTS, TEST_FRAMES, VALIDATION, Outcome, Run
-from endoshot.engine.run.measured import Measurer
+from endoshot.engine.run.measured import CONSTANT, Measured, Measurer
 from endoshot.engine.run.validation import losers, validation_metrics
 from endoshot.engine.text_tables import aligned
+from endoshot.loaders.errors import listed
 from endoshot.loaders.table import write_table
 
 COLUMNS = ("variant", "replicate", "group", "metric", "value")
+SAME, ROUNDING = 1e-12, 1e-6
 
 
 def outcome_values(outcome: Outcome, measured: np.ndarray | None = None) -> np.ndarray:
-    """`[EVERY_GROUP, EVERY_METRIC]`, NaN where undefined. What the outcome does not hold comes from `measured`."""
+    """`[EVERY_GROUP, EVERY_METRIC]`, NaN where undefined. What is `measured` on the scores goes before the outcome.
+
+    Where the two agree the outcome's digits stay, and what it leaves undefined stays so.
+    """
     values = np.full((len(EVERY_GROUP), len(EVERY_METRIC)), np.nan) if measured is None else measured.copy()
     for (g, m), value in np.ndenumerate(values):
         stored = outcome.metrics.get(EVERY_GROUP[g], {}).get(EVERY_METRIC[m], value)
-        values[g, m] = np.nan if stored is None else stored
+        if stored is None or measured is None or abs(stored - value) < SAME:
+            values[g, m] = np.nan if stored is None else stored
     return values
+
+
+def agrees(outcome: Outcome, measured: Measured) -> bool:
+    """Whether the scores still give the outcome's metrics. Video mAP stays out, as videos may be renamed."""
+    differences = np.abs(outcome_values(outcome) - measured.values)
+    return not (np.delete(differences, EVERY_METRIC.index("video_map"), 1) > ROUNDING).any()
+
+
+def measured_replicates(run: Run, variant: str, measurer: Callable[[], Measurer]) -> dict[int, Measured]:
+    """The finished ones; none if the test frames are gone."""
+    finished = run.finished(variant)
+    if not finished or not (run.folder / TEST_FRAMES).exists():
+        return {}
+    return dict(zip(finished, measurer().replicates(variant, finished)[0], strict=True))
 
 
 def every_value(
     run: Run, variant: str, measurer: Callable[[], Measurer] | None = None
 ) -> dict[int, np.ndarray]:
-    """`outcome_values` by replicate. Those of the first release gain the later metrics from their scores."""
-    outcomes, measured = run.outcomes(variant), {}
-    finished = [number for number, outcome in outcomes.items() if outcome.failure is None]
-    if (
-        any("all" not in outcomes[number].metrics for number in finished)
-        and (run.folder / TEST_FRAMES).exists()
-    ):
-        found, _ = (measurer() if measurer else Measurer(run)).replicates(variant, finished)
-        measured = {number: one.values for number, one in zip(finished, found, strict=True)}
-    return {number: outcome_values(outcome, measured.get(number)) for number, outcome in outcomes.items()}
+    """`outcome_values` by replicate."""
+    return _values(
+        run.outcomes(variant), measured_replicates(run, variant, measurer or (lambda: Measurer(run)))
+    )
+
+
+def _values(outcomes: dict[int, Outcome], measured: dict[int, Measured]) -> dict[int, np.ndarray]:
+    return {
+        i: outcome_values(one, measured[i].values if i in measured else None) for i, one in outcomes.items()
+    }
 
 
 def metric_values(run: Run, variant: str) -> dict[int, np.ndarray]:
     """`[ALL_GROUPS, METRICS]` by replicate."""
-    return {
-        i: outcome_values(one)[: len(ALL_GROUPS), : len(METRICS)] for i, one in run.outcomes(variant).items()
-    }
+    return {i: values[: len(ALL_GROUPS), : len(METRICS)] for i, values in every_value(run, variant).items()}
 
 
 def write_results(run: Run) -> None:
@@ -70,19 +88,20 @@ def write_results(run: Run) -> None:
 
 def summary(run: Run) -> str:
     """Mean and sample deviation over each variant's finished replicates, in percent."""
-    lines, withheld = [], losers(run)
+    lines, withheld, measurer = [], losers(run), functools.cache(lambda: Measurer(run))
     for variant, record in run.record.variants.items():
-        finished = run.finished(variant)
+        finished, outcomes = run.finished(variant), run.outcomes(variant)
+        measured = measured_replicates(run, variant, measurer)
         what = "it lost its sweep on validation" if variant in withheld else "mean +- deviation, in %"
         lines.append(f"{variant}: {len(finished)} of {record.replicates} replicates; {what}")
         if finished and variant not in withheld:
-            values = every_value(run, variant)
+            values = _values(outcomes, measured)
             table = np.stack([values[i] for i in finished], -1) * 100
             rows = [[f"  {group}", *map(_cell, row)] for group, row in zip(EVERY_GROUP, table, strict=True)]
             lines += aligned([["", *EVERY_METRIC], *rows], least=len("00.0 +- 00.0"))
-        lines += [
-            f"  replicate {i} failed: {o.failure}" for i, o in run.outcomes(variant).items() if o.failure
-        ]
+        lines += [f"  replicate {i} failed: {one.failure}" for i, one in outcomes.items() if one.failure]
+        if constant := [i for i, one in measured.items() if one.is_constant]:
+            lines.append(f"  warning: replicate {listed(constant)} {CONSTANT}")
     return "\n".join(lines)
 
 

@@ -3,10 +3,9 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from endoshot.engine.run.folder import ReplicateFolder, open_run
+from endoshot.engine.run.folder import open_run
 from endoshot.engine.text_tables import aligned
+from endoshot.loaders.locks import is_held
 
 STATES = ("done", "running", "failed", "left")
 
@@ -18,8 +17,12 @@ class ReplicateStatus:
     state: str
     """One of STATES. A replicate whose process died is `left`."""
     epoch: int
+    """Epochs behind it. Of a replicate that is `left`, only those that a resume would keep."""
     epochs: int
     failure: str | None
+    kept: tuple[int, int] = (0, 0)
+    """The epochs, and the steps of the next, in its checkpoint."""
+    is_damaged: bool = False
 
 
 def status(folder: Path | str) -> list[ReplicateStatus]:
@@ -32,26 +35,28 @@ def status(folder: Path | str) -> list[ReplicateStatus]:
     for variant, record in run.record.variants.items():
         for replicate in range(record.replicates):
             files = run.replicate(variant, replicate)
-            held, outcome = _is_held(files), files.outcome()
+            held, outcome = is_held(files.lock), files.outcome()
             failure = outcome.failure if outcome else None
             state = "failed" if failure else "done" if outcome else "running" if held else "left"
-            epoch = len(files.history())
-            found.append(
-                ReplicateStatus(variant, replicate, state, epoch, record.settings.trained_epochs, failure)
+            kept = (0, 0) if outcome else _kept(files.checkpoint)
+            epoch = kept[0] if state == "left" else len(files.history())
+            facts = (
+                epoch,
+                record.settings.trained_epochs,
+                failure,
+                kept,
+                state == "left" and files.is_damaged(),
             )
+            found.append(ReplicateStatus(variant, replicate, state, *facts))
     return found
 
 
-def _is_held(files: ReplicateFolder) -> bool:
-    if not files.lock.exists():
-        return False
-    try:
-        with FileLock(files.lock, blocking=False):
-            return False
-    except Timeout:
-        return True
-    except OSError:  # a folder that we may only read
-        return False
+def _kept(checkpoint: Path) -> tuple[int, int]:
+    if not checkpoint.exists():
+        return 0, 0
+    from endoshot.engine.run.checkpoints import kept_work  # needs torch
+
+    return kept_work(checkpoint)
 
 
 def format_status(replicates: list[ReplicateStatus]) -> str:
@@ -67,7 +72,13 @@ def format_status(replicates: list[ReplicateStatus]) -> str:
         name = f"{one.variant}/{one.replicate:02d}"
         if one.failure:
             lines.append(f"{name} failed: {one.failure}")
-        elif one.state == "running" or (one.state == "left" and one.epoch):
+        elif one.is_damaged:
+            lines.append(f"{name} has lost or altered files, so a resume trains it again")
+        elif one.state == "running" or any(one.kept):
             verb = "is running" if one.state == "running" else "was stopped"
-            lines.append(f"{name} {verb}, with {one.epoch} of {one.epochs} epochs behind it")
+            steps = f" and {one.kept[1]:,} step(s)" * (one.kept[1] > 0)
+            lines.append(
+                f"{name} {verb}, with {one.epoch} of {one.epochs} epochs behind it; "
+                f"a resume would keep {one.kept[0]} epoch(s){steps}"
+            )
     return "\n".join(lines)

@@ -53,7 +53,7 @@ def read_tensors(path: Path) -> tuple[Tensors, dict[str, str]]:
         with safe_open(path, "pt") as file:
             names, notes = file.keys(), dict(file.metadata() or {})
             tensors = {name: file.get_tensor(name) for name in names}
-    except SafetensorError as error:
+    except (SafetensorError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is damaged ({error})") from None
     if notes.pop("checksum", None) != _checksum(tensors, notes):
         raise InputError(f"{path} is damaged (its checksum is wrong)")

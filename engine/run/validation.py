@@ -9,14 +9,14 @@ import torch
 
 from endoshot.engine.metrics import evaluate_all, named_values
 from endoshot.engine.metrics.decisions import choose_thresholds
-from endoshot.engine.run.folder import ReplicateFolder, Run
+from endoshot.engine.run.folder import ReplicateFolder, Run, joined
 from endoshot.engine.settings import Settings
 from endoshot.loaders.classes import Classes
 from endoshot.loaders.errors import InputError
 from endoshot.loaders.files import write_json
 from endoshot.loaders.frame_order import video_numbers
 from endoshot.loaders.frames import Frames
-from endoshot.loaders.scores import match_frames, read_scores, write_scores
+from endoshot.loaders.scores import read_scores, write_scores
 
 RANKED_BY = "all", "auroc"
 
@@ -59,7 +59,7 @@ def keep_validation(
 
 def validation_metrics(files: ReplicateFolder) -> dict[str, dict[str, float | None]] | None:
     try:
-        return dict(json.loads(files.validation.read_bytes()))
+        return dict(json.loads(files.text(files.validation)))
     except (FileNotFoundError, ValueError):
         return None
 
@@ -67,7 +67,7 @@ def validation_metrics(files: ReplicateFolder) -> dict[str, dict[str, float | No
 def decided(files: ReplicateFolder) -> np.ndarray | None:
     """`[2, classes]`: the test frames rightly picked at the thresholds, and all that were picked."""
     try:
-        content = json.loads(files.decisions.read_bytes())
+        content = json.loads(files.text(files.decisions))
         return np.array([content["correct"], content["picked"]])
     except (FileNotFoundError, ValueError, KeyError):
         return None
@@ -83,11 +83,10 @@ def thresholds_of(run: Run, variant: str, replicates: Sequence[int]) -> tuple[np
         )
     frames = run.validation_frames(variant)
     total = np.zeros(frames.labels.shape)
-    for path in paths:
-        scores = read_scores(path, classes)
-        if len(scores.paths) != len(frames):
-            raise InputError(f"{path} has {len(scores.paths):,} of the {len(frames):,} validation frames")
-        total[match_frames(scores, frames)] += scores.values
+    for number, path in zip(replicates, paths, strict=True):
+        if run.replicate(variant, number).has_changed(path):
+            raise InputError(f"{path} is damaged: repeat the run's command to train that replicate again")
+        total += joined(read_scores(path, classes), frames)
     return choose_thresholds(total / len(paths), frames.labels, classes.groups)
 
 

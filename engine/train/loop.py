@@ -1,7 +1,6 @@
 """The training loop of one replicate, for every back end and device."""
 
 import math
-import time
 
 import torch
 
@@ -10,11 +9,11 @@ from endoshot.engine.lanes.lane import Lane
 from endoshot.engine.lanes.streams import Turn, Work
 from endoshot.engine.plan.jobs import Job
 from endoshot.engine.plan.sampling import training_plan
+from endoshot.engine.run.checkpoints import Begun
 from endoshot.engine.run.folder import Epoch
 from endoshot.engine.train.progress import Progress
+from endoshot.engine.train.saving import Saver
 from endoshot.engine.train.writer import Archive
-
-NOTE_SECONDS = 1.0  # an epoch on stored features can take less time than writing its history
 
 
 def train_replicate(
@@ -25,19 +24,24 @@ def train_replicate(
     settings, frames = variant.settings, variant.selection
     state, history = archive.restore(job, buffers.state)
     lane.reset(job, state)
+    begun = Begun.of(state)
     del state
-    progress.begin(job, len(history))
+    saver = Saver(lane, job, archive, checkpoint_every, history, begun)
+    progress.begin(job, len(history), begun.steps)
+
+    def steps(epoch: int) -> Work:
+        plan = training_plan(frames.train, settings, job.replicate, epoch)
+        for turn in lane.train(plan[saver.steps :], begun.loss_sums if saver.steps else ()):
+            saver.steps += lane.steps_in_turn
+            progress.step(job, lane.steps_in_turn)
+            yield turn
 
     truth = lane.labels(frames.val)
     validated = truth.new_empty(truth.shape[1])
     upload(validated, torch.tensor([group != "s2" for group in variant.classes.groups]))
-    saved = noted = time.monotonic()
     for epoch in range(len(history) + 1, settings.trained_epochs + 1):
-        started = time.monotonic()
-        for turn in lane.train(training_plan(frames.train, settings, job.replicate, epoch)):
-            progress.step(job, lane.steps_in_turn)
-            yield turn
-        yield from lane.score(frames.val)
+        yield from saver.pausing(steps(epoch))
+        yield from saver.pausing(lane.score(frames.val))
         scores = lane.scores(len(frames.val))
         f1 = lane.backend.macro_f1(scores, truth, validated)
         lane.keep_if_best(f1, epoch)
@@ -46,35 +50,19 @@ def train_replicate(
         seen = download({"losses": lane.loss_sums / variant.shape.steps, "f1": f1, "total": total})
         yield Turn.DRAIN
 
-        now, losses = time.monotonic(), seen["losses"].tolist()
-        history = [*history, Epoch._make([epoch, *losses, float(seen["f1"]), now - started])]
-        diverged = not math.isfinite(sum(losses) + float(seen["total"]))
-        # Save now if waiting for another epoch would put more than the allowance at risk.
-        saves = (now - saved) + (now - started) > checkpoint_every
-        if (
-            not settings.is_frozen
-            or diverged
-            or saves
-            or epoch == settings.epochs
-            or now - noted > NOTE_SECONDS
-        ):
-            archive.note(job, history)
-            noted = now
-        if diverged:
+        losses = seen["losses"].tolist()
+        history = [*history, Epoch._make([epoch, *losses, float(seen["f1"]), saver.seconds])]
+        archive.note(job, history)
+        if not math.isfinite(sum(losses) + float(seen["total"])):
             archive.fail(job, f"its loss or weights stopped being finite in epoch {epoch}")
             return
-        if saves:
-            snapshot = download(buffers.state)
-            yield Turn.DRAIN
-            archive.checkpoint(job, snapshot, history)
-            saved = now
-            del snapshot
+        yield from saver.end_epoch(history)
 
     if history:
         lane.return_to_best()
-    yield from lane.score(frames.val)
+    yield from saver.pausing(lane.score(frames.val))
     chosen_on = download({"scores": lane.scores(len(frames.val))})["scores"]
-    yield from lane.score(frames.test)
+    yield from saver.pausing(lane.score(frames.test))
     scores = lane.scores(len(frames.test))
     kept = download(
         {"scores": scores, "epoch": buffers.best_epoch, "p": buffers.parameters, "s": buffers.statistics}

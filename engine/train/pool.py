@@ -1,5 +1,6 @@
 """The pool of lanes that all of a run's jobs pass through."""
 
+import contextlib
 import threading
 import time
 from collections import deque
@@ -25,7 +26,10 @@ from endoshot.engine.train.estimate import time_estimate
 from endoshot.engine.train.loop import train_replicate
 from endoshot.engine.train.progress import Progress
 from endoshot.engine.train.record import record_notice
+from endoshot.engine.train.saving import StoppedError, deferring_signals
 from endoshot.engine.train.writer import Archive
+from endoshot.loaders.errors import listed
+from endoshot.loaders.locks import is_held
 
 WAIT_SECONDS = 0.5
 
@@ -49,6 +53,7 @@ class Pool:
         self._archive = Archive(self.run, self.concurrency, self.options.tensorboard, notify)
         self._progress = Progress(self.run, jobs, shown=self.rank.number == 0)
         left = list(dict.fromkeys(jobs[self.rank.number :: self.rank.world] + jobs))
+        awaited: set[str] = set()
         try:
             while left:
                 kinds = {
@@ -58,6 +63,10 @@ class Pool:
                 for kind in dict.fromkeys(kinds.values()):
                     self._train_shape([job for job in left if kinds[job.variant] == kind])
                 left = [job for job in left if self._archive.folder(job).outcome() is None]
+                held = [job.place for job in left if is_held(self._archive.folder(job).lock)]
+                if not awaited.issuperset(held):
+                    notify(f"Waiting for other processes that are training {listed(held)}")
+                awaited = set(held)
                 if left:
                     time.sleep(WAIT_SECONDS)
                     self._progress.show()
@@ -131,14 +140,15 @@ class Pool:
                 return claim()
 
         def work(lane: Lane) -> Work:
-            for job in iter(next_job, None):
-                yield from train_replicate(
-                    lane, job, self._archive, self._progress, self.options.checkpoint_every
-                )
-                self._progress.end(job)
+            with contextlib.suppress(StoppedError):
+                for job in iter(next_job, None):
+                    yield from train_replicate(
+                        lane, job, self._archive, self._progress, self.options.checkpoint_every
+                    )
+                    self._progress.end(job)
 
         def late(lane: Lane) -> Work:
-            while len(waiting) > spare:
+            while len(waiting) > spare and not self._archive.stopping.is_set():
                 yield Turn.QUEUED
             yield from work(lane)
 
@@ -149,7 +159,10 @@ class Pool:
         usual = len(lanes)
         add_lanes(lanes, usual + spare, variant.shape, compute, data)
         works = [(lane.stream, (work if i < usual else late)(lane)) for i, lane in enumerate(lanes)]
-        interleave(works, between, usual if spare else None)
+        with deferring_signals(self._archive.stopping):
+            interleave(works, between, usual if spare else None)
+            self._archive.settle()
+            self._archive.check()
 
     def _describe(self, shape: LaneShape, compute: Compute, data: Data) -> None:
         if compute.device.type == "cuda":

@@ -53,10 +53,12 @@ class Progress:
         self._trained = 0
         self._started = self._shown_at = self._surveyed = time.monotonic()
 
-    def begin(self, job: Job, epochs_behind: int) -> None:
+    def begin(self, job: Job, epochs_behind: int, steps: int = 0) -> None:
         with self._lock:
             self._own.add(job)
-            self._frames[job] = epochs_behind * frames_per_epoch(job)
+            self._frames[job] = (
+                epochs_behind * frames_per_epoch(job) + steps * job.variant.settings.batch_size
+            )
 
     def step(self, job: Job, steps: int = 1) -> None:
         with self._lock:

@@ -1,5 +1,6 @@
 """Opening and closing a run folder: the record before training, and the results after it."""
 
+import io
 import json
 import shutil
 from dataclasses import replace
@@ -7,28 +8,38 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
 from endoshot.engine.device.machine import Compute, find_rank, hardware, versions
 from endoshot.engine.plan.inputs import Inputs, init_digest
 from endoshot.engine.plan.protocol import selection_warnings
 from endoshot.engine.run.folder import (
+    ALIVE,
     LOCK,
+    OTHER_METHOD,
     RECORD,
     REPORT,
     RESULTS,
     TEST_FRAMES,
+    TEST_VIDEOS,
+    VALIDATION,
     Record,
     Run,
     VariantRecord,
+    digest,
+    lock_run,
     open_run,
+    vectors_key,
+    videos_fingerprint,
 )
+from endoshot.engine.run.measured import FOLDER
 from endoshot.engine.run.status import status
 from endoshot.engine.settings import Options
-from endoshot.loaders.files import remove_partials, whole_file, write_text
+from endoshot.loaders.files import PARTIAL, remove_partials, whole_file, write_text
 from endoshot.loaders.frames import write_frames
+from endoshot.loaders.locks import is_held, try_lock
 
 REPORTED = ".reported"
+UNTRAINED = (RECORD, TEST_FRAMES, "vectors.npy", "validation-frames.csv", "history.csv")
 
 
 def record_run(
@@ -50,11 +61,14 @@ def record_run(
             replicates=max(options.replicates, before.replicates if before else 0),
             frames={split: len(rows) for split, rows in variant.selection.by_split().items()},
             left_out=variant.selection.left_out,
-            warnings=selection_warnings(inputs.frames, variant.classes, variant.selection),
+            warnings=selection_warnings(inputs.frames, variant.classes, variant.selection) + variant.warnings,
             init_digest=init_digest(variant.init),
             pretrained=variant.design.backbone.pretrained,
             sources=variant.design.sources,
         )
+    tested = inputs.frames.take(inputs.variants[0].selection.test)
+    fingerprints = inputs.fingerprints | {TEST_VIDEOS: videos_fingerprint(tested)}
+    fingerprints |= {vectors_key(variant.name): digest([variant.vectors]) for variant in inputs.variants}
     used = {"device": compute.device.type, "backend": compute.backend, "precision": compute.precision}
     record = Record(
         command=command,
@@ -64,7 +78,7 @@ def record_run(
         path=used | {"decoder": options.decoder, "threads": compute.threads, "concurrency": lanes},
         hardware=hardware(compute.device),
         versions=versions(),
-        fingerprints=inputs.fingerprints,
+        fingerprints=fingerprints,
         skipped=inputs.skipped,
         notices=inputs.notices,
         variants=variants,
@@ -93,21 +107,22 @@ def record_run(
         )
     run = Run(out, record)
     run.save()
-    first = inputs.variants[0]
-    write_frames(out / TEST_FRAMES, inputs.frames.take(first.selection.test), first.classes)
+    write_frames(out / TEST_FRAMES, tested, inputs.variants[0].classes)
     for variant in inputs.variants:
         remove_partials(out / variant.name)
         validated = inputs.frames.take(variant.selection.val)
         write_frames(run.validation_frames_path(variant.name), validated, variant.classes)
-        if not (path := run.vectors_path(variant.name)).exists():
-            with whole_file(path) as partial:
-                np.save(partial, variant.vectors)
+        np.save(
+            content := io.BytesIO(), variant.vectors
+        )  # writing to a file, it would not say why that failed
+        with whole_file(run.vectors_path(variant.name)) as partial:
+            partial.write_bytes(content.getvalue())
     return run
 
 
 def record_notice(out: Path, notice: str) -> None:
     """Add to run.json something that happened during training."""
-    with FileLock(out / LOCK):
+    with lock_run(out):
         run = open_run(out)
         if notice not in run.record.notices:
             run.record.notices.append(notice)
@@ -115,19 +130,37 @@ def record_notice(out: Path, notice: str) -> None:
 
 
 def withdraw_run(out: Path) -> None:
-    """Remove a run that was refused before its first epoch, so that the folder takes the corrected command."""
-    with FileLock(out / LOCK):
-        if all(one.state == "left" and not one.epoch for one in status(out)):
-            record = open_run(out).record
-            for name in record.parts.folders if record.parts else record.variants:
-                shutil.rmtree(out / name)
-            for name in (TEST_FRAMES, RECORD):
-                (out / name).unlink()
+    """Remove a run that has nothing to keep and no process at work, so that the folder takes any command."""
+    if not (out / RECORD).exists() or not _is_untrained(out):
+        return
+    with lock_run(out):
+        if not (out / RECORD).exists() or (alive := try_lock(out / ALIVE)) is None:
+            return
+        with alive:
+            if _is_untrained(out):
+                for folder in (*_folders(out), out / "report", out / FOLDER):
+                    shutil.rmtree(folder, ignore_errors=True)
+                for name in (RESULTS, REPORT, REPORTED, VALIDATION, TEST_FRAMES, RECORD):
+                    (out / name).unlink(missing_ok=True)
+
+
+def _folders(out: Path) -> list[Path]:
+    record = open_run(out).record
+    return [out / name for name in (record.parts.folders if record.parts else record.variants)]
+
+
+def _is_untrained(out: Path) -> bool:
+    """Any file that we do not write before the first checkpoint counts, also one of the user's."""
+    files = (path for folder in _folders(out) for path in folder.rglob("*") if not path.is_dir())
+    return not any(out.glob(f"*/{OTHER_METHOD}")) and all(
+        not is_held(path) if path.name == LOCK else path.name in UNTRAINED or path.name.startswith(PARTIAL)
+        for path in files
+    )
 
 
 def conclude_run(out: Path) -> Run:
     """The first rank to get here writes the results and the report; the others find them up to date."""
-    with FileLock(out / LOCK):
+    with lock_run(out):
         run = open_run(out)
         ended: object = {
             name: {i: vars(o) for i, o in run.outcomes(name).items()} for name in run.record.variants
@@ -149,7 +182,7 @@ def conclude_run(out: Path) -> Run:
 def report_run(folder: Path | str, all_variants: bool = False) -> Path:
     """Write the results and the report of what has ended so far, and return the report's path."""
     run = open_run(folder)
-    with FileLock(run.folder / LOCK):
+    with lock_run(run.folder):
         return _publish(run, all_variants)
 
 

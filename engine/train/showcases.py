@@ -51,18 +51,17 @@ def _study(
     options: Options,
     command: str | None,
 ) -> "Run":
-    from filelock import FileLock
-
     from endoshot.engine.notices import notify
     from endoshot.engine.plan.resume import earlier_run
     from endoshot.engine.run.folder import LOCK
     from endoshot.engine.train.study import study
+    from endoshot.loaders.locks import wait_for_lock
 
     data = out / name
     if earlier_run(out, variants) is not None and not data.exists():
         raise InputError(f"{out} holds a different run. Choose another --out.")
     data.mkdir(parents=True, exist_ok=True)
-    with FileLock(data / LOCK):
+    with wait_for_lock(data / LOCK, f"drawing synthetic frames into {data}", notify):
         if not (data / "frames.csv").exists():  # which is written last
             notify(f"Drawing synthetic frames into {data}")
             draw(data)

@@ -1,17 +1,18 @@
 """`train` and `study`: from two tables to a finished run folder."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
 
 from endoshot.engine.configure.auto import candidate_backends, precision_for_stores
 from endoshot.engine.configure.capacity import lane_bytes
-from endoshot.engine.configure.for_training import choose_on_cpu, choose_on_gpu
+from endoshot.engine.configure.for_training import check_room, choose_on_cpu, choose_on_gpu
 from endoshot.engine.device.machine import (
     Compute,
     computing,
@@ -21,7 +22,7 @@ from endoshot.engine.device.machine import (
     usable_cores,
 )
 from endoshot.engine.errors import FaultyPathError
-from endoshot.engine.notices import notify
+from endoshot.engine.notices import Notify, notify
 from endoshot.engine.plan.designs import resolve_designs
 from endoshot.engine.plan.inputs import Inputs, load_inputs, variant_classes
 from endoshot.engine.plan.jobs import Job
@@ -34,7 +35,7 @@ from endoshot.engine.plan.resume import (
     earlier_run,
 )
 from endoshot.engine.run.command import STUDY_FILE, study_command, study_file
-from endoshot.engine.run.folder import LOCK, Run
+from endoshot.engine.run.folder import ALIVE, Run, lock_run
 from endoshot.engine.run.pooling import record_pool
 from endoshot.engine.run.tensorboard import require_tensorboard
 from endoshot.engine.settings import AUTO, Options, Settings
@@ -48,6 +49,7 @@ from endoshot.loaders.decode import with_decoder
 from endoshot.loaders.errors import InputError
 from endoshot.loaders.files import remove_partials, write_text
 from endoshot.loaders.frames import read_frames
+from endoshot.loaders.locks import require_locks, share_lock
 from endoshot.loaders.pretrained import NPY
 from endoshot.loaders.store import Store
 
@@ -82,138 +84,144 @@ def study(
     `command` is recorded as the one that repeats the run. Progress goes to standard error. With folds or
     rotations, `out` holds a run for each, and the run that is returned pools them.
     """
-    return _study(Path(frames), Path(classes), Path(out), variants, options or Options(), command, estimate)
-
-
-def _study(
-    frames: Path,
-    classes: Path,
-    out: Path,
-    variants: Mapping[str, Settings] | None,
-    options: Options,
-    command: str | None,
-    estimate: bool,
-) -> Run:
-    requested, rank = options, find_rank()
-    variants = {
-        name: _anchored(s) for name, s in (paper_variants() if variants is None else variants).items()
-    }
-    if not variants:
-        raise InputError("a study needs at least one variant")
-    check_names(
-        [*variants, *{settings.sweep for settings in variants.values() if settings.sweep} - set(variants)]
-    )
-    if both := variants.keys() & {settings.sweep for settings in variants.values()}:
-        raise InputError(f"{min(both)!r} names both a variant and a sweep")
-    if options.tensorboard:
-        require_tensorboard()
-    say = notify if rank.number == 0 else lambda message: None
-
-    listed = read_classes(classes)
-    table = read_frames(
-        frames, listed, None if options.root is None else Path(options.root), not options.folds
-    )
-    parts, pools = plan_parts(table, listed, variants, options)
-    earlier_run(out, variants)
-    compare_parts(out, pools)
-    variants, designs = resolve_designs(variants, earlier_run(out / parts[0].folder, variants), say)
-    parts = [
-        part._replace(
-            variants={name: replace(variants[name], groups=own.groups) for name, own in part.variants.items()}
-        )
-        for part in parts
-    ]
-
-    def tables(part: Part) -> dict[str, Classes]:
-        return {name: variant_classes(listed, name, settings) for name, settings in part.variants.items()}
-
-    def compared(part: Part) -> Run | None:
-        """What the part's folder holds, if that is the same run; its options then carry over."""
-        nonlocal options
-        if earlier := earlier_run(out / part.folder, variants):
-            compare_parts(earlier.folder, {})
-            compare_settings(earlier, part.variants, tables(part))
-            compare_designs(earlier, designs)
-            options = continued_options(earlier, options, variants)
-        return earlier
-
-    began = list(map(compared, parts))
-    notices: list[str] = []
-
-    def note(message: str) -> None:
-        notify(message)
-        notices.append(message)
-
-    device = find_device(options.device, note)
-    # Refuse what this device or these backbones cannot do before decoding, which can take long.
-    find_precision(options.precision, device, options.backend)
-    backbones = [design.backbone for design in designs.values()]
-    candidate_backends(options.backend, device, backbones)
-    placed = replace(
-        options, device=device.type, precision=precision_for_stores(options, device, backbones, say)
-    )
-
-    def load(decoder: str) -> tuple[Options, list[Inputs]]:
-        chosen, opened, loaded = replace(placed, decoder=decoder), dict[int, Store](), []
-        for part, earlier in zip(parts, began, strict=True):
-            with computing(usable_cores()), _naming(part):
-                own = load_inputs(
-                    part.table,
-                    tables(part),
-                    part.variants,
-                    chosen,
-                    device.index,
-                    earlier,
-                    say,
-                    designs,
-                    opened,
-                )
-            loaded.append(
-                replace(own, variants=[replace(variant, part=part.folder) for variant in own.variants])
-            )
-        return chosen, loaded
-
-    options, loaded = with_decoder(options.decoder, load, note)
+    options, rank = options or Options(), find_rank()
+    request = _Request(Path(frames), Path(classes), Path(out), _checked(variants), options)
+    device, loaded = request.load()
     # The parts have the same rows and stores, so one pool of lanes serves them all.
     inputs = replace(loaded[-1], variants=[variant for own in loaded for variant in own.variants])
-
-    out.mkdir(parents=True, exist_ok=True)
-    with FileLock(out / LOCK):
-        began = list(map(compared, parts))  # again, as another process may have started them meanwhile
-        for earlier, own in zip(began, loaded, strict=True):
-            if earlier:
-                compare_inputs(earlier, own)
-        compute, lanes = _choose(
-            options, device, inputs, -(-len(inputs.variants) * options.replicates // rank.world), note
-        )
-        repeat, runs = command or study_command(frames, classes, out, requested), []
-        for part, earlier, own in zip(parts, began, loaded, strict=True):
-            remove_partials(out / part.folder)
-            noted = replace(own, notices=[*notices, *own.notices])
-            runs.append(record_run(out / part.folder, earlier, noted, options, compute, lanes, repeat))
-        run = [*runs, *(record_pool(out / folder, pool) for folder, pool in pools.items())][-1]
-        if command is None:
-            write_text(out / STUDY_FILE, study_file(variants))
-
     # Replicate by replicate, so that a study that is still going already compares all its variants.
     jobs = [Job(variant, replicate) for replicate in range(options.replicates) for variant in inputs.variants]
-    described = (_description(*one, options, lanes) for one in zip(runs, loaded, strict=True))
-    for line in dict.fromkeys(line for lines in described for line in lines):
-        say(line)
-    if estimate:
-        cached = [
-            *inputs.pixels.values(),
-            *(s for model, s in inputs.features.items() if model.library != NPY),
+
+    with ExitStack() as alive:
+        with lock_run(request.out):
+            began = request.earlier_runs(loaded)  # again, as another process may have started them meanwhile
+            compute, lanes = _choose(
+                request.options, device, inputs, -(-len(jobs) // rank.world), request.note
+            )
+            repeat = command or study_command(Path(frames), Path(classes), Path(out), options)
+            runs = request.record(began, loaded, compute, lanes, repeat)
+            if command is None:
+                write_text(request.out / STUDY_FILE, study_file(request.variants))
+            alive.enter_context(share_lock(request.out / ALIVE))
+        described = (_description(*one, request.options, lanes) for one in zip(runs, loaded, strict=False))
+        for line in dict.fromkeys(line for lines in described for line in lines):
+            request.say(line)
+        if estimate:
+            cached = [*inputs.pixels.values(), *(s for m, s in inputs.features.items() if m.library != NPY)]
+            request.say(disk_estimate(request.out, jobs, lanes * rank.world, sum(s.nbytes for s in cached)))
+        try:
+            with computing(compute.threads):
+                estimates = estimate and rank.number == 0
+                Pool(runs[-1], inputs, request.options, compute, lanes, rank, estimates).train(jobs)
+        except (FaultyPathError, InputError):
+            alive.close()
+            withdraw_run(request.out)
+            raise
+        return [conclude_run(run.folder) for run in runs][-1]
+
+
+def _checked(variants: Mapping[str, Settings] | None) -> dict[str, Settings]:
+    variants = paper_variants() if variants is None else variants
+    if not variants:
+        raise InputError("a study needs at least one variant")
+    sweeps = {settings.sweep for settings in variants.values() if settings.sweep}
+    check_names([*variants, *sweeps - set(variants)])
+    if both := variants.keys() & sweeps:
+        raise InputError(f"{min(both)!r} names both a variant and a sweep")
+    return {name: _anchored(settings) for name, settings in variants.items()}
+
+
+class _Request:
+    """A command's tables and settings, held against what its folder has. `options` lose their `auto` on the way."""
+
+    def __init__(
+        self, frames: Path, classes: Path, out: Path, variants: Mapping[str, Settings], options: Options
+    ) -> None:
+        self.out, self.options, self._notices = out, options, list[str]()
+        self.say: Notify = notify if find_rank().number == 0 else lambda message: None
+        if options.tensorboard:
+            require_tensorboard()
+        self._listed = read_classes(classes)
+        root = None if options.root is None else Path(options.root)
+        table = read_frames(frames, self._listed, root, not options.folds)
+        parts, self._pools = plan_parts(table, self._listed, variants, options)
+        earlier_run(out, variants)
+        require_locks(out)
+        withdraw_run(out)
+        compare_parts(out, self._pools)
+        first = earlier_run(out / parts[0].folder, variants)
+        self.variants, self._designs = resolve_designs(variants, first, self.say)
+        self._parts = [
+            part._replace(
+                variants={
+                    name: replace(self.variants[name], groups=own.groups)
+                    for name, own in part.variants.items()
+                }
+            )
+            for part in parts
         ]
-        say(disk_estimate(out, jobs, lanes * rank.world, sum(store.nbytes for store in cached)))
-    try:
-        with computing(compute.threads):
-            Pool(run, inputs, options, compute, lanes, rank, estimate and rank.number == 0).train(jobs)
-    except (FaultyPathError, InputError):
-        if rank.world == 1:
-            withdraw_run(out)
-        raise
-    return [conclude_run(out / folder) for folder in (*(part.folder for part in parts), *pools)][-1]
+
+    def note(self, message: str) -> None:
+        """Say something that the run is to record."""
+        notify(message)
+        self._notices.append(message)
+
+    def earlier_runs(self, loaded: Sequence[Inputs] = ()) -> list[Run | None]:
+        """What each part's folder holds, which must be the same run; its options then carry over."""
+        runs = [earlier_run(self.out / part.folder, self.variants) for part in self._parts]
+        for part, earlier, inputs in zip_longest(self._parts, runs, loaded):
+            if earlier:
+                compare_parts(earlier.folder, {})
+                compare_settings(earlier, part.variants, self._tables(part))
+                compare_designs(earlier, self._designs)
+                self.options = continued_options(earlier, self.options, self.variants)
+                if inputs:
+                    compare_inputs(earlier, inputs)
+        return runs
+
+    def load(self) -> tuple[torch.device, list[Inputs]]:
+        """The inputs of each part."""
+        began = self.earlier_runs()
+        device, backbones = (
+            find_device(self.options.device, self.note),
+            [d.backbone for d in self._designs.values()],
+        )
+        # Refuse what this device or these backbones cannot do before decoding, which can take long.
+        find_precision(self.options.precision, device, self.options.backend)
+        candidate_backends(self.options.backend, device, backbones)
+        precision = precision_for_stores(self.options, device, backbones, self.say)
+        placed = replace(self.options, device=device.type, precision=precision)
+        fits = functools.partial(check_room, placed, device)
+
+        def load(decoder: str) -> tuple[Options, list[Inputs]]:
+            chosen, opened, loaded = replace(placed, decoder=decoder), dict[int, Store](), []
+            for part, earlier in zip(self._parts, began, strict=True):
+                asked = part.table, self._tables(part), part.variants, chosen
+                with computing(usable_cores()), _naming(part):
+                    own = load_inputs(*asked, device.index, earlier, self.say, self._designs, opened, fits)
+                loaded.append(replace(own, variants=[replace(one, part=part.folder) for one in own.variants]))
+            return chosen, loaded
+
+        self.options, loaded = with_decoder(self.options.decoder, load, self.note)
+        return device, loaded
+
+    def record(
+        self, began: list[Run | None], loaded: list[Inputs], compute: Compute, lanes: int, command: str
+    ) -> list[Run]:
+        """The run of each part, and then those that pool them, the outermost last."""
+        runs = []
+        for part, earlier, own in zip(self._parts, began, loaded, strict=True):
+            remove_partials(self.out / part.folder)
+            noted = replace(own, notices=[*self._notices, *own.notices])
+            runs.append(
+                record_run(self.out / part.folder, earlier, noted, self.options, compute, lanes, command)
+            )
+        return [*runs, *(record_pool(self.out / folder, pool) for folder, pool in self._pools.items())]
+
+    def _tables(self, part: Part) -> dict[str, Classes]:
+        return {
+            name: variant_classes(self._listed, name, settings) for name, settings in part.variants.items()
+        }
 
 
 @contextmanager

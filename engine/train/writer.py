@@ -6,30 +6,34 @@ ranks, and two runs started on one folder, share the work with no other coordina
 
 import functools
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import torch
-from filelock import BaseFileLock, FileLock, Timeout
 from torch import Tensor
 
 from endoshot.engine.backbones.base import Tensors
 from endoshot.engine.metrics import named_values
 from endoshot.engine.notices import Notify
 from endoshot.engine.plan.jobs import Job
-from endoshot.engine.run.checkpoints import layout_digest, read_checkpoint, write_checkpoint
+from endoshot.engine.run.checkpoints import Begun, layout_digest, read_checkpoint, write_checkpoint
 from endoshot.engine.run.folder import Epoch, Outcome, ReplicateFolder, Run, open_run
-from endoshot.engine.run.tensor_files import write_tensors
+from endoshot.engine.run.measured import CONSTANT, Measurer, is_constant
+from endoshot.engine.run.results import agrees
+from endoshot.engine.run.tensor_files import read_tensors, write_tensors
 from endoshot.engine.run.tensorboard import write_curves
 from endoshot.engine.run.validation import keep_validation
 from endoshot.loaders.errors import InputError
 from endoshot.loaders.files import remove_partials
 from endoshot.loaders.frame_order import video_numbers
 from endoshot.loaders.frames import Frames
+from endoshot.loaders.locks import Lock, try_lock
 from endoshot.loaders.scores import write_scores
 
 BACKLOG_PER_LANE = 3  # a history, a checkpoint and a result; beyond it lanes wait, which bounds host memory
+NOTE_SECONDS = 1.0  # an epoch on stored features can take less time than writing its history
 
 
 def _layout(job: Job) -> str:
@@ -42,37 +46,59 @@ class Archive:
         self._run, self._tensorboard, self._notify = run, tensorboard, notify
         self._part = functools.cache(lambda part: open_run(run.folder / part) if part else run)
         self._test = functools.cache(lambda part: self._part(part).test_frames())
+        self._videos = functools.cache(lambda part: video_numbers(self._test(part)))
+        self._measurer = functools.cache(lambda part: Measurer(self._part(part)))
         self._validated = functools.cache(lambda part, name: self._part(part).validation_frames(name))
         self._writer = ThreadPoolExecutor(1, "archive")
         self._room = threading.Semaphore(BACKLOG_PER_LANE * lanes)
-        self._locks: dict[Job, BaseFileLock] = {}
+        self._locks: dict[Job, Lock] = {}
+        self._sound: set[Job] = set()
+        self._histories: dict[Job, list[Epoch]] = {}
+        self._noted: dict[Job, float] = {}
+        self.stopping = threading.Event()
+        """Once it is set, each lane saves its replicate and ends."""
         self._error: BaseException | None = None
 
     def folder(self, job: Job) -> ReplicateFolder:
         return ReplicateFolder(self._run.folder / job.place)
 
     def test_videos(self, job: Job) -> np.ndarray | None:
-        return video_numbers(self._test(job.variant.part))
+        return self._videos(job.variant.part)
 
     def claim(self, job: Job) -> bool:
         """Take a job, unless it has ended or someone else has it."""
         files = self.folder(job)
-        files.folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(files.lock, thread_local=False)
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
+        if (job in self._sound and files.outcome()) or self.stopping.is_set():
             return False
-        remove_partials(files.folder)
-        if files.outcome() is not None:
-            files.checkpoint.unlink(missing_ok=True)
-            lock.release()
+        if (lock := try_lock(files.lock)) is None:
             return False
-        if files.is_damaged():
-            self._notify(f"{files.folder} has lost or damaged files; training that replicate again")
-            files.reopen()
         self._locks[job] = lock
+        remove_partials(files.folder)
+        outcome = files.outcome()
+        if files.is_damaged() or (outcome and not outcome.failure and not self._is_whole(job, outcome)):
+            self._notify(f"{files.folder} has lost or damaged files; training that replicate again")
+        elif outcome:
+            for path in files.restore_copies():
+                self._notify(f"Restored {path} from the replicate's seal")
+            files.checkpoint.unlink(missing_ok=True)
+            self._sound.add(job)
+            self._locks.pop(job).close()
+            return False
+        files.reopen()
         return True
+
+    def _is_whole(self, job: Job, outcome: Outcome) -> bool:
+        """Weights and validation scores may have been deleted, but not damaged."""
+        files = self.folder(job)
+        measurer = None if files.is_sealed() else self._measurer(job.variant.part)
+        try:
+            if files.weights.exists():
+                read_tensors(files.weights)
+            if measurer:
+                return agrees(outcome, measurer.replicate(job.variant.name, job.replicate))
+            return not (files.validation_scores.exists() and files.has_changed(files.validation_scores))
+        except InputError:
+            return False
 
     def restore(self, job: Job, like: Tensors) -> tuple[Tensors | None, list[Epoch]]:
         """The last checkpoint's state and history, or nothing if there is no sound one."""
@@ -84,23 +110,37 @@ class Archive:
         except InputError as error:
             self._notify(f"Checkpoint {error}; training {job.place} again from the start")
             return None, []
-        self._notify(f"Resuming {job.place} after epoch {len(history)}")
+        steps = Begun.of(state).steps
+        self._notify(
+            f"Resuming {job.place} after epoch {len(history)}" + f" and {steps:,} step(s)" * (steps > 0)
+        )
+        self._histories[job] = history
         return state, history
 
     def note(self, job: Job, history: list[Epoch]) -> None:
+        """It is written at most every NOTE_SECONDS, and before a checkpoint or the end."""
+        self._histories[job] = history
+        if time.monotonic() - self._noted.get(job, -NOTE_SECONDS) >= NOTE_SECONDS:
+            self._write_history(job)
+
+    def _write_history(self, job: Job) -> None:
         def write() -> None:
             self.folder(job).write_history(history)
             if self._tensorboard:
                 write_curves(self._run.folder / "tensorboard" / job.place, history)
 
-        self._later(write)
+        if history := self._histories.pop(job, []):
+            self._noted[job] = time.monotonic()
+            self._later(write)
 
     def checkpoint(self, job: Job, state: Tensors, history: list[Epoch]) -> None:
         path = self.folder(job).checkpoint
+        self._write_history(job)
         self._later(lambda: write_checkpoint(path, str(job), _layout(job), state, history))
 
     def fail(self, job: Job, cause: str) -> None:
         self._notify(f"Replicate {job.place} failed: {cause}")
+        self._write_history(job)
         self._later(lambda: self._conclude(job, Outcome(failure=cause)))
 
     def finish(
@@ -130,9 +170,11 @@ class Archive:
                 keep_validation(
                     files, classes, self._validated(part, name), validation.numpy(), test, scores.numpy()
                 )
-            sizes = {path.name: path.stat().st_size for path in (files.weights, files.scores)}
-            self._conclude(job, Outcome(best_epoch=epoch, metrics=named_values(metrics), sizes=sizes))
+            if is_constant(scores.numpy()):
+                self._notify(f"Warning: replicate {job.place} {CONSTANT}")
+            self._conclude(job, Outcome(best_epoch=epoch, metrics=named_values(metrics)))
 
+        self._write_history(job)
         self._later(write)
 
     def check(self) -> None:
@@ -144,11 +186,12 @@ class Archive:
         """Wait for all writes, and give up the jobs that have not ended."""
         self._writer.submit(lambda: None).result()
         while self._locks:
-            self._locks.popitem()[1].release()
+            self._locks.popitem()[1].close()
 
     def _conclude(self, job: Job, outcome: Outcome) -> None:
         self.folder(job).conclude(outcome)
-        self._locks.pop(job).release()
+        self._sound.add(job)
+        self._locks.pop(job).close()
 
     def _later(self, write: Callable[[], None]) -> None:
         def done(future: Future[None]) -> None:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from endoshot.loaders.errors import InputError
+from endoshot.loaders.errors import InputError, listed
 
 UNUSED = ("mask_token", "num_batches_tracked", "logit_scale", "logit_bias")
 
@@ -86,9 +86,9 @@ def encode_with_tower(folder: Path, texts: Sequence[str], notify: Callable[[str]
         raise InputError("its tokenizer is missing")
     model, tokenizer = _model(folder)[0], AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     length, vectors = model.config.text_config.max_position_embeddings, []
+    if cut := [f'"{text[:40]}..."' for text in texts if len(tokenizer(text)["input_ids"]) > length]:
+        notify(f"The text tower reads only the first {length} tokens of {listed(cut, 3)}")
     for text in texts:
-        if len(tokenizer(text)["input_ids"]) > length:
-            notify(f'The text tower reads only the first {length} tokens of "{text[:40]}..."')
         tokens = tokenizer(
             text, padding="max_length", max_length=length, truncation=True, return_tensors="pt"
         )

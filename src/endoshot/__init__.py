@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from endoshot.engine.variants import read_variants as read_variants
     from endoshot.loaders.errors import InputError as InputError
     from endoshot.loaders.importers import import_dataset as import_dataset
+    from endoshot.loaders.store_cache import list_stores as list_stores
+    from endoshot.loaders.store_cache import prune_stores as prune_stores
 
 # Imported on first use, so that `endoshot --help` does not wait for torch.
 _MODULES = {
@@ -39,6 +41,7 @@ _MODULES = {
     "engine.variants": ("paper_variants", "read_variants"),
     "loaders.errors": ("InputError",),
     "loaders.importers": ("import_dataset",),
+    "loaders.store_cache": ("list_stores", "prune_stores"),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 

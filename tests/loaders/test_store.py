@@ -1,17 +1,25 @@
+import json
+import math
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import threading
+import time
 import tracemalloc
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from pictures import DECODERS, decoded, needs_av, needs_dali, picture, save_pictures, save_video
 
+import endoshot
+from endoshot.engine.cli import main
+from endoshot.engine.lanes.device_data import place_data
+from endoshot.loaders import seal
 from endoshot.loaders import store as store_module
 from endoshot.loaders.errors import InputError
 from endoshot.loaders.source import Source
@@ -173,12 +181,108 @@ def test_the_run_after_a_killed_build_goes_on(sources, builder, cache, stop):
     builder.send_signal(stop)
     builder.wait()
     assert "store.bin" not in files(cache)
-    assert np.array_equal(opened(sources)[0].pixels, decoded(sources, "pillow", 16)[0])
+    store, said = opened(sources)
+    assert "Decoding 4 frames to 16 x 16 with pillow; 1 more are kept" in said
+    assert np.array_equal(store.pixels, decoded(sources, "pillow", 16)[0])
     assert files(cache) == ["store.bin"]
 
 
+def test_a_build_that_goes_on_keeps_no_row_that_is_damaged_or_outdated(sources, cache, monkeypatch):
+    def interrupt(line):
+        if line.startswith("Decoded 4 "):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(store_module, "PROGRESS_SECONDS", 0)
+    with pytest.raises(KeyboardInterrupt):
+        open_store(sources, 16, "pillow", None, interrupt)
+    with next(cache.rglob("building.bin")).open("r+b") as file:
+        file.write(bytes(100))
+    picture(7, 40, 40).save(sources[1].path)
+    sources[2].path.write_bytes(b"")
+    store, said = opened(sources)
+    assert "; 1 more are kept" in said
+    shutil.rmtree(cache / "frames")
+    fresh, _ = opened(sources)
+    assert store.unreadable == fresh.unreadable == {2: "the file is empty"}
+    for name in ("pixels", "digests", "contents"):
+        assert np.array_equal(getattr(store, name), getattr(fresh, name))
+
+
+def test_a_store_larger_than_all_memory_opens(tmp_path):
+    frames = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total) // (3 * 2048 * 2048)
+    shape, origin = (frames, 2048, 2048, 3), store_module.Origin("", {})
+    with (tmp_path / "sparse.bin").open("wb") as file:
+        file.seek(math.prod(shape) - 1)
+        file.write(b"\7" + bytes(16 * frames))
+        file.write(json.dumps(vars(origin) | {"unreadable": [], "notices": []}).encode() + bytes(32))
+    store = store_module._read(tmp_path / "sparse.bin", shape, origin, lambda file, receipt: True)
+    data = place_data(store.pixels, np.zeros((frames, 1), bool), torch.device("cpu"))
+    assert data.pixels[-1, -1, -1].tolist() == [0, 0, 7]
+
+
+@pytest.fixture
+def large(sources, cache, monkeypatch):
+    """A store of 60 blocks, of which a warm start may read 4 and the last. Gives the blocks that are read."""
+    read, crcs = [], seal._crcs
+    monkeypatch.setattr(seal, "BLOCK", 72)
+    monkeypatch.setattr(seal, "SAMPLED_BLOCKS", 4)
+    opened(sources)
+    monkeypatch.setattr(
+        seal, "_crcs", lambda file, length, starts: read.extend(starts) or crcs(file, length, starts)
+    )
+    return read
+
+
+def test_a_warm_start_reads_a_sample_until_the_file_is_touched(sources, cache, large):
+    [path] = cache.rglob("store.bin")
+    assert opened(sources)[1] == "" and len(large) <= 5
+    path.with_name("checked.json").unlink()  # as the first release left it
+    assert "Checking all" in opened(sources)[1] and len(large) > 50
+    large.clear()
+    pixels, status = opened(sources)[0].pixels.copy(), path.stat()
+    assert len(large) <= 5
+    while path.stat().st_ctime_ns == status.st_ctime_ns:
+        with path.open("r+b") as file:
+            file.write(bytes([pixels.flat[0] ^ 1]))
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    store, said = opened(sources)
+    assert "damaged" in said and np.array_equal(store.pixels, pixels)
+
+
+def test_damage_that_moves_no_time_is_found_by_the_sample_or_by_verify(sources, cache, large, monkeypatch):
+    [path] = cache.rglob("store.bin")
+    state, whole = json.loads(path.with_name("checked.json").read_bytes())["state"], path.read_bytes()
+    monkeypatch.setattr(seal, "_state", lambda file: state)
+    path.write_bytes(bytes([whole[0] ^ 1]) + whole[1:])
+    assert [store.state for store in endoshot.list_stores(verify=True)] == ["damaged"]
+    assert "damaged" in opened(sources)[1]
+    path.write_bytes(bytes(4000) + whole[4000:])
+    assert "damaged" in opened(sources)[1]
+    assert path.read_bytes() == whole
+
+
+def test_the_cache_is_listed_and_pruned_but_for_what_is_in_use(sources, cache, capsys):
+    for size in (8, 16):
+        opened(sources, size)
+    held, _ = opened(sources, 300)
+    (cache / "frames/mine").mkdir()
+    [old] = cache.glob("frames/5x8-*")
+    for path in old.iterdir():
+        os.utime(path, (time.time() - 40 * 86_400,) * 2)
+    assert main(["cache"]) == 0
+    listing = capsys.readouterr().out.splitlines()
+    assert listing[2].split() == [old.name, "frames", "0.0", "MB", "40", "ready", str(sources[0].path)]
+    assert listing[4].split()[2:7] == ["1.4", "MB", "0", "in", "use"]
+    assert main(["cache", "--prune", "../frames"]) == 2
+    assert [store.folder for store in endoshot.prune_stores(older_than=30)] == [old]
+    assert main(["cache", "--prune"]) == 0
+    assert sorted(path.name[:5] for path in cache.glob("frames/*")) == ["5x300", "mine"]
+    del held
+    assert len(endoshot.prune_stores()) == 1
+
+
 @pytest.mark.parametrize("decoder", DECODERS)
-def test_an_interrupt_leaves_no_file_and_no_thread(sources, cache, monkeypatch, decoder):
+def test_an_interrupt_leaves_no_store_and_no_thread(sources, cache, monkeypatch, decoder):
     def interrupt(line):
         if line.startswith("Decoded"):
             raise KeyboardInterrupt
@@ -187,7 +291,7 @@ def test_an_interrupt_leaves_no_file_and_no_thread(sources, cache, monkeypatch, 
     threads = set(threading.enumerate())
     with pytest.raises(KeyboardInterrupt):
         open_store(sources * 100, 16, decoder, None, interrupt)
-    assert files(cache) == []
+    assert "store.bin" not in files(cache)
     assert set(threading.enumerate()) <= threads
 
 

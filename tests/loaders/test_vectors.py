@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
+from safetensors.torch import load_file, save_file
 
 from endoshot.loaders.errors import InputError
 from endoshot.loaders.vectors import class_vectors, fit_normalization, name_as_words
@@ -239,3 +240,48 @@ def test_the_default_encoders_put_like_beside_like(embedding, encoder):
     assert vectors.shape == (3, 768)
     unit = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
     assert unit[1] @ unit[0] > unit[1] @ unit[2]
+
+
+@pytest.mark.parametrize("embedding", ["labels", "phrases"])
+@pytest.mark.parametrize("cause", ["tokenizer is missing", "lacks 16 weights"])
+def test_a_broken_model_folder_is_refused_and_nothing_is_cached(tmp_path, cache, embedding, cause):
+    save_bert(tmp_path)
+    if "tokenizer" in cause:
+        for path in (*tmp_path.glob("*token*"), tmp_path / "vocab.txt"):
+            path.unlink()
+    else:
+        tensors = load_file(tmp_path / "model.safetensors")
+        renamed = {name.replace("encoder.", "other."): tensor.clone() for name, tensor in tensors.items()}
+        save_file(renamed, tmp_path / "model.safetensors", {"format": "pt"})
+    with pytest.raises(InputError, match=cause):
+        encoded(tmp_path, embedding)
+    assert not list(cache.rglob("*.f32"))
+
+
+def test_a_npz_file_is_matched_by_name(tmp_path):
+    names, vectors = ["grasper", "Other", "specimen bag", "HOOK"], np.arange(8).reshape(4, 2)
+    np.savez(
+        tmp_path / "a.npz", names=names, vectors=vectors, phrases=["a grasper", "", PHRASES[1], "a  hook"]
+    )
+    np.savez_compressed(tmp_path / "b.npz", **dict(zip(names, vectors, strict=True)))
+    for name in ("a.npz", "b.npz"):
+        assert encoded(tmp_path / name, "phrases")[0].tolist() == [[6, 7], [4, 5], [0, 1]]
+    with pytest.raises(InputError, match="another sentence for Hook"):
+        encoded(tmp_path / "a.npz", "phrases", phrases=["a bent tip", *PHRASES[1:]])
+
+
+@pytest.mark.parametrize(
+    ("arrays", "cause"),
+    [
+        ({"names": NAMES[:2], "vectors": np.eye(2)}, "no vector for Grasper"),
+        ({"names": [*NAMES, "hook"], "vectors": np.eye(4)}, "two vectors for class hook"),
+        ({"names": NAMES, "vectors": np.eye(4)}, "one row for each of 3"),
+        ({"names": np.array(NAMES, object), "vectors": np.eye(3)}, "list of str"),
+        ({"arr_0": np.eye(3)}, "needs the arrays `names` and `vectors`"),
+        ({}, "it has nothing"),
+    ],
+)
+def test_a_npz_file_that_cannot_be_matched(tmp_path, arrays, cause):
+    np.savez(tmp_path / "a.npz", **arrays)
+    with pytest.raises(InputError, match=cause):
+        encoded(tmp_path / "a.npz")

@@ -13,10 +13,12 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 from sklearn.metrics import average_precision_score
-from tiny import contents, make_tiny, read_csv, read_matrix
+from tiny import contents, make_tiny, read_csv, read_matrix, write_csv
 
 import endoshot
 from endoshot.engine.cli import main, make_parser
+from endoshot.engine.report.caveats import find_warnings
+from endoshot.engine.report.evidence import gather
 
 VARIANT = "phrases-zscore"
 SMOOTH = ("--lr", 1e-4, "--image-size", 64, "--concurrency", 1, "--checkpoint-every", 0)
@@ -93,6 +95,66 @@ def test_a_released_run_resumes_and_takes_more_replicates(stored, stopped, capsy
         # The last epoch's losses come from the checkpoint's weights, even if the first epoch is the best.
         losses = (run.replicate(VARIANT, replicate).history()[-1][1:4] for run in (now, then))
         np.testing.assert_allclose(*losses, rtol=2e-3)
+
+
+@pytest.fixture
+def whole(stored, tmp_path):
+    return shutil.copytree(stored[1] / "whole", tmp_path / "run")
+
+
+def test_a_released_run_reports_from_its_scores_alone(whole, no_report):
+    assert main(["report", str(whole)]) == 0
+    results, [before] = read_csv(whole / "results.csv"), gather(whole).variants
+    write_csv(whole / "test-frames.csv", read_csv(whole / "test-frames.csv")[::-1])
+    for path in (*whole.rglob("*.csv"), *whole.rglob("*.json")):
+        path.write_bytes(path.read_bytes().replace(b"\r", b"").replace(b"\n", b"\r\n"))
+    for path in whole.rglob("weights.safetensors"):
+        path.unlink()
+    outcome = json.loads((path := whole / VARIANT / "01/outcome.json").read_bytes())
+    outcome["metrics"]["seen"]["auroc"] /= 2
+    path.write_text(json.dumps(outcome))
+    assert main(["report", str(whole)]) == 0
+    assert read_csv(whole / "results.csv") == results
+    evidence = gather(whole)
+    np.testing.assert_array_equal(evidence.variants[0].class_auroc, before.class_auroc)
+    assert {c.title: c.items for c in find_warnings(evidence, [])}["Scores and stored metrics disagree"] == [
+        "replicate 1"
+    ]
+
+
+def test_a_released_run_is_mended_by_its_command(stored, whole, no_report, capsys):
+    tiny, folder = stored
+    path = whole / VARIANT / "00/scores.csv"
+    rows = [line.split(",", 1) for line in path.read_text().splitlines(keepends=True)]
+    rows[1:] = [(name, values) for (name, _), (_, values) in zip(rows[1:], rows[:0:-1], strict=True)]
+    path.write_text("".join(map(",".join, rows)))  # of the same size, and as sound to look at
+    with (whole / VARIANT / "01/weights.safetensors").open("r+b") as file:
+        file.seek(100_000)
+        file.write(bytes(4096))
+    assert main(tiny.words(whole, *SMOOTH, "--replicates", 3)) == 0
+    assert capsys.readouterr().err.count("training that replicate again") == 2
+    np.testing.assert_allclose(scores(whole, 0), scores(folder / "whole", 0), atol=2e-3)
+
+
+def test_a_released_run_knows_its_vectors_by_its_weights(stored, whole, tmp_path, no_report):
+    tiny, _ = stored
+    (whole / VARIANT / "vectors.npy").unlink()
+    np.save(tmp_path / "other.npy", np.load(tiny.vectors)[::-1])
+    assert main(tiny.words(whole, *SMOOTH, "--phrase-encoder", tmp_path / "other.npy")) == 2
+    assert main(tiny.words(whole, *SMOOTH)) == 0
+
+
+def test_a_released_run_without_a_history_has_no_best_replicate(whole, tmp_path):
+    (whole / VARIANT / "01/history.csv").unlink()
+    with pytest.raises(endoshot.InputError, match="choose one with --replicate"):
+        endoshot.export(whole, tmp_path / "a.safetensors")
+    assert endoshot.export(whole, tmp_path / "a.safetensors", replicate=1) == (VARIANT, 1)
+
+
+def test_a_released_frame_store_is_used_as_it_is(release, stored, stopped, monkeypatch, capsys, no_report):
+    monkeypatch.setenv("ENDOSHOT_CACHE", str(release.cache))
+    assert main(stored[0].words(stopped, *SMOOTH)) == 0
+    assert "Decoding" not in capsys.readouterr().err
 
 
 def breaks(then, now):

@@ -1,7 +1,10 @@
 import csv
 import io
 import json
+import os
 import re
+import shutil
+import threading
 from pathlib import Path
 
 import av
@@ -83,12 +86,87 @@ def test_a_new_class_is_normalised_as_the_old_ones_were(trained, tmp_path, monke
 
     with pytest.raises(endoshot.InputError, match="--encoder"):
         endoshot.predict(run.folder, held_out(tiny), classes=tmp_path / "classes.csv")
-    monkeypatch.setattr("endoshot.engine.inference.load.class_vectors", encode)
+    monkeypatch.setattr("endoshot.engine.inference.added_classes.class_vectors", encode)
     got = endoshot.predict(
         run.folder, held_out(tiny), classes=tmp_path / "classes.csv", replicate=2, encoder="sbert"
     )
     assert asked == [(["Just like a hook."], "sbert")]
     np.testing.assert_allclose(got.mean, run.scores(VARIANT, 2)[:, [2, 4]], atol=1e-6)
+
+
+def other_classes(tiny, folder, change):
+    rows = read_csv(tiny.classes)
+    change(rows)
+    write_csv(folder / "classes.csv", rows)
+    return folder / "classes.csv"
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda rows: rows[2].update(name="Stapler", phrase="A stapler."), "no new vector for Stapler"),
+        (lambda rows: rows[2].update(phrase="An L-shaped tip."), "no new vector for Hook"),
+        (
+            lambda rows: (rows.pop(0), rows.append(rows[0] | {"name": "Snare"})),
+            "row 1 is the vector of Grasper",
+        ),
+    ],
+)
+def test_a_changed_class_never_gets_another_s_row_of_a_npy_file(trained, tmp_path, change, cause):
+    tiny, run = trained
+    with pytest.raises(endoshot.InputError, match=cause):
+        endoshot.predict(run.folder, held_out(tiny), classes=other_classes(tiny, tmp_path, change))
+
+
+def test_a_file_of_vectors_for_an_added_class(trained, tmp_path, capsys):
+    tiny, run = trained
+    classes = other_classes(tiny, tmp_path, lambda rows: rows.insert(0, {**rows[2], "name": "Twin"}))
+    vectors = np.load(tiny.vectors)
+    np.save(tmp_path / "ordered.npy", vectors[[2, *range(7)]])
+    np.savez(tmp_path / "named.npz", names=[*NAMES[::-1], "twin"], vectors=vectors[[*range(6, -1, -1), 2]])
+    for name in ("ordered.npy", "named.npz"):
+        got = endoshot.predict(
+            run.folder, held_out(tiny), classes=classes, replicate=0, encoder=tmp_path / name
+        )
+        np.testing.assert_allclose(got.mean, run.scores(VARIANT, 0)[:, [2, *range(7)]], atol=1e-6)
+    assert "Warning" not in capsys.readouterr().err
+    np.save(tmp_path / "appended.npy", vectors[[*range(7), 2]])
+    with pytest.raises(endoshot.InputError, match="not in the order of --classes"):
+        endoshot.predict(run.folder, held_out(tiny), classes=classes, encoder=tmp_path / "appended.npy")
+    np.savez(tmp_path / "foreign.npz", Twin=vectors[0], Grasper=-vectors[0])
+    endoshot.predict(run.folder, held_out(tiny), classes=classes, encoder=tmp_path / "foreign.npz")
+    assert "gives Grasper another vector than the run was trained with" in capsys.readouterr().err
+
+
+def test_an_output_that_would_destroy_an_input_or_fail_is_refused_before_scoring(trained, tmp_path, capsys):
+    tiny, run = trained
+    image = shutil.copy(held_out(tiny)[0], tmp_path / "a.png")
+    (tmp_path / "soft.csv").symlink_to(image)
+    (tmp_path / "hard.csv").hardlink_to(image)
+    (tmp_path / "loop.csv").symlink_to("loop.csv")
+    outputs = [
+        tmp_path / name for name in ("a.png", "soft.csv", "hard.csv", "loop.csv", "a.png/x.csv", "x" * 300)
+    ]
+    for out in (*outputs, tiny.vectors):
+        assert command("predict", run.folder, tmp_path, "--out", out) == 2
+        assert "Scoring" not in capsys.readouterr().err
+    assert image.read_bytes() == held_out(tiny)[0].read_bytes()
+
+
+def test_an_output_may_be_a_link_a_pipe_or_have_the_longest_name(trained, tmp_path):
+    tiny, run = trained
+    image = shutil.copy(held_out(tiny)[0], tmp_path / os.fsdecode(b"caf\xe9.png"))
+    link, pipe, plain, piped = tmp_path / "link.csv", tmp_path / "pipe", tmp_path / ("x" * 251 + ".csv"), []
+    link.symlink_to("behind.csv")
+    os.mkfifo(pipe)
+    reader = threading.Thread(target=lambda: piped.append(pipe.read_bytes()), daemon=True)
+    reader.start()
+    for out in (plain, link, pipe):
+        assert command("predict", run.folder, image, "--replicate", 0, "--out", out) == 0
+    reader.join(60)
+    assert link.is_symlink() and pipe.is_fifo()
+    assert piped == [(tmp_path / "behind.csv").read_bytes()] == [plain.read_bytes()]
+    assert read_csv(plain)[0]["path"].endswith(r"caf\xe9.png")
 
 
 def test_predict_and_export_refuse_what_they_cannot_do(trained, tmp_path, capsys):

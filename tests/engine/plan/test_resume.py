@@ -1,15 +1,19 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors.torch import save_file
 from tiny import Tiny, contents, numbers_of
+from torchvision.models import DenseNet
 
 import endoshot
 from endoshot.engine.cli import main
 from endoshot.engine.plan.resume import continued_options
 from endoshot.engine.train.writer import Archive
+from endoshot.loaders.locks import share_lock
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -136,3 +140,64 @@ def test_a_later_format_is_refused_by_name(tmp_path):
     (tmp_path / "run.json").write_text(json.dumps({"format": 3}))
     with pytest.raises(endoshot.InputError, match="has format 3"):
         endoshot.open_run(tmp_path)
+
+
+def swap_vectors(tiny):
+    np.save(tiny.vectors, np.load(tiny.vectors)[::-1])
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (swap_vectors, "now gives other class vectors than it gave phrases-zscore"),
+        (lambda t: (swap_vectors(t), replace_text(t.classes, "A ", "The ")), "class vectors|sentence"),
+        (lambda t: replace_text(t.classes, "A Hook", "One hook"), "sentence of Hook"),
+        (lambda t: replace_text(t.classes, "Bipolar,s1", "Bipolar,s2"), "group of Bipolar"),
+        (
+            lambda t: save_file(DenseNet(block_config=(2,) * 4).state_dict(), t.folder / "i.safetensors"),
+            "--init",
+        ),
+    ],
+)
+def test_a_variant_is_not_added_after_a_file_has_changed_in_place(tiny, tmp_path, change, cause):
+    save_file(DenseNet(block_config=(2,) * 4).state_dict(), tiny.folder / "i.safetensors")
+    same = {"replicates": 1, "epochs": 1, "init": tiny.folder / "i.safetensors"}
+    tiny.train(tmp_path / "run", **same)
+    before = contents(tmp_path / "run")
+    change(tiny)
+    with pytest.raises(endoshot.InputError, match=cause):
+        tiny.train(tmp_path / "run", normalize="raw", **same)
+    assert contents(tmp_path / "run") == before
+
+
+@pytest.mark.parametrize("lose", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:-1] + b"\1")])
+def test_lost_class_vectors_are_restored_only_by_the_same(tiny, tmp_path, lose):
+    run = tiny.train(tmp_path / "run", replicates=1, epochs=1)
+    lose(run.vectors_path("phrases-zscore"))
+    run.replicate("phrases-zscore", 0).weights.unlink()
+    swap_vectors(tiny)
+    with pytest.raises(endoshot.InputError, match="now gives others"):
+        tiny.train(run.folder, epochs=1)
+    swap_vectors(tiny)
+    assert np.array_equal(tiny.train(run.folder, epochs=1).vectors("phrases-zscore"), np.load(tiny.vectors))
+
+
+def test_sentences_that_cannot_reach_a_file_of_vectors(tiny, tmp_path, capsys):
+    (tmp_path / "v.toml").write_text('[variants.a]\nphrases = { Hook = "An L-shaped tip." }')
+    assert main(tiny.words(tmp_path / "run", "--config", tmp_path / "v.toml", command="study")) == 2
+    assert "`phrases` would change nothing" in capsys.readouterr().err
+    variants = {"a": tiny.settings(), "b": tiny.settings(phrases={"Hook": "An L-shaped tip."})}
+    with pytest.raises(endoshot.InputError, match="different sentences for Hook, but the same file"):
+        endoshot.study(tiny.frames, tiny.classes, tmp_path / "run", variants, tiny.options())
+
+
+def test_an_untrained_folder_stays_while_its_process_lives_or_it_holds_a_user_s_file(tiny, tmp_path):
+    out = tiny.train(tmp_path / "run", replicates=1, epochs=1).folder
+    shutil.rmtree(out / "phrases-zscore/00")
+    with share_lock(out / ".alive"), pytest.raises(endoshot.InputError, match="--epochs was 1"):
+        tiny.train(out)
+    (out / "phrases-zscore/notes.txt").touch()
+    with pytest.raises(endoshot.InputError, match="--epochs was 1"):
+        tiny.train(out)
+    (out / "phrases-zscore/notes.txt").unlink()
+    assert tiny.train(out).finished("phrases-zscore") == [0, 1]

@@ -105,7 +105,7 @@ def test_no_interval_passes_0_or_100(tmp_path):
 def test_scores_are_read_once_and_again_only_when_they_change(tmp_path, monkeypatch):
     run, read, sound = finished_run(tmp_path / "run", pictures=False), [], Run.scores
     monkeypatch.setattr(
-        Run, "scores", lambda run, name, number: read.append(number) or sound(run, name, number)
+        Run, "scores", lambda run, name, number, *more: read.append(number) or sound(run, name, number, *more)
     )
     [before] = gather(run.folder).variants
     [again] = gather(run.folder).variants

@@ -1,5 +1,5 @@
 import errno
-import json
+import itertools
 import os
 import random
 import signal
@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from tiny import contents, numbers_of
+from tiny import contents, numbers_of, read_csv
 
 import endoshot
 from endoshot.engine.cli import main
@@ -20,8 +20,8 @@ pytestmark = pytest.mark.usefixtures("no_report")
 KILLED = str(Path(__file__).parents[2] / "killed.py")
 WORDS = ("--epochs", 3, "--augment", "crop", "--checkpoint-every", 0, "--concurrency", 2)
 STEPS_AN_EPOCH = 5
-# A run takes 30 steps, and writes the store, 3 files that describe it, 9 for each replicate and the results.
-LAST = {"step": 30, "write": 23, "renamed": 23}
+# A run takes 30 steps, and writes the store, 3 files that describe it, 13 for each replicate and the results.
+LAST = {"step": 30, "write": 31, "renamed": 31}
 chance = random.Random(7)
 MOMENTS = [
     (kind, count)
@@ -31,21 +31,25 @@ MOMENTS = [
 QUICK = [("step", 23), ("write", 1), ("write", 12)]
 
 
+def losses_of(out):
+    return [[list(row.values())[:-1] for row in read_csv(path)] for path in sorted(out.rglob("history.csv"))]
+
+
 def assert_rerun_completes(tiny, out, monkeypatch, words=WORDS, replicates=2):
     """It takes exactly the steps that no checkpoint covers, and ends as an undisturbed run does."""
-    behind = {
-        path.parent: len(json.loads(read_tensors(path)[1]["history"])) for path in out.rglob("checkpoint.*")
-    }
-    behind |= {path.parent: 3 for path in out.rglob("outcome.json")}
+    behind = {path.parent: int(read_tensors(path)[0]["step"]) for path in out.rglob("checkpoint.*")}
+    behind |= {path.parent: 3 * STEPS_AN_EPOCH for path in out.rglob("outcome.json")}
     steps, learn = [], Lane._learn_batch
     with monkeypatch.context() as patch:
         patch.setattr(Lane, "_learn_batch", lambda lane: (steps.append(1), learn(lane)))
         assert main(tiny.words(out, *words)) == 0
-    assert len(steps) == (replicates * 3 - sum(behind.values())) * STEPS_AN_EPOCH
+    assert len(steps) == replicates * 3 * STEPS_AN_EPOCH - sum(behind.values())
     calm = out.with_name("calm")
     assert main(tiny.words(calm, *words)) == 0
     assert len(numbers_of(calm)) == replicates + 1
     assert numbers_of(out) == numbers_of(calm)
+    assert contents(out, "weights.*") == contents(calm, "weights.*")
+    assert losses_of(out) == losses_of(calm)
     assert not [*out.rglob(".partial*"), *out.rglob("checkpoint*")]
     return sum(behind.values())
 
@@ -77,11 +81,86 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(tiny, tmp_path, monkeypatch
     with monkeypatch.context() as patch:
         patch.setattr(Path, "replace", full)
         assert main(tiny.words(tmp_path / "run", *WORDS)) == 1
-    assert (
-        "No space left on device. What was saved is kept. To resume:\n  endoshot train"
-        in capsys.readouterr().err
-    )
+    assert f"/{name}'. What was saved is kept. To resume:\n  endoshot train" in capsys.readouterr().err
     assert_rerun_completes(tiny, tmp_path / "run", monkeypatch)
+
+
+def test_a_write_that_the_system_refuses_names_its_file(tiny, tmp_path):
+    program = (
+        "import resource, sys; from endoshot.engine import cli; "
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6)); sys.exit(cli.main(sys.argv[1:]))"
+    )
+    process = tiny.start(tmp_path / "run", *WORDS, "--replicates", 1, launcher=("-c", program))
+    _, error = process.communicate(timeout=300)
+    assert process.returncode == 1
+    assert f"File too large: '{tmp_path}/run/phrases-zscore/00/checkpoint.safetensors'" in error
+
+
+def signalled(monkeypatch, method, count, stop=signal.SIGTERM):
+    """The process gets the signal during the `count`th call of a lane's method."""
+    calls, call = itertools.count(1), getattr(Lane, method)
+
+    def counting(lane):
+        call(lane)
+        if next(calls) == count:
+            os.kill(os.getpid(), stop)
+            time.sleep(0.3)  # for the main thread to hear of it
+
+    monkeypatch.setattr(Lane, method, counting)
+
+
+@pytest.mark.parametrize(
+    ("method", "count", "backend", "kept"),
+    [
+        ("_learn_batch", 2, "fused", (0, 2)),
+        ("_learn_batch", 8, "reference", (1, 3)),
+        ("_score_batch", 3, "fused", (1, 5)),  # while the second epoch is validated
+        ("_score_batch", 10, "fused", (3, 0)),  # while the test frames are scored
+    ],
+)
+def test_sigterm_saves_every_step_taken(tiny, tmp_path, monkeypatch, capsys, method, count, backend, kept):
+    out, words = (
+        tmp_path / "run",
+        ("--epochs", 3, "--augment", "crop", "--replicates", 1, "--backend", backend),
+    )
+    with monkeypatch.context() as patch:
+        signalled(patch, method, count)
+        assert main(tiny.words(out, *words)) == 128 + signal.SIGTERM
+    [left] = endoshot.status(out)
+    assert (left.state, left.epoch, left.kept) == ("left", kept[0], kept)
+    assert assert_rerun_completes(tiny, out, monkeypatch, words, 1) == kept[0] * STEPS_AN_EPOCH + kept[1]
+
+
+def test_ctrl_c_in_a_python_call_saves_all_lanes(tiny, tmp_path, monkeypatch, request):
+    out, handler = tmp_path / "run", signal.default_int_handler
+    before = signal.signal(signal.SIGINT, handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        signalled(patch, "_learn_batch", 7, signal.SIGINT)
+        tiny.train(out, epochs=3, augment="crop", concurrency=2, replicates=3)
+    assert signal.getsignal(signal.SIGINT) is handler
+    assert [any(one.kept) for one in endoshot.status(out)] == [True, True, False]
+    assert assert_rerun_completes(tiny, out, monkeypatch, (*WORDS, "--replicates", 3), 3) >= 7
+
+
+def test_a_kill_within_an_epoch_loses_only_the_allowance(tiny, tmp_path, monkeypatch, capsys):
+    out, words = tmp_path / "run", (*WORDS, "--replicates", 1, "--checkpoint-every", 1e-9)
+    process = tiny.start(out, *words, launcher=(KILLED, "step", "10"))
+    process.communicate(timeout=300)
+    # The writing thread may be up to three files behind.
+    assert 6 <= assert_rerun_completes(tiny, out, monkeypatch, words, 1) <= 9
+
+
+def test_status_shows_what_a_resume_would_keep(tiny, tmp_path, capsys):
+    process = tiny.start(tmp_path / "run", "--epochs", 3, "--replicates", 1, launcher=(KILLED, "step", "14"))
+    process.communicate(timeout=300)
+    assert read_csv(tmp_path / "run/phrases-zscore/00/history.csv")
+    assert [(one.epoch, one.kept) for one in endoshot.status(tmp_path / "run")] == [(0, (0, 0))]
+    # Nothing is kept, so other settings are welcome.
+    assert list(tiny.train(tmp_path / "run", batch_size=4, normalize="raw").record.variants) == [
+        "phrases-raw"
+    ]
+    assert not (tmp_path / "run/phrases-zscore").exists()
 
 
 def wait_for(path, process):
@@ -120,11 +199,11 @@ def test_two_ranks_under_torchrun_equal_one_process(tiny, tmp_path, monkeypatch)
     assert printed.count("4 of 4 replicates") == 1
     assert (out / "report.html").exists()
     before = contents(out, "*.safetensors")
-    assert assert_rerun_completes(tiny, out, monkeypatch, words, replicates=4) == 12
+    assert assert_rerun_completes(tiny, out, monkeypatch, words, replicates=4) == 60
     assert contents(out, "*.safetensors") == before
 
 
-def test_a_rank_takes_over_from_one_that_dies(tiny, tmp_path, monkeypatch):
+def test_a_rank_takes_over_from_one_that_dies(tiny, tmp_path, monkeypatch, capsys):
     out = tmp_path / "run"
     slurm = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_LOCALID": "0"}
     words = (*WORDS, "--epochs", 12)
@@ -140,6 +219,7 @@ def test_a_rank_takes_over_from_one_that_dies(tiny, tmp_path, monkeypatch):
         )
         tiny.train(out, epochs=12, augment="crop")
         assert doomed.wait(timeout=100) == -signal.SIGKILL
+        assert "Waiting for other processes that are training phrases-zscore/01" in capsys.readouterr().err
     finally:
         doomed.kill()
     tiny.train(tmp_path / "calm", epochs=12, augment="crop")
@@ -152,7 +232,7 @@ def test_two_runs_started_on_one_folder_share_it(tiny, tmp_path, monkeypatch):
     errors = [process.communicate(timeout=400)[1] for process in processes]
     assert [process.returncode for process in processes] == [0, 0], errors
     assert "".join(errors).count("Decoding") == 1
-    assert assert_rerun_completes(tiny, tmp_path / "run", monkeypatch, words, replicates=3) == 9
+    assert assert_rerun_completes(tiny, tmp_path / "run", monkeypatch, words, replicates=3) == 45
 
 
 @pytest.mark.slow

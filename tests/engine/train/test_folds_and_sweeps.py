@@ -138,7 +138,7 @@ class TestWithoutReport:
 
     def test_folds_on_frames_decode_once(self, tiny, tmp_path, monkeypatch):
         opened = []
-        monkeypatch.setattr(store, "_write", lambda *a, write=store._write: opened.append(1) or write(*a))
+        monkeypatch.setattr(store, "_build", lambda *a, write=store._build: opened.append(1) or write(*a))
         tiny.edit(lambda rows: [row.update(video=f"v{i % 5}") for i, row in enumerate(rows)])
         run = tiny.train(
             tmp_path / "run", folds=2, replicates=1, epochs=1, batch_size=4, image_size=64, stride=2

@@ -1,0 +1,161 @@
+"""A finished run whose files were sorted, converted, damaged or deleted gives the right number, or none."""
+
+import shutil
+
+import numpy as np
+import pytest
+from tiny import contents, make_tiny, numbers_of, read_csv, write_csv
+
+import endoshot
+from endoshot.engine.cli import main
+from endoshot.engine.report.caveats import find_warnings
+from endoshot.engine.report.comparisons import compare
+from endoshot.engine.report.evidence import gather
+
+pytestmark = pytest.mark.usefixtures("no_report")
+VARIANT, SETTINGS = "phrases-zscore", {"epochs": 3, "replicates": 3}
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("original")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ENDOSHOT_CACHE", str(folder / "cache"))
+        patch.setattr("endoshot.engine.report.write_report", lambda folder: None)
+        tiny = make_tiny(folder / "data")
+        return tiny, tiny.train(folder / "run", **SETTINGS).folder
+
+
+@pytest.fixture
+def run(original, tmp_path):
+    return shutil.copytree(original[1], tmp_path / "run", ignore=shutil.ignore_patterns(".*"))
+
+
+def reported(folder):
+    assert main(["report", str(folder)]) == 0
+    [variant] = gather(folder).variants
+    arrays = variant.class_auroc, variant.class_f1, variant.decided_f1, variant.chance.luck
+    return read_csv(folder / "results.csv"), [array.tobytes() for array in arrays]
+
+
+def warnings_of(folder):
+    evidence = gather(folder)
+    return {caveat.title: caveat.items for caveat in find_warnings(evidence, compare(evidence))}
+
+
+def sort(path):
+    header, *rows = path.read_bytes().splitlines(keepends=True)
+    path.write_bytes(b"".join([header, *sorted(rows, key=lambda row: row[::-1])]))
+
+
+def to_windows(path):
+    path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+
+
+def flip_a_digit(path):
+    content = bytearray(path.read_bytes())
+    content[content.index(b"0.", len(content) // 8) + 2] ^= 1
+    path.write_bytes(content)
+
+
+def zero_a_block(path):
+    with path.open("r+b") as file:
+        file.seek(path.stat().st_size // 2)
+        file.write(bytes(512))
+
+
+def delete(path):
+    path.unlink()
+
+
+def alter(run, patterns, change):
+    paths = [path for pattern in patterns.split() for path in run.rglob(pattern)]
+    assert paths
+    for path in paths:
+        change(path)
+
+
+@pytest.mark.parametrize(
+    ("patterns", "change"),
+    [
+        ("test-frames.csv", sort),
+        ("scores.csv", sort),
+        ("test-frames.csv 00/scores.csv validation-*.csv", sort),
+        ("*.csv *.json", to_windows),
+        ("weights.safetensors", delete),
+        ("outcome.json validation.json history.csv", flip_a_digit),
+        ("outcome.json decisions.json", zero_a_block),
+        ("history.csv decisions.json", delete),
+        ("seal.json", zero_a_block),
+    ],
+)
+def test_the_results_stay_and_nothing_is_trained_again(original, run, capsys, patterns, change):
+    tiny, folder = original
+    alter(run, patterns, change)
+    assert reported(run) == reported(folder)
+    assert [one.state for one in endoshot.status(run)] == ["done"] * 3
+    tiny.train(run, **SETTINGS)
+    assert "Trained on" not in capsys.readouterr().err
+    if change is not to_windows:
+        assert contents(run, "outcome.json") | contents(run, "history.csv") == contents(
+            folder, "outcome.json"
+        ) | contents(folder, "history.csv")
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("scores.csv", flip_a_digit),
+        ("scores.csv", zero_a_block),
+        ("validation-scores.csv", flip_a_digit),
+        ("weights.safetensors", zero_a_block),
+    ],
+)
+def test_a_damaged_replicate_is_trained_again(original, run, name, change):
+    tiny, folder = original
+    change(run / VARIANT / "01" / name)
+    if name == "scores.csv":
+        assert {row["replicate"] for row in reported(run)[0]} == {"0", "2"}
+        assert warnings_of(run)["Damaged replicates"] == ["replicate 1 has lost or altered files"]
+        assert [one.is_damaged for one in endoshot.status(run)] == [False, True, False]
+    else:
+        assert reported(run) == reported(folder)
+    tiny.train(run, **SETTINGS)
+    assert numbers_of(run) | contents(run, name) == numbers_of(folder) | contents(folder, name)
+
+
+@pytest.mark.parametrize("column", ["labels", "video"])
+def test_altered_test_frames_are_refused_and_restored(original, run, capsys, column):
+    rows = read_csv(run / "test-frames.csv")[::-1]
+    rows[0][column] = "" if rows[0][column] else "Hook"
+    write_csv(run / "test-frames.csv", rows)
+    assert main(["report", str(run)]) == 2
+    assert "are not those that the run was scored on" in capsys.readouterr().err
+    original[0].train(run, **SETTINGS)
+    assert reported(run) == reported(original[1])
+
+
+def test_export_takes_the_same_replicate_without_the_histories(original, run, tmp_path):
+    opened = endoshot.open_run(run)
+    best = np.argmax([max(e.val_macro_f1 for e in opened.replicate(VARIANT, i).history()) for i in range(3)])
+    (run / VARIANT / f"{best:02d}/history.csv").unlink()
+    assert endoshot.export(run, tmp_path / "a.safetensors") == (VARIANT, best)
+
+
+def test_predict_says_which_weights_are_missing(original, run, capsys):
+    frames, opened = sorted((original[0].folder / "images").glob("test*")), endoshot.open_run(run)
+    opened.replicate(VARIANT, 1).weights.unlink()
+    mean = np.mean([opened.scores(VARIANT, i) for i in (0, 2)], 0)
+    np.testing.assert_allclose(endoshot.predict(run, frames).mean, mean, atol=1e-6)
+    assert "Leaving out replicate 1 of" in capsys.readouterr().err
+    with pytest.raises(endoshot.InputError, match=r"01/weights\.safetensors is missing"):
+        endoshot.predict(run, frames, replicate=1)
+
+
+def test_the_report_names_vectors_that_differ_under_one_name(original, run):
+    opened = original[0].train(run, normalize="raw", **SETTINGS)
+    del opened.record.fingerprints["class vectors of phrases-raw"]  # as in a run of the first release
+    opened.save()
+    np.save(opened.vectors_path("phrases-raw"), opened.vectors(VARIANT)[::-1])
+    [warning] = warnings_of(run)["Comparisons to read with care"]
+    assert warning.endswith("in Table 2, also differ in class vectors")
