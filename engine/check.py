@@ -1,5 +1,6 @@
 """Looking a dataset over without training: what each split holds, and everything that is wrong."""
 
+import contextlib
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +18,7 @@ from endoshot.loaders.classes import Classes, read_classes
 from endoshot.loaders.decode import unreadable_reason
 from endoshot.loaders.errors import InputError, listed
 from endoshot.loaders.frames import SPLITS, Frames, frame_name, read_sound_frames
+from endoshot.loaders.video import probe_video
 
 SHOWN_CLASSES = 40
 
@@ -51,7 +53,11 @@ def check(frames: Path | str, classes: Path | str, root: Path | str | None = Non
     except InputError as error:
         return CheckResult(problems=str(error).split("\n  ")[1:] or [str(error)])
     result = summarise(rows, known)
-    result.problems = problems + _file_problems(rows) + result.problems
+    # With rows missing, what the splits seem to lack says nothing.
+    result.problems = problems + _file_problems(rows) + ([] if problems else result.problems)
+    for video in dict.fromkeys(rows.source(i).path for i in range(len(rows)) if rows.numbers[i] is not None):
+        with contextlib.suppress(InputError):
+            probe_video(video, result.warnings.append)
     return result
 
 

@@ -2,9 +2,10 @@
 
 import gc
 import io
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,8 @@ import numpy as np
 from PIL import Image
 
 from endoshot.loaders.errors import InputError
-from endoshot.loaders.pillow_decoder import check_file, decode_image, open_image
+from endoshot.loaders.mended_images import has_jpeg_end
+from endoshot.loaders.pillow_decoder import check_file, decode_image, open_image, tiff_levels
 from endoshot.loaders.source import MAX_PIXELS, UnreadableError
 from endoshot.loaders.threads import map_ahead, thread_count
 
@@ -134,7 +136,8 @@ class Pipeline:
         if not files:
             return []
         try:
-            return list(self._run(files))
+            with _without_stderr():
+                return list(self._run(files))
         except (RuntimeError, ValueError):
             self.built = None
         if len(files) == 1:
@@ -148,6 +151,19 @@ class Pipeline:
             self.built.build()
         (frames,) = self.built.run(encoded=[np.frombuffer(file, np.uint8) for file in files])
         return np.array(frames.as_cpu().as_array())  # a copy: DALI reuses its buffers
+
+
+@contextmanager
+def _without_stderr() -> Iterator[None]:
+    """DALI's libraries print an error for each file that they reject, though Pillow may then read it."""
+    kept = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(kept, 2)
+        os.close(kept)
 
 
 def _read(image: tuple[int, Path]) -> Encoded:
@@ -169,11 +185,15 @@ def _suits_dali(header: Image.Image, content: bytes) -> bool:
         return False  # only Pillow looks for an orientation there
     match header.format:
         case "JPEG" | "MPO":  # an end marker after the last scan, as a decoder may fill in what is missing
-            return content.rfind(b"\xff\xd9") > content.rfind(b"\xff\xda")
+            return has_jpeg_end(content)
         case "BMP":  # DALI accepts one that is a little shorter than its header says
             return 0 < int.from_bytes(content[2:6], "little") <= len(content)
         case "TIFF":  # DALI accepts damaged compressed strips, and converts Lab colours in another way
-            return header.info.get("compression") == "raw" and header.mode in ("L", "P", "RGB", "I;16")
+            is_plain = header.info.get("compression") == "raw" and tiff_levels(header) in (
+                (8, False),
+                (16, False),
+            )
+            return is_plain and header.mode in ("L", "P", "RGB", "I;16")
     return header.format in ("PNG", "WEBP")
 
 

@@ -1,5 +1,6 @@
 """Sources into frames: images through the chosen decoder, videos through PyAV."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -56,7 +57,8 @@ def decode(
     """Yield (index into `sources`, uint8 [size, size, 3] or the cause why it is unreadable).
 
     Each source comes once, in no promised order, and only a few frames are held at a time. `gpu` is the
-    device that DALI decodes on, or None for the CPU. `notify` hears of files that Pillow took over.
+    device that DALI decodes on, or None for the CPU. `notify` hears of files that Pillow took over, and of
+    videos whose first frames cannot be decoded.
     """
     if any(source.frame is None for source in sources):
         images = ((index, source.path) for index, source in enumerate(sources) if source.frame is None)
@@ -70,7 +72,7 @@ def decode(
         wanted: dict[int, list[int]] = {}
         for index in indices:
             wanted.setdefault(sources[index].frame or 0, []).append(index)
-        yield from _decode_video(path, wanted, size)
+        yield from _decode_video(path, wanted, size, notify)
 
 
 def unreadable_reason(source: Source) -> str | None:
@@ -85,17 +87,23 @@ def unreadable_reason(source: Source) -> str | None:
         return None if 0 <= source.frame < frames else past_the_end(frames)
     try:
         pillow_decoder.check_file(source.path)
-        with source.path.open("rb") as content, pillow_decoder.open_image(source.path, content):
+        with (
+            contextlib.suppress(UnreadableError),
+            source.path.open("rb") as content,
+            pillow_decoder.open_image(source.path, content),
+        ):
             return None
+        pillow_decoder.read_image(source.path)  # which may yet mend it
+        return None
     except UnreadableError as error:
         return error.cause
 
 
 def _decode_video(
-    path: Path, wanted: dict[int, list[int]], size: int
+    path: Path, wanted: dict[int, list[int]], size: int, notify: Callable[[str], None]
 ) -> Iterator[tuple[int, np.ndarray | str]]:
     try:
-        for number, frame in read_video(path, size, list(wanted)):
+        for number, frame in read_video(path, size, list(wanted), notify):
             for index in wanted.pop(number):
                 yield index, frame
     except UnreadableError as error:

@@ -1,8 +1,11 @@
 """The one error that stands for a mistake in what the user gave us."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 LISTED_PROBLEMS = 200
+FEW_PROBLEMS, OF_A_KIND = 60, 5
+PARTICULARS = re.compile(r"""'[^']*'|"[^"]*"|\S*[\d/.]\S*""")
 LISTED = 12
 
 
@@ -11,14 +14,31 @@ class InputError(ValueError):
 
 
 def refuse(problems: Sequence[str]) -> None:
-    """Raise one InputError that lists all the problems, if there are any."""
+    """Raise one InputError for all the problems, if there are any. Of many, it shows the first few of each kind."""
     if len(problems) == 1:
         raise InputError(problems[0])
     if problems:
-        lines = [f"{len(problems)} problems:", *problems[:LISTED_PROBLEMS]]
-        if len(problems) > LISTED_PROBLEMS:
-            lines.append(f"and {len(problems) - LISTED_PROBLEMS} more")
-        raise InputError("\n  ".join(lines))
+        lines = list(problems) if len(problems) <= FEW_PROBLEMS else _by_kind(problems)
+        if len(lines) > LISTED_PROBLEMS:
+            lines[LISTED_PROBLEMS:] = ["and more"]
+        raise InputError("\n  ".join([f"{len(problems):,} problems:", *lines]))
+
+
+def _by_kind(problems: Sequence[str]) -> list[str]:
+    """A kind is the cause at a message's end, without its names, values and numbers."""
+    kinds: dict[str, list[str]] = {}
+    for problem in problems:
+        kinds.setdefault(kind_of(problem.rpartition(": ")[2]), []).append(problem)
+    lines = []
+    for own in kinds.values():
+        lines += own[:OF_A_KIND] + [f"and {len(own) - OF_A_KIND:,} more of this kind"] * (
+            len(own) > OF_A_KIND
+        )
+    return lines
+
+
+def kind_of(cause: str) -> str:
+    return PARTICULARS.sub("", cause)
 
 
 def listed(items: Iterable[object], most: int = LISTED) -> str:

@@ -15,6 +15,7 @@ from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Source
 from endoshot.loaders.table import Table, open_table, parse_flag, parse_whole_number, write_table
 
 SPLITS = ("train", "val", "test")
+OTHER_FLAGS = "`endoshot import table` can be told what blank, -1 and 0.5 mean"
 COLUMNS = ("path", "frame", "labels", "video", "split")
 
 
@@ -95,10 +96,10 @@ def read_location(table: Table, row: int, path: str, frame: str) -> int | None:
     elif frame:
         number = parse_whole_number(frame)
         if number is None:
-            table.complain(row, f"frame {frame!r} is not a whole number from 0, in plain digits")
+            table.complain(row, f"frame {frame!r} is not a whole number from 0, in plain digits", "frame")
         return number
     elif suffix in VIDEO_SUFFIXES:
-        table.complain(row, f"{path} is a video, so the row needs a number in a 'frame' column")
+        table.complain(row, f"{path} is a video, so the row needs a number in a 'frame' column", "video")
     return None
 
 
@@ -130,18 +131,18 @@ def read_sound_frames(
     split_codes = {split: code for code, split in enumerate(SPLITS)}
     videos: dict[str, str] = {}  # one string per video rather than one per row
     for row, cells in table.rows():
-        earlier_problems = len(table.problems)
+        complaints = table.complaints
         frame = "" if frame_at is None else cells[frame_at]
         number = read_location(table, row, cells[path_at], frame)
         flags, causes = read_labels(cells)
-        for cause in causes:
-            table.complain(row, cause)
+        for kind, cause in causes.items():
+            table.complain(row, cause, kind)
         written = "train" if split_at is None else cells[split_at]
         split = split_codes.get(written.lower())
         if split is None:
             cause = f"unknown split {written!r}" if written else "no split"
             table.complain(row, f"{cause}; use train, val or test")
-        if split is None or len(table.problems) > earlier_problems:
+        if split is None or table.complaints > complaints:
             continue
         video = "" if video_at is None else cells[video_at]
         frames.paths.append(cells[path_at])
@@ -160,31 +161,32 @@ def read_sound_frames(
     return frames, table.problems + repeated_frames(frames)
 
 
-def _label_reader(table: Table, classes: Classes) -> Callable[[list[str]], tuple[bytes, list[str]]]:
-    """A function from a row's cells to one byte per class, and what is wrong with those cells."""
+def _label_reader(table: Table, classes: Classes) -> Callable[[list[str]], tuple[bytes, dict[str, str]]]:
+    """A function from a row's cells to one byte per class, and what is wrong with those cells, by kind."""
     index = {class_key(name): c for c, name in enumerate(classes.names)}
     flag_columns = sum(map(table.has, classes.names))
     labels_is_a_class = "labels" in index and flag_columns == len(index) > 1
 
     # Rows repeat a few combinations of labels, so each combination is parsed once.
     @functools.lru_cache(4096)
-    def from_names(cell: str) -> tuple[bytes, list[str]]:
-        flags, causes = bytearray(len(index)), []
+    def from_names(cell: str) -> tuple[bytes, dict[str, str]]:
+        flags, causes = bytearray(len(index)), {}
         for name in filter(None, map(str.strip, cell.split("|"))):
             if (c := index.get(class_key(name))) is not None:
                 flags[c] = 1
             else:
-                causes.append(f"unknown class {name!r}; labels are names in the classes table, joined by '|'")
+                cause = f"unknown class {name!r}; labels are names in the classes table, joined by '|'"
+                causes[cause] = cause
         return bytes(flags), causes
 
     @functools.lru_cache(4096)
-    def from_flags(cells: tuple[str, ...]) -> tuple[bytes, list[str]]:
+    def from_flags(cells: tuple[str, ...]) -> tuple[bytes, dict[str, str]]:
         flags = list(map(parse_flag, cells[1:]))
-        causes = [
-            f"column {name!r} holds {cell!r}, not 0 or 1"
+        causes = {
+            name: f"column {name!r} holds {cell!r}, not 0 or 1; {OTHER_FLAGS}"
             for name, cell, flag in zip(classes.names, cells[1:], flags, strict=True)
             if flag is None
-        ]
+        }
         return bytes(map(bool, flags)), causes
 
     if flag_columns and (labels_is_a_class or not table.has("labels")):

@@ -8,10 +8,12 @@ from endoshot.loaders.source import UnreadableError
 
 if TYPE_CHECKING:
     from av import Packet
-    from av.container import InputContainer
+    from av.container import Container, InputContainer
     from av.video.stream import VideoStream
 
 SLACK_SECONDS = 0.5  # between a whole file's last packet and the duration that its header states
+STREAMS = ("mpegts", "mpeg", "mpegvideo", "h264", "hevc")
+WATCHED_PACKETS = 4
 AVI_CHUNK_HEADER = 8
 MATROSKA_BLOCK_HEADER = 128  # more than the bytes between two packets of a whole file, a new cluster included
 
@@ -25,11 +27,34 @@ def whole_packets(path: Path, container: "InputContainer", stream: "VideoStream"
     damaged = UnreadableError("the video is truncated or damaged", path)
     if "matroska" in container.format.name:
         packets = _matroska_packets(container, stream, damaged)
+    elif may_end_anywhere(container):
+        yield from _streamed_packets(container, stream, damaged)
+        return
     else:
         packets = _indexed_packets(container, stream, path.stat().st_size, damaged)
     for packet in packets:
         if packet.is_corrupt:
             raise damaged
+        yield packet
+
+
+def may_end_anywhere(container: "Container") -> bool:
+    """MPEG's streams are made to be cut and joined at any byte, and promise no length."""
+    return container.format.name in STREAMS
+
+
+def _streamed_packets(
+    container: "InputContainer", stream: "VideoStream", damaged: UnreadableError
+) -> Iterator["Packet"]:
+    """FFmpeg marks a packet at a joint as it does one at a loss. Only a loss is followed by a gap in time."""
+    expected, watched, rate = None, 0, stream.average_rate or stream.guessed_rate
+    for packet in container.demux(stream):
+        watched = WATCHED_PACKETS if packet.is_corrupt else watched - 1
+        if packet.dts is not None and packet.time_base and rate:
+            length = packet.duration or 1 / (rate * packet.time_base)
+            if watched > 0 and expected is not None and packet.dts > expected + length / 2:
+                raise damaged
+            expected = packet.dts + length
         yield packet
 
 
@@ -58,11 +83,12 @@ def _matroska_packets(
     stepped = False
     for packet in container.demux():  # every stream, since the sound lies between the frames
         is_video = packet.stream.index == stream.index
-        if packet.size and packet.pts is not None and packet.pos is not None and packet.time_base:
-            start = float(packet.pts * packet.time_base)
-            length = float((packet.duration or 0) * packet.time_base)
+        if packet.size and packet.pos is not None:
             stepped |= position is not None and packet.pos > position + MATROSKA_BLOCK_HEADER
             position = max(packet.pos, position or 0) + packet.size
+        if packet.size and packet.pts is not None and packet.time_base:
+            start = float(packet.pts * packet.time_base)
+            length = float((packet.duration or 0) * packet.time_base)
             reached = max(reached, start + length)
             if is_video:
                 if stepped and length and start > video_reached + length / 2 and video_reached:

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
+from endoshot.loaders.mended_images import mended
 from endoshot.loaders.resize import resize
 from endoshot.loaders.source import (
     MAX_PIXELS,
@@ -25,6 +26,9 @@ from endoshot.loaders.video import read_pictures
 # Named, because Pillow would otherwise hand a misnamed PostScript file to an interpreter.
 FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
 MAX_FILE_BYTES = 1 << 30
+NO_RANGE = "signed or 32-bit pixels have no fixed range: save 8 or 16 bits"
+SAVE_AS_PNG = "save it as PNG, or as an 8-bit TIFF"
+WHITE_IS_ZERO = 0
 EXIF_TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -53,12 +57,15 @@ def open_image(path: Path, content: BinaryIO) -> Iterator[Image.Image]:
         with Image.open(content, formats=FORMATS) as image:
             check_pixels(path, *image.size)
             if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):
-                raise UnreadableError("signed or 32-bit pixels have no fixed range: save 8 or 16 bits", path)
+                raise UnreadableError(NO_RANGE, path)
+            if isinstance(image, TiffImagePlugin.TiffImageFile):
+                _check_tiff(path, image)
             yield image
     except (UnreadableError, MemoryError):
         raise
     except UnidentifiedImageError:
-        raise UnreadableError("it is not an image of a known format, or is truncated", path) from None
+        cause = _tiff_layout(content) or "it is not an image of a known format, or is truncated"
+        raise UnreadableError(cause, path) from None
     except Image.DecompressionBombError:
         raise UnreadableError(f"the image is over the limit of {MAX_PIXELS:,} pixels", path) from None
     except Exception as error:  # on damaged data Pillow's parsers raise nearly every built-in type
@@ -69,14 +76,60 @@ def read_image(path: Path) -> Image.Image:
     """The whole image, upright, as 8-bit RGB. Alpha is dropped."""
     check_file(path)
     # Read first, so that a failing disk raises OSError and is never recorded as a damaged image.
-    with open_image(path, io.BytesIO(path.read_bytes())) as image:
+    content = path.read_bytes()
+    try:
+        return _as_rgb(path, content)
+    except UnreadableError as error:
+        if "over the limit" in error.cause or (whole := mended(content)) is None:
+            raise
+    return _as_rgb(path, whole)
+
+
+def tiff_levels(image: Image.Image) -> tuple[int, bool]:
+    """The bits of a sample, and whether 0 is white."""
+    tags = getattr(image, "tag_v2", {})
+    bits = max(tags.get(ExifTags.Base.BitsPerSample, (16,)))
+    return bits, tags.get(ExifTags.Base.PhotometricInterpretation) == WHITE_IS_ZERO
+
+
+def _as_rgb(path: Path, content: bytes) -> Image.Image:
+    with open_image(path, io.BytesIO(content)) as image:
+        bits, is_inverted = tiff_levels(image)
         image.load()
         image = _upright(image)
-        if image.mode.startswith("I"):  # convert() would clip 16 bits, not scale them
-            grey = (np.asarray(image).astype(np.uint32) + 128) // 257
-            return Image.fromarray(grey.astype(np.uint8)).convert("RGB")
+        if image.mode.startswith("I"):  # convert() would clip these, and Pillow inverts only up to 8 bits
+            top = (1 << bits) - 1
+            grey = (np.asarray(image).astype(np.uint32) * 255 + top // 2) // top
+            return Image.fromarray((255 - grey if is_inverted else grey).astype(np.uint8)).convert("RGB")
         image.info.pop("transparency", None)
         return image.convert("RGB")
+
+
+def _check_tiff(path: Path, image: TiffImagePlugin.TiffImageFile) -> None:
+    """Refuse the layouts for which Pillow gives wrong pixels without a word."""
+    if max(image.tag_v2.get(ExifTags.Base.SampleFormat, (1,))) != 1:
+        raise UnreadableError(NO_RANGE, path)
+    is_planar = image.tag_v2.get(ExifTags.Base.PlanarConfiguration) == 2 and len(image.getbands()) > 1
+    if is_planar and tiff_levels(image)[0] > 8 and image.info.get("compression") == "raw":
+        raise UnreadableError(
+            f"Pillow misreads a 16-bit TIFF with a plane for each colour; {SAVE_AS_PNG}", path
+        )
+
+
+def _tiff_layout(content: BinaryIO) -> str | None:
+    """Why Pillow does not know a file, if that is a TIFF whose header is whole."""
+    content.seek(0)
+    try:
+        tags = TiffImagePlugin.ImageFileDirectory_v2(content.read(8))
+        content.seek(tags.next)
+        tags.load(content)
+        bits, colours = tags[ExifTags.Base.BitsPerSample], tags[ExifTags.Base.PhotometricInterpretation]
+    except (SyntaxError, KeyError, OSError, ValueError, struct.error):
+        return None
+    if max(bits) > 16 or max(tags.get(ExifTags.Base.SampleFormat, (1,))) != 1:
+        return NO_RANGE
+    layout = f"{len(bits)} x {max(bits)} bits a pixel" + " and 0 as white" * (colours == WHITE_IS_ZERO)
+    return f"Pillow does not read this kind of TIFF, with {layout}; {SAVE_AS_PNG}"
 
 
 def decode_image(path: Path, size: int) -> np.ndarray | str:

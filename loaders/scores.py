@@ -72,7 +72,8 @@ def _score(table: Table, row: int, at: int, text: str) -> float:
     except ValueError:
         value = math.nan
     if not math.isfinite(value):
-        table.complain(row, f"column {table.header[at]!r} holds {text!r}, not a finite number like -0.25")
+        cause = f"column {table.header[at]!r} holds {text!r}, not a finite number like -0.25"
+        table.complain(row, cause, f"column {at}")
     return value
 
 

@@ -8,7 +8,14 @@ from typing import NamedTuple
 from endoshot.loaders.errors import InputError
 
 IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp"})
-VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg"})
+VIDEO_SUFFIXES = frozenset(
+    {
+        *(".mp4", ".m4v", ".mov", ".qt", ".3gp", ".3g2", ".avi", ".divx", ".mkv", ".webm", ".wmv", ".asf"),
+        *(".mpg", ".mpeg", ".mpe", ".m2v", ".vob", ".mod", ".ts", ".mts", ".m2ts", ".m2t", ".tod", ".mxf"),
+        *(".flv", ".f4v", ".ogv", ".dv", ".nut", ".y4m", ".rm", ".rmvb", ".mjpeg"),
+        *(".h264", ".264", ".hevc", ".h265"),
+    }
+)
 MAX_PIXELS = 8192 * 8192
 
 

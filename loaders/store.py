@@ -129,7 +129,12 @@ def decoder_versions(sources: Sequence[Source], decoder: str) -> dict[str, str]:
         packages.append("av")
     if decoder == "dali":
         packages += ["nvidia-dali-cuda120", "nvidia-dali-cuda130"]
-    return {name: found.version for name in packages for found in list(metadata.distributions(name=name))[:1]}
+    found = {name: one.version for name in packages for one in list(metadata.distributions(name=name))[:1]}
+    # The first release gave other pixels for mirrored videos and deep TIFF files. Its other stores stay good.
+    revised = any(
+        source.frame is not None or source.path.suffix.lower() in (".tif", ".tiff") for source in sources
+    )
+    return found | {"endoshot's readers": "2"} if revised else found
 
 
 def store_lock(folder: Path, notify: Callable[[str], None], kind: str = "frame store") -> Lock:
@@ -169,6 +174,8 @@ def _read(
     # A library that is not installed here has no version to differ: its store stays usable.
     if manifest["files"] != origin.files or not origin.versions.items() <= manifest["versions"].items():
         return "out of date, as a file or a decoder has changed"
+    if manifest["unreadable"] and "contents" not in manifest:
+        return "out of date, as more kinds of file can now be read"
     contents = np.array(manifest["contents"], np.uint64) if "contents" in manifest else None
     unreadable = dict(manifest["unreadable"])
     return Store(pixels, digests.reshape(-1, DIGEST_BYTES), unreadable, manifest["notices"], contents)

@@ -1,13 +1,18 @@
 """The one reader and the one writer of tables. Reads them as spreadsheets save them; writes no formula."""
 
+import bz2
 import csv
+import gzip
 import itertools
+import lzma
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 
@@ -28,6 +33,14 @@ NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
 WHOLE_NUMBER = re.compile(r"([0-9]{1,12})(?:[.,]00?)?")
 FLAG = re.compile(r"([01])(?:[.,]0+)?(?:[eE]\+?0+)?")
 FLAG_WORDS = {"0": False, "1": True, "false": False, "true": True, "no": False, "yes": True}
+OPENERS: dict[str, Callable[..., IO[Any]]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+NOT_TEXT = {
+    **dict.fromkeys(
+        (".zip", ".7z", ".zst", ".rar", ".tgz"), "is compressed in a way that we do not read; unpack it"
+    ),
+    **dict.fromkeys((".xlsx", ".xls", ".ods"), 'is a workbook; save it as "CSV UTF-8"'),
+}
+NAMED_ROWS = 8
 END = "\0end of table"
 
 
@@ -50,24 +63,55 @@ def parse_whole_number(text: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def plain_name(path: Path) -> Path:
+    """Without the ending of a compression that `text_lines` reads."""
+    return path.with_suffix("") if path.suffix.lower() in OPENERS else path
+
+
 def text_lines(path: Path) -> Iterator[str]:
-    """The lines of a UTF-8 file within the size limits, with their endings."""
+    """The lines of a UTF-8 file within the size limits, with their endings. It may be .gz, .bz2 or .xz."""
     if not path.is_file():
         raise InputError(f"{path}: {'is not a file' if path.exists() else 'no such file'}")
-    size = path.stat().st_size
+    if cause := NOT_TEXT.get(path.suffix.lower()):
+        raise InputError(f"{path}: {cause}")
+    size, opener = path.stat().st_size, OPENERS.get(path.suffix.lower(), open)
     if size > MAX_BYTES:
         raise InputError(f"{path}: {size:,} bytes; the limit is {MAX_BYTES:,}")
-    if size > MAX_ROWS:
-        with path.open("rb") as raw:
-            if sum(block.count(b"\n") for block in iter(lambda: raw.read(2**20), b"")) > MAX_ROWS:
-                raise InputError(f"{path}: more rows than the limit of {MAX_ROWS:,}")
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
+        if size > MAX_ROWS or opener is not open:
+            with opener(path, "rb") as raw:
+                _check_size(path, raw)
+        with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
             yield from file
     except UnicodeDecodeError:
+        with opener(path, "rt", encoding="utf-8", errors="replace") as file:
+            row = next((number for number, line in enumerate(file, 1) if "\ufffd" in line), 1)
+        advice = "; if it is compressed, give it the ending .gz" * (row == 1)
         raise InputError(
-            f'{path}: not UTF-8 text; save it as UTF-8 (in a spreadsheet, as "CSV UTF-8")'
+            f'{path}, row {row}: not UTF-8 text; save it as UTF-8 (in a spreadsheet, as "CSV UTF-8"){advice}'
         ) from None
+    except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
+        if getattr(error, "errno", None):
+            raise
+        raise InputError(f"{path}: not a whole {path.suffix} file ({error})") from None
+
+
+def _check_size(path: Path, raw: IO[bytes]) -> None:
+    size = rows = 0
+    for block in iter(lambda: raw.read(2**20), b""):
+        size, rows = size + len(block), rows + block.count(b"\n")
+        if rows > MAX_ROWS:
+            raise InputError(f"{path}: more rows than the limit of {MAX_ROWS:,}")
+        if size > MAX_BYTES:
+            raise InputError(f"{path}: unpacks to more than the limit of {MAX_BYTES:,} bytes")
+
+
+@dataclass(slots=True)
+class _Kind:
+    place: int
+    first: str
+    count: int = 0
+    rows: str = ""
 
 
 @dataclass
@@ -81,12 +125,27 @@ class Table:
     problems: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        self.complaints = 0
+        self._kinds: dict[str, _Kind] = {}
         self._columns: dict[str, list[int]] = {}
         for index, name in enumerate(self.header):
             self._columns.setdefault(name_key(name), []).append(index)
 
-    def complain(self, row: int, cause: str) -> None:
-        self.problems.append(f"{self.path}, row {row}: {cause}")
+    def complain(self, row: int, cause: str, kind: str = "") -> None:
+        """Rows with the same cause, or the same `kind` of one, share a problem, which counts them."""
+        self.complaints += 1
+        if (known := self._kinds.get(kind or cause)) is None:
+            first = f"{self.path}, row {row}: {cause}"
+            self._kinds[kind or cause] = _Kind(len(self.problems), first)
+            self.problems.append(first)
+            return
+        known.count += 1
+        known.rows += (
+            f", row {row}" if known.count <= NAMED_ROWS else ", ..." * (known.count == NAMED_ROWS + 1)
+        )
+        self.problems[known.place] = (
+            f"{known.first} (also in {known.count:,} more{known.rows.replace(',', ':', 1)})"
+        )
 
     def has(self, name: str) -> bool:
         return bool(self._columns.get(name_key(name)))
@@ -165,6 +224,14 @@ def open_table(path: Path, expected: Sequence[str]) -> Table:
             f"tabs, in the first {HEADER_SEARCH_ROWS} rows of UTF-8 text; row 1 is {top[0].strip()[:80]!r}"
         )
     return best
+
+
+def open_bare_table(path: Path, header: Sequence[str]) -> Table:
+    """A table of numbers without a header row, whose columns are `header`."""
+    top = "".join(itertools.islice(text_lines(path), HEADER_SEARCH_ROWS))
+    if not top.strip():
+        raise InputError(f"{path}: the table is empty")
+    return Table(path, next((mark for mark in "\t;" if mark in top), ","), list(header), 0)
 
 
 def _records(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:

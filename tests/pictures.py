@@ -42,15 +42,24 @@ def difference(first, second):
 
 
 def save_video(
-    path, frames=40, codec="libx264", times=None, rotation=0, sound_seconds=0, **container_options
+    path,
+    frames=40,
+    codec="libx264",
+    times=None,
+    rotation=0,
+    sound_seconds=0,
+    rate=25,
+    b_frames=2,
+    **container_options,
 ):
-    """A 25 fps video with B-frames. Each frame shows its number in binary, above a picture that pans."""
+    """A video with B-frames. Each frame shows its number in binary, above a picture that pans."""
     import av
 
+    path.parent.mkdir(parents=True, exist_ok=True)
     backdrop = np.asarray(picture(1, 128 + frames, 64))
     with av.open(str(path), "w", options=container_options) as container:
         options = {"x264-params": "bframes=3:b-adapt=0:keyint=12:scenecut=0"} if codec == "libx264" else {}
-        stream = container.add_stream(codec, rate=25, options={"bf": "2", **options})
+        stream = container.add_stream(codec, rate=rate, options={"bf": str(b_frames), **options})
         stream.width, stream.height, stream.pix_fmt = 128, 64, "yuv420p"
         if rotation:
             stream.set_display_rotation(rotation)

@@ -4,7 +4,16 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from endoshot.loaders.errors import InputError
+
 SPLITS = ("train", "val", "test")
+ROLES = {
+    "path": "names an image or a video file",
+    "frame": "numbers a video's frames",
+    "video": "names the recording or patient",
+    "split": "holds train, val or test",
+    "list": "holds lists of class names",
+}
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -13,15 +22,15 @@ def configure(parser: ArgumentParser) -> None:
         "format",
         type=str.lower,
         metavar="FORMAT",
-        help="cholec80, m2cai16-tool, cholect50, voc, yolo, coco, nih or cxr-ml-gzsl",
+        help="auto, table, cholec80, m2cai16-tool, cholect45, cholect50, heichole, surgtoolloc, cataracts, endoscapes, "
+        "voc, yolo, coco, labelme, roboflow, folders, nih, cxr-ml-gzsl or chexpert",
     )
     add("source", type=Path, metavar="SOURCE", help="the dataset's folder, or its label file")
     add(
         "--out",
         type=Path,
-        required=True,
         metavar="FRAMES",
-        help="the table to write; classes.csv goes beside it",
+        help="the table to write; classes.csv goes beside it. Without it, auto only names the format",
     )
     add(
         "--images",
@@ -49,12 +58,55 @@ def configure(parser: ArgumentParser) -> None:
         )
     add("--resplit", action="store_true", help="draw a split by video although the source has its own")
     add("--seed", type=int, default=0, help="of the drawn split (default: 0)")
+    add(
+        "--every",
+        type=int,
+        metavar="N",
+        help="keep one in N frames of a video (default for dense labels: one a second)",
+    )
+    add("--triplets", action="store_true", help="the classes are CholecT45's or CholecT50's triplets")
+    add = parser.add_argument_group("tables").add_argument
+    for role, text in ROLES.items():
+        add(f"--{role}-column", metavar="NAME", help=text)
+    add("--class-columns", nargs="+", default=(), metavar="NAME", help="of 0 and 1 (default: all the others)")
+    add("--separator", help="between the names of a list (default: any of | , ;)")
+    add("--first-frame", type=int, default=0, metavar="0|1", help="the number of a video's first frame")
+    for option, cell in (("blank", "a blank cell"), ("minus-one", "-1"), ("half", "0.5")):
+        add(
+            f"--{option}",
+            type=str.lower,
+            metavar="absent|present|skip",
+            help=f"what {cell} means; skip drops the row",
+        )
 
 
 def run(arguments: Namespace) -> int:
     from endoshot.engine.check import format_counts, summarise
-    from endoshot.loaders.importers import import_dataset
+    from endoshot.loaders.importers import Columns, import_dataset
+    from endoshot.loaders.importers.recognise import recognise
 
+    if arguments.out is None:
+        if arguments.format != "auto" or not arguments.source.exists():
+            raise InputError(
+                "--out is needed"
+                if arguments.source.exists()
+                else f"{arguments.source}: no such file or folder"
+            )
+        print(f"format: {recognise(arguments.source)}")
+        return 0
+    columns = Columns(
+        path=arguments.path_column,
+        frame=arguments.frame_column,
+        video=arguments.video_column,
+        split=arguments.split_column,
+        classes=arguments.class_columns,
+        labels=arguments.list_column,
+        separator=arguments.separator,
+        first_frame=arguments.first_frame,
+        blank=arguments.blank,
+        minus_one=arguments.minus_one,
+        half=arguments.half,
+    )
     lists = {
         split: [
             item.strip() for text in getattr(arguments, split) for item in text.split(",") if item.strip()
@@ -72,6 +124,9 @@ def run(arguments: Namespace) -> int:
         lists=lists,
         resplit=arguments.resplit,
         seed=arguments.seed,
+        columns=columns,
+        every=arguments.every,
+        triplets=arguments.triplets,
     )
     summary = summarise(imported.frames, imported.classes)
     print(*imported.notes, "", format_counts(summary), sep="\n", end="", flush=True)

@@ -40,7 +40,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    from endoshot.engine.inference.predict import list_files, predict
+    from endoshot.engine.inference.predict import predict
+    from endoshot.engine.inference.sources import list_files
 
     named = (
         arguments.classes,

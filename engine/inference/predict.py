@@ -14,6 +14,7 @@ from endoshot.engine.configure.for_scoring import choose_for_scoring
 from endoshot.engine.configure.tiles import with_tiles
 from endoshot.engine.device.machine import computing, find_device
 from endoshot.engine.inference.load import Trained, load_thresholds, load_trained, trained_design
+from endoshot.engine.inference.sources import list_sources as list_sources
 from endoshot.engine.lanes.device_data import download, place_data, upload
 from endoshot.engine.lanes.kinds import make_lane
 from endoshot.engine.lanes.lane import Lane
@@ -25,14 +26,14 @@ from endoshot.engine.run.validation import choose_variant
 from endoshot.engine.settings import AUTO, Options, builtin
 from endoshot.loaders.classes import read_classes
 from endoshot.loaders.decode import choose_decoder, decode, working_decoder
-from endoshot.loaders.errors import InputError, refuse
+from endoshot.loaders.errors import FEW_PROBLEMS, InputError, refuse
 from endoshot.loaders.outputs import check_writable, output_file
 from endoshot.loaders.pretrained import NPY, Pretrained, is_feature_file
 from endoshot.loaders.pretrained.feature_file import map_features, rows_not_finite
 from endoshot.loaders.pretrained.model import Embedder
 from endoshot.loaders.scores import write_scores
-from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Source
-from endoshot.loaders.video import probe_video
+from endoshot.loaders.source import Source
+from endoshot.loaders.video import PAST_THE_END
 
 CHUNK_BYTES = 1 << 27  # of decoded frames held at a time
 
@@ -152,7 +153,9 @@ def predict(
         lane, done = make_lane(shape, compute, data, trains=False), 0
         embed = Embedder(frozen, device, compute.precision) if frozen and given is None else None
         while decoded := dict(islice(frames, chunk)):
-            if unreadable and not options.skip_unreadable:
+            if not options.skip_unreadable and any(
+                not cause.startswith(PAST_THE_END) for cause in unreadable.values()
+            ):
                 continue  # only to list them all
             if embed:
                 store[: len(decoded)] = embed(np.stack(list(decoded.values())))
@@ -163,10 +166,19 @@ def predict(
             deviation[list(decoded)] = scores.std(0, ddof=1) if len(models) > 1 else np.nan
             done += len(decoded)
             notify(f"Scored {done:,} of {len(sources):,} frames")
-    problems = [f"{sources[index].path}: {cause}" for index, cause in sorted(unreadable.items())]
+    # A count from packets is too high if a video turns to coding fields after its start.
+    surplus = {i for i, cause in unreadable.items() if cause.startswith(PAST_THE_END) and sources[i].frame}
+    problems = [
+        f"{sources[index].path}: {cause}"
+        for index, cause in sorted(unreadable.items())
+        if index not in surplus
+    ]
     if not options.skip_unreadable or len(unreadable) == len(sources):
         refuse(list(dict.fromkeys(problems)))
-    for problem in dict.fromkeys(problems):
+    skipped = list(dict.fromkeys(problems))
+    for problem in skipped[:FEW_PROBLEMS] + [f"{len(skipped) - FEW_PROBLEMS:,} more"] * (
+        len(skipped) > FEW_PROBLEMS
+    ):
         notify(f"Skipped {problem}")
     kept = [index for index in range(len(sources)) if index not in unreadable]
     prediction = Prediction(
@@ -175,39 +187,6 @@ def predict(
     if timeline:
         prediction.draw_timeline(timeline)
     return prediction
-
-
-def list_files(inputs: Sequence[Path | str] | Path | str) -> list[Path]:
-    """Files in the order given; a folder's images and videos, at any depth, by name. Hidden files are left out."""
-    files: list[Path] = []
-    for path in map(Path, [inputs] if isinstance(inputs, str | Path) else inputs):
-        found = [path]
-        if path.is_dir():
-            known = (
-                file for file in path.rglob("*") if file.suffix.lower() in (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
-            )
-            found = sorted(file for file in known if not file.name.startswith(".") and not file.is_dir())
-        if not found:
-            raise InputError(f"{path}: this folder holds no images or videos")
-        files += found
-    if not files:
-        raise InputError("there is nothing to score")
-    return list(dict.fromkeys(files))
-
-
-def list_sources(inputs: Sequence[Path | str] | Path | str, every: int) -> list[Source]:
-    """Of `list_files`, each image and every `every`-th frame of each video."""
-    if every < 1:
-        raise InputError(f"--every must be at least 1, not {every}")
-    sources = []
-    for file in list_files(inputs):
-        is_video = file.suffix.lower() in VIDEO_SUFFIXES
-        sources += (
-            [Source(file, n) for n in range(0, probe_video(file).frames, every)]
-            if is_video
-            else [Source(file)]
-        )
-    return sources
 
 
 def _given_features(

@@ -10,8 +10,8 @@ import numpy as np
 from endoshot.engine.backbones.base import Tensors
 from endoshot.engine.model.design import Design, design_of
 from endoshot.engine.model.heads import Adapter, Widths
+from endoshot.engine.model.init_files import read_backbone
 from endoshot.engine.model.method import ADAPTER_MEAN
-from endoshot.engine.model.weights import read_backbone
 from endoshot.engine.plan.jobs import LaneShape, Variant
 from endoshot.engine.plan.protocol import (
     Selection,
@@ -131,7 +131,12 @@ def load_inputs(
     inits = {(path, backbone): read_backbone(Path(path), backbone) for path, backbone in wanted if path}
 
     stores = open_stores(frames, needs, options, gpu, notify, opened)
-    unreadable = stores.unreadable
+    unreadable = dict(stores.unreadable)
+    if earlier and earlier.record.skipped and options.skip_unreadable:  # though a later decoder may read them
+        began = earlier.record.skipped
+        unreadable |= {
+            row: began[name] for row in range(len(frames)) if (name := _frame_name(frames, row)) in began
+        }
     problems = [
         f"{frames.where(row)}: {_frame_name(frames, row)}: {cause}"
         for row, cause in sorted(unreadable.items())

@@ -1,27 +1,20 @@
 """The split lists of CXR-ML-GZSL: on each line a ChestX-ray14 image and 14 flags, with no header."""
 
-from endoshot.loaders.errors import InputError
 from endoshot.loaders.importers.images import ImagesByName
-from endoshot.loaders.importers.naming import split_in
+from endoshot.loaders.importers.known_classes import FINDINGS
+from endoshot.loaders.importers.naming import SPLIT
 from endoshot.loaders.importers.nih import patient_of
 from endoshot.loaders.importers.rows import Dataset, Request
 from endoshot.loaders.table import parse_flag, text_lines
 
-# The lists do not name their columns. This is the class order of that project's dataset.py.
-FINDINGS = (
-    *("Atelectasis", "Cardiomegaly", "Effusion", "Infiltration", "Mass", "Nodule", "Pneumonia"),
-    *("Pneumothorax", "Consolidation", "Edema", "Emphysema", "Fibrosis", "Pleural_Thickening", "Hernia"),
-)
-
 
 def read(request: Request) -> Dataset:
     """Read one list, or a folder's `train.txt`, `val.txt` and `test.txt`."""
-    files = [f for f in request.label_files("*.txt") if f == request.source or f.stem == split_in(f.name)]
-    if not files:
-        raise InputError(f"{request.source}: no train.txt, val.txt or test.txt")
-    dataset = Dataset(list(FINDINGS))
+    files = request.label_files("*.txt", SPLIT, "train.txt, val.txt or test.txt")
+    dataset = Dataset(list(FINDINGS), read=set(files))
     images = ImagesByName(request, dataset)
     for file in files:
+        split = request.split_of(file)
         if not file.stat().st_size:
             dataset.problems.append(f"{file}: the list is empty")
         for row, line in enumerate(text_lines(file), 1):
@@ -34,5 +27,5 @@ def read(request: Request) -> Dataset:
                 dataset.problems.append(f"{where}: needs a path and {len(FINDINGS)} flags, each 0 or 1")
             else:
                 labels = [finding for finding, flag in zip(FINDINGS, flags, strict=True) if flag]
-                images.add(name, labels, file, where, patient_of(name), split_in(file.name))
+                images.add(name, labels, file, where, patient_of(name), split)
     return images.finish()

@@ -3,15 +3,16 @@
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
 from endoshot.loaders.errors import InputError
-from endoshot.loaders.importers.naming import video_in
-from endoshot.loaders.importers.rows import Dataset, Request, Row, is_hidden
+from endoshot.loaders.folders import files_below
+from endoshot.loaders.importers.naming import split_in, video_in
+from endoshot.loaders.importers.places import lies_elsewhere
+from endoshot.loaders.importers.rows import LABEL_FOLDERS, Dataset, Request, Row
 from endoshot.loaders.source import IMAGE_SUFFIXES
 
-LABEL_FOLDERS = {"annotations", "tool_annotations", "labels", "dataset_splits"}
+MOST_ALIKE = 100  # images of one name among which a label's is sought, if its own folder is not there
 
 
 def image_root(request: Request) -> Path:
@@ -22,27 +23,10 @@ def image_root(request: Request) -> Path:
     return folder.parent if folder.name.lower() in LABEL_FOLDERS else folder
 
 
-def files_below(root: Path, suffixes: Collection[str]) -> list[Path]:
-    """Files with these suffixes, sorted. Linked folders are followed, once each."""
-    if root.is_file():
-        return [root] if root.suffix.lower() in suffixes else []
-    found, visited = [], set()
-    for folder, below, names in os.walk(root, followlinks=True):
-        real = os.path.realpath(folder)
-        below[:] = [] if real in visited else sorted(name for name in below if not is_hidden(name))
-        if real not in visited:
-            visited.add(real)
-            found += [
-                Path(folder, name)
-                for name in sorted(names)
-                if os.path.splitext(name)[1].lower() in suffixes and not is_hidden(name)
-            ]
-    return found
-
-
-def _stem(path: PurePosixPath | Path) -> str:
-    stem = path.stem if path.suffix.lower() in IMAGE_SUFFIXES else path.name
-    return unicodedata.normalize("NFC", stem).casefold()
+def _key(path: PurePosixPath | Path) -> tuple[str, ...]:
+    """The name without its ending, and then up to three folders, the innermost first."""
+    parts = path.stem if path.suffix.lower() in IMAGE_SUFFIXES else path.name, *path.parts[-2:-5:-1]
+    return tuple(unicodedata.normalize("NFC", part).casefold() for part in parts)
 
 
 class ImagesByName:
@@ -50,21 +34,25 @@ class ImagesByName:
 
     def __init__(self, request: Request, dataset: Dataset) -> None:
         self.root, self.given, self.dataset = image_root(request), request.images is not None, dataset
-        self.by_stem: dict[str, list[Path]] = defaultdict(list)
-        for path in files_below(self.root, IMAGE_SUFFIXES):
-            self.by_stem[_stem(path)].append(path)
+        self._files, self._by_key = (
+            files_below(self.root, IMAGE_SUFFIXES),
+            defaultdict[tuple[str, ...], list[Path]](list),
+        )
+        for path in self._files:
+            key = _key(path)
+            for depth in range(len(key)):
+                self._by_key[key[: depth + 1]].append(path)
         self.joined: dict[Path, str] = {}
         self.absent: list[Row] = []
+        self._elsewhere: list[str] = []
 
     def has(self, name: str) -> bool:
-        return _stem(PurePosixPath(name)) in self.by_stem
+        return _key(PurePosixPath(name))[:1] in self._by_key
 
     def add(self, name: str, labels: list[str], file: Path, where: str, video: str, split: str) -> None:
         """Add a row for the image `name`, which the label file `file` names at `where`."""
         written = PurePosixPath(name.replace("\\", "/"))
-        paths = self.by_stem.get(_stem(written), [])
-        if len(paths) > 1:
-            paths = _closest(paths, written, file)
+        paths = self._find(written, file)
         if not paths:
             self.absent.append(Row(self.root / written, labels, video or video_in(written), split))
         elif len(paths) > 1:
@@ -81,19 +69,50 @@ class ImagesByName:
     def finish(self) -> Dataset:
         """Say how many had no partner, and return the dataset."""
         dataset = self.dataset
+        dataset.notes.append(
+            f"joined by file name: {len(dataset.rows):,} frames; without a partner: "
+            f"{len(self.absent):,} label rows, {len(self._files) - len(self.joined):,} images"
+        )
+        hint = ""
+        if self._elsewhere:
+            hint = (
+                f"{len(self._elsewhere):,} label rows have no partner, as their name's image is in another folder: "
+                f"{self._elsewhere[0]}. If that is the right one, give its folder as --images"
+            )
+            dataset.warnings.append(hint)
         if self.absent and not dataset.rows and not dataset.problems:
             cause = f"{self.root}: none of the labelled images is here, such as {self.absent[0].path.name}"
             if self.given:
-                raise InputError(cause)
+                raise InputError(f"{cause}\n{hint}".strip())
             dataset.rows = self.absent
             dataset.warnings.append(f"{cause}; the table expects them here, or import again with --images")
-            return dataset
-        unlabelled = sum(map(len, self.by_stem.values())) - len(self.joined)
-        dataset.notes.append(
-            f"joined by file name: {len(dataset.rows):,} frames; without a partner: "
-            f"{len(self.absent):,} label rows, {unlabelled:,} images"
-        )
+        elif len(self.absent) > len(self._elsewhere):
+            dataset.notes.append(f"the first label row without an image is for {self.absent[0].path.name}")
+        if not any(row.split for row in dataset.rows):
+            folders = [split_in(os.path.relpath(row.path.parent, self.root)) for row in dataset.rows]
+            for row, split in zip(dataset.rows, folders if all(folders) else (), strict=False):
+                row.split = split
         return dataset
+
+    def _find(self, written: PurePosixPath, file: Path) -> list[Path]:
+        key = _key(written)
+        depth = next((depth for depth in range(len(key), 0, -1) if key[:depth] in self._by_key), 0)
+        alike = self._by_key.get(key[:depth], [])
+        if (beside := Path(os.path.normpath(file.parent / written))) in alike[:MOST_ALIKE]:
+            return [beside]
+        if len(alike) > MOST_ALIKE:
+            alike = self._beside(alike, key[:depth], file)
+        paths = [path for path in alike if not lies_elsewhere(path, self.root, written, file)]
+        if alike and not paths:
+            self._elsewhere.append(f"{alike[0]} for {written} in {file}")
+        return _closest(paths, written, file) if len(paths) > 1 else paths
+
+    def _beside(self, alike: list[Path], key: tuple[str, ...], file: Path) -> list[Path]:
+        """Of very many, those in a folder named as the label file is or its own folder is; or else a few."""
+        named = (
+            self._by_key.get((*key, _key(PurePosixPath(part))[0])) for part in (file.stem, *file.parts[::-1])
+        )
+        return next(filter(None, named), alike if len(key) == 1 else alike[:MOST_ALIKE])
 
 
 def _closest(paths: list[Path], written: PurePosixPath, file: Path) -> list[Path]:

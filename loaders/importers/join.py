@@ -2,19 +2,24 @@
 
 import re
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from endoshot.loaders.errors import InputError, refuse
-from endoshot.loaders.importers.images import files_below, image_root
-from endoshot.loaders.importers.naming import frame_in, split_in, video_number
-from endoshot.loaders.importers.numbering import FPS, NUMBERINGS, find_numbering
+from endoshot.loaders.errors import InputError, listed, refuse
+from endoshot.loaders.folders import files_below
+from endoshot.loaders.importers.clips import thinned
+from endoshot.loaders.importers.images import image_root
+from endoshot.loaders.importers.naming import frame_in, video_in, video_key, video_number, without_hash
+from endoshot.loaders.importers.numbering import FPS, NUMBERINGS, SPARE, Counting, find_numbering
 from endoshot.loaders.importers.rows import Dataset, Request, Row
 from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from endoshot.loaders.video import probe_video
 
 M2CAI_IMAGE = re.compile(r"v(0[1-9]|10)_[0-9]{6}")
 M2CAI_OFFSET = 66  # m2cai16-tool-locations' v01 is Cholec80's video 67
+AT_25_FPS = Counting()
+FRAME_ENDING = re.compile(r"(?:^|[ _.-]+)(?:frame|img|image)?[ _-]?[0-9]+$", re.IGNORECASE)
 IN_VIDEO = "frames read from the video file"
 
 
@@ -25,24 +30,40 @@ class LabelledVideo:
     file: Path
     name: str
     labels: dict[int, list[str]]
+    splits: dict[int, str] = field(default_factory=dict)
+    """By frame, where the file has a column for that."""
 
 
 def join_by_number(
-    request: Request, videos: list[LabelledVideo], dataset: Dataset, published: str | None = None
+    request: Request,
+    videos: list[LabelledVideo],
+    dataset: Dataset,
+    published: str | None = None,
+    counting: Counting = AT_25_FPS,
 ) -> Dataset:
     """Add a row for each label with a frame. `published` is the numbering of the dataset's own images."""
     refuse(dataset.problems)
     root = image_root(request)
     files = files_below(root, IMAGE_SUFFIXES | VIDEO_SUFFIXES)
-    by_video = _files_by_video(request, root, files, videos, dataset)
+    identity = video_key if counting.is_native else video_number
+    by_video = (_files_by_name if counting.is_native else _files_by_video)(
+        request, root, files, videos, dataset
+    )
     found: Counter[str] = Counter()
-    labelled_by: dict[int | None, Path] = {}
+    labelled_by: dict[object, Path] = {}
+    joined = joined_images = 0
     for video in videos:
-        number = video_number(video.name)
-        if labelled_by.setdefault(number, video.file) != video.file:
-            dataset.problems.append(f"{video.file}: cannot tell its video from that of {labelled_by[number]}")
-        elif number in by_video and video.labels:
-            found[_join_video(request, video, by_video[number], dataset, published)] += 1
+        key = identity(video.name)
+        if key in labelled_by:
+            dataset.problems.append(f"{video.file}: cannot tell its video from that of {labelled_by[key]}")
+        elif key in by_video and video.labels:
+            how, rows, rate = _join_video(request, video, by_video[key], dataset, published, counting)
+            step = request.every or (rate if counting.is_dense else 1)
+            dataset.rows += thinned(list(rows.values()), step, list(rows))
+            found[how] += 1
+            joined += len(rows)
+            joined_images += len(rows) * (how != IN_VIDEO)
+        labelled_by[key] = video.file
     refuse(dataset.problems)
     if not dataset.rows:
         raise InputError(
@@ -50,27 +71,48 @@ def join_by_number(
             "--images (names like video01.mp4, video01/000123.png or video01_000123.png are understood)"
         )
     dataset.notes += [f"numbering in {count} of {len(videos)} videos: {how}" for how, count in found.items()]
-    rows = sum(len(video.labels) for video in videos)
+    labelled = sum(len(video.labels) for video in videos)
     images = sum(path.suffix.lower() in IMAGE_SUFFIXES for path in files)
     dataset.notes.append(
-        f"joined by frame number: {len(dataset.rows):,} frames; without a partner: "
-        f"{rows - len(dataset.rows):,} label rows, "
-        f"{images - sum(row.number is None for row in dataset.rows):,} images"
+        f"joined by frame number: {joined:,} frames; without a partner: {labelled - joined:,} label rows, "
+        f"{images - joined_images:,} images"
     )
-    joined = {row.video for row in dataset.rows}
-    if alone := [video.name for video in videos if video.name not in joined]:
-        dataset.warnings.append(f"no frames found for {', '.join(alone)}")
+    if len(dataset.rows) < joined:
+        which = f"one in {request.every}" if request.every else "one a second; --every N takes one in N"
+        dataset.notes.append(f"kept {len(dataset.rows):,} of these frames, {which}")
+    named = {row.video for row in dataset.rows}
+    if alone := [video.name for video in videos if video.name not in named]:
+        dataset.warnings.append(f"no frames found for {listed(alone)}")
     return dataset
+
+
+def _files_by_name(
+    request: Request, root: Path, files: list[Path], videos: list[LabelledVideo], dataset: Dataset
+) -> dict[Any, list[Path]]:
+    """A video's recording has its name, and its images begin with that or lie in a folder of that name."""
+    known, by_video = {video_key(video.name) for video in videos}, defaultdict(list)
+    for path in files:
+        own = (
+            path.stem
+            if path.suffix.lower() in VIDEO_SUFFIXES
+            else FRAME_ENDING.sub("", without_hash(path.stem))
+        )
+        names = filter(None, (own, *reversed(path.relative_to(root.parent).parts[:-1])))
+        by_video[next((key for key in map(video_key, names) if key in known), None)].append(path)
+    if len(videos) == 1 and list(by_video) == [None] and request.images and not any(map(video_in, files)):
+        dataset.notes.append(f"{root} names no video; taken to be {videos[0].name}")
+        return {video_key(videos[0].name): files}
+    return by_video
 
 
 def _files_by_video(
     request: Request, root: Path, files: list[Path], videos: list[LabelledVideo], dataset: Dataset
-) -> dict[int | None, list[Path]]:
+) -> dict[Any, list[Path]]:
     by_video = defaultdict(list)
     for path in files:
         names = [*reversed(path.relative_to(root.parent).parts[:-1])]
-        if path.suffix.lower() in VIDEO_SUFFIXES or not path.stem.isdigit():
-            names.insert(0, path.stem)
+        if path.suffix.lower() in VIDEO_SUFFIXES or not without_hash(path.stem).isdigit():
+            names.insert(0, without_hash(path.stem))
         by_video[next((n for n in map(video_number, names) if n is not None), None)].append(path)
     if len(videos) == 1 and list(by_video) == [None] and request.images:
         dataset.notes.append(f"{root} names no video; taken to be {videos[0].name}")
@@ -100,23 +142,42 @@ def _m2cai_offset(root: Path, files: list[Path], videos: list[LabelledVideo], im
 
 
 def _join_video(
-    request: Request, video: LabelledVideo, files: list[Path], dataset: Dataset, published: str | None
-) -> str:
-    """Add one video's rows, and say how its frames are numbered."""
-    split = split_in(request.below_source(video.file))
-    recordings = [path for path in files if path.suffix.lower() in VIDEO_SUFFIXES]
-    if len(recordings) > 1:
-        dataset.problems.append(f"{video.file}: both {recordings[0]} and {recordings[1]} could be its video")
-    elif recordings:
-        count = _frames_in_recording(request, video, recordings[0], dataset)
-        dataset.rows += [
-            Row(recordings[0], labels, video.name, split, frame)
-            for frame, labels in sorted(video.labels.items())
-            if frame < count
-        ]
-    if recordings:
-        return IN_VIDEO
+    request: Request,
+    video: LabelledVideo,
+    files: list[Path],
+    dataset: Dataset,
+    published: str | None,
+    counting: Counting,
+) -> tuple[str, dict[int, Row], int]:
+    """How its frames are numbered, its rows by frame, and its frames a second."""
+    places: dict[int, tuple[Path, int | None]]
+    if recordings := [path for path in files if path.suffix.lower() in VIDEO_SUFFIXES]:
+        # HeiChole has each video again in a folder below.
+        nearest, *others = sorted(recordings, key=lambda path: len(path.parts))
+        if rival := next(
+            (p for p in others if not counting.is_native or nearest.parent not in p.parents[1:]), None
+        ):
+            dataset.problems.append(f"{video.file}: both {nearest} and {rival} could be its video")
+            return "", {}, 1
+        count, rate = _frames_in_recording(request, video, nearest, dataset, counting)
+        how, places = IN_VIDEO, {frame: (nearest, frame) for frame in video.labels if frame < count}
+    else:
+        images = _numbered(video, files, dataset)
+        name, rate = _numbering(request, video, images, published, counting, dataset) if images else (None, 1)
+        if name is None:
+            return "no numbered images", {}, 1
+        how = NUMBERINGS[name].description
+        places = {NUMBERINGS[name].frame(number, rate): (path, None) for number, path in images.items()}
+    split = request.split_of(video.file)
+    rows = {
+        frame: Row(path, video.labels[frame], video.name, video.splits.get(frame, split), number)
+        for frame, (path, number) in places.items()
+        if frame in video.labels
+    }
+    return how, rows, rate
 
+
+def _numbered(video: LabelledVideo, files: list[Path], dataset: Dataset) -> dict[int, Path]:
     images: dict[int, Path] = {}
     for path in files:
         number = frame_in(path.stem)
@@ -125,42 +186,61 @@ def _join_video(
                 f"{video.file}: both {images[number]} and {path} could be its image {number}; "
                 "give the right folder with --images"
             )
-            return ""
-    if not images:
-        return "no numbered images"
-    name = find_numbering(images, video.labels) if request.numbering == "auto" else request.numbering
-    last_second = max(video.labels) // FPS
-    # The published numbering stands unless the folder looks extracted anew: from 1, or at a higher rate.
-    if name is None and min(images) != 1 and max(images) <= 2 * last_second:
-        name = published
+            return {}
+    return images
+
+
+def _numbering(
+    request: Request,
+    video: LabelledVideo,
+    images: dict[int, Path],
+    published: str | None,
+    counting: Counting,
+    dataset: Dataset,
+) -> tuple[str | None, int]:
+    """Its name and the video's rate. None, with a problem, if the numbers leave it open."""
+    first, last, last_labelled = min(images), max(images), max(video.labels)
+    rate = min(
+        counting.rates, key=lambda rate: abs(last_labelled / rate - last) if last < last_labelled / 2 else 0
+    )
+    name: str | None = request.numbering
+    if counting.is_native and published and name == "auto":
+        # The table's own numbers, unless the images look extracted anew: at 1 fps, or counted from the other start.
+        start = NUMBERINGS[published].first
+        fits = last_labelled / 2 <= last - start and (first == start or first > 1 or min(video.labels) > 0)
+        name = published if fits and first >= start else None
+    elif name == "auto":
+        name = find_numbering(images, video.labels, rate)
+        # The published numbering stands unless the folder looks extracted anew: from 1, or at a higher rate.
+        if name is None and first != 1 and last <= 2 * (last_labelled // rate):
+            name = published
     if name is None:
         dataset.problems.append(
-            f"{video.file}: cannot tell how the images in {files[0].parent} are numbered: "
-            f"{len(images):,} run from {min(images)} to {max(images)}, and the labels end at frame "
-            f"{max(video.labels)}, second {last_second}. Give --numbering from-0 or from-1 for images at "
+            f"{video.file}: cannot tell how the images in {images[first].parent} are numbered: "
+            f"{len(images):,} run from {first} to {last}, and the labels end at frame "
+            f"{last_labelled}, second {last_labelled // rate}. Give --numbering from-0 or from-1 for images at "
             "1 fps, or frame or frame-from-1 for the video's own frame numbers"
         )
-        return ""
-    for number, path in sorted(images.items()):
-        if (labels := video.labels.get(NUMBERINGS[name].frame(number))) is not None:
-            dataset.rows.append(Row(path, labels, video.name, split))
-    return NUMBERINGS[name].description
+    return name, rate
 
 
-def _frames_in_recording(request: Request, video: LabelledVideo, path: Path, dataset: Dataset) -> int:
+def _frames_in_recording(
+    request: Request, video: LabelledVideo, path: Path, dataset: Dataset, counting: Counting
+) -> tuple[int, int]:
+    """Its frames, and those of a second."""
     try:
-        count, fps = probe_video(path)
+        count, fps = probe_video(path, dataset.warnings.append)
     except InputError as error:
         dataset.problems.append(str(error))
-        return 0
-    if abs(fps - FPS) > 0.1 and request.numbering != "frame":
+        return 0, 1
+    if abs(fps - FPS) > 0.1 and request.numbering != "frame" and not counting.is_native:
         dataset.problems.append(
             f"{path}: runs at {fps:.4g} fps, but {video.file.name} counts frames at {FPS} fps. "
             "Use the original video, or give --numbering frame if it still has the same frames"
         )
-    elif count + FPS < max(video.labels):
+    elif count + FPS < max(video.labels) or (counting.is_dense and count > max(video.labels) + SPARE * fps):
         dataset.warnings.append(
             f"{path} has {count:,} frames, but its labels go on to frame {max(video.labels):,}; "
-            "if its start was cut, every label is shifted"
+            "if its start was cut or its rate changed, every label is shifted"
         )
-    return count
+    return count, max(1, round(fps))

@@ -1,6 +1,6 @@
 """A first classes table to edit. The sentences are model-written; they are not the paper's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from endoshot.loaders.classes import Classes, class_key
 
@@ -52,8 +52,34 @@ OTHER_NAMES = {
     "clipapplier": "clipper",
     "irrigation": "irrigator",
     "scissor": "scissors",
+    "suctionirrigation": "irrigator",
+    "suctionirrigator": "irrigator",
 }
+CHOLEC80 = ("Grasper", "Bipolar", "Hook", "Scissors", "Clipper", "Irrigator", "SpecimenBag")
+CHOLEC_INSTANCE_SEG = (
+    "grasper",
+    "hook",
+    "irrigator",
+    "clipper",
+    "bipolar",
+    "scissors",
+    "snare",
+)  # as in its COCO files
+FINDINGS = (  # in the order of CXR-ML-GZSL's lists and of its class vectors
+    *("Atelectasis", "Cardiomegaly", "Effusion", "Infiltration", "Mass", "Nodule", "Pneumonia"),
+    *("Pneumothorax", "Consolidation", "Edema", "Emphysema", "Fibrosis", "Pleural_Thickening", "Hernia"),
+)
 UNSEEN_FINDINGS = {"edema", "pneumonia", "emphysema", "fibrosis"}  # those that CXR-ML-GZSL holds out
+
+
+def in_known_order(names: Iterable[str], *orders: Sequence[str]) -> list[str]:
+    """For a source that gives none: the order of a dataset that has all these classes, or else the alphabet's."""
+    found = sorted(set(names))
+    for order in (*orders, CHOLEC80, FINDINGS):
+        places = {class_key(name): place for place, name in enumerate(order)}
+        if all(class_key(name) in places for name in found):
+            return sorted(found, key=lambda name: places[class_key(name)])
+    return found
 
 
 def draft_classes(names: Sequence[str]) -> Classes:

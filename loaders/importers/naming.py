@@ -3,14 +3,32 @@
 import re
 from pathlib import PurePath
 
+from endoshot.loaders.table import name_key
+
 VIDEO = re.compile(r"(?<![a-z])(?:video|vid|v)[ _-]?([0-9]{1,9})(?![0-9])", re.IGNORECASE)
-SPLIT = re.compile(r"(?<![a-z])(train|val|test)(?:ing|id|idation)?(?![a-z])", re.IGNORECASE)
+SPLIT = re.compile(
+    r"(?<![a-z])(train|val|test)(?:ing|id|idation|val)?(?:[ _-]?(?:set|data|dataset|images|list))?(?![a-z])",
+    re.IGNORECASE,
+)
 LAST_NUMBER = re.compile(r"(?<![0-9])[0-9]{1,12}$")
+FRAME_WORD = re.compile(r"(?:frame|img|image)[0-9]+$", re.IGNORECASE)
+HASH = re.compile(
+    r"(?:_(?:png|jpe?g|bmp|tiff?|webp))?\.rf\.\w+$"  # Roboflow's
+    r"|[_.-][0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
+    r"|[_.-](?:[a-z0-9]*[0-9][a-z][a-z0-9]*|(?=[0-9a-f]{6})[a-f]{2,}[0-9]+|[0-9]{13,})$",
+    re.IGNORECASE,
+)
+
+
+def without_hash(stem: str) -> str:
+    """Exporters append one, whose last digits are no frame number."""
+    match = HASH.search(stem)
+    return stem[: match.start()] if match and not FRAME_WORD.search(stem) else stem
 
 
 def video_in(path: PurePath) -> str:
     """The video that a path names, as in v01_002075.jpg or VID13/000123.png; "" if none."""
-    for part in (path.stem, *reversed(path.parts[:-1])):
+    for part in (without_hash(path.stem), path.stem, *reversed(path.parts[:-1])):
         if match := VIDEO.search(part):
             return match[0]
     return ""
@@ -23,10 +41,19 @@ def video_number(name: str) -> int | None:
     return int(name) if LAST_NUMBER.fullmatch(name) else None
 
 
+def video_key(name: str) -> str:
+    """Equal for Hei-Chole1 and heichole01, and for VID13 and video13-tool."""
+    number = video_number(name)
+    return re.sub(r"(?<![0-9])0+(?=[0-9])", "", name_key(name)) if number is None else str(number)
+
+
 def frame_in(stem: str) -> int | None:
-    """The number that ends an image's name, unless that is the video's number."""
+    """The number that ends an image's name, unless that is the video's number or part of a hash."""
+    stem = without_hash(stem)
     video = VIDEO.search(stem)
-    match = LAST_NUMBER.search(stem[video.end() if video else 0 :])
+    rest = stem[video.end() if video else 0 :]
+    is_hash = HASH.fullmatch(f"_{rest}") and not FRAME_WORD.search(rest)
+    match = None if is_hash else LAST_NUMBER.search(rest)
     return int(match[0]) if match else None
 
 
@@ -36,3 +63,9 @@ def split_in(path: str) -> str:
         if match := SPLIT.search(part):
             return match[1].lower()
     return ""
+
+
+def split_named(name: str) -> str:
+    """The split, if a name says nothing else: Train, valid, test2017, test_dataset. "" if not."""
+    match = SPLIT.fullmatch(re.sub(r"(?:[0-9]{4}|_seg)$", "", name.strip()))
+    return match[1].lower() if match else ""

@@ -14,8 +14,19 @@ class Numbering(NamedTuple):
     step: int
     description: str
 
-    def frame(self, image: int) -> int:
-        return (image - self.first) * self.step
+    def frame(self, image: int, fps: int = FPS) -> int:
+        return (image - self.first) * (1 if self.step == 1 else fps)
+
+
+class Counting(NamedTuple):
+    """How a dataset's label files count frames."""
+
+    rates: tuple[int, ...] = (FPS,)
+    """Frames a second that its videos may have."""
+    is_native: bool = False
+    """Whether they count each video's own frames at any rate, and name it in any way."""
+    is_dense: bool = False
+    """Whether they label every frame, of which one a second is taken."""
 
 
 NUMBERINGS = {
@@ -26,15 +37,15 @@ NUMBERINGS = {
 }
 
 
-def find_numbering(images: Collection[int], labelled: Collection[int]) -> str | None:
+def find_numbering(images: Collection[int], labelled: Collection[int], fps: int = FPS) -> str | None:
     """The one numbering that a video's image numbers allow, given its labelled frames; None if unclear."""
-    first, last, last_second = min(images), max(images), max(labelled) // FPS
-    remainders = {image % FPS for image in images}
+    first, last, last_second = min(images), max(images), max(labelled) // fps
+    remainders = {image % fps for image in images}
     # Every 25th image of a 1 fps folder looks the same, but ends where the seconds do.
-    not_seconds = last > last_second + SPARE or (len(images) >= 3 and last < last_second - FPS)
+    not_seconds = last > last_second + SPARE or (len(images) >= 3 and last < last_second - fps)
     if not_seconds and remainders in ({0}, {1}) and last > 1:
         return "frame" if remainders == {0} else "frame-from-1"
-    seconds = {frame // FPS for frame in labelled}
+    seconds = {frame // fps for frame in labelled}
     for name in ("from-0", "from-1"):
         if {image - NUMBERINGS[name].first for image in images} == seconds:
             return name
@@ -43,6 +54,6 @@ def find_numbering(images: Collection[int], labelled: Collection[int]) -> str | 
         return None
     if last - first <= last_second + SPARE:
         return "from-0" if first == 0 else "from-1"
-    if 0 <= last - first - max(labelled) <= SPARE * FPS and len(images) > last / 2:
+    if 0 <= last - first - max(labelled) <= SPARE * fps and len(images) > last / 2:
         return "frame" if first == 0 else "frame-from-1"
     return None

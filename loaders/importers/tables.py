@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,13 +11,36 @@ import numpy as np
 
 from endoshot.loaders.classes import MAX_CLASSES, Classes, class_key, read_classes, write_classes
 from endoshot.loaders.errors import InputError, refuse
+from endoshot.loaders.errors import listed as briefly
 from endoshot.loaders.files import whole_file
+from endoshot.loaders.folders import files_below
 from endoshot.loaders.frames import SPLITS, Frames, write_frames
-from endoshot.loaders.importers import cholec80, cholect50, coco, cxr_ml_gzsl, nih, voc, yolo
+from endoshot.loaders.importers import (
+    cataracts,
+    chexpert,
+    cholec80,
+    cholect45,
+    cholect50,
+    class_folders,
+    coco,
+    cxr_ml_gzsl,
+    heichole,
+    labelme,
+    nih,
+    roboflow,
+    surgtoolloc,
+    table,
+    voc,
+    yolo,
+)
+from endoshot.loaders.importers.columns import Columns
 from endoshot.loaders.importers.known_classes import draft_classes
 from endoshot.loaders.importers.numbering import NUMBERINGS
+from endoshot.loaders.importers.recognise import recognise
 from endoshot.loaders.importers.rows import Dataset, Request
 from endoshot.loaders.importers.splits import draw_splits, listed_splits
+from endoshot.loaders.outputs import check_writable, is_stream, output_file
+from endoshot.loaders.source import IMAGE_SUFFIXES
 
 FORMATS: dict[str, Callable[[Request], Dataset]] = {
     "cholec80": cholec80.read,
@@ -27,7 +51,37 @@ FORMATS: dict[str, Callable[[Request], Dataset]] = {
     "coco": coco.read,
     "nih": nih.read,
     "cxr-ml-gzsl": cxr_ml_gzsl.read,
+    "table": table.read,
+    "cholect45": cholect45.read,
+    "heichole": heichole.read,
+    "surgtoolloc": surgtoolloc.read,
+    "cataracts": cataracts.read,
+    "chexpert": chexpert.read,
+    "roboflow": roboflow.read,
+    "labelme": labelme.read,
+    "folders": class_folders.read,
+    "endoscapes": coco.read,
 }
+WITH_FLAGS = (
+    "table",
+    "cholec80",
+    "m2cai16-tool",
+    "cholect45",
+    "heichole",
+    "cataracts",
+    "chexpert",
+    "roboflow",
+)
+IN_VIDEOS = (
+    "table",
+    "cholec80",
+    "m2cai16-tool",
+    "cholect45",
+    "cholect50",
+    "heichole",
+    "cataracts",
+    "surgtoolloc",
+)
 
 
 @dataclass
@@ -52,6 +106,9 @@ def import_dataset(
     lists: Mapping[str, Sequence[str | int]] | None = None,
     resplit: bool = False,
     seed: int = 0,
+    columns: Columns | None = None,
+    every: int | None = None,
+    triplets: bool = False,
 ) -> Imported:
     """Write the frames table `out` and, unless one is there, `classes.csv` beside it.
 
@@ -59,28 +116,38 @@ def import_dataset(
     `video_pattern` is a regular expression that finds the video in an image's path. The split comes from
     `lists` (split -> videos), or else from the source unless `resplit`; what is still open is drawn with
     `seed`. An earlier, different `out` is kept with the ending `.bak`.
+
+    The format `auto` is recognised from the source. `columns` describes a `table`, and for other tables says what
+    their unclear cells mean. `every` keeps one of so many frames of a video. `triplets` takes CholecT45's or
+    CholecT50's triplets as the classes.
     """
     source, out = Path(os.path.abspath(source)), Path(os.path.abspath(out))
-    request = Request(source, Path(os.path.abspath(images)) if images else None, numbering, video_offset)
+    classes_path, backup = out.with_name("classes.csv"), out.with_name(f"{out.name}.bak")
+    images = Path(os.path.abspath(images)) if images else None
+    request = Request(
+        source, images, numbering, video_offset, columns, every, triplets, (out, classes_path, backup)
+    )
     listed = {split: list(map(str, videos)) for split, videos in (lists or {}).items() if len(videos)}
-    _check_options(format, request, out, seed)
-    dataset = FORMATS[format](request)
+    chosen = recognise(source) if format == "auto" and source.exists() else format
+    _check_options(chosen, request, out, seed)
+    dataset = FORMATS[chosen](request)
+    dataset.notes[:0] = [f"format: {chosen}"] * (chosen != format)
     refuse(dataset.problems)
     if not dataset.rows:
         raise InputError(f"{source}: holds no labelled frames")
     if video_pattern is not None:
         _name_videos(dataset, video_pattern)
-    classes_path = out.with_name("classes.csv")
+    _note_unused(request, dataset)
     classes = _classes(dataset, source, classes_path)
     frames = _split(_frames(dataset, classes, out), classes, dataset, listed, resplit, int(seed))
 
-    earlier = out.read_bytes() if out.exists() else None
-    with whole_file(out) as partial:
+    earlier = out.read_bytes() if out.is_file() else None
+    with output_file(out) as target, whole_file(target) as partial:
         write_frames(partial, frames, classes)
         if earlier is not None and earlier != partial.read_bytes():
-            with whole_file(out.with_name(f"{out.name}.bak")) as backup:
-                backup.write_bytes(earlier)
-            dataset.notes.append(f"kept the earlier table as {out.name}.bak")
+            with whole_file(backup) as kept:
+                kept.write_bytes(earlier)
+            dataset.notes.append(f"kept the earlier table as {backup.name}")
     dataset.notes.append(f"wrote {out}")
     if classes_path.exists():
         dataset.notes.append(f"kept {classes_path}")
@@ -96,15 +163,51 @@ def _check_options(format: str, request: Request, out: Path, seed: int) -> None:
         for path in (request.source, request.images)
         if path and not path.exists()
     ]
-    if format not in FORMATS:
+    if format not in (*FORMATS, "auto"):
         problems.append(f"unknown format {format!r}; choose from {', '.join(FORMATS)}")
     if request.numbering not in ("auto", *NUMBERINGS):
         problems.append(f"--numbering {request.numbering}: choose from auto, {', '.join(NUMBERINGS)}")
     if seed < 0:
         problems.append(f"--seed {seed}: must not be negative")
-    if out.is_dir() or out.name.lower() == "classes.csv" or out.resolve() == request.source.resolve():
+    if (
+        out.is_dir()
+        or is_stream(out)
+        or out.name.lower() == "classes.csv"
+        or out.resolve() == request.source.resolve()
+    ):
         problems.append(f"--out {out}: name a new file for the frames table, such as frames.csv")
+    given = request.columns or Columns()
+    fitting = {
+        "--triplets": (request.triplets, ("cholect45", "cholect50")),
+        "--every": (request.every is not None, IN_VIDEOS),
+        "--blank, --minus-one or --half": (given.blank or given.minus_one or given.half, WITH_FLAGS),
+        "an option that names columns": (given.named or given.separator or given.first_frame, ("table",)),
+    }
+    problems += [
+        f"{option} is for {', '.join(formats)}, not for {format}"
+        for option, (is_given, formats) in fitting.items()
+        if is_given and format not in formats
+    ]
+    if request.every is not None and request.every < 1:
+        problems.append(f"--every must be at least 1, not {request.every}")
     refuse(problems)
+    check_writable(out)
+
+
+def _note_unused(request: Request, dataset: Dataset) -> None:
+    """Of the source's files. The join has counted the images."""
+    used, by_kind = (
+        dataset.read | {row.path for row in dataset.rows} | set(request.written),
+        defaultdict(list),
+    )
+    for path in files_below(request.source):
+        if path not in used and path.suffix.lower() not in IMAGE_SUFFIXES:
+            by_kind[path.parent, path.suffix.lower()].append(request.below_source(path))
+    kinds = [
+        one for own in by_kind.values() for one in ([f"{len(own):,} like {own[0]}"] if len(own) > 3 else own)
+    ]
+    if kinds:
+        dataset.notes.append(f"files not used: {briefly(kinds, 20)}")
 
 
 def _name_videos(dataset: Dataset, pattern: str) -> None:
@@ -138,13 +241,18 @@ def _classes(dataset: Dataset, source: Path, path: Path) -> Classes:
             lacking = sorted(names[key] for key in used - set(map(class_key, theirs.names)))
             if not lacking:
                 return theirs
-            dataset.warnings.append(f"{path} is already there and lacks {', '.join(lacking)}; add them")
-    return draft_classes(list(names.values()))
+            dataset.warnings.append(f"{path} is already there and lacks {briefly(lacking)}; add them")
+    return dataset.draft or draft_classes(list(names.values()))
 
 
 def _frames(dataset: Dataset, classes: Classes, out: Path) -> Frames:
     """Files below the table's folder get relative paths, so that the folder can move."""
     rows, folder = dataset.rows, os.path.join(out.parent, "")
+    for path in {row.path for row in rows}:
+        if re.search(r"[\n\ud800-\udfff]", str(path)):
+            raise InputError(
+                f"{str(path)!a}: a table cannot hold a name with a line break or that is not UTF-8; rename it"
+            )
     index = {class_key(name): c for c, name in enumerate(classes.names)}
     columns = {name: index[class_key(name)] for name in {name for row in rows for name in row.labels}}
     labels = np.zeros((len(rows), len(index)), bool)
@@ -175,6 +283,7 @@ def _split(
         frames.splits[:] = listed_splits(frames.videos, lists)
         dataset.notes.append("split: by the lists of videos")
     elif resplit or (frames.splits == "").all():
+        dataset.notes += ["split: the source's own is not used"] * bool((frames.splits != "").any())
         frames.splits[:] = "train"
     else:
         dataset.notes.append("split: the source's own (--resplit draws one by video instead)")
@@ -186,7 +295,8 @@ def _split(
     free = frames.splits == "train"
     if missing and free.any():
         pool = frames.take(free)
-        frames.splits[free] = draw_splits(pool.videos, pool.labels, classes.groups, ["train", *missing], seed)
+        shared = draw_splits(pool.videos, pool.labels, classes.groups, ["train", *missing], seed)
+        frames.splits[free] = shared if "train" in shared else "train"
         if drawn := [split for split in missing if split in frames.splits]:
             dataset.notes.append(f"split: {' and '.join(drawn)} drawn by video, with seed {seed}")
     if nameless := frames.videos.count(""):

@@ -1,20 +1,25 @@
 """Pascal VOC: one XML file per image, and split lists in ImageSets/Main."""
 
+import functools
 from pathlib import Path
 from xml.etree import ElementTree
 
+from endoshot.loaders.folders import files_below
 from endoshot.loaders.importers.images import ImagesByName
-from endoshot.loaders.importers.naming import split_in
+from endoshot.loaders.importers.known_classes import in_known_order
+from endoshot.loaders.importers.naming import split_named
 from endoshot.loaders.importers.rows import Dataset, Request
-from endoshot.loaders.table import text_lines
+from endoshot.loaders.importers.split_lists import SplitLists
 
 
 def read(request: Request) -> Dataset:
     """An image's labels are the names of its objects."""
     dataset = Dataset()
     images = ImagesByName(request, dataset)
-    splits = _listed_splits(request.source)
+    lists: dict[Path, SplitLists] = {}
+    find_lists = functools.cache(functools.partial(_image_sets, request.source))
     for file in request.label_files("*.xml"):
+        dataset.read.add(file)
         try:
             annotation = ElementTree.parse(file).getroot()
         except (ElementTree.ParseError, LookupError, ValueError) as error:
@@ -27,17 +32,32 @@ def read(request: Request) -> Dataset:
         # <filename> goes stale when files are renamed, so the XML file's own name comes first.
         written = annotation.findtext("filename", "").strip() or f"{file.stem}.jpg"
         name = file.stem + (Path(written).suffix or ".jpg")
-        split = splits.get(file.stem, "") or split_in(request.below_source(file).removesuffix(file.name))
+        split = request.split_of(file.parent)
+        if sets := find_lists(file.parent):
+            if sets not in lists:
+                lists[sets] = SplitLists(_lists_in(sets), dataset)
+            below = Path(*file.relative_to(sets.parent).parts[1:] or [file.name]).with_suffix(".jpg")
+            split = lists[sets].split_of([str(below), f"{file.stem}.jpg"]) or split
         images.add(name if images.has(name) else written, labels, file, str(file), "", split)
         dataset.names += labels
-    dataset.names = sorted(set(dataset.names))
+    dataset.names = in_known_order(dataset.names)
+    for own in lists.values():
+        own.finish()
     return images.finish()
 
 
-def _listed_splits(source: Path) -> dict[str, str]:
-    folder = source.parent if source.name.lower() == "annotations" else source
-    splits = {}
-    for name, split in [("trainval", "train"), ("train", "train"), ("val", "val"), ("test", "test")]:
-        if (file := folder / "ImageSets" / "Main" / f"{name}.txt").is_file():
-            splits.update({line.strip(): split for line in text_lines(file)})
-    return splits
+def _image_sets(source: Path, folder: Path) -> Path | None:
+    """The nearest ImageSets above a folder of annotations: within the source, or beside it."""
+    for above in (folder, *folder.parents):
+        if found := [one for one in above.iterdir() if one.name.lower() == "imagesets" and one.is_dir()]:
+            return found[0]
+        if above == source.parent or (above == source and source.name.lower() != "annotations"):
+            break
+    return None
+
+
+def _lists_in(sets: Path) -> dict[Path, str]:
+    """Those in Main; other folders split other tasks, and count only without it."""
+    files = [file for file in files_below(sets, (".txt",)) if split_named(file.stem)]
+    main = [file for file in files if file.parent.name.lower() == "main"]
+    return {file: split_named(file.stem) for file in main or files}

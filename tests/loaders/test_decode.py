@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 import pytest
 from pictures import DECODERS, decoded, difference, needs_dali, picture, save_pictures
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from endoshot.loaders import dali_decoder
 from endoshot.loaders import decode as decode_module
@@ -25,6 +25,20 @@ AS_STORED = {
     7: lambda upright: np.rot90(upright, 2).swapaxes(0, 1),
     8: lambda upright: np.rot90(upright, -1),
 }
+
+
+def save_tiff(path, pixels, tags):
+    """160 x 103 in one strip, in layouts that Pillow does not write."""
+    tags = {256: 160, 257: 103, 259: 1, 273: 8, 277: 1, 278: 103, 279: len(pixels)} | tags
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in sorted(tags.items()))
+    path.write_bytes(
+        b"II*\0"
+        + struct.pack("<I", 8 + len(pixels))
+        + pixels
+        + struct.pack("<H", len(tags))
+        + entries
+        + bytes(4)
+    )
 
 
 def as_people_save_them(folder):
@@ -64,6 +78,25 @@ def as_people_save_them(folder):
         for suffix in ("jpg", "png", "tif"):
             save(f"turned-{orientation}.{suffix}", stored, colour, exif=exif)
     save("xmp.jpg", colour.rotate(180), colour, xmp=b'<x tiff:Orientation="3"/>')
+    save("profile.png", colour, icc_profile=bytes(3 << 20))
+    text = PngImagePlugin.PngInfo()
+    text.add_text("history", "x" * (3 << 20), zip=True)
+    save("text.png", colour, pnginfo=text)
+    for name, options in {
+        "plain": {},
+        "scans": {"progressive": True},
+        "marked": {"restart_marker_rows": 1},
+    }.items():
+        save(f"endless-{name}.jpg", colour, **options)
+        os.truncate(folder / f"endless-{name}.jpg", (folder / f"endless-{name}.jpg").stat().st_size - 2)
+    levels = np.asarray(grey.crop((0, 0, 160, 103))).astype(np.uint32)
+    twelve = np.packbits((levels * 4095 // 255)[..., None] >> np.arange(11, -1, -1, dtype=np.uint32) & 1 > 0)
+    for name, content, bits, photometric in [
+        ("12.tif", twelve, 12, 1),
+        ("white.tif", ((255 - levels) * 257).astype("<u2"), 16, 0),
+    ]:
+        save_tiff(folder / name, content.tobytes(), {258: bits, 262: photometric})
+        shown[Source(folder / name)] = Image.fromarray(levels.astype(np.uint8)).convert("RGB")
     save("padded.jpg", colour)
     with (folder / "padded.jpg").open("ab") as file:
         file.write(bytes(100))
@@ -101,7 +134,11 @@ def test_dali_agrees_with_pillow_whatever_shares_the_batch(tmp_path, gpu):
         assert np.array_equal(decoded([sources[index]], "dali", gpu=gpu)[0][0], frames[index])
     if gpu is None:
         assert [notice.split(": ")[1] for notice in notices] == [
-            ", ".join(str(tmp_path / name) for name in ("palette.gif", "lzw.tif", "xmp.jpg"))
+            ", ".join(
+                str(tmp_path / name)
+                for name in ("palette.gif", "lzw.tif", "xmp.jpg", "profile.png", "text.png")
+            )
+            + " and 5 more"
         ]
 
 
@@ -150,6 +187,42 @@ def test_unreadable_files_get_a_cause_and_the_others_their_pixels(tmp_path, deco
         assert isinstance(result, str) and cause in result, name
     assert np.array_equal([results[0], *results[-2:]], decoded(good, decoder)[0])
     assert not notices
+
+
+@pytest.mark.parametrize(
+    ("options", "marker"),
+    [({}, None), ({"progressive": True}, b"\xff\xda"), ({"restart_marker_rows": 1}, b"\xff\xd5")],
+)
+def test_a_jpeg_that_lacks_more_than_its_end_marker_stays_unreadable(tmp_path, options, marker):
+    picture().save(tmp_path / "a.jpg", quality=95, **options)
+    content = (tmp_path / "a.jpg").read_bytes()
+    for length in (len(content) - 8, content.rindex(marker) if marker else len(content) // 2):
+        (tmp_path / "a.jpg").write_bytes(content[:length])
+        assert "truncated" in decoded([Source(tmp_path / "a.jpg")], "pillow")[0][0]
+
+
+@pytest.mark.parametrize("decoder", DECODERS)
+@pytest.mark.parametrize(
+    ("tags", "cause"),
+    [
+        ({258: 8, 339: 2}, "no fixed range"),
+        ({258: 14}, "this kind of TIFF, with 1 x 14 bits"),
+        ({258: 16, 262: 2, 277: 3, 284: 2}, "a plane for each colour"),
+    ],
+)
+def test_a_tiff_that_would_be_misread_is_refused_for_its_layout(tmp_path, decoder, tags, cause):
+    save_tiff(tmp_path / "a.tif", bytes(160 * 103 * 6), {262: 1} | tags)
+    assert cause in decoded([Source(tmp_path / "a.tif")], decoder)[0][0]
+
+
+@needs_dali
+def test_dali_prints_nothing_for_a_file_that_pillow_then_reads(tmp_path, capfd):
+    save_tiff(tmp_path / "a.tif", bytes(160 * 103), {258: 8, 262: 1, 284: 2})
+    picture().save(tmp_path / "b.png")
+    os.truncate(tmp_path / "b.png", (tmp_path / "b.png").stat().st_size - 12)
+    frames, [notice] = decoded([Source(tmp_path / "a.tif"), Source(tmp_path / "b.png")], "dali")
+    assert notice.startswith("Pillow") and not any(isinstance(frame, str) for frame in frames)
+    assert capfd.readouterr() == ("", "")
 
 
 @needs_dali

@@ -1,16 +1,20 @@
 import csv
+import gzip
+import lzma
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import endoshot
 from endoshot.loaders import table
 from endoshot.loaders.classes import Classes, class_key, read_classes, sentences, write_classes
-from endoshot.loaders.errors import InputError
+from endoshot.loaders.errors import InputError, refuse
 from endoshot.loaders.frames import read_frames, write_frames
 from endoshot.loaders.scores import match_frames, read_scores, write_scores
 from endoshot.loaders.source import Source
+from endoshot.loaders.table import text_lines
 
 CLASSES = Classes(("Grasper", "SpecimenBag", "NA"), ("seen", "s1", "s2"), ("Two jaws, blunt.", "", "Né"))
 CLEAN = "path,labels,video,split\nd/é.jpg,Grasper|NA,v1,train\nd/b.jpg,,v1,val\nd/c.jpg,SpecimenBag,v2,test\n"
@@ -215,3 +219,39 @@ def test_scores_meet_their_frames_by_name(save):
     assert "row 5: x.jpg is not in" in problems
     for bad in ("nan", "inf", "", "high"):
         assert "row 2: column 'grasper'" in message(read_scores, save(text.replace("1,5", bad)), CLASSES)
+
+
+def test_one_cause_is_one_problem_with_a_count(tmp_path):
+    (tmp_path / "c.csv").write_text("name,group\nEdema,seen\nMass,seen\n")
+    rows = [f"{i}.png,{('', '-1.0', '1.0')[i % 3]},{'1' if i else ''},train" for i in range(3000)]
+    (tmp_path / "f.csv").write_text("\n".join(["Path,Edema,Mass,split", *rows]))
+    edema, mass, *missing = endoshot.check(tmp_path / "f.csv", tmp_path / "c.csv").problems
+    assert (
+        "row 2: column 'Edema'" in edema
+        and "also in 1,999 more: row 3, row 5" in edema
+        and "import table" in edema
+    )
+    assert "row 2: column 'Mass'" in mass and len(missing) == 1000
+    with pytest.raises(
+        InputError, match=r"(?s)^1,002 problems:.*Edema.*Mass.*and 995 more of this kind$"
+    ) as caught:
+        refuse([edema, mass, *missing])
+    assert len(str(caught.value).splitlines()) == 9
+
+
+def test_compressed_tables_are_read_within_the_same_limits(tmp_path, monkeypatch):
+    text = "name\ncaf\xe9\n"
+    for name, compress in (("a.csv.GZ", gzip.compress), ("a.csv.xz", lzma.compress)):
+        (tmp_path / name).write_bytes(compress(text.encode()))
+        assert "".join(text_lines(tmp_path / name)) == text
+    monkeypatch.setattr("endoshot.loaders.table.MAX_BYTES", 5000)
+    for name, content, cause in [
+        ("cut.csv.gz", gzip.compress(text.encode())[:-9], r"not a whole \.gz file"),
+        ("large.csv.gz", gzip.compress(bytes(10**6)), "unpacks to more than the limit"),
+        ("latin.csv", text.encode("latin-1"), "row 2: not UTF-8"),
+        ("a.zip", b"PK", "unpack it"),
+        ("a.xlsx", b"PK", "is a workbook"),
+    ]:
+        (tmp_path / name).write_bytes(content)
+        with pytest.raises(InputError, match=cause):
+            list(text_lines(tmp_path / name))

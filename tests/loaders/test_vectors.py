@@ -165,6 +165,19 @@ def test_static_word_vectors_in_each_format(glove, tmp_path):
         encoded(glove, "phrases")
 
 
+@pytest.mark.parametrize("odd", [b". . . 1 1", b"hook @ home 9 9", b"", b"caf\xe9 1 1", b"cut 1"])
+@pytest.mark.parametrize("header", [b"", b"5 2\n"])
+def test_an_odd_line_of_word_vectors_harms_no_other_word(glove, header, odd):
+    glove.write_bytes(header + odd + b"\n" + glove.read_bytes().replace(b"\n", b" \r\n") + odd)
+    assert encoded(glove)[0].tolist() == [[1, 2], [4, 0.5], [-1, 0.5]]
+
+
+def test_an_odd_line_of_a_word_that_is_needed_is_named(glove):
+    glove.write_text(glove.read_text().replace("bag 5 1", "bag 5"))
+    with pytest.raises(InputError, match='line 3: "bag" needs 2 numbers'):
+        encoded(glove)
+
+
 def test_a_fasttext_model(tmp_path):
     fasttext = pytest.importorskip("gensim.models.fasttext")
     model = fasttext.FastText([list(WORDS)], vector_size=4, min_count=1, bucket=50, workers=1, epochs=1)

@@ -1,14 +1,17 @@
 import numpy as np
 import pytest
-from pictures import DECODERS, decoded, difference, save_pictures, save_video, shown_number
+from field_video import save_fields
+from pictures import DECODERS, decoded, difference, picture, save_pictures, save_video, shown_number
 
+import endoshot
+from endoshot.engine.inference.sources import list_sources
 from endoshot.loaders import source as source_module
 from endoshot.loaders import video
 from endoshot.loaders.decode import unreadable_reason
 from endoshot.loaders.errors import InputError
 from endoshot.loaders.pillow_decoder import read_picture
 from endoshot.loaders.source import Source
-from endoshot.loaders.video import probe_video, read_video
+from endoshot.loaders.video import probe_video, read_pictures, read_video
 
 av = pytest.importorskip("av")
 KINDS = [("a.mp4", "libx264"), ("a.mkv", "libx264"), ("a.avi", "mpeg4"), ("a.mpg", "mpeg2video")]
@@ -52,6 +55,102 @@ def test_a_rotated_video_is_read_upright(tmp_path):
     [(_, plain)] = read_video(save_video(tmp_path / "a.mp4", 3), 32, [2])
     [(_, turned)] = read_video(save_video(tmp_path / "b.mp4", 3, rotation=90), 32, [2])
     assert difference(turned, np.rot90(plain)) < 0.5
+
+
+@pytest.mark.parametrize("degrees", [0, 90, 180, 270])
+@pytest.mark.parametrize("mirror", [{}, {"hflip": True}, {"vflip": True}])
+def test_every_display_matrix_gives_the_picture_as_shown(tmp_path, degrees, mirror):
+    path, pixels = tmp_path / "a.mp4", np.asarray(picture(0, 64, 48))
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264rgb", 25, {"crf": "0"}, width=64, height=48, pix_fmt="rgb24")
+        stream.set_display_rotation(degrees, **mirror)
+        container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)) + stream.encode())
+    shown = np.rot90(pixels, degrees // 90)  # FFmpeg turns first, and then mirrors
+    shown = np.fliplr(shown) if "hflip" in mirror else np.flipud(shown) if mirror else shown
+    [(_, read)] = read_pictures(path, None)
+    assert np.array_equal(read, shown)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"),
+    [
+        ("a.MTS", "libx264"),
+        ("a.ts", "mpeg2video"),
+        ("a.wmv", "wmv2"),
+        ("a.VOB", "mpeg2video"),
+        ("a.flv", "libx264"),
+        ("a.nut", "mpeg4"),
+    ],
+)
+def test_other_containers_are_scored_by_ending_or_by_content(tmp_path, name, codec, capsys):
+    path = save_video(tmp_path / name, 10, codec, b_frames=0 if codec == "wmv2" else 2)
+    (tmp_path / "notes.txt").touch()
+    assert numbers(path) == [(number, number) for number in range(10)]
+    assert list_sources(tmp_path, 1) == [Source(path, number) for number in range(10)]
+    assert "Passing over 1 file(s)" in capsys.readouterr().err
+    assert len(list_sources(path.rename(tmp_path / "recording.001"), 1)) == 10
+
+
+def later_part(path, name, start):
+    """The packets from number `start` on, copied as a recorder or a cutting tool does."""
+    with av.open(str(path)) as source, av.open(str(path.with_name(name)), "w") as part:
+        stream = part.add_stream_from_template(source.streams.video[0])
+        packets = [packet for packet in source.demux(video=0) if packet.size]
+        keys = [place for place, packet in enumerate(packets) if packet.is_keyframe]
+        for packet in packets[keys[1] + start :]:
+            packet.stream = stream
+            part.mux(packet)
+    return path.with_name(name)
+
+
+@pytest.mark.parametrize(
+    ("whole", "codec", "name", "start"),
+    [
+        ("a.mkv", "mpeg2video", "b.mpg", 0),
+        ("a.mkv", "mpeg2video", "b.ts", 0),
+        ("a.mkv", "libx264", "b.mkv", -4),
+    ],
+)
+def test_a_cut_recording_has_the_frames_that_decode_and_says_what_is_lost(
+    tmp_path, whole, codec, name, start
+):
+    path = later_part(save_video(tmp_path / whole, 40, codec), name, start)
+    with av.open(str(path)) as container:
+        assert sum(1 for packet in container.demux(video=0) if packet.size) > 28
+    assert probe_video(path).frames == 28
+    assert numbers(path) == [(number, number + 12) for number in range(28)]
+    assert "at its start cannot be decoded" in decoded([Source(path, 27)], "pillow")[1][0]
+    (tmp_path / "f.csv").write_text(f"path,frame,labels,split\n{name},27,a,train\n{name},28,a,test\n")
+    (tmp_path / "c.csv").write_text("name,group\na,seen\n")
+    checked = endoshot.check(tmp_path / "f.csv", tmp_path / "c.csv")
+    assert "row 3" in checked.problems[0] and "has only 28 frames" in checked.problems[0]
+    assert "at its start cannot be decoded" in checked.warnings[-1]
+
+
+def test_transport_streams_may_be_joined_and_cut_but_lose_nothing_inside(tmp_path):
+    path = save_video(tmp_path / "a.ts", 40, "mpeg2video")
+    content = path.read_bytes()
+    with av.open(str(path)) as container:
+        packets = [(p.pos, p.size, p.pts == p.dts) for p in container.demux(video=0) if p.size]
+    path.write_bytes(content * 2)
+    assert numbers(path) == [(number, number % 40) for number in range(80)]
+    position = max(packets[20:30], key=lambda packet: packet[1])[0]
+    path.write_bytes(content[: position + 2 * 188])
+    assert probe_video(path).frames == [start for start, _, _ in packets].index(position) + 1
+    lost = next(place for place in range(15, 30) if packets[place][2])  # a B-frame, which no other needs
+    path.write_bytes(content[: packets[lost][0]] + content[packets[lost + 1][0] :])
+    with pytest.raises(InputError, match="damaged"):
+        for number, frame in read_video(path, 32):
+            assert shown_number(frame) == number
+
+
+def test_two_coded_fields_are_one_frame(tmp_path):
+    path = save_fields(tmp_path / "a.mkv", 20)
+    with av.open(str(path)) as container:
+        assert sum(1 for packet in container.demux(video=0) if packet.size) == 40
+    assert probe_video(path) == (20, 25.0)
+    greys = [int(frame.mean()) for _, frame in read_video(path, 8)]
+    assert len(greys) == 20 and greys == sorted(set(greys))
 
 
 def test_a_frame_equals_the_image_extracted_from_it(tmp_path):

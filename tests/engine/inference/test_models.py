@@ -11,6 +11,7 @@ import av
 import numpy as np
 import pytest
 import torch
+from field_video import save_fields
 from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file
@@ -21,6 +22,7 @@ from torchvision.models import DenseNet
 import endoshot
 from endoshot.engine.cli import main
 from endoshot.engine.inference import predict
+from endoshot.loaders import video
 
 VARIANT = "phrases-zscore"
 
@@ -72,6 +74,14 @@ def test_a_video_scores_as_its_frames_do(trained, tmp_path):
     )
     assert [row["frame"] for row in read_csv(out)] == ["0", "5", "10", "15", "20"]
     np.testing.assert_allclose(read_matrix(out), run.scores(VARIANT, 0)[::5], atol=1e-5)
+
+
+@pytest.mark.parametrize("tried", [32, 0])
+def test_a_field_coded_video_has_a_row_for_each_frame(trained, tmp_path, monkeypatch, tried):
+    monkeypatch.setattr(video, "TRIED_PACKETS", tried)  # with none, as if the fields began only later
+    prediction = endoshot.predict(trained[1].folder, save_fields(tmp_path / "a.mkv", 20), replicate=0)
+    assert [source.frame for source in prediction.sources] == list(range(20))
+    assert np.isfinite(prediction.mean).all()
 
 
 def test_a_new_class_is_normalised_as_the_old_ones_were(trained, tmp_path, monkeypatch):

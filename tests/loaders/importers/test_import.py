@@ -1,56 +1,15 @@
 import json
 from argparse import ArgumentParser
-from pathlib import Path
 
 import numpy as np
 import pytest
+from label_files import SECONDS, put, tool_file, tools_at, touch, written
 
 from endoshot.engine.cli import import_
 from endoshot.engine.plan import protocol
-from endoshot.loaders.classes import read_classes
 from endoshot.loaders.errors import InputError
-from endoshot.loaders.frames import read_frames
 from endoshot.loaders.importers import import_dataset
 from endoshot.loaders.importers.splits import draw_splits, listed_splits
-
-SECONDS = 12
-
-
-def put(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-
-
-def touch(folder, names):
-    put(folder, dict.fromkeys(names, "x"))
-
-
-def written(out):
-    """The tables as they read back: (file name, frame) -> (labels, video, split)."""
-    classes = read_classes(out.with_name("classes.csv"))
-    frames = read_frames(out, classes)
-    names = np.array(classes.names)
-    return {
-        Path(path).name if number is None else number: (set(names[labels]), video, split)
-        for path, number, labels, video, split in zip(
-            frames.paths, frames.numbers, frames.labels, frames.videos, frames.splits, strict=True
-        )
-    }
-
-
-def tools_at(second):
-    return {name for bit, name in enumerate(["Grasper", "Hook", "Clipper", "Scissors"]) if second >> bit & 1}
-
-
-def tool_file(seconds=SECONDS):
-    rows = [f"{25 * s}\t" + "\t".join(str(s >> bit & 1) for bit in range(4)) for s in range(seconds)]
-    return "\n".join(["Frame\tGrasper\tHook\tClipper\tScissors", *rows]) + "\n"
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "frames.csv"
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,51 @@
+"""The frames that `predict` is given as files and folders."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from endoshot.engine.notices import Notify, notify
+from endoshot.loaders.decode import unreadable_reason
+from endoshot.loaders.errors import InputError, listed
+from endoshot.loaders.folders import files_below
+from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Source, UnreadableError
+from endoshot.loaders.video import probe_video
+
+Given = Sequence[Path | str] | Path | str
+SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
+
+
+def list_files(inputs: Given, say: Notify = lambda notice: None) -> list[Path]:
+    """Files in the order given; a folder's images and videos, at any depth, by name. Hidden files are left out."""
+    files: list[Path] = []
+    for path in map(Path, [inputs] if isinstance(inputs, str | Path) else inputs):
+        if not path.is_dir():
+            files.append(path)
+            continue
+        found = sorted(files_below(path))
+        others = [file.relative_to(path) for file in found if file.suffix.lower() not in SUFFIXES]
+        if len(others) == len(found):
+            raise InputError(f"{path}: this folder holds no images or videos ({' '.join(sorted(SUFFIXES))})")
+        if others:
+            say(f"Passing over {len(others):,} file(s) in {path} by their endings: {listed(others, 5)}")
+        files += [file for file in found if file.suffix.lower() in SUFFIXES]
+    if not files:
+        raise InputError("there is nothing to score")
+    return list(dict.fromkeys(files))
+
+
+def list_sources(inputs: Given, every: int) -> list[Source]:
+    """Of `list_files`, each image and every `every`-th frame of each video. An unreadable file has one source."""
+    if every < 1:
+        raise InputError(f"--every must be at least 1, not {every}")
+    return [source for file in list_files(inputs, notify) for source in _sources(file, every)]
+
+
+def _sources(file: Path, every: int) -> list[Source]:
+    """A file with an unknown ending is a video if it is no image and PyAV reads it."""
+    suffix = file.suffix.lower()
+    if suffix in IMAGE_SUFFIXES or (suffix not in VIDEO_SUFFIXES and not unreadable_reason(Source(file))):
+        return [Source(file)]
+    try:
+        return [Source(file, number) for number in range(0, max(1, probe_video(file).frames), every)]
+    except UnreadableError:
+        return [Source(file, 0 if suffix in VIDEO_SUFFIXES else None)]

@@ -1,0 +1,168 @@
+"""What a label table's columns mean, and reading a row's classes from them."""
+
+import functools
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from endoshot.loaders.errors import InputError, refuse
+from endoshot.loaders.importers.rows import Dataset
+from endoshot.loaders.table import Table, name_key, parse_flag, parse_whole_number
+
+MEANINGS = ("absent", "present", "skip")
+UNCLEAR = {"blank": "blank", "minus_one": "-1", "half": "0.5"}
+EXPONENT = re.compile(r"[0-9]\.[0-9]{12,}e\+?[0-9]{1,2}", re.IGNORECASE)  # as NumPy saves whole numbers
+
+
+@dataclass(frozen=True, kw_only=True)
+class Columns:
+    """Names of a table's columns, and what cells other than 0 and 1 mean: one of MEANINGS, or None to refuse them.
+
+    Without `classes` or `labels`, each column that is not named here is a class.
+    """
+
+    path: str | None = None
+    frame: str | None = None
+    video: str | None = None
+    split: str | None = None
+    classes: Sequence[str] = ()
+    labels: str | None = None
+    """A column of lists of class names."""
+    separator: str | None = None
+    """Within `labels`; by default any of | , and ;"""
+    first_frame: int = 0
+    blank: str | None = None
+    minus_one: str | None = None
+    half: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in UNCLEAR:
+            if getattr(self, name) not in (None, *MEANINGS):
+                raise InputError(f"--{name.replace('_', '-')} must be one of {', '.join(MEANINGS)}")
+        if self.classes and self.labels:
+            raise InputError("give --class-columns or --list-column, not both")
+        if self.first_frame not in (0, 1) or self.separator == "":
+            raise InputError("--first-frame must be 0 or 1, and --separator not empty")
+
+    @property
+    def named(self) -> list[str]:
+        return [*filter(None, (self.path, self.frame, self.video, self.split, self.labels)), *self.classes]
+
+
+class LabelReader:
+    """For all the tables of one dataset, which must have the same class columns."""
+
+    def __init__(self, columns: Columns, dataset: Dataset, no_class: Sequence[str] = ()) -> None:
+        """`no_class` names columns that stand for the absence of all others, or are reserved."""
+        self.columns, self._dataset, self._no_class = columns, dataset, set(map(name_key, no_class))
+        self._unclear: Counter[str] = Counter()
+        self._unused: dict[str, None] = {}
+        self._skipped = 0
+
+    def rows(self, table: Table) -> Iterator[tuple[int, dict[str, str], list[str]]]:
+        """Each usable row: its number, its cells under `path`, `frame`, `video` and `split`, and its classes."""
+        self._dataset.read.add(table.path)
+        roles = {role: getattr(self.columns, role) for role in ("path", "frame", "video", "split", "labels")}
+        places = {role: table.column(name) or 0 for role, name in roles.items() if name}
+        classes = self._class_columns(table, set(places.values()))
+        refuse(table.problems)
+        from_flags = functools.lru_cache(4096)(functools.partial(self._from_flags, tuple(classes)))
+        from_list = functools.lru_cache(4096)(self._from_list)
+        for row, cells in table.rows():
+            own = {role: cells[at] for role, at in places.items()}
+            if self.columns.labels:
+                yield row, own, from_list(own["labels"])
+                continue
+            labels, unclear, causes = from_flags(tuple([cells[at] for at in classes.values()]))
+            for name, cause in causes.items():
+                table.complain(row, cause, name)
+            if unclear:
+                self._unclear.update(unclear)
+            if any(getattr(self.columns, kind) == "skip" for kind in unclear):
+                self._skipped += 1
+            elif not causes:
+                yield row, own, labels
+        self._dataset.problems += table.problems
+
+    def frame_number(self, table: Table, row: int, text: str) -> int | None:
+        """Counted from 0. None after a complaint."""
+        number = parse_whole_number(str(float(text)) if EXPONENT.fullmatch(text) else text)
+        if number is None:
+            table.complain(row, f"frame {text!r} is not a whole number in plain digits", "frame")
+        elif number < self.columns.first_frame:
+            table.complain(row, f"frame {number}, though frames are said to count from 1")
+        else:
+            return number - self.columns.first_frame
+        return None
+
+    def finish(self) -> None:
+        """Say what was made of the unclear cells, and which columns were not used."""
+        notes = self._dataset.notes
+        for kind, count in self._unclear.items():
+            meaning = getattr(self.columns, kind)
+            done = "leave their rows out" if meaning == "skip" else f"count as {meaning}"
+            notes.append(
+                f"{count:,} cells that are {UNCLEAR[kind]} {done} (--{kind.replace('_', '-')} changes that)"
+            )
+        if self._skipped:
+            notes.append(f"left out {self._skipped:,} rows for such cells")
+        if self._unused:
+            notes.append(f"columns not used: {', '.join(list(self._unused)[:20])}")
+
+    def _class_columns(self, table: Table, taken: set[int]) -> dict[str, int]:
+        others = [name for at, name in enumerate(table.header) if name and at not in taken]
+        names = [] if self.columns.labels else list(self.columns.classes or others)
+        names = [name for name in names if name_key(name) not in self._no_class]
+        keys, dataset = set(map(name_key, names)), self._dataset
+        self._unused |= dict.fromkeys(name for name in others if name_key(name) not in keys)
+        if not self.columns.labels:
+            if not names:
+                table.complain(table.header_row, "no column is left for a class")
+            if dataset.names and keys != set(map(name_key, dataset.names)):
+                table.complain(
+                    table.header_row, f"other columns than the first file's: {', '.join(dataset.names)}"
+                )
+            dataset.names = dataset.names or names
+        return {name: table.column(name) or 0 for name in names}
+
+    def _from_flags(
+        self, names: tuple[str, ...], cells: tuple[str, ...]
+    ) -> tuple[list[str], list[str], dict[str, str]]:
+        """The classes, the kind of each unclear cell, and by column what is wrong."""
+        labels, unclear, causes = [], [], {}
+        for name, cell in zip(names, cells, strict=True):
+            if (flag := parse_flag(cell)) is None:
+                kind = _unclear_kind(cell)
+                if kind and getattr(self.columns, kind):
+                    unclear.append(kind)
+                else:
+                    remedy = (
+                        f"say what that means with --{kind.replace('_', '-')} {'|'.join(MEANINGS)}"
+                        if kind
+                        else "if it is no class, name the classes with --class-columns or --list-column"
+                    )
+                    causes[f"{name} {kind}"] = f"column {name!r} holds {cell[:40]!r}, not 0 or 1; {remedy}"
+                flag = bool(kind) and getattr(self.columns, kind) == "present"
+            labels += [name] * flag
+        return labels, unclear, causes
+
+    def _from_list(self, cell: str) -> list[str]:
+        """Also a list as Python prints it, in which `nan` is an empty place."""
+        is_printed = cell[:1] + cell[-1:] in ("[]", "()", "{}")
+        marks = re.escape(self.columns.separator) if self.columns.separator else "[|,;]"
+        items = (item.strip(" '\"") for item in re.split(marks, cell[1:-1] if is_printed else cell))
+        labels = [
+            item for item in items if item and not (is_printed and item.lower() in ("nan", "none", "null"))
+        ]
+        self._dataset.names += labels
+        return labels
+
+
+def _unclear_kind(cell: str) -> str:
+    try:
+        value = float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-") or "nan")
+    except ValueError:
+        return "blank" if cell == "NA" else ""
+    return "blank" if math.isnan(value) else {-1: "minus_one", 0.5: "half"}.get(value, "")

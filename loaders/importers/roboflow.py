@@ -1,0 +1,16 @@
+"""Roboflow's multi-label export: beside each split's images a `_classes.csv`, of file names and a flag per class."""
+
+import re
+
+from endoshot.loaders.importers.columns import Columns
+from endoshot.loaders.importers.rows import Dataset, Request
+from endoshot.loaders.importers.table import by_path, with_meanings
+from endoshot.loaders.table import open_table
+
+TABLE = re.compile("_classes", re.IGNORECASE)
+
+
+def read(request: Request) -> Dataset:
+    """`Unlabeled` marks the images that show no class."""
+    tables = (open_table(file, ["filename"]) for file in request.label_files("*.csv", TABLE, "_classes.csv"))
+    return by_path(request, tables, with_meanings(Columns(path="filename"), request), ["Unlabeled"])

@@ -1,0 +1,91 @@
+import argparse
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torchvision.models import DenseNet
+
+from endoshot import InputError
+from endoshot.engine.model.init_files import read_backbone
+
+NETWORK = DenseNet(block_config=(2, 2, 2, 2))
+STATE = NETWORK.state_dict()
+DOUBLED = {name: 2 * tensor for name, tensor in STATE.items()}
+
+
+def under(prefix, state=STATE, old=""):
+    return {prefix + name.removeprefix(old): tensor for name, tensor in state.items()}
+
+
+class Touches:
+    def __reduce__(self):
+        return Path.touch, (Path("unpickled"),)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {
+            "state_dict": {
+                re.sub(r"(layer\d+\.\w+)(\d)", r"\1.\2", k): v
+                for k, v in under("module.densenet121.").items()
+            }
+        },
+        {
+            "model_state_dict": under("vision_backbone."),
+            "optimizer": {"state": {0: {"exp_avg": torch.ones(2)}}},
+        },
+        {"net": {"model": under("_orig_mod.encoder.0.", old="features.")}, "epoch": 3},
+        NETWORK.features.state_dict(),
+        [STATE, {"epoch": 1}],
+        {
+            "model": STATE,
+            "args": argparse.Namespace(out=Path("a")),
+            "auc": np.float64(0.8),
+            "aucs": np.ones(3),
+        },
+        {"state_dict": STATE, "ema": DOUBLED},
+        under("a.") | under("b."),
+    ],
+)
+@pytest.mark.parametrize("zipped", [True, False])
+def test_the_backbone_is_found_however_it_was_wrapped(tmp_path, content, zipped):
+    torch.save(content, tmp_path / "a.pth.tar", _use_new_zipfile_serialization=zipped)
+    expected = {name: t for name, t in STATE.items() if name.startswith("features") and "batches" not in name}
+    torch.testing.assert_close(read_backbone(tmp_path / "a.pth.tar", "densenet21"), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (NETWORK, r"pickled torchvision.*DenseNet.*state_dict\(\)"),
+        ({"model": STATE, "hook": Touches()}, "it holds a pickled"),
+        (
+            {"teacher": DOUBLED, "student": STATE},
+            "several networks that fit, under teacher.features., student",
+        ),
+        (dict(NETWORK.named_parameters()), "statistics were not saved"),
+        (STATE | {"features.conv0.weight": torch.ones(64, 1, 7, 7)}, "takes grey images"),
+        ({"conv1.weight": torch.ones(1)}, r"none of its 1 tensors \(conv1.weight\)"),
+        ({"epoch": 3}, "no tensors"),
+    ],
+)
+def test_the_real_obstacle_is_named(tmp_path, monkeypatch, content, cause):
+    monkeypatch.chdir(tmp_path)
+    torch.save(content, "a.pth")
+    with pytest.raises(InputError, match=cause):
+        read_backbone(Path("a.pth"), "densenet21")
+    assert not Path("unpickled").exists()
+
+
+def test_a_file_that_is_cut_short_or_no_checkpoint(tmp_path):
+    torch.save(STATE, path := tmp_path / "a.pth")
+    for content, cause in (
+        (path.read_bytes()[:100_000], "cut short"),
+        (b"<html>Not found", "another format"),
+    ):
+        path.write_bytes(content)
+        with pytest.raises(InputError, match=cause):
+            read_backbone(path, "densenet21")
