@@ -184,6 +184,12 @@ class Table:
                     continue
                 if cells[-1].endswith(END):
                     break
+                if not self.header_row and (len(cells) < width or any(cells[width:])):
+                    self.complain(
+                        number,
+                        f"has {len(cells)} cells; this format has {width} numbers a row, and no header",
+                    )
+                    continue
                 if len(cells) > width and any(cells[width:]):
                     self.complain(
                         number,

@@ -52,8 +52,18 @@ def evaluate_all(
     scores: Tensor, truth: Tensor, groups: Sequence[str], videos: np.ndarray | None = None
 ) -> np.ndarray:
     """As `evaluate`, but `[replicates, EVERY_GROUP, EVERY_METRIC]`. `videos` numbers each frame's, from 0."""
+    return every_metric(count_all(scores, truth, groups, videos), groups)
+
+
+def count_all(
+    scores: Tensor, truth: Tensor, groups: Sequence[str], videos: np.ndarray | None
+) -> batched.Counts:
+    """For the groups of `every_membership`."""
     members = torch.from_numpy(every_membership(groups)).to(scores.device, torch.uint8)
-    counts = batched.Counts(scores, truth, members, None if videos is None else torch.from_numpy(videos))
+    return batched.Counts(scores, truth, members, None if videos is None else torch.from_numpy(videos))
+
+
+def every_metric(counts: batched.Counts, groups: Sequence[str]) -> np.ndarray:
     columns = [metric.batched(counts) for metric in METRIC_TABLE.values()]
     return with_harmonic_and_all(torch.stack(columns, 2).cpu().numpy(), groups)
 

@@ -1,5 +1,7 @@
 """Each metric as `[replicates, groups]`, on the scores' device and NaN where undefined."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -15,13 +17,27 @@ class Counts:
         self.scores, self.truth, self.members, self.videos = scores, truth, members, videos
         self.top_k = topk_counts(scores, truth, members)
 
+    @functools.cached_property
+    def auroc(self) -> Tensor:
+        """`[replicates, classes]`, as is `average_precision`."""
+        return auroc(self.scores, self.truth)
+
+    @functools.cached_property
+    def average_precision(self) -> Tensor:
+        return average_precision(self.scores, self.truth)[:, 0]
+
+    @functools.cached_property
+    def video_precision(self) -> Tensor:
+        """`[replicates, videos, classes]`; only with `videos`."""
+        return average_precision(self.scores, self.truth, self.videos)
+
 
 def mean_auroc(counts: Counts) -> Tensor:
-    return _class_mean(auroc(counts.scores, counts.truth), counts)
+    return _class_mean(counts.auroc, counts)
 
 
 def mean_ap(counts: Counts) -> Tensor:
-    return _class_mean(average_precision(counts.scores, counts.truth)[:, 0], counts)
+    return _class_mean(counts.average_precision, counts)
 
 
 def video_ap(counts: Counts) -> Tensor:
@@ -29,7 +45,7 @@ def video_ap(counts: Counts) -> Tensor:
         return counts.scores.new_full(
             (len(counts.scores), len(counts.members)), torch.nan, dtype=torch.float64
         )
-    return _class_mean(average_precision(counts.scores, counts.truth, counts.videos).nanmean(1), counts)
+    return _class_mean(counts.video_precision.nanmean(1), counts)
 
 
 def accuracy(counts: Counts) -> Tensor:

@@ -11,13 +11,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from endoshot.engine.metrics import evaluate_all, membership
+from endoshot.engine.metrics import count_all, every_metric
 from endoshot.engine.metrics.left_out import without_each_block
 from endoshot.engine.metrics.shifted import shifted_values
 from endoshot.engine.run.folder import Run, digest, paths_fingerprint, videos_fingerprint
-from endoshot.kernels.auroc import auroc
-from endoshot.kernels.average_precision import average_precision
-from endoshot.kernels.topk import topk_counts
 from endoshot.loaders.files import file_state, whole_file
 from endoshot.loaders.frame_order import time_order, video_numbers
 
@@ -116,20 +113,18 @@ class Measurer:
     def _measure(self, scores: np.ndarray, groups: Sequence[str]) -> Measured:
         truth, batch = self.frames.labels, torch.from_numpy(scores)[None]
         labels, support = torch.from_numpy(truth.astype(np.uint8)), truth.sum(0)
-        counts = topk_counts(batch, labels, torch.from_numpy(membership(groups).astype(np.uint8)))
-        # A class is in one group, so the sum over groups is its own group's count.
-        correct, picked = counts.correct[0].sum(0).numpy(), counts.picked[0].sum(0).numpy()
-        video_ap = np.empty((0, len(groups)))
-        if self.videos is not None:
-            video_ap = average_precision(batch, labels, torch.from_numpy(self.videos))[0].numpy()
+        counts = count_all(batch, labels, groups, self.videos)
+        # A class is in one group, so the sum over those before `all` is its own group's count.
+        correct, picked = (one[0, :-1].sum(0).numpy() for one in (counts.top_k.correct, counts.top_k.picked))
+        video_ap = np.empty((0, len(groups))) if self.videos is None else counts.video_precision[0].numpy()
         return Measured(
-            values=evaluate_all(batch, labels, groups, self.videos)[0],
+            values=every_metric(counts, groups)[0],
             left_out=without_each_block(scores, truth, groups, self.blocks, video_ap),
-            class_auroc=auroc(batch, labels)[0].numpy(),
+            class_auroc=counts.auroc[0].numpy(),
             class_f1=np.divide(
                 2 * correct, picked + support, out=np.full(len(groups), np.nan), where=support > 0
             ),
-            class_ap=average_precision(batch, labels)[0, 0].numpy(),
+            class_ap=counts.average_precision[0].numpy(),
             video_ap=video_ap,
             is_constant=np.array(is_constant(scores)),
         )

@@ -1,57 +1,36 @@
 """`train` and `study`: from two tables to a finished run folder."""
 
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from endoshot.engine.configure.auto import candidate_backends, precision_for_stores
 from endoshot.engine.configure.capacity import lane_bytes
-from endoshot.engine.configure.for_training import check_room, choose_on_cpu, choose_on_gpu
+from endoshot.engine.configure.for_training import choose_on_cpu, choose_on_gpu
 from endoshot.engine.device.machine import (
     Compute,
     computing,
-    find_device,
-    find_precision,
     find_rank,
-    usable_cores,
 )
 from endoshot.engine.errors import FaultyPathError
-from endoshot.engine.notices import Notify, notify
-from endoshot.engine.plan.designs import resolve_designs
-from endoshot.engine.plan.inputs import Inputs, load_inputs, variant_classes
+from endoshot.engine.notices import notify
+from endoshot.engine.plan.inputs import Inputs
 from endoshot.engine.plan.jobs import Job
-from endoshot.engine.plan.parts import Part, compare_parts, plan_parts
-from endoshot.engine.plan.resume import (
-    compare_designs,
-    compare_inputs,
-    compare_settings,
-    continued_options,
-    earlier_run,
-)
 from endoshot.engine.run.command import STUDY_FILE, study_command, study_file
 from endoshot.engine.run.folder import ALIVE, Run, lock_run
-from endoshot.engine.run.pooling import record_pool
-from endoshot.engine.run.tensorboard import require_tensorboard
 from endoshot.engine.settings import AUTO, Options, Settings
 from endoshot.engine.train.estimate import disk_estimate
 from endoshot.engine.train.pool import Pool
-from endoshot.engine.train.record import conclude_run, record_run, withdraw_run
+from endoshot.engine.train.record import conclude_run, withdraw_run
+from endoshot.engine.train.request import Request
 from endoshot.engine.variants import check_names, paper_variants
-from endoshot.loaders.classes import Classes, read_classes
-from endoshot.loaders.dali_decoder import DaliStartError
-from endoshot.loaders.decode import with_decoder
 from endoshot.loaders.errors import InputError
-from endoshot.loaders.files import remove_partials, write_text
-from endoshot.loaders.frames import read_frames
-from endoshot.loaders.locks import require_locks, share_lock
+from endoshot.loaders.files import write_text
+from endoshot.loaders.locks import share_lock
 from endoshot.loaders.pretrained import NPY
-from endoshot.loaders.store import Store
 
 
 def train(
@@ -85,7 +64,7 @@ def study(
     rotations, `out` holds a run for each, and the run that is returned pools them.
     """
     options, rank = options or Options(), find_rank()
-    request = _Request(Path(frames), Path(classes), Path(out), _checked(variants), options)
+    request = Request(Path(frames), Path(classes), Path(out), _checked(variants), options)
     device, loaded = request.load()
     # The parts have the same rows and stores, so one pool of lanes serves them all.
     inputs = replace(loaded[-1], variants=[variant for own in loaded for variant in own.variants])
@@ -129,109 +108,6 @@ def _checked(variants: Mapping[str, Settings] | None) -> dict[str, Settings]:
     if both := variants.keys() & sweeps:
         raise InputError(f"{min(both)!r} names both a variant and a sweep")
     return {name: _anchored(settings) for name, settings in variants.items()}
-
-
-class _Request:
-    """A command's tables and settings, held against what its folder has. `options` lose their `auto` on the way."""
-
-    def __init__(
-        self, frames: Path, classes: Path, out: Path, variants: Mapping[str, Settings], options: Options
-    ) -> None:
-        self.out, self.options, self._notices = out, options, list[str]()
-        self.say: Notify = notify if find_rank().number == 0 else lambda message: None
-        if options.tensorboard:
-            require_tensorboard()
-        self._listed = read_classes(classes)
-        root = None if options.root is None else Path(options.root)
-        table = read_frames(frames, self._listed, root, not options.folds)
-        parts, self._pools = plan_parts(table, self._listed, variants, options)
-        earlier_run(out, variants)
-        require_locks(out)
-        withdraw_run(out)
-        compare_parts(out, self._pools)
-        first = earlier_run(out / parts[0].folder, variants)
-        self.variants, self._designs = resolve_designs(variants, first, self.say)
-        self._parts = [
-            part._replace(
-                variants={
-                    name: replace(self.variants[name], groups=own.groups)
-                    for name, own in part.variants.items()
-                }
-            )
-            for part in parts
-        ]
-
-    def note(self, message: str) -> None:
-        """Say something that the run is to record."""
-        notify(message)
-        self._notices.append(message)
-
-    def earlier_runs(self, loaded: Sequence[Inputs] = ()) -> list[Run | None]:
-        """What each part's folder holds, which must be the same run; its options then carry over."""
-        runs = [earlier_run(self.out / part.folder, self.variants) for part in self._parts]
-        for part, earlier, inputs in zip_longest(self._parts, runs, loaded):
-            if earlier:
-                compare_parts(earlier.folder, {})
-                compare_settings(earlier, part.variants, self._tables(part))
-                compare_designs(earlier, self._designs)
-                self.options = continued_options(earlier, self.options, self.variants)
-                if inputs:
-                    compare_inputs(earlier, inputs)
-        return runs
-
-    def load(self) -> tuple[torch.device, list[Inputs]]:
-        """The inputs of each part."""
-        began = self.earlier_runs()
-        device, backbones = (
-            find_device(self.options.device, self.note),
-            [d.backbone for d in self._designs.values()],
-        )
-        # Refuse what this device or these backbones cannot do before decoding, which can take long.
-        find_precision(self.options.precision, device, self.options.backend)
-        candidate_backends(self.options.backend, device, backbones)
-        precision = precision_for_stores(self.options, device, backbones, self.say)
-        placed = replace(self.options, device=device.type, precision=precision)
-        fits = functools.partial(check_room, placed, device)
-
-        def load(decoder: str) -> tuple[Options, list[Inputs]]:
-            chosen, opened, loaded = replace(placed, decoder=decoder), dict[int, Store](), []
-            for part, earlier in zip(self._parts, began, strict=True):
-                asked = part.table, self._tables(part), part.variants, chosen
-                with computing(usable_cores()), _naming(part):
-                    own = load_inputs(*asked, device.index, earlier, self.say, self._designs, opened, fits)
-                loaded.append(replace(own, variants=[replace(one, part=part.folder) for one in own.variants]))
-            return chosen, loaded
-
-        self.options, loaded = with_decoder(self.options.decoder, load, self.note)
-        return device, loaded
-
-    def record(
-        self, began: list[Run | None], loaded: list[Inputs], compute: Compute, lanes: int, command: str
-    ) -> list[Run]:
-        """The run of each part, and then those that pool them, the outermost last."""
-        runs = []
-        for part, earlier, own in zip(self._parts, began, loaded, strict=True):
-            remove_partials(self.out / part.folder)
-            noted = replace(own, notices=[*self._notices, *own.notices])
-            runs.append(
-                record_run(self.out / part.folder, earlier, noted, self.options, compute, lanes, command)
-            )
-        return [*runs, *(record_pool(self.out / folder, pool) for folder, pool in self._pools.items())]
-
-    def _tables(self, part: Part) -> dict[str, Classes]:
-        return {
-            name: variant_classes(self._listed, name, settings) for name, settings in part.variants.items()
-        }
-
-
-@contextmanager
-def _naming(part: Part) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        if not part.folder or isinstance(error, DaliStartError):
-            raise
-        raise InputError(f"{part.folder}: {error}") from None
 
 
 def _anchored(settings: Settings) -> Settings:

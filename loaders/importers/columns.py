@@ -13,7 +13,7 @@ from endoshot.loaders.table import Table, name_key, parse_flag, parse_whole_numb
 
 MEANINGS = ("absent", "present", "skip")
 UNCLEAR = {"blank": "blank", "minus_one": "-1", "half": "0.5"}
-EXPONENT = re.compile(r"[0-9]\.[0-9]{12,}e\+?[0-9]{1,2}", re.IGNORECASE)  # as NumPy saves whole numbers
+EXPONENT = re.compile(r"[0-9]\.?([0-9]*)e\+?([0-9]{1,2})", re.IGNORECASE)  # as NumPy saves whole numbers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +88,8 @@ class LabelReader:
 
     def frame_number(self, table: Table, row: int, text: str) -> int | None:
         """Counted from 0. None after a complaint."""
-        number = parse_whole_number(str(float(text)) if EXPONENT.fullmatch(text) else text)
+        has_all_digits = (match := EXPONENT.fullmatch(text)) and len(match[1]) >= int(match[2])
+        number = parse_whole_number(str(float(text)) if has_all_digits else text)
         if number is None:
             table.complain(row, f"frame {text!r} is not a whole number in plain digits", "frame")
         elif number < self.columns.first_frame:
@@ -152,7 +153,9 @@ class LabelReader:
         """Also a list as Python prints it, in which `nan` is an empty place."""
         is_printed = cell[:1] + cell[-1:] in ("[]", "()", "{}")
         marks = re.escape(self.columns.separator) if self.columns.separator else "[|,;]"
-        items = (item.strip(" '\"") for item in re.split(marks, cell[1:-1] if is_printed else cell))
+        items = (
+            item.strip().strip("'\"").strip() for item in re.split(marks, cell[1:-1] if is_printed else cell)
+        )
         labels = [
             item for item in items if item and not (is_printed and item.lower() in ("nan", "none", "null"))
         ]

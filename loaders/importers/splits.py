@@ -5,15 +5,53 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from endoshot.loaders.classes import Classes
 from endoshot.loaders.errors import refuse
-from endoshot.loaders.frames import SPLITS
+from endoshot.loaders.frames import SPLITS, Frames
 from endoshot.loaders.importers.naming import video_number
+from endoshot.loaders.importers.rows import Dataset
 
 SHARES = np.array([0.6, 0.15, 0.25])  # of the frames, for train, val and test
 RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
 TRAIN, VAL, TEST = range(3)
 CANDIDATES = 20  # videos tried for each class that a split lacks
 ENOUGH = 10  # frames of a class in a split; with fewer, its figures are mostly noise
+
+
+def with_splits(
+    frames: Frames,
+    classes: Classes,
+    dataset: Dataset,
+    lists: Mapping[str, Sequence[str]],
+    resplit: bool,
+    seed: int,
+) -> Frames:
+    """Keep the splits that are given, and draw the missing ones from the training videos."""
+    if lists:
+        frames.splits[:] = listed_splits(frames.videos, lists)
+        dataset.notes.append("split: by the lists of videos")
+    elif resplit or (frames.splits == "").all():
+        dataset.notes += ["split: the source's own is not used"] * bool((frames.splits != "").any())
+        frames.splits[:] = "train"
+    else:
+        dataset.notes.append("split: the source's own (--resplit draws one by video instead)")
+    if unlisted := int((frames.splits == "").sum()):
+        dataset.warnings.append(f"left out {unlisted:,} frames that are in no split")
+        frames = frames.take(frames.splits != "")
+        frames.lines = list(range(2, len(frames) + 2))
+    missing = [split for split in SPLITS[1:] if split not in frames.splits]
+    free = frames.splits == "train"
+    if missing and free.any():
+        pool = frames.take(free)
+        shared = draw_splits(pool.videos, pool.labels, classes.groups, ["train", *missing], seed)
+        frames.splits[free] = shared if "train" in shared else "train"
+        if drawn := [split for split in missing if split in frames.splits]:
+            dataset.notes.append(f"split: {' and '.join(drawn)} drawn by video, with seed {seed}")
+    if nameless := frames.videos.count(""):
+        dataset.warnings.append(
+            f"{nameless:,} frames name no video, so a recording may lie in two splits; see --video-pattern"
+        )
+    return frames
 
 
 def listed_splits(videos: Sequence[str], lists: Mapping[str, Sequence[str]]) -> list[str]:

@@ -14,7 +14,7 @@ from endoshot.loaders.errors import InputError, refuse
 from endoshot.loaders.errors import listed as briefly
 from endoshot.loaders.files import whole_file
 from endoshot.loaders.folders import files_below
-from endoshot.loaders.frames import SPLITS, Frames, write_frames
+from endoshot.loaders.frames import Frames, write_frames
 from endoshot.loaders.importers import (
     cataracts,
     chexpert,
@@ -38,7 +38,7 @@ from endoshot.loaders.importers.known_classes import draft_classes
 from endoshot.loaders.importers.numbering import NUMBERINGS
 from endoshot.loaders.importers.recognise import recognise
 from endoshot.loaders.importers.rows import Dataset, Request
-from endoshot.loaders.importers.splits import draw_splits, listed_splits
+from endoshot.loaders.importers.splits import with_splits
 from endoshot.loaders.outputs import check_writable, is_stream, output_file
 from endoshot.loaders.source import IMAGE_SUFFIXES
 
@@ -139,7 +139,7 @@ def import_dataset(
         _name_videos(dataset, video_pattern)
     _note_unused(request, dataset)
     classes = _classes(dataset, source, classes_path)
-    frames = _split(_frames(dataset, classes, out), classes, dataset, listed, resplit, int(seed))
+    frames = with_splits(_frames(dataset, classes, out), classes, dataset, listed, resplit, int(seed))
 
     earlier = out.read_bytes() if out.is_file() else None
     with output_file(out) as target, whole_file(target) as partial:
@@ -268,39 +268,3 @@ def _frames(dataset: Dataset, classes: Classes, out: Path) -> Frames:
         [row.video for row in rows],
         list(range(2, len(rows) + 2)),
     )
-
-
-def _split(
-    frames: Frames,
-    classes: Classes,
-    dataset: Dataset,
-    lists: Mapping[str, Sequence[str]],
-    resplit: bool,
-    seed: int,
-) -> Frames:
-    """Keep the splits that are given, and draw the missing ones from the training videos."""
-    if lists:
-        frames.splits[:] = listed_splits(frames.videos, lists)
-        dataset.notes.append("split: by the lists of videos")
-    elif resplit or (frames.splits == "").all():
-        dataset.notes += ["split: the source's own is not used"] * bool((frames.splits != "").any())
-        frames.splits[:] = "train"
-    else:
-        dataset.notes.append("split: the source's own (--resplit draws one by video instead)")
-    if unlisted := int((frames.splits == "").sum()):
-        dataset.warnings.append(f"left out {unlisted:,} frames that are in no split")
-        frames = frames.take(frames.splits != "")
-        frames.lines = list(range(2, len(frames) + 2))
-    missing = [split for split in SPLITS[1:] if split not in frames.splits]
-    free = frames.splits == "train"
-    if missing and free.any():
-        pool = frames.take(free)
-        shared = draw_splits(pool.videos, pool.labels, classes.groups, ["train", *missing], seed)
-        frames.splits[free] = shared if "train" in shared else "train"
-        if drawn := [split for split in missing if split in frames.splits]:
-            dataset.notes.append(f"split: {' and '.join(drawn)} drawn by video, with seed {seed}")
-    if nameless := frames.videos.count(""):
-        dataset.warnings.append(
-            f"{nameless:,} frames name no video, so a recording may lie in two splits; see --video-pattern"
-        )
-    return frames

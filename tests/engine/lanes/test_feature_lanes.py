@@ -1,5 +1,9 @@
 """Every kind of lane on stored features against the reference. Without a GPU, the stack runs on the CPU."""
 
+import itertools
+import os
+import signal
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +12,7 @@ import torch
 from tiny import numbers_of, read_csv
 from torch._subclasses import FakeTensorMode
 
+import endoshot
 from endoshot import Options, Settings
 from endoshot.engine.configure import auto, build, for_training
 from endoshot.engine.device import isolation
@@ -21,6 +26,7 @@ from endoshot.engine.lanes.streams import ThreadStream, Turn, interleave
 from endoshot.engine.model.design import design_of
 from endoshot.engine.plan.jobs import Job, LaneShape
 from endoshot.engine.plan.sampling import training_plan
+from endoshot.engine.train.progress import Progress
 from endoshot.engine.train.writer import Archive
 from endoshot.engine.verify import steps
 from endoshot.kernels.adam import adam_step_reference
@@ -201,5 +207,40 @@ def test_a_stack_resumes_jobs_that_are_at_different_epochs(
         patch.setattr(Archive, "checkpoint", stop)
         tiny.train(tmp_path / "run", **changes)
     assert (tmp_path / "run/phrases-zscore/01/checkpoint.safetensors").exists()
+    tiny.train(tmp_path / "run", **changes)
+    assert numbers_of(tmp_path / "run") == numbers_of(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_heads_that_are_asked_to_stop_go_on_to_the_same_bits(
+    no_report, tiny, tmp_path, monkeypatch, request, stacked
+):
+    """The C++ lane saves within its epoch; a stack, whose epoch is one turn, at the end."""
+    if stacked:
+        request.getfixturevalue("as_on_a_gpu")
+    monkeypatch.setattr("endoshot.engine.lanes.features.FRAMES_A_TURN", 16)
+    np.save(tmp_path / "f.npy", np.random.default_rng(0).standard_normal((len(read_csv(tiny.frames)), 24)))
+    changes = {
+        "backbone": tmp_path / "f.npy",
+        "epochs": 4,
+        "replicates": 3,
+        "concurrency": 2 if stacked else 1,
+    }
+    tiny.train(tmp_path / "whole", **changes)
+    step, turns = Progress.step, itertools.count(1)
+
+    def stop(progress, job, steps):
+        step(progress, job, steps)
+        if next(turns) == 5:
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(0.3)  # for the main thread to hear of it
+
+    before = signal.signal(signal.SIGTERM, lambda number, frame: None)
+    request.addfinalizer(lambda: signal.signal(signal.SIGTERM, before))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Progress, "step", stop)
+        tiny.train(tmp_path / "run", **changes)
+    kept = [one.kept for one in endoshot.status(tmp_path / "run")]
+    assert kept[2] == (0, 0) and (kept[0][0] > 0 == kept[0][1] if stacked else kept[0] == (1, 4))
     tiny.train(tmp_path / "run", **changes)
     assert numbers_of(tmp_path / "run") == numbers_of(tmp_path / "whole")

@@ -187,6 +187,12 @@ def test_heichole_with_images_at_one_a_second(tmp_path, out, rate):
     assert labels_of(rows) == {f"Hei-Chole2/frame_{second + 1}.png": {names[second]} for second in range(7)}
 
 
+def test_a_table_of_another_width_is_one_problem(tmp_path, out):
+    put(tmp_path, {"Hei-Chole2_Annotation_Instrument.csv": "0,1,0\n1,1,0"})
+    with pytest.raises(InputError, match=r"row 1: has 3 cells; this format has 22 .*also in 1 more"):
+        imported("heichole", tmp_path, out)
+
+
 @needs_av
 def test_cataracts_counts_from_one_and_leaves_out_disagreement(tmp_path, out):
     text = "\n".join(
