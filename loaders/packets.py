@@ -1,6 +1,6 @@
 """A video's packets, refused from the point where some are lost."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,7 +18,12 @@ AVI_CHUNK_HEADER = 8
 MATROSKA_BLOCK_HEADER = 128  # more than the bytes between two packets of a whole file, a new cluster included
 
 
-def whole_packets(path: Path, container: "InputContainer", stream: "VideoStream") -> Iterator["Packet"]:
+def whole_packets(
+    path: Path,
+    container: "InputContainer",
+    stream: "VideoStream",
+    notify: Callable[[str], None] = lambda notice: None,
+) -> Iterator["Packet"]:
     """The stream's packets, ending with the empty one that flushes the decoder.
 
     FFmpeg steps over a broken stretch in silence, and ends a truncated file as it ends a whole one. So the
@@ -28,7 +33,7 @@ def whole_packets(path: Path, container: "InputContainer", stream: "VideoStream"
     if "matroska" in container.format.name:
         packets = _matroska_packets(container, stream, damaged)
     elif may_end_anywhere(container):
-        yield from _streamed_packets(container, stream, damaged)
+        yield from _streamed_packets(container, stream, damaged, lambda notice: notify(f"{path}: {notice}"))
         return
     else:
         packets = _indexed_packets(container, stream, path.stat().st_size, damaged)
@@ -44,16 +49,27 @@ def may_end_anywhere(container: "Container") -> bool:
 
 
 def _streamed_packets(
-    container: "InputContainer", stream: "VideoStream", damaged: UnreadableError
+    container: "InputContainer",
+    stream: "VideoStream",
+    damaged: UnreadableError,
+    notify: Callable[[str], None],
 ) -> Iterator["Packet"]:
-    """FFmpeg marks a packet at a joint as it does one at a loss. Only a loss is followed by a gap in time."""
+    """FFmpeg marks a packet at a joint as it does one at a loss.
+
+    A gap in time then shows a loss, unless a key frame follows it, as after a pause in the recording.
+    """
     expected, watched, rate = None, 0, stream.average_rate or stream.guessed_rate
     for packet in container.demux(stream):
         watched = WATCHED_PACKETS if packet.is_corrupt else watched - 1
         if packet.dts is not None and packet.time_base and rate:
             length = packet.duration or 1 / (rate * packet.time_base)
             if watched > 0 and expected is not None and packet.dts > expected + length / 2:
-                raise damaged
+                if not packet.is_keyframe:
+                    raise damaged
+                notify(
+                    f"its clock jumps by {float((packet.dts - expected) * packet.time_base):.2f} s at a joint. "
+                    "Frames are counted on; if some were lost there, later labels are shifted."
+                )
             expected = packet.dts + length
         yield packet
 

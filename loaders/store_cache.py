@@ -39,7 +39,7 @@ def note_use(folder: Path, source: Path) -> None:
 
 def list_stores(verify: bool = False) -> list[CachedStore]:
     """The longest unused first. `verify` reads all of each frame store; feature stores are checked at every use."""
-    folders = [one for kind in DATA for one in cache_dir(kind).iterdir() if NAME.fullmatch(one.name)]
+    folders = [one for kind in DATA for one in cache_dir("").glob(f"{kind}/*") if NAME.fullmatch(one.name)]
     return sorted((_describe(folder, verify) for folder in folders), key=lambda store: -store.idle_days)
 
 

@@ -76,7 +76,7 @@ def read_pictures(
         return
     number = 0
     with _open(path) as (container, stream):
-        for frame in _frames(path, stream, whole_packets(path, container, stream), notify):
+        for frame in _frames(path, stream, whole_packets(path, container, stream, notify), notify):
             if left is None or number in left:
                 yield number, _as_shown(frame)
             if left is not None:
@@ -107,13 +107,18 @@ def _probe(path: Path, state: bytes) -> tuple[VideoInfo, list[str]]:
                 return VideoInfo(shown, _rate(stream)), notices
     notices.clear()
     with _open(path) as (container, stream):
-        frames = _frames(path, stream, whole_packets(path, container, stream), notices.append)
+        frames = _frames(path, stream, whole_packets(path, container, stream, notices.append), notices.append)
         times = [frame.time for frame in frames]
         rate = _rate(stream)
         steps = np.diff(sorted({time for time in times if time is not None}))
         if len(steps) and not 0.75 < rate * (step := float(np.median(steps))) < 1.25:
             rate = round(1 / step, 3)  # the header counts fields, or ticks of its clock
         return VideoInfo(len(times), rate), notices
+
+
+def _prominence(stream: "VideoStream") -> tuple[bool, int]:
+    area = stream.width * stream.height if stream.codec_context else -1
+    return bool(stream.disposition & stream.disposition.default) and area >= 0, area
 
 
 def _rate(stream: "VideoStream") -> float:
@@ -196,7 +201,8 @@ def _open(path: Path) -> Iterator[tuple["InputContainer", "VideoStream"]]:
             av.open(file, "r", container_options=OPTIONS, metadata_errors="ignore") as container,
         ):
             moving = (s for s in container.streams.video if not s.disposition & s.disposition.attached_pic)
-            stream = next(moving, None)
+            # As FFmpeg chooses. The first may be a preview.
+            stream = max(moving, key=_prominence, default=None)
             if stream is None or stream.codec_context is None:
                 raise UnreadableError("the file holds no video that FFmpeg can decode", path)
             check_pixels(path, stream.width, stream.height)

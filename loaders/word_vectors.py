@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import itertools
+import re
 import statistics
 import zlib
 from collections.abc import Collection, Sequence
@@ -17,6 +18,8 @@ from endoshot.loaders.errors import InputError, listed
 SUFFIXES = frozenset({".txt", ".vec", ".bin", ".gz"})
 FASTTEXT_MAGIC = (793712314).to_bytes(4, "little")
 PICKLE_MAGIC = b"\x80"
+TEXT = re.compile(rb"\d+ \d+\s+\S+( [-+.\deE]+)+ ?\r?\n")
+SAMPLED_BYTES = 1 << 16
 SAMPLED_LINES = 20  # for the width of a file without a header
 
 
@@ -32,13 +35,23 @@ def encode_names(path: Path, names: Sequence[str]) -> np.ndarray:
 def _load(path: Path, words: Collection[str]) -> dict[str, np.ndarray]:
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            start = file.read(len(FASTTEXT_MAGIC))
+            start = file.read(SAMPLED_BYTES)
             if start.startswith(PICKLE_MAGIC):
                 raise InputError(
                     f"{path}: is a pickle, which could run code when loaded. Export it with save_word2vec_format."
                 )
-            if start == FASTTEXT_MAGIC or path.name.lower().removesuffix(".gz").endswith(".bin"):
-                return _from_binary(path, words, start == FASTTEXT_MAGIC)
+            if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                raise InputError(f"{path}: not UTF-8 text; save it as UTF-8")
+            is_fasttext, is_binary = (
+                start.startswith(FASTTEXT_MAGIC),
+                path.name.lower().removesuffix(".gz").endswith(".bin"),
+            )
+            if is_binary and TEXT.match(start):
+                raise InputError(
+                    f"{path}: holds text, but .bin means the binary format; give it the ending .txt"
+                )
+            if is_binary or is_fasttext:
+                return _from_binary(path, words, is_fasttext)
             file.seek(0)
             return _from_text(path, file, words)
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
@@ -56,9 +69,13 @@ def _from_text(path: Path, file: BufferedIOBase, words: Collection[str]) -> dict
             f"{path}: not a word2vec, GloVe or fastText file: its lines are not a word and numbers"
         )
     wanted, found = {word.encode(): word for word in words}, {}
+    longer: dict[bytes, tuple[int, int]] = {}
     for number, line in enumerate(itertools.chain(top, file), 1):
         first, *rest = line.split(maxsplit=1) or [b""]
-        if first not in wanted or len(values := b"".join(rest).split()) > width:  # a token may hold spaces
+        if first not in wanted:
+            continue
+        if len(values := b"".join(rest).split()) > width:  # a token may hold spaces
+            longer.setdefault(first, (number, len(values)))
             continue
         try:
             vector = np.array([float(value) for value in values], np.float32).reshape(width)
@@ -69,6 +86,10 @@ def _from_text(path: Path, file: BufferedIOBase, words: Collection[str]) -> dict
         found[wanted.pop(first)] = vector
         if not wanted:
             break
+    for word in longer.keys() & wanted.keys() if not found else ():
+        raise InputError(
+            f'{path}, line {longer[word][0]}: "{wanted[word]}" has {longer[word][1]} values, not {width}'
+        )
     return found
 
 

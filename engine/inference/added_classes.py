@@ -1,6 +1,5 @@
 """Vectors for classes that a run was not trained with, from an encoder that is seen to fit it."""
 
-import contextlib
 from pathlib import Path
 
 import numpy as np
@@ -38,37 +37,34 @@ def encode_added(
     )
     names, phrases = [classes.names[place] for place in new], [classes.phrases[place] for place in new]
     notify(f"Encoding, as new or changed: {listed(names)}")
-    trained = None
-    with contextlib.suppress(FileNotFoundError):
-        trained = run.vectors(variant)
-    if isinstance(encoder, Pretrained) or not is_positional(encoder):
-        vectors = class_vectors(names, phrases, embedding, encoder, notify)
-        if trained is not None:
-            _check_encoder(record, trained, encoder, is_given)
-    else:
+    if not run.vectors_path(variant).exists():
+        if is_vector_file(encoder):
+            raise InputError(
+                f"{run.vectors_path(variant)} is missing, and without it {encoder} cannot be matched to the run's "
+                "classes. Repeat the run's command to restore it."
+            )
+        return class_vectors(names, phrases, embedding, encoder, notify)
+    trained = run.vectors(variant)
+    if isinstance(encoder, str) and is_positional(encoder):
         try:
             table = class_vectors(classes.names, classes.phrases, embedding, encoder, notify)
         except InputError as error:
             raise InputError(f"{error}\n{GIVE_VECTORS}") from None
+        _check_order(record, trained, classes, table, encoder, is_given)
         vectors = table[new]
-        if trained is not None:
-            _check_order(record, trained, classes, table, encoder, is_given)
+    else:
+        vectors = class_vectors(names, phrases, embedding, encoder, notify)
+        _check_encoder(record, trained, encoder, is_given)
     if isinstance(encoder, Pretrained) or not is_vector_file(encoder) or has_sentences(encoder):
         return vectors
 
     # Nothing in the file says which texts it was made from, but a row that the run has is not a new text's.
     def is_old(place: int, vector: np.ndarray) -> bool:
         row = own.get(class_key(classes.names[place]), place if is_positional(encoder) else len(own))
-        return trained is None or (row < len(trained) and same_vectors(vector, trained[row]))
+        return row < len(trained) and same_vectors(vector, trained[row])
 
     if old := [classes.names[p] for p, vector in zip(new, vectors, strict=True) if is_old(p, vector)]:
-        cause = (
-            f"{encoder} has no new vector for {listed(old)}, only one that was made for the run's own classes"
-        )
-        if not is_given:
-            raise InputError(f"{cause}. {GIVE_VECTORS}")
-        if trained is not None:
-            notify(f"Warning: {cause}")
+        _doubt(f"{encoder} has no new vector for {listed(old)}, only one of the run's own classes'", is_given)
     return vectors
 
 
@@ -106,7 +102,9 @@ def _check_order(
 
 
 def _doubt(cause: str, is_given: bool) -> None:
-    text = f"{cause}, so its vectors for new classes may not fit the model"
+    """The user vouches for an encoder that they name."""
     if not is_given:
-        raise InputError(f"{text}. Name the encoder to use with --encoder.")
-    notify(f"Warning: {text}")
+        raise InputError(
+            f"{cause}. Name an encoder that fits with --encoder; a .npy file needs a row for each of --classes."
+        )
+    notify(f"Warning: {cause}, so the scores of new classes may mean nothing")

@@ -4,6 +4,7 @@ import pickle
 import re
 import warnings
 import zipfile
+from collections import OrderedDict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,10 @@ BESIDE_WEIGHTS = (  # what training programs keep with them. None of these is bu
     *("argparse.Namespace", "pathlib.PosixPath", "pathlib.WindowsPath", "pathlib._local.PosixPath"),
     *("numpy.dtype", "numpy.ndarray"),
     *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
+)
+DICTIONARIES = (  # of settings, as Lightning saves them. Each is built as a plain one
+    *(f"{package}.utilities.parsing.AttributeDict" for package in ("pytorch_lightning", "lightning.pytorch")),
+    *(f"{package}.utilities.data.AttributeDict" for package in ("lightning_fabric", "lightning.fabric")),
 )
 USUAL_PLACES = (
     "state_dict.",
@@ -97,7 +102,7 @@ def _tensors(content: object, prefix: str, depth: int) -> Iterator[tuple[str, Te
         yield prefix.removesuffix("."), content
     elif depth and isinstance(content, dict | list | tuple):
         for key, value in content.items() if isinstance(content, dict) else enumerate(content):
-            if isinstance(value, Tensor | dict):
+            if isinstance(value, Tensor | dict | list | tuple):
                 yield from _tensors(value, f"{prefix}{key}.", depth - 1)
 
 
@@ -110,6 +115,7 @@ def _load(path: Path) -> Any:
         if path.suffix.lower() == ".safetensors":
             return load_file(path)
         stand_ins: list[Any] = [(_Nothing, name) for name in BESIDE_WEIGHTS]
+        stand_ins += [(OrderedDict, name) for name in DICTIONARIES]
         with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True)
     except (
@@ -127,8 +133,10 @@ def _load(path: Path) -> Any:
             cause = f"it is a TorchScript program. {SAVE_IT}"
         elif "zip archive" in str(error) or (isinstance(error, OSError) and not zipfile.is_zipfile(path)):
             cause = "it is cut short or damaged; copy or download it again"
+        elif zipfile.is_zipfile(path):
+            cause = f"it uses more of pickle than can be read safely, such as a protocol above 2. {SAVE_IT}"
         else:
-            cause = "it is of another format, or a download that went wrong"
+            cause = "it is of another format, or a download that went wrong. A safetensors file needs that ending."
         raise InputError(
             f"--init {path}: not a file of plain tensors (.safetensors, or a state dict): {cause}"
         ) from None

@@ -56,10 +56,20 @@ def compare_vectors(variants: Sequence[Variant], earlier: Run | None) -> None:
     new = [one for one in own if one.name not in recorded]
     others = [one for one in own if one.name in recorded]
     for name in recorded.keys() - {one.name for one in own} if new else ():
-        if earlier and (stored := _stored(earlier, name)) is not None:
-            others.append(Encoded(name, recorded[name].settings, recorded[name].classes, stored))
+        record, stored = recorded[name], _stored(earlier, name) if earlier else None
+        if stored is not None:
+            others.append(Encoded(name, record.settings, record.classes, stored))
+        elif earlier and any(
+            _same_encoder(one.settings, record.settings)
+            and digest([one.vectors]) != earlier.record.fingerprints.get(vectors_key(name))
+            for one in new
+        ):
+            raise InputError(
+                f"{earlier.vectors_path(name)} is lost or damaged, and {record.settings.encoder} may now give other "
+                f"class vectors. Repeat the command of {name} first, which restores it, or choose another --out."
+            )
     for a, b in itertools.chain(itertools.product(others, new), itertools.combinations(new, 2)):
-        if (a.settings.embedding, a.settings.encoder) != (b.settings.embedding, b.settings.encoder):
+        if not _same_encoder(a.settings, b.settings):
             continue
         texts = zip(a.classes.phrases, b.classes.phrases, strict=True)
         same = np.array([x == y or a.settings.embedding == "labels" for x, y in texts])
@@ -81,6 +91,10 @@ def unused_sentences(settings: Settings) -> list[str]:
         warning = f"the sentences given for {listed(settings.phrases)} change nothing: the vectors are those in {file}"
         return [] if has_sentences(file) else [warning]
     return []
+
+
+def _same_encoder(a: Settings, b: Settings) -> bool:
+    return (a.embedding, a.encoder) == (b.embedding, b.encoder)
 
 
 def _stored(run: Run, name: str) -> np.ndarray | None:

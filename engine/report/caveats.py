@@ -61,7 +61,9 @@ def find_warnings(evidence: Evidence, comparisons: list[Comparison]) -> list[Cav
             each(_failed),
         ),
         Caveat(
-            "Damaged replicates", "They are left out. Repeat the command to train them again.", each(_damaged)
+            "Damaged replicates",
+            "They are left out. Repeat the command that made them.",
+            _merged(evidence, _damaged, evidence.methods),
         ),
         Caveat(
             "Scores and stored metrics disagree",

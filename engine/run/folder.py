@@ -28,8 +28,12 @@ FORMAT = 1
 NEWEST_FORMAT = 2  # adds pretrained backbones, other heads and losses, several sentences, sweeps and parts
 RECORD, RESULTS, REPORT, TEST_FRAMES = "run.json", "results.csv", "report.html", "test-frames.csv"
 VALIDATION, OTHER_METHOD = "validation.csv", "method.json"
+ALTERED = (
+    "its frames, labels or videos are not those that the run was scored on. Repeat the run's command to restore the "
+    "file; `endoshot score` takes other labels."
+)
 ALIVE = ".alive"  # each process that trains the run has a share in this lock
-TEST_PATHS, TEST_LABELS, TEST_VIDEOS = "test paths", "test labels", "test videos"  # among the fingerprints
+TEST_PATHS, TEST_LABELS = "test paths", "test labels"  # among the fingerprints
 
 
 def digest(parts: Iterable[np.ndarray | bytes]) -> str:
@@ -49,8 +53,18 @@ def labels_fingerprint(labels: np.ndarray) -> str:
     return f"{labels.sum()} labels, {digest([labels])}"
 
 
-def videos_fingerprint(frames: Frames) -> str:
-    return digest(f"{video}\n".encode() for video in frames.videos)
+def rows_fingerprint(frames: Frames) -> str:
+    """Of each frame with its video and labels, in any order."""
+    rows = zip(
+        frames.paths, frames.numbers, frames.videos, map(np.ndarray.tobytes, frames.labels), strict=True
+    )
+    return digest(
+        sorted(f"{path}\0{number}\0{video}\0".encode() + labels for path, number, video, labels in rows)
+    )
+
+
+def validation_key(variant: str) -> str:
+    return f"validation frames of {variant}"
 
 
 def vectors_key(variant: str) -> str:
@@ -180,25 +194,30 @@ class Run:
         path = Path(path)
         kept = [self.folder / name for name in (RECORD, RESULTS, REPORT, TEST_FRAMES, *self.record.variants)]
         parts = self.record.parts.folders if self.record.parts else ()
-        kept += [self.folder / name for name in (VALIDATION, *self.other_methods(), *parts)]
+        kept += [self.folder / name for name in (VALIDATION, "report", *self.other_methods(), *parts)]
         return path.exists() and any(path.resolve().is_relative_to(own.resolve()) for own in kept)
 
     def test_frames(self) -> Frames:
         """The test frames and their labels, in the order that the run began with. The images may be gone."""
         classes, began = next(iter(self.record.variants.values())).classes, self.record.fingerprints
-        frames = read_frames(self.folder / TEST_FRAMES, classes, Path(self.record.root))
+        frames = self._checked_frames(self.folder / TEST_FRAMES, classes, TEST_FRAMES)
         if began.get(TEST_PATHS) not in (None, paths_fingerprint(frames)):
             tables = self._sound_scores()
             original = next((one for one in tables if paths_fingerprint(one) == began[TEST_PATHS]), None)
-            if original is None:  # the fingerprints need that order; `results.agrees` does not
+            if original is None:
                 return frames
             frames = frames.take(_rows_of(original, frames))
-        now = {TEST_LABELS: labels_fingerprint(frames.labels), TEST_VIDEOS: videos_fingerprint(frames)}
-        if changed := [key for key in now if began.get(key, now[key]) != now[key]]:
-            raise InputError(
-                f"{frames.table}: the {changed[0]} are not those that the run was scored on. Repeat the run's "
-                "command to restore the file; `endoshot score` takes other labels."
-            )
+        if began.get(TEST_LABELS) not in (
+            None,
+            labels_fingerprint(frames.labels),
+        ):  # all that the first release kept
+            raise InputError(f"{frames.table}: {ALTERED}")
+        return frames
+
+    def _checked_frames(self, path: Path, classes: Classes, key: str) -> Frames:
+        frames = read_frames(path, classes, Path(self.record.root))
+        if key in self.record.fingerprints and self.record.fingerprints[key] != rows_fingerprint(frames):
+            raise InputError(f"{path}: {ALTERED}")
         return frames
 
     def _sound_scores(self) -> Iterator[Scores]:
@@ -210,9 +229,8 @@ class Run:
         return self.folder / variant / "validation-frames.csv"
 
     def validation_frames(self, variant: str) -> Frames:
-        return read_frames(
-            self.validation_frames_path(variant), self.classes(variant), Path(self.record.root)
-        )
+        path = self.validation_frames_path(variant)
+        return self._checked_frames(path, self.classes(variant), validation_key(variant))
 
     def scores(self, variant: str, replicate: int, frames: Frames | None = None) -> np.ndarray:
         """fp32 `[test frames, classes]`, joined to `test_frames` by frame. Give those as `frames` if you have them."""

@@ -14,7 +14,7 @@ import torch
 from endoshot.engine.metrics import count_all, every_metric
 from endoshot.engine.metrics.left_out import without_each_block
 from endoshot.engine.metrics.shifted import shifted_values
-from endoshot.engine.run.folder import Run, digest, paths_fingerprint, videos_fingerprint
+from endoshot.engine.run.folder import Run, paths_fingerprint, rows_fingerprint
 from endoshot.loaders.files import file_state, whole_file
 from endoshot.loaders.frame_order import time_order, video_numbers
 
@@ -52,11 +52,7 @@ class Measurer:
         self.blocks = (
             np.zeros(len(self.frames), np.int64) if self.videos is None else self.videos % MOST_BLOCKS
         )
-        self._frames_key = (
-            paths_fingerprint(self.frames),
-            digest([self.frames.labels]),
-            videos_fingerprint(self.frames),
-        )
+        self._frames_key = paths_fingerprint(self.frames), rows_fingerprint(self.frames)
 
     @functools.cached_property
     def _order(self) -> np.ndarray:
@@ -150,5 +146,8 @@ class Measurer:
         return {}
 
     def _save(self, name: str, what: str, **arrays: np.ndarray) -> None:
-        with whole_file(self._path(name, what)) as partial:
+        with (
+            contextlib.suppress(OSError),
+            whole_file(self._path(name, what)) as partial,
+        ):  # we may only read there
             np.savez(partial, **arrays)  # type: ignore[arg-type]

@@ -117,6 +117,12 @@ def _variant(name: str, runs: dict[str, Run], parts: Parts, tested: int) -> Vari
     records = {folder: run.record.variants[chosen[folder]] for folder, run in runs.items()}
     first = next(iter(records.values()))
     warnings = [f"{folder}: {warning}" for folder, record in records.items() for warning in record.warnings]
+    warnings += [
+        f"{folder}: replicate {number} has lost or altered files, so the pool lacks it"
+        for folder, run in runs.items()
+        for number in range(records[folder].replicates)
+        if run.replicate(chosen[folder], number).is_damaged()
+    ]
     if first.settings.sweep:
         winners = ", ".join(f"{own} in {folder}" for folder, own in chosen.items())
         warnings.insert(0, f"the sweep was won by {winners}; the settings shown are the first's")

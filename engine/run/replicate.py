@@ -82,7 +82,7 @@ class ReplicateFolder:
 
     def is_damaged(self) -> bool:
         """Whether the replicate once ended, but its results are lost."""
-        return self._outcome.exists() and self.outcome() is None
+        return (self._outcome.exists() or self.is_sealed()) and self.outcome() is None
 
     def is_sealed(self) -> bool:
         return bool(self._seal())
@@ -126,11 +126,13 @@ class ReplicateFolder:
         write_table(self._history, Epoch._fields, history)
 
     def reopen(self) -> None:
-        self._outcome.unlink(missing_ok=True)
+        self._outcome.unlink(
+            missing_ok=True
+        )  # first, as without its seal a damaged replicate might pass for sound
         self._seal_path.unlink(missing_ok=True)
 
     def conclude(self, outcome: Outcome) -> None:
-        """The outcome is written last and marks the replicate as ended; its optimizer state then goes."""
+        """The seal comes after all that it covers, and marks the replicate as ended; its checkpoint then goes."""
         sizes = {path.name: path.stat().st_size for path in (self.weights, self.scores) if path.exists()}
         text = json.dumps(asdict(replace(outcome, sizes={} if outcome.failure else sizes)), indent=1) + "\n"
         small = filter(Path.exists, (self._history, self.validation, self.decisions))
@@ -147,13 +149,13 @@ class ReplicateFolder:
         self.checkpoint.unlink(missing_ok=True)
 
     def _seal(self) -> dict[str, Any]:
-        """Empty unless the replicate has ended and has a sound one."""
+        """Empty unless it is sound."""
         try:
             seal = dict(json.loads(self._seal_path.read_bytes()))
             sound = seal.pop("checksum") == zlib.crc32(json.dumps(seal).encode())
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return {}
-        return seal if sound and self._outcome.exists() else {}
+        return seal if sound else {}
 
 
 def _once_per_state(digest: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import io
 import json
-import shutil
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,33 +12,24 @@ from endoshot.engine.device.machine import Compute, find_rank, hardware, version
 from endoshot.engine.plan.inputs import Inputs, init_digest
 from endoshot.engine.plan.protocol import selection_warnings
 from endoshot.engine.run.folder import (
-    ALIVE,
-    LOCK,
-    OTHER_METHOD,
-    RECORD,
     REPORT,
     RESULTS,
     TEST_FRAMES,
-    TEST_VIDEOS,
-    VALIDATION,
     Record,
     Run,
     VariantRecord,
     digest,
     lock_run,
     open_run,
+    rows_fingerprint,
+    validation_key,
     vectors_key,
-    videos_fingerprint,
 )
-from endoshot.engine.run.measured import FOLDER
 from endoshot.engine.run.status import status
+from endoshot.engine.run.untrained import REPORTED, clear_if_untrained
 from endoshot.engine.settings import Options
-from endoshot.loaders.files import PARTIAL, remove_partials, whole_file, write_text
+from endoshot.loaders.files import remove_partials, whole_file, write_text
 from endoshot.loaders.frames import write_frames
-from endoshot.loaders.locks import is_held, try_lock
-
-REPORTED = ".reported"
-UNTRAINED = (RECORD, TEST_FRAMES, "vectors.npy", "validation-frames.csv", "history.csv")
 
 
 def record_run(
@@ -67,8 +57,11 @@ def record_run(
             sources=variant.design.sources,
         )
     tested = inputs.frames.take(inputs.variants[0].selection.test)
-    fingerprints = inputs.fingerprints | {TEST_VIDEOS: videos_fingerprint(tested)}
-    fingerprints |= {vectors_key(variant.name): digest([variant.vectors]) for variant in inputs.variants}
+    fingerprints = inputs.fingerprints | {TEST_FRAMES: rows_fingerprint(tested)}
+    validated = {variant.name: inputs.frames.take(variant.selection.val) for variant in inputs.variants}
+    for variant in inputs.variants:
+        fingerprints[vectors_key(variant.name)] = digest([variant.vectors])
+        fingerprints[validation_key(variant.name)] = rows_fingerprint(validated[variant.name])
     used = {"device": compute.device.type, "backend": compute.backend, "precision": compute.precision}
     record = Record(
         command=command,
@@ -110,8 +103,7 @@ def record_run(
     write_frames(out / TEST_FRAMES, tested, inputs.variants[0].classes)
     for variant in inputs.variants:
         remove_partials(out / variant.name)
-        validated = inputs.frames.take(variant.selection.val)
-        write_frames(run.validation_frames_path(variant.name), validated, variant.classes)
+        write_frames(run.validation_frames_path(variant.name), validated[variant.name], variant.classes)
         np.save(
             content := io.BytesIO(), variant.vectors
         )  # writing to a file, it would not say why that failed
@@ -130,32 +122,9 @@ def record_notice(out: Path, notice: str) -> None:
 
 
 def withdraw_run(out: Path) -> None:
-    """Remove a run that has nothing to keep and no process at work, so that the folder takes any command."""
-    if not (out / RECORD).exists() or not _is_untrained(out):
-        return
+    """Remove a run that was refused before its first epoch, so that the folder takes the corrected command."""
     with lock_run(out):
-        if not (out / RECORD).exists() or (alive := try_lock(out / ALIVE)) is None:
-            return
-        with alive:
-            if _is_untrained(out):
-                for folder in (*_folders(out), out / "report", out / FOLDER):
-                    shutil.rmtree(folder, ignore_errors=True)
-                for name in (RESULTS, REPORT, REPORTED, VALIDATION, TEST_FRAMES, RECORD):
-                    (out / name).unlink(missing_ok=True)
-
-
-def _folders(out: Path) -> list[Path]:
-    record = open_run(out).record
-    return [out / name for name in (record.parts.folders if record.parts else record.variants)]
-
-
-def _is_untrained(out: Path) -> bool:
-    """Any file that we do not write before the first checkpoint counts, also one of the user's."""
-    files = (path for folder in _folders(out) for path in folder.rglob("*") if not path.is_dir())
-    return not any(out.glob(f"*/{OTHER_METHOD}")) and all(
-        not is_held(path) if path.name == LOCK else path.name in UNTRAINED or path.name.startswith(PARTIAL)
-        for path in files
-    )
+        clear_if_untrained(out)
 
 
 def conclude_run(out: Path) -> Run:

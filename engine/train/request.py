@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
@@ -30,11 +30,12 @@ from endoshot.engine.plan.resume import (
     continued_options,
     earlier_run,
 )
-from endoshot.engine.run.folder import Run
+from endoshot.engine.run.folder import LOCK, RECORD, Run, lock_run
 from endoshot.engine.run.pooling import record_pool
 from endoshot.engine.run.tensorboard import require_tensorboard
+from endoshot.engine.run.untrained import clear_if_untrained, is_untrained
 from endoshot.engine.settings import Options, Settings
-from endoshot.engine.train.record import record_run, withdraw_run
+from endoshot.engine.train.record import record_run
 from endoshot.loaders.classes import Classes, read_classes
 from endoshot.loaders.dali_decoder import DaliStartError
 from endoshot.loaders.decode import with_decoder
@@ -59,11 +60,13 @@ class Request:
         root = None if options.root is None else Path(options.root)
         table = read_frames(frames, self._listed, root, not options.folds)
         parts, self._pools = plan_parts(table, self._listed, variants, options)
-        earlier_run(out, variants)
         require_locks(out)
-        withdraw_run(out)
-        compare_parts(out, self._pools)
-        first = earlier_run(out / parts[0].folder, variants)
+        with self._reading():
+            earlier_run(out, variants)
+            first = None
+            if not is_untrained(out):
+                compare_parts(out, self._pools)
+                first = earlier_run(out / parts[0].folder, variants)
         self.variants, self._designs = resolve_designs(variants, first, self.say)
         self._parts = [
             part._replace(
@@ -80,7 +83,21 @@ class Request:
         notify(message)
         self._notices.append(message)
 
-    def earlier_runs(self, loaded: Sequence[Inputs] = ()) -> list[Run | None]:
+    def take_folder(self, loaded: Sequence[Inputs]) -> list[Run | None]:
+        """The earlier runs once more, as another process may have started them meanwhile. The caller holds the lock."""
+        clear_if_untrained(self.out)
+        compare_parts(self.out, self._pools)
+        return self._earlier_runs(loaded)
+
+    def _reading(self) -> AbstractContextManager[object]:
+        """Another rank may be clearing the folder. A new one is not touched until the request is accepted."""
+        return (
+            lock_run(self.out)
+            if any((self.out / name).exists() for name in (LOCK, RECORD))
+            else nullcontext()
+        )
+
+    def _earlier_runs(self, loaded: Sequence[Inputs] = ()) -> list[Run | None]:
         """What each part's folder holds, which must be the same run; its options then carry over."""
         runs = [earlier_run(self.out / part.folder, self.variants) for part in self._parts]
         for part, earlier, inputs in zip_longest(self._parts, runs, loaded):
@@ -95,7 +112,8 @@ class Request:
 
     def load(self) -> tuple[torch.device, list[Inputs]]:
         """The inputs of each part."""
-        began = self.earlier_runs()
+        with self._reading():
+            began = [None for _ in self._parts] if is_untrained(self.out) else self._earlier_runs()
         device, backbones = (
             find_device(self.options.device, self.note),
             [d.backbone for d in self._designs.values()],

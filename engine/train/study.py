@@ -73,7 +73,7 @@ def study(
 
     with ExitStack() as alive:
         with lock_run(request.out):
-            began = request.earlier_runs(loaded)  # again, as another process may have started them meanwhile
+            began = request.take_folder(loaded)
             compute, lanes = _choose(
                 request.options, device, inputs, -(-len(jobs) // rank.world), request.note
             )

@@ -17,6 +17,9 @@ def read(request: Request) -> Dataset:
     """Read `train01.csv` and its like, whose names give the split."""
     tables = (open_table(file, ["Frame"]) for file in request.label_files("*.csv", VIDEO_FILE, "train01.csv"))
     videos, dataset = by_frame(tables, with_meanings(COLUMNS, request), lambda file: plain_name(file).stem)
+    for video in videos:
+        if video.name.lower().startswith("dev"):
+            video.splits = dict.fromkeys(video.labels, "val")
     return join_by_number(
         request, videos, dataset, "frame-from-1", Counting((30,), is_native=True, is_dense=True)
     )

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 from endoshot.loaders.errors import InputError, listed
 from endoshot.loaders.folders import files_below
 from endoshot.loaders.importers.images import ImagesByName, image_root
-from endoshot.loaders.importers.places import lies_elsewhere
+from endoshot.loaders.importers.places import Places
 from endoshot.loaders.importers.rows import Dataset, Request, Row
 from endoshot.loaders.source import VIDEO_SUFFIXES, UnreadableError
 from endoshot.loaders.table import Table
@@ -18,7 +18,8 @@ class Clips:
     def __init__(self, request: Request) -> None:
         self._root, self._every = image_root(request), request.every
         self._files: dict[str, list[Path]] = defaultdict(list)
-        for path in files_below(self._root, VIDEO_SUFFIXES):
+        self._places = Places(self._root, request.source, files := files_below(self._root, VIDEO_SUFFIXES))
+        for path in files:
             self._files[path.stem.casefold()].append(path)
         self._found: dict[tuple[str, Path], list[Path]] = {}
         self._rows: dict[Path, dict[int | None, Row]] = defaultdict(dict)
@@ -33,7 +34,7 @@ class Clips:
         """Without a `frame`, the labels hold for all of the clip."""
         if (paths := self._found.get((name, table.path))) is None:
             written, alike = PurePosixPath(name.replace("\\", "/")), self._files.get(_stem(name), [])
-            paths = [path for path in alike if not lies_elsewhere(path, self._root, written, table.path)]
+            paths = self._places.choose(alike, written, table.path)
             self._found[name, table.path] = paths = [
                 path for path in paths if path.name == written.name
             ] or paths

@@ -14,6 +14,8 @@ from endoshot.loaders.table import Table, name_key, parse_flag, parse_whole_numb
 MEANINGS = ("absent", "present", "skip")
 UNCLEAR = {"blank": "blank", "minus_one": "-1", "half": "0.5"}
 EXPONENT = re.compile(r"[0-9]\.?([0-9]*)e\+?([0-9]{1,2})", re.IGNORECASE)  # as NumPy saves whole numbers
+PRINTED_LIST = re.compile(r'\{"choices":\s*\[(.*)\]\}|[\[({](.*)[\])}]|set\(\)', re.DOTALL)
+QUOTED = r"""(?<!\w)(?:np\.str_\()?(['"])(.*?)\1\)?"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +75,10 @@ class LabelReader:
         for row, cells in table.rows():
             own = {role: cells[at] for role, at in places.items()}
             if self.columns.labels:
-                yield row, own, from_list(own["labels"])
+                if (names := from_list(own["labels"])) is None:
+                    table.complain(row, f"{own['labels'][:60]!r} is not a list of class names", "list")
+                else:
+                    yield row, own, names
                 continue
             labels, unclear, causes = from_flags(tuple([cells[at] for at in classes.values()]))
             for name, cause in causes.items():
@@ -149,16 +154,18 @@ class LabelReader:
             labels += [name] * flag
         return labels, unclear, causes
 
-    def _from_list(self, cell: str) -> list[str]:
-        """Also a list as Python prints it, in which `nan` is an empty place."""
-        is_printed = cell[:1] + cell[-1:] in ("[]", "()", "{}")
+    def _from_list(self, cell: str) -> list[str] | None:
+        """Also as Python, NumPy or Label Studio print a list, with `nan` for an empty place. None for other data."""
         marks = re.escape(self.columns.separator) if self.columns.separator else "[|,;]"
-        items = (
-            item.strip().strip("'\"").strip() for item in re.split(marks, cell[1:-1] if is_printed else cell)
-        )
-        labels = [
-            item for item in items if item and not (is_printed and item.lower() in ("nan", "none", "null"))
-        ]
+        if printed := PRINTED_LIST.fullmatch(cell):
+            if re.search(r"[\"']\s*:", inner := printed[1] or printed[2] or ""):
+                return None
+            pieces = re.split(QUOTED, inner)  # bare text, then a quote's mark and its content, and so on
+            items = [*pieces[2::3], *(item for bare in pieces[::3] for item in re.split(marks, bare))]
+        else:
+            items = re.split(marks, cell)
+        empty = ("", "nan", "none", "null") if printed else ("", "nan")
+        labels = [item.strip() for item in items if item.strip().lower() not in empty]
         self._dataset.names += labels
         return labels
 

@@ -8,11 +8,9 @@ from pathlib import Path, PurePosixPath
 from endoshot.loaders.errors import InputError
 from endoshot.loaders.folders import files_below
 from endoshot.loaders.importers.naming import split_in, video_in
-from endoshot.loaders.importers.places import lies_elsewhere
+from endoshot.loaders.importers.places import Places
 from endoshot.loaders.importers.rows import LABEL_FOLDERS, Dataset, Request, Row
 from endoshot.loaders.source import IMAGE_SUFFIXES
-
-MOST_ALIKE = 100  # images of one name among which a label's is sought, if its own folder is not there
 
 
 def image_root(request: Request) -> Path:
@@ -23,10 +21,9 @@ def image_root(request: Request) -> Path:
     return folder.parent if folder.name.lower() in LABEL_FOLDERS else folder
 
 
-def _key(path: PurePosixPath | Path) -> tuple[str, ...]:
-    """The name without its ending, and then up to three folders, the innermost first."""
-    parts = path.stem if path.suffix.lower() in IMAGE_SUFFIXES else path.name, *path.parts[-2:-5:-1]
-    return tuple(unicodedata.normalize("NFC", part).casefold() for part in parts)
+def _stem(path: PurePosixPath | Path) -> str:
+    stem = path.stem if path.suffix.lower() in IMAGE_SUFFIXES else path.name
+    return unicodedata.normalize("NFC", stem).casefold()
 
 
 class ImagesByName:
@@ -34,25 +31,24 @@ class ImagesByName:
 
     def __init__(self, request: Request, dataset: Dataset) -> None:
         self.root, self.given, self.dataset = image_root(request), request.images is not None, dataset
-        self._files, self._by_key = (
-            files_below(self.root, IMAGE_SUFFIXES),
-            defaultdict[tuple[str, ...], list[Path]](list),
-        )
+        self._files = dict.fromkeys(files_below(self.root, IMAGE_SUFFIXES))
+        self._places = Places(self.root, request.source, self._files)
+        self.by_stem: dict[str, list[Path]] = defaultdict(list)
         for path in self._files:
-            key = _key(path)
-            for depth in range(len(key)):
-                self._by_key[key[: depth + 1]].append(path)
+            self.by_stem[_stem(path)].append(path)
         self.joined: dict[Path, str] = {}
         self.absent: list[Row] = []
         self._elsewhere: list[str] = []
 
     def has(self, name: str) -> bool:
-        return _key(PurePosixPath(name))[:1] in self._by_key
+        return _stem(PurePosixPath(name)) in self.by_stem
 
-    def add(self, name: str, labels: list[str], file: Path, where: str, video: str, split: str) -> None:
-        """Add a row for the image `name`, which the label file `file` names at `where`."""
+    def add(
+        self, name: str, labels: list[str], file: Path, where: str, video: str, split: str, folder: str = ""
+    ) -> None:
+        """Add a row for the image `name`, which the label file `file` names at `where`, perhaps with a `folder`."""
         written = PurePosixPath(name.replace("\\", "/"))
-        paths = self._find(written, file)
+        paths = self._find(written, file, folder)
         if not paths:
             self.absent.append(Row(self.root / written, labels, video or video_in(written), split))
         elif len(paths) > 1:
@@ -94,25 +90,16 @@ class ImagesByName:
                 row.split = split
         return dataset
 
-    def _find(self, written: PurePosixPath, file: Path) -> list[Path]:
-        key = _key(written)
-        depth = next((depth for depth in range(len(key), 0, -1) if key[:depth] in self._by_key), 0)
-        alike = self._by_key.get(key[:depth], [])
-        if (beside := Path(os.path.normpath(file.parent / written))) in alike[:MOST_ALIKE]:
+    def _find(self, written: PurePosixPath, file: Path, folder: str) -> list[Path]:
+        if (beside := Path(os.path.normpath(file.parent / written))) in self._files and len(
+            written.parts
+        ) > bool(folder):
             return [beside]
-        if len(alike) > MOST_ALIKE:
-            alike = self._beside(alike, key[:depth], file)
-        paths = [path for path in alike if not lies_elsewhere(path, self.root, written, file)]
+        alike = self.by_stem.get(_stem(written), [])
+        paths = self._places.choose(alike, written, file, folder)
         if alike and not paths:
             self._elsewhere.append(f"{alike[0]} for {written} in {file}")
         return _closest(paths, written, file) if len(paths) > 1 else paths
-
-    def _beside(self, alike: list[Path], key: tuple[str, ...], file: Path) -> list[Path]:
-        """Of very many, those in a folder named as the label file is or its own folder is; or else a few."""
-        named = (
-            self._by_key.get((*key, _key(PurePosixPath(part))[0])) for part in (file.stem, *file.parts[::-1])
-        )
-        return next(filter(None, named), alike if len(key) == 1 else alike[:MOST_ALIKE])
 
 
 def _closest(paths: list[Path], written: PurePosixPath, file: Path) -> list[Path]:

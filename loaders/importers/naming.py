@@ -1,8 +1,10 @@
 """What file and folder names say of a frame's video, number and split."""
 
+import os
 import re
 from pathlib import PurePath
 
+from endoshot.loaders.source import VIDEO_SUFFIXES
 from endoshot.loaders.table import name_key
 
 VIDEO = re.compile(r"(?<![a-z])(?:video|vid|v)[ _-]?([0-9]{1,9})(?![0-9])", re.IGNORECASE)
@@ -42,9 +44,10 @@ def video_number(name: str) -> int | None:
 
 
 def video_key(name: str) -> str:
-    """Equal for Hei-Chole1 and heichole01, and for VID13 and video13-tool."""
-    number = video_number(name)
-    return re.sub(r"(?<![0-9])0+(?=[0-9])", "", name_key(name)) if number is None else str(number)
+    """Equal for Hei-Chole1 and heichole01, and for VID13, video_13.mp4 and 013."""
+    stem, suffix = os.path.splitext(name)
+    key = name_key(VIDEO.sub(r"video\1", stem if suffix.lower() in VIDEO_SUFFIXES else name))
+    return re.sub(r"(?<![0-9])0+(?=[0-9])", "", f"video{key}" if key.isdecimal() else key)
 
 
 def frame_in(stem: str) -> int | None:

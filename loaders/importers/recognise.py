@@ -9,10 +9,9 @@ from pathlib import Path
 from endoshot.loaders.errors import InputError, listed
 from endoshot.loaders.folders import files_below
 from endoshot.loaders.importers import cataracts, cholec80, cholect45, coco, heichole, roboflow, yolo
-from endoshot.loaders.importers.naming import VIDEO, split_named
-from endoshot.loaders.importers.places import PLAIN
-from endoshot.loaders.source import IMAGE_SUFFIXES
-from endoshot.loaders.table import name_key, plain_name, text_lines
+from endoshot.loaders.importers.class_folders import class_folders
+from endoshot.loaders.importers.naming import VIDEO
+from endoshot.loaders.table import plain_name, text_lines
 
 LOOKED_AT = 8  # files of each ending
 BY_NAME = {  # format: the ending, and the rest of a label file's name
@@ -56,7 +55,7 @@ def recognise(source: Path) -> str:
     if "coco" in found and any(file.name == coco.ENDOSCAPES for file in files):
         found[found.index("coco")] = "endoscapes"
     tables = [file for ending in (".csv", ".tsv") for file in by_ending.get(ending, ())]
-    if not found and not tables and _has_class_folders(source, files):
+    if not found and not tables and _has_class_folders(source):
         found.append("folders")
     if len(found) == 1:
         return found[0]
@@ -81,8 +80,7 @@ def _text(file: Path) -> str:
     return ""
 
 
-def _has_class_folders(source: Path, files: list[Path]) -> bool:
-    """Two or more, none named like a video or a kind of file."""
-    images = (file.relative_to(source).parts[:-1] for file in files if file.suffix.lower() in IMAGE_SUFFIXES)
-    names = {next((one for one in folders if not split_named(one)), "") for folders in images}
-    return len(names) > 1 and not any(not n or VIDEO.search(n) or PLAIN.fullmatch(name_key(n)) for n in names)
+def _has_class_folders(source: Path) -> bool:
+    """Two or more that hold all the images, none named like a video."""
+    names = {folders[0] if folders else "" for _, folders in class_folders(source).values()}
+    return len(names) > 1 and all(name and not VIDEO.search(name) for name in names)

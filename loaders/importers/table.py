@@ -91,7 +91,9 @@ def by_path(
             elif PurePosixPath(name).suffix.lower() not in VIDEO_SUFFIXES and (
                 images.has(name) or name not in clips
             ):
-                images.add(name, labels, table.path, f"{table.path}, row {row}", video, split)
+                images.add(
+                    name, labels, table.path, f"{table.path}, row {row}", video, split, cells.get("video", "")
+                )
             elif not cells.get("frame"):
                 clips.add(name, None, labels, table, row, video, split)
             elif (frame := reader.frame_number(table, row, cells["frame"])) is not None:

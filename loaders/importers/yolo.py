@@ -1,6 +1,7 @@
 """YOLO: each image has a text file with one object per line, whose classes a YAML file or a Darknet list names."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,13 @@ import yaml
 from endoshot.loaders.errors import InputError, listed
 from endoshot.loaders.folders import files_below
 from endoshot.loaders.frames import SPLITS
-from endoshot.loaders.importers.naming import split_in, split_named, video_in, video_number
+from endoshot.loaders.importers.naming import VIDEO, split_in, split_named, video_in
 from endoshot.loaders.importers.rows import Dataset, Request, Row
 from endoshot.loaders.source import IMAGE_SUFFIXES
 from endoshot.loaders.table import text_lines
 
 NAME_LISTS = ("classes.txt", "_darknet.labels", "predefined_classes.txt")
+IMAGES = re.compile("^(.*)/images/", re.IGNORECASE)
 NOTHING = ("", "null", "Null", "NULL", "~")  # YAML's, which the base loader leaves as text
 
 
@@ -93,21 +95,28 @@ def _settings(request: Request, dataset: Dataset) -> tuple[Path, dict[str, Any],
     first, *others = ("".join(text_lines(file)).rstrip().splitlines() for file in named)
     if differing := [file for file, own in zip(named[1:], others, strict=True) if own != first]:
         raise InputError(f"{named[0]} and {differing[0]} list different classes; name one as SOURCE")
-    root = source if source.is_dir() and len(named) > 1 else named[0].parent
-    root = (
-        root.parent
-        if root.name.lower() == "labels" or (source.is_dir() and not files_below(root, IMAGE_SUFFIXES))
-        else root
-    )
-    settings = {
-        file.stem: file.name for file in root.iterdir() if file.suffix == ".txt" and split_named(file.stem)
-    }
+    root = _darknet_root(source, named[0].parent)
+    settings = {file.stem: file.name for file in root.iterdir() if _is_list(file)}
     for file in (file for file in root.iterdir() if file.suffix.lower() == ".data"):
         pairs = (map(str.strip, line.split("=", 1)) for line in text_lines(file) if "=" in line)
         settings |= {key: value for key, value in pairs if split_named(key)}
         dataset.read.add(file)
     dataset.read.update(named)
     return root, settings, {number: name.strip() for number, name in enumerate(first)}
+
+
+def _darknet_root(source: Path, folder: Path) -> Path:
+    """That of the lists, if they lie in the names' `folder`; or else all of the source."""
+    if any(file.suffix.lower() == ".data" or _is_list(file) for file in folder.iterdir()):
+        return folder
+    while not source.is_dir() and (folder.name.lower() == "labels" or split_named(folder.name)):
+        folder = folder.parent
+    folder = source if source.is_dir() else folder
+    return folder.parent if folder.name.lower() == "labels" else folder
+
+
+def _is_list(file: Path) -> bool:
+    return file.suffix.lower() == ".txt" and bool(split_named(file.stem))
 
 
 def _from_yaml(file: Path, dataset: Dataset) -> tuple[Path, dict[str, Any], dict[int, str]]:
@@ -166,7 +175,7 @@ def _find(root: Path, written: str) -> Path | None:
     for start in range(len(parts)):
         if (place := Path(os.path.normpath(root.joinpath(*parts[start:])))).exists():
             return place
-        is_telling = split_named(parts[start]) or video_number(parts[start]) is not None
+        is_telling = split_named(parts[start]) or VIDEO.fullmatch(parts[start]) or parts[start].isdecimal()
         if (
             is_telling
             and len(parts) - start <= 3
@@ -180,7 +189,8 @@ def _find(root: Path, written: str) -> Path | None:
 def _label_file(*places: Path) -> Path | None:
     """The text file beside an image, or in the `labels` folder that mirrors its `images` folder."""
     for place in places:
-        for text in ("/labels/".join(str(place).rsplit("/images/", 1)), str(place)):
+        mirrors = (IMAGES.sub(rf"\1/{name}/", str(place)) for name in ("labels", "Labels", "LABELS"))
+        for text in (*mirrors, str(place)):
             if (file := Path(text).with_suffix(".txt")).is_file():
                 return file
     return None

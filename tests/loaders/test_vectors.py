@@ -178,6 +178,20 @@ def test_an_odd_line_of_a_word_that_is_needed_is_named(glove):
         encoded(glove)
 
 
+@pytest.mark.parametrize(
+    ("name", "header", "encoding", "cause"),
+    [
+        ("a.txt", "", "utf-16", "not UTF-8"),
+        ("a.vec", "4 1\n", "utf-8", "has 2 values, not 1"),
+        ("a.bin", "4 2\n", "utf-8", "holds text"),
+    ],
+)
+def test_word_vectors_that_are_not_what_they_say(glove, name, header, encoding, cause):
+    glove.with_name(name).write_text(header + glove.read_text(), encoding)
+    with pytest.raises(InputError, match=cause):
+        encoded(glove.with_name(name))
+
+
 def test_a_fasttext_model(tmp_path):
     fasttext = pytest.importorskip("gensim.models.fasttext")
     model = fasttext.FastText([list(WORDS)], vector_size=4, min_count=1, bucket=50, workers=1, epochs=1)

@@ -144,6 +144,22 @@ def test_transport_streams_may_be_joined_and_cut_but_lose_nothing_inside(tmp_pat
             assert shown_number(frame) == number
 
 
+def test_a_pause_between_joined_parts_is_no_damage(tmp_path):
+    parts = [save_video(tmp_path / f"{start}.ts", 10, times=range(start, start + 10)) for start in (5, 500)]
+    (path := tmp_path / "a.ts").write_bytes(b"".join(part.read_bytes() for part in parts))
+    [frame], [notice] = decoded([Source(path, 19)], "pillow")
+    assert shown_number(frame) == 9 and "clock jumps by 19.40 s" in notice
+
+
+def test_the_largest_track_is_read_and_not_a_preview(tmp_path):
+    with av.open(str(tmp_path / "a.nut"), "w") as container:
+        streams = {side: container.add_stream("ffv1", 25, width=side, height=side) for side in (16, 32)}
+        for side, stream in streams.items():
+            for _ in range(side // 8):
+                container.mux(stream.encode(av.VideoFrame(side, side)))
+    assert probe_video(tmp_path / "a.nut").frames == 4
+
+
 def test_two_coded_fields_are_one_frame(tmp_path):
     path = save_fields(tmp_path / "a.mkv", 20)
     with av.open(str(path)) as container:

@@ -1,6 +1,8 @@
 import argparse
 import re
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -40,6 +42,7 @@ class Touches:
         {"net": {"model": under("_orig_mod.encoder.0.", old="features.")}, "epoch": 3},
         NETWORK.features.state_dict(),
         [STATE, {"epoch": 1}],
+        {"nets": [STATE], "losses": [0.5, 0.25]},
         {
             "model": STATE,
             "args": argparse.Namespace(out=Path("a")),
@@ -78,6 +81,20 @@ def test_the_real_obstacle_is_named(tmp_path, monkeypatch, content, cause):
     with pytest.raises(InputError, match=cause):
         read_backbone(Path("a.pth"), "densenet21")
     assert not Path("unpickled").exists()
+
+
+def test_lightning_s_settings_are_no_obstacle(tmp_path, monkeypatch):
+    name = "lightning.fabric.utilities.data"
+    settings = type("AttributeDict", (dict,), {"__module__": name})
+    for module in (name, "lightning"):
+        monkeypatch.setitem(sys.modules, module, SimpleNamespace(AttributeDict=settings))
+    torch.save(
+        {"state_dict": under("model."), "hyper_parameters": settings(lr=0.1, seed=1)}, tmp_path / "a.ckpt"
+    )
+    assert torch.equal(
+        read_backbone(tmp_path / "a.ckpt", "densenet21")["features.conv0.weight"],
+        STATE["features.conv0.weight"],
+    )
 
 
 def test_a_file_that_is_cut_short_or_no_checkpoint(tmp_path):

@@ -191,13 +191,32 @@ def test_sentences_that_cannot_reach_a_file_of_vectors(tiny, tmp_path, capsys):
         endoshot.study(tiny.frames, tiny.classes, tmp_path / "run", variants, tiny.options())
 
 
-def test_an_untrained_folder_stays_while_its_process_lives_or_it_holds_a_user_s_file(tiny, tmp_path):
+def test_a_variant_is_not_added_to_lost_vectors_that_may_have_been_others(tiny, tmp_path):
+    run = tiny.train(tmp_path / "run", replicates=1, epochs=1)
+    run.vectors_path("phrases-zscore").unlink()
+    swap_vectors(tiny)
+    with pytest.raises(endoshot.InputError, match="is lost or damaged"):
+        tiny.train(run.folder, replicates=1, epochs=1, normalize="raw")
+
+
+def test_only_a_folder_with_nothing_to_keep_takes_another_command_and_only_a_sound_one(tiny, tmp_path):
     out = tiny.train(tmp_path / "run", replicates=1, epochs=1).folder
-    shutil.rmtree(out / "phrases-zscore/00")
-    with share_lock(out / ".alive"), pytest.raises(endoshot.InputError, match="--epochs was 1"):
-        tiny.train(out)
-    (out / "phrases-zscore/notes.txt").touch()
-    with pytest.raises(endoshot.InputError, match="--epochs was 1"):
-        tiny.train(out)
-    (out / "phrases-zscore/notes.txt").unlink()
+    moved = (out / "phrases-zscore/00").rename(tmp_path / "elsewhere")
+
+    def assert_kept(cause="--epochs was 1", **changes):
+        before = contents(out)
+        with pytest.raises(endoshot.InputError, match=cause):
+            tiny.train(out, **changes)
+        assert contents(out) == before
+
+    assert_kept()  # for its results
+    (out / "results.csv").unlink()
+    (out / "report").mkdir()
+    for path in (out / "phrases-zscore/00", out / "report/notes"):
+        path.symlink_to(moved)
+        assert_kept()
+        path.unlink()
+    with share_lock(out / ".alive"):
+        assert_kept()
+    assert_kept("do not fill one batch", batch_size=4000)
     assert tiny.train(out).finished("phrases-zscore") == [0, 1]

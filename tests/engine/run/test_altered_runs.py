@@ -85,7 +85,7 @@ def alter(run, patterns, change):
         ("weights.safetensors", delete),
         ("outcome.json validation.json history.csv", flip_a_digit),
         ("outcome.json decisions.json", zero_a_block),
-        ("history.csv decisions.json", delete),
+        ("history.csv decisions.json outcome.json", delete),
         ("seal.json", zero_a_block),
     ],
 )
@@ -129,10 +129,33 @@ def test_altered_test_frames_are_refused_and_restored(original, run, capsys, col
     rows = read_csv(run / "test-frames.csv")[::-1]
     rows[0][column] = "" if rows[0][column] else "Hook"
     write_csv(run / "test-frames.csv", rows)
+    alter(run, "scores.csv", sort)
     assert main(["report", str(run)]) == 2
     assert "are not those that the run was scored on" in capsys.readouterr().err
     original[0].train(run, **SETTINGS)
     assert reported(run) == reported(original[1])
+
+
+def test_thresholds_are_not_chosen_on_altered_validation_frames(original, run):
+    rows = read_csv(path := run / VARIANT / "validation-frames.csv")
+    write_csv(path, [row | {"labels": other["labels"]} for row, other in zip(rows, rows[::-1], strict=True)])
+    with pytest.raises(endoshot.InputError, match="are not those that the run was scored on"):
+        endoshot.predict(run, original[0].folder / "images/test00.png", decide=True)
+
+
+def test_another_method_s_damaged_scores_are_named(original, run):
+    tiny = original[0]
+    endoshot.score(run / VARIANT / "00/scores.csv", tiny.frames, tiny.classes, into=run, name="other")
+    flip_a_digit(run / "other/00/scores.csv")
+    assert warnings_of(run)["Damaged replicates"] == ["other: replicate 0 has lost or altered files"]
+
+
+def test_without_the_run_s_vectors_no_file_is_matched_by_position(original, run):
+    tiny = original[0]
+    (run / VARIANT / "vectors.npy").unlink()
+    write_csv(run / "c.csv", [row | {"name": f"new {row['name']}"} for row in read_csv(tiny.classes)])
+    with pytest.raises(endoshot.InputError, match=r"vectors\.npy is missing"):
+        endoshot.predict(run, tiny.folder / "images/test00.png", classes=run / "c.csv", encoder=tiny.vectors)
 
 
 def test_export_takes_the_same_replicate_without_the_histories(original, run, tmp_path):

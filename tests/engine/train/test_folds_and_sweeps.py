@@ -101,7 +101,7 @@ class TestWithoutReport:
     def test_folds_resume_grow_and_refuse_another_division(self, data, tmp_path):
         whole = data.train(tmp_path / "whole", folds=2, replicates=3, backend="reference", **data.more)
         data.train(tmp_path / "run", folds=2, backend="reference", **data.more)
-        (tmp_path / "run/fold-1" / VARIANT / "00/outcome.json").unlink()
+        endoshot.open_run(tmp_path / "run/fold-1").replicate(VARIANT, 0).reopen()
         assert main(["report", str(tmp_path / "run")]) == 0
         assert endoshot.open_run(tmp_path / "run").finished(VARIANT) == [1]
         data.train(tmp_path / "run", folds=2, replicates=3, **data.more)

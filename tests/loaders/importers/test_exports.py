@@ -109,15 +109,49 @@ def test_a_moved_image_still_gets_its_labels(tmp_path, out, written, there):
         ("Annotations/v2/0.xml", "JPEGImages/v1/0.jpg"),
         ("Annotations/a/0.xml", "JPEGImages/b/0.jpg"),
         ("val/0.xml", "train/0.jpg"),
+        ("task_jones/0.xml", "task_smith/0.jpg"),
     ],
 )
 def test_nor_does_a_label_file_in_a_folder_of_its_own(tmp_path, out, label, image):
-    put(tmp_path, {label: XML.format("hook"), image: "", "b.xml": XML.format("bag"), "b.jpg": ""})
-    assert list(imported("voc", tmp_path, out)[0]) == ["b.jpg"]
+    put(
+        tmp_path,
+        {label: XML.format("hook"), image: "", "task_smith/b.xml": XML.format("bag"), "task_smith/b.jpg": ""},
+    )
+    assert list(imported("voc", tmp_path, out)[0]) == ["task_smith/b.jpg"]
 
 
-def test_thousands_of_images_of_one_name_each_get_their_own_labels(tmp_path, out):
-    names = [f"case{i}/0.png" for i in range(300)]
+@pytest.mark.parametrize(
+    ("name", "own", "other"), [("instances_train", "train", "val"), ("video02", "VID02", "VID01")]
+)
+def test_nor_does_a_label_file_that_is_named_after_its_folder(tmp_path, out, name, own, other):
+    put(tmp_path, {f"annotations/{name}.json": coco({"1.jpg": 0, "2.jpg": 1})})
+    touch(tmp_path / "images", [f"{own}/2.jpg", f"{other}/1.jpg", f"{other}/2.jpg"])
+    assert list(imported("coco", tmp_path, out)[0]) == [f"images/{own}/2.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("label", "image", "apart"),
+    [
+        ("Downloads/job_12/a.json", "data/cholec/frames/a.jpg", True),
+        ("Downloads/job_12/a.xml", "data/cholec/frames/a.jpg", True),
+        ("annotations/coco/train.json", "images/train/a.jpg", False),
+        ("annotations/val.json", "images/train/a.jpg", False),
+        ("annotations/v2/all.json", "images/video01/a.jpg", False),
+        ("annotations/train/a.xml", "images/video01/a.jpg", False),
+        ("my xml/a.xml", "my pictures/a.jpg", False),
+    ],
+)
+def test_folders_that_do_not_contradict_each_other_are_no_obstacle(tmp_path, out, label, image, apart):
+    is_voc = label.endswith(".xml")
+    put(tmp_path, {label: XML.format("hook") if is_voc else coco({"a.jpg": 0}), image: ""})
+    source, images = ((tmp_path / label).parent, (tmp_path / image).parent) if apart else (tmp_path, None)
+    assert labels_of(imported("voc" if is_voc else "coco", source, out, images=images)[0]) == {
+        image: {"hook"}
+    }
+
+
+def test_hundreds_of_images_of_one_name_each_get_their_own_labels(tmp_path, out):
+    names = [f"case{i}/a/b/c/0.png" for i in range(300)]
     touch(tmp_path / "images", names[1:])
     put(tmp_path, {f"Annotations/{name[:-3]}xml": XML.format(f"c{i % 7}") for i, name in enumerate(names)})
     put(
@@ -219,6 +253,13 @@ def test_yolo_names_all_that_it_does_not_use(tmp_path, out):
             "valid/b.jpg": "",
             "valid/b.txt": "1 0 0 1 1",
         },
+        {  # LabelImg, with the labels beside the images
+            "train/classes.txt": "hook\nbag",
+            "train/a.jpg": "",
+            "train/a.txt": "0 0 0 1 1",
+            "val/Images/b.jpg": "",
+            "val/Labels/b.txt": "1 0 0 1 1",
+        },
         {  # LabelImg
             "labels/classes.txt": "hook\r\nbag\r\n",
             "images/train/a.jpg": "",
@@ -290,6 +331,17 @@ def test_a_folder_for_each_class(tmp_path, out, format):
         "set/bag/test/v3/1.png": {"bag"},
     }
     assert rows["set/bag/test/v3/1.png"][1:] == ("v3", "test") and "notes.txt" in said
+
+
+@pytest.mark.parametrize("layout", ["seg_{}/{}", "tools/{}/{}", "{}/images/{}"])
+def test_folders_around_the_classes_are_none(tmp_path, out, layout):
+    files = {
+        f"{layout.format(s, c)}/{s}{c}.png": ({c}, "", s)
+        for s in ("train", "val", "test")
+        for c in ("hook", "bag")
+    }
+    touch(tmp_path, files)
+    assert imported("auto", tmp_path, out)[0] == files
 
 
 @pytest.mark.parametrize(

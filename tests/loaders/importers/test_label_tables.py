@@ -5,6 +5,7 @@ import json
 import pytest
 from label_files import imported, labels_of, put, touch
 from pictures import needs_av, save_video
+from tiny import write_csv
 
 from endoshot.engine.cli import main
 from endoshot.loaders.classes import read_classes
@@ -58,6 +59,48 @@ def test_a_column_of_lists_by_the_command(tmp_path, out):
     ]
     assert main(["import", "table", str(tmp_path), "--out", str(out), *options]) == 0
     assert out.read_text().splitlines()[1:] == ["a.jpg,a|b c,p1,train", "b.jpg,a|d,p2,val", "c.jpg,,p3,test"]
+
+
+@pytest.mark.parametrize(
+    ("cell", "expected"),
+    [
+        ("['hook' 'clip applier']", {"hook", "clip applier"}),
+        ("[np.str_('hook'), np.str_('bag')]", {"hook", "bag"}),
+        ("""['forceps, bipolar', "surgeon's hand"]""", {"forceps, bipolar", "surgeon's hand"}),
+        ('{"choices": ["hook", "bag"]}', {"hook", "bag"}),
+        ("[hook,\xa0nan]", {"hook"}),
+        ("set()", set()),
+        ("nan", set()),
+        ('[{"x": 3, "labels": ["hook"]}]', None),
+    ],
+)
+def test_lists_as_programs_print_them(tmp_path, out, cell, expected):
+    write_csv(tmp_path / "a.csv", [{"path": "a.png", "labels": cell}, {"path": "b.png", "labels": "hook"}])
+    if expected is None:
+        with pytest.raises(InputError, match=r"row 2: .* is not a list of class names"):
+            imported("table", tmp_path, out)
+    else:
+        assert imported("table", tmp_path, out)[0]["a.png"][0] == expected
+
+
+def test_the_video_column_tells_images_of_one_name_apart(tmp_path, out):
+    put(tmp_path, {"a.csv": "video,image,labels\nvideo01,1.jpg,hook\nvideo02,1.jpg,bag\nvideo02,2.jpg,bag"})
+    touch(tmp_path, ["video01/1.jpg", "video02/1.jpg", "video01/2.jpg"])
+    assert labels_of(imported("table", tmp_path, out)[0]) == {
+        "video01/1.jpg": {"hook"},
+        "video02/1.jpg": {"bag"},
+    }
+
+
+@needs_av
+def test_a_recording_is_found_by_its_whole_name(tmp_path, out):
+    for name in ("a_video1", "b_video1"):
+        save_video(tmp_path / f"{name}.mp4", 2)
+    put(tmp_path, {"l.csv": "video,frame,labels\nA_vid01,0,hook\nb_video1.mp4,0,bag\nc_video1,1,bag"})
+    assert labels_of(imported("table", tmp_path, out)[0]) == {
+        "a_video1.mp4#0": {"hook"},
+        "b_video1.mp4#0": {"bag"},
+    }
 
 
 @needs_av
