@@ -1,5 +1,6 @@
 """Rows of a label table that name a video file: one of its frames, or the whole clip."""
 
+import functools
 from collections import defaultdict
 from pathlib import Path, PurePosixPath
 
@@ -8,7 +9,7 @@ from endoshot.loaders.folders import files_below
 from endoshot.loaders.importers.images import ImagesByName, image_root
 from endoshot.loaders.importers.places import Places
 from endoshot.loaders.importers.rows import Dataset, Request, Row
-from endoshot.loaders.source import VIDEO_SUFFIXES, UnreadableError
+from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES, UnreadableError
 from endoshot.loaders.table import Table
 from endoshot.loaders.threads import map_ahead
 from endoshot.loaders.video import VideoInfo, probe_video
@@ -17,16 +18,25 @@ from endoshot.loaders.video import VideoInfo, probe_video
 class Clips:
     def __init__(self, request: Request) -> None:
         self._root, self._every = image_root(request), request.every
-        self._files: dict[str, list[Path]] = defaultdict(list)
-        self._places = Places(self._root, request.source, files := files_below(self._root, VIDEO_SUFFIXES))
-        for path in files:
-            self._files[path.stem.casefold()].append(path)
+        self._source = request.source
         self._found: dict[tuple[str, Path], list[Path]] = {}
         self._rows: dict[Path, dict[int | None, Row]] = defaultdict(dict)
         self._absent: list[str] = []
 
     def __contains__(self, name: str) -> bool:
-        return _stem(name) in self._files
+        return PurePosixPath(name).suffix.lower() not in IMAGE_SUFFIXES and _stem(name) in self._files
+
+    @functools.cached_property
+    def _files(self) -> dict[str, list[Path]]:
+        """Found on first use, as a table of images needs no second walk of its folders."""
+        files = defaultdict(list)
+        for path in files_below(self._root, VIDEO_SUFFIXES):
+            files[path.stem.casefold()].append(path)
+        return files
+
+    @functools.cached_property
+    def _places(self) -> Places:
+        return Places(self._root, self._source, (path for alike in self._files.values() for path in alike))
 
     def add(
         self, name: str, frame: int | None, labels: list[str], table: Table, row: int, video: str, split: str

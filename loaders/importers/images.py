@@ -1,6 +1,7 @@
 """Finding the image files that label files name."""
 
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from pathlib import Path, PurePosixPath
@@ -11,6 +12,8 @@ from endoshot.loaders.importers.naming import split_in, video_in
 from endoshot.loaders.importers.places import Places
 from endoshot.loaders.importers.rows import LABEL_FOLDERS, Dataset, Request, Row
 from endoshot.loaders.source import IMAGE_SUFFIXES
+
+MASKS = re.compile(r"segmentation(class|object)\w*|masks?", re.IGNORECASE)
 
 
 def image_root(request: Request) -> Path:
@@ -106,9 +109,10 @@ def _closest(paths: list[Path], written: PurePosixPath, file: Path) -> list[Path
     """Of images with one name, those that agree most with the name as written, then with its label file."""
     near = {*file.parts[:-1], file.stem, file.stem.rpartition("_")[2]}
 
-    def agreement(path: Path) -> tuple[int, bool, int]:
+    def agreement(path: Path) -> tuple[bool, int, bool, int]:
         folders = set(path.parts[:-1])
-        return len(folders & set(written.parts)), path.name == written.name, len(folders & near)
+        is_picture = not MASKS.fullmatch(path.parent.name)
+        return is_picture, len(folders & set(written.parts)), path.name == written.name, len(folders & near)
 
     best = max(map(agreement, paths))
     return [path for path in paths if agreement(path) == best]

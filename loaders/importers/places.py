@@ -51,9 +51,9 @@ class Places:
             root if root.is_dir() else root.parent,
             source if source.is_dir() else source.parent,
         )
-        self._splits = {
-            split_named(name) for folder in {file.parent for file in files} for name in self._below(folder)
-        }
+        folders = {file.parent for file in files}
+        self._splits = {split_named(name) for folder in folders for name in self._below(folder)}
+        self._occupied = {above for folder in folders for above in (folder, *folder.parents)}
         self._by_folder: dict[Path, dict[str, set[Path]]] = {}
         self._narrowed: dict[tuple[Path, frozenset[str]], list[Path]] = {}
         self._is_elsewhere = functools.lru_cache(1 << 16)(self._lies_elsewhere)
@@ -118,13 +118,9 @@ class Places:
             return False
         if _are_siblings(_telling((*beside, *hints)), every):
             return True
-        if (
-            is_within
-            and _telling(below[:1])
-            and _telling(beside[:1])
-            and self._holds(shared / below[0], suffix)
-        ):
-            return True  # another export, with labels of its own
+        is_apart = is_within and _telling(below[:1]) and _telling(beside[:1])
+        if is_apart and (shared / beside[0] in self._occupied or self._holds(shared / below[0], suffix)):
+            return True  # two exports, each with its own images or labels
         # Annotations/left goes with JPEGImages/left.
         mirrored = (
             [one for one in _telling(own[is_within:]) if one.kind != "split"] for own in (beside, below)

@@ -16,7 +16,7 @@ from endoshot.loaders.source import IMAGE_SUFFIXES
 from endoshot.loaders.table import text_lines
 
 NAME_LISTS = ("classes.txt", "_darknet.labels", "predefined_classes.txt")
-IMAGES = re.compile("^(.*)/images/", re.IGNORECASE)
+IMAGES = re.compile("^(.*)/(?:jpeg)?images/", re.IGNORECASE)
 NOTHING = ("", "null", "Null", "NULL", "~")  # YAML's, which the base loader leaves as text
 
 
@@ -96,11 +96,12 @@ def _settings(request: Request, dataset: Dataset) -> tuple[Path, dict[str, Any],
     if differing := [file for file, own in zip(named[1:], others, strict=True) if own != first]:
         raise InputError(f"{named[0]} and {differing[0]} list different classes; name one as SOURCE")
     root = _darknet_root(source, named[0].parent)
-    settings = {file.stem: file.name for file in root.iterdir() if _is_list(file)}
-    for file in (file for file in root.iterdir() if file.suffix.lower() == ".data"):
+    settings: dict[str, str] = {}
+    for file in (file for file in files if file.suffix.lower() == ".data"):
         pairs = (map(str.strip, line.split("=", 1)) for line in text_lines(file) if "=" in line)
         settings |= {key: value for key, value in pairs if split_named(key)}
         dataset.read.add(file)
+    settings = settings or {file.stem: file.name for file in root.iterdir() if _is_list(file)}
     dataset.read.update(named)
     return root, settings, {number: name.strip() for number, name in enumerate(first)}
 

@@ -150,6 +150,12 @@ def test_folders_that_do_not_contradict_each_other_are_no_obstacle(tmp_path, out
     }
 
 
+def test_a_label_stays_within_its_own_export_and_joins_no_mask(tmp_path, out):
+    put(tmp_path, {f"smith/{name}.xml": XML.format("hook") for name in "12"})
+    touch(tmp_path, ["smith/JPEGImages/1.png", "smith/SegmentationClass/1.jpg", "jones/2.jpg"])
+    assert list(imported("voc", tmp_path, out)[0]) == ["smith/JPEGImages/1.png"]
+
+
 def test_hundreds_of_images_of_one_name_each_get_their_own_labels(tmp_path, out):
     names = [f"case{i}/a/b/c/0.png" for i in range(300)]
     touch(tmp_path / "images", names[1:])
@@ -259,6 +265,16 @@ def test_yolo_names_all_that_it_does_not_use(tmp_path, out):
             "train/a.txt": "0 0 0 1 1",
             "val/Images/b.jpg": "",
             "val/Labels/b.txt": "1 0 0 1 1",
+        },
+        {  # Darknet's own
+            "cfg/voc.data": "train = data/train.txt\nvalid = data/test.txt",
+            "data/voc.names": "hook\nbag",
+            "data/train.txt": "/home/me/JPEGImages/a.jpg",
+            "data/JPEGImages/a.jpg": "",
+            "data/labels/a.txt": "0 0 0 1 1",
+            "data/test.txt": "/home/me/JPEGImages/b.jpg",
+            "data/JPEGImages/b.jpg": "",
+            "data/labels/b.txt": "1 0 0 1 1",
         },
         {  # LabelImg
             "labels/classes.txt": "hook\r\nbag\r\n",
