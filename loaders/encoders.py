@@ -18,6 +18,12 @@ import numpy as np
 
 from endoshot.loaders.errors import InputError, listed
 
+NO_TOKENIZER = "its tokenizer is missing, so all texts would read alike. Save it into that folder too."
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in ("tokenizer.json", "vocab.*", "*.model"))
+
 
 def encode_names(encoder: str, names: Sequence[str], notify: Callable[[str], None]) -> np.ndarray:
     """float32 [N, D]: the last layer's mean over each name's own tokens, without [CLS] and [SEP]."""
@@ -79,9 +85,7 @@ def _check_tokenizer(
 ) -> None:
     """Without its files, transformers makes a tokenizer of special tokens and at most a space."""
     if len(tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)) <= 1:
-        raise InputError(
-            f"{encoder}: its tokenizer is missing, so all texts would read alike. Save it into that folder too."
-        )
+        raise InputError(f"{encoder}: {NO_TOKENIZER}")
     tokens = tokenizer(list(texts), add_special_tokens=False)["input_ids"]
     if odd := [
         f'"{text[:60]}"' for text, own in zip(texts, tokens, strict=True) if tokenizer.unk_token_id in own
@@ -99,6 +103,10 @@ def _encoding(encoder: str, package: str, option: str) -> contextlib.AbstractCon
     def message(error: Exception) -> str:
         if isinstance(error, InputError):
             return str(error)
+        if Path(encoder, "config.json").exists() and not has_tokenizer(
+            Path(encoder)
+        ):  # transformers 4 fails here
+            return f"{encoder}: {NO_TOKENIZER}"
         return (
             f"{option} {encoder}: this encoder cannot be used. Give a model folder, a .npy file, "
             f"or a hub name, which needs the network once.\n{error}"

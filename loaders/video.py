@@ -93,7 +93,7 @@ def past_the_end(frames: int) -> str:
     return f"{PAST_THE_END} {frames} frames, numbered from 0" if frames else "no frame of it can be decoded"
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1 << 16)
 def _probe(path: Path, state: bytes) -> tuple[VideoInfo, list[str]]:
     notices: list[str] = []
     with _open(path) as (container, stream):
@@ -140,9 +140,8 @@ def _frames(
         if is_last and packet is not None and packet.size:
             last_time = packet.pts
         if not number and packet is not None and packet.size:
-            if (
-                not stream.codec_context.is_open
-            ):  # with a thread a frame, an error would also cost later packets
+            if not stream.codec_context.is_open:
+                # With a thread for each frame, an error at a cut would also cost the packets around it.
                 stream.thread_type = "AUTO" if packet.is_keyframe and not open_end else "SLICE"
             leading += [] if packet.is_discard else [packet]
         try:

@@ -31,10 +31,8 @@ def encode_added(
 ) -> np.ndarray:
     """The vectors of the classes at the places `new`. An encoder that `is_given` is meant for this table."""
     record = run.record.variants[variant]
-    embedding, own = (
-        record.settings.embedding,
-        {class_key(name): row for row, name in enumerate(record.classes.names)},
-    )
+    embedding = record.settings.embedding
+    own = {class_key(name): row for row, name in enumerate(record.classes.names)}
     names, phrases = [classes.names[place] for place in new], [classes.phrases[place] for place in new]
     notify(f"Encoding, as new or changed: {listed(names)}")
     if not run.vectors_path(variant).exists():

@@ -26,7 +26,7 @@ from endoshot.engine.run.validation import choose_variant
 from endoshot.engine.settings import AUTO, Options, builtin
 from endoshot.loaders.classes import read_classes
 from endoshot.loaders.decode import choose_decoder, decode, working_decoder
-from endoshot.loaders.errors import FEW_PROBLEMS, InputError, refuse
+from endoshot.loaders.errors import InputError, listed, refuse
 from endoshot.loaders.outputs import check_writable, output_file
 from endoshot.loaders.pretrained import NPY, Pretrained, is_feature_file
 from endoshot.loaders.pretrained.feature_file import map_features, rows_not_finite
@@ -153,9 +153,7 @@ def predict(
         lane, done = make_lane(shape, compute, data, trains=False), 0
         embed = Embedder(frozen, device, compute.precision) if frozen and given is None else None
         while decoded := dict(islice(frames, chunk)):
-            if not options.skip_unreadable and any(
-                not cause.startswith(PAST_THE_END) for cause in unreadable.values()
-            ):
+            if not options.skip_unreadable and _problems(sources, unreadable):
                 continue  # only to list them all
             if embed:
                 store[: len(decoded)] = embed(np.stack(list(decoded.values())))
@@ -166,20 +164,11 @@ def predict(
             deviation[list(decoded)] = scores.std(0, ddof=1) if len(models) > 1 else np.nan
             done += len(decoded)
             notify(f"Scored {done:,} of {len(sources):,} frames")
-    # A count from packets is too high if a video turns to coding fields after its start.
-    surplus = {i for i, cause in unreadable.items() if cause.startswith(PAST_THE_END) and sources[i].frame}
-    problems = [
-        f"{sources[index].path}: {cause}"
-        for index, cause in sorted(unreadable.items())
-        if index not in surplus
-    ]
+    problems = _problems(sources, unreadable)
     if not options.skip_unreadable or len(unreadable) == len(sources):
-        refuse(list(dict.fromkeys(problems)))
-    skipped = list(dict.fromkeys(problems))
-    for problem in skipped[:FEW_PROBLEMS] + [f"{len(skipped) - FEW_PROBLEMS:,} more"] * (
-        len(skipped) > FEW_PROBLEMS
-    ):
-        notify(f"Skipped {problem}")
+        refuse(problems)
+    if problems:
+        notify(f"Skipped {len(problems):,} file(s): {listed(problems)}")
     kept = [index for index in range(len(sources)) if index not in unreadable]
     prediction = Prediction(
         [sources[index] for index in kept], table.names, mean[kept], deviation[kept], thresholds
@@ -187,6 +176,12 @@ def predict(
     if timeline:
         prediction.draw_timeline(timeline)
     return prediction
+
+
+def _problems(sources: list[Source], causes: dict[int, str]) -> list[str]:
+    """Frames past a video's end are none: its packets count too many if it turns to coding fields after its start."""
+    real = (index for index in sorted(causes) if not causes[index].startswith(PAST_THE_END))
+    return list(dict.fromkeys(f"{sources[index].path}: {causes[index]}" for index in real))
 
 
 def _given_features(

@@ -47,7 +47,7 @@ from endoshot.loaders.store import Store
 
 
 class Request:
-    """`options` lose their `auto` on the way."""
+    """Each `auto` in its `options` is settled as it goes: by the earlier run, and then by this machine."""
 
     def __init__(
         self, frames: Path, classes: Path, out: Path, variants: Mapping[str, Settings], options: Options
@@ -91,11 +91,8 @@ class Request:
 
     def _reading(self) -> AbstractContextManager[object]:
         """Another rank may be clearing the folder. A new one is not touched until the request is accepted."""
-        return (
-            lock_run(self.out)
-            if any((self.out / name).exists() for name in (LOCK, RECORD))
-            else nullcontext()
-        )
+        is_used = any((self.out / name).exists() for name in (LOCK, RECORD))
+        return lock_run(self.out) if is_used else nullcontext()
 
     def _earlier_runs(self, loaded: Sequence[Inputs] = ()) -> list[Run | None]:
         """What each part's folder holds, which must be the same run; its options then carry over."""
@@ -114,10 +111,8 @@ class Request:
         """The inputs of each part."""
         with self._reading():
             began = [None for _ in self._parts] if is_untrained(self.out) else self._earlier_runs()
-        device, backbones = (
-            find_device(self.options.device, self.note),
-            [d.backbone for d in self._designs.values()],
-        )
+        device = find_device(self.options.device, self.note)
+        backbones = [design.backbone for design in self._designs.values()]
         # Refuse what this device or these backbones cannot do before decoding, which can take long.
         find_precision(self.options.precision, device, self.options.backend)
         candidate_backends(self.options.backend, device, backbones)

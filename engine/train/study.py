@@ -10,11 +10,7 @@ import torch
 
 from endoshot.engine.configure.capacity import lane_bytes
 from endoshot.engine.configure.for_training import choose_on_cpu, choose_on_gpu
-from endoshot.engine.device.machine import (
-    Compute,
-    computing,
-    find_rank,
-)
+from endoshot.engine.device.machine import Compute, computing, find_rank
 from endoshot.engine.errors import FaultyPathError
 from endoshot.engine.notices import notify
 from endoshot.engine.plan.inputs import Inputs

@@ -74,11 +74,8 @@ def by_path(
 ) -> Dataset:
     """Rows that name an image, a frame of a video file, or a whole clip."""
     dataset = Dataset()
-    reader, images, clips = (
-        LabelReader(columns, dataset, no_class),
-        ImagesByName(request, dataset),
-        Clips(request),
-    )
+    reader = LabelReader(columns, dataset, no_class)
+    images, clips = ImagesByName(request, dataset), Clips(request)
     for table in tables:
         own_split = request.split_of(table.path)
         for row, cells, labels in reader.rows(table):

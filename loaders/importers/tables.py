@@ -196,10 +196,8 @@ def _check_options(format: str, request: Request, out: Path, seed: int) -> None:
 
 def _note_unused(request: Request, dataset: Dataset) -> None:
     """Of the source's files. The join has counted the images."""
-    used, by_kind = (
-        dataset.read | {row.path for row in dataset.rows} | set(request.written),
-        defaultdict(list),
-    )
+    used = dataset.read | {row.path for row in dataset.rows} | set(request.written)
+    by_kind = defaultdict(list)
     for path in files_below(request.source):
         if path not in used and path.suffix.lower() not in IMAGE_SUFFIXES:
             by_kind[path.parent, path.suffix.lower()].append(request.below_source(path))

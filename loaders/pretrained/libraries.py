@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from endoshot.loaders.encoders import NO_TOKENIZER, has_tokenizer
 from endoshot.loaders.errors import InputError, listed
 
 UNUSED = ("mask_token", "num_batches_tracked", "logit_scale", "logit_bias")
@@ -82,8 +83,8 @@ def encode_with_tower(folder: Path, texts: Sequence[str], notify: Callable[[str]
     from transformers import AutoTokenizer
 
     # Without its files, transformers may make an empty tokenizer that reads every sentence alike.
-    if not any(any(folder.glob(pattern)) for pattern in ("tokenizer.json", "vocab.*", "*.model")):
-        raise InputError("its tokenizer is missing")
+    if not has_tokenizer(folder):
+        raise InputError(NO_TOKENIZER)
     model, tokenizer = _model(folder)[0], AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     length, vectors = model.config.text_config.max_position_embeddings, []
     if cut := [f'"{text[:40]}..."' for text in texts if len(tokenizer(text)["input_ids"]) > length]:

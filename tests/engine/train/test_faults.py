@@ -236,6 +236,16 @@ def test_two_runs_started_on_one_folder_share_it(tiny, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_ranks_that_restart_on_an_untrained_folder_share_it(tiny, tmp_path, monkeypatch):
+    out, words = tmp_path / "run", (*WORDS, "--replicates", 3, "--concurrency", 1)
+    tiny.start(out, *words, "--batch-size", 4, launcher=(KILLED, "step", "2")).communicate(timeout=300)
+    processes = [tiny.start(out, *words) for _ in range(4)]
+    errors = [process.communicate(timeout=400)[1] for process in processes]
+    assert [process.returncode for process in processes] == [0] * 4, errors
+    assert assert_rerun_completes(tiny, out, monkeypatch, words, replicates=3) == 45
+
+
+@pytest.mark.slow
 def test_host_memory_is_flat_over_replicates(tiny, tmp_path):
     program = (
         "import resource, sys; from endoshot.engine import cli, report; report.write_report = id; "
