@@ -33,4 +33,8 @@ def compiled(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tenso
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(compile_cache())
     limits: Any = config
     limits.recompile_limit = max(limits.recompile_limit, MOST_SHAPES)
+    # Each call would move its graph to the front of a list. A lane on another thread that is searching that list
+    # could then miss its own, and compile it again.
+    frames: Any = torch._C._dynamo.eval_frame
+    frames._set_lru_cache(False)
     return torch.compile(function, fullgraph=True, dynamic=False)

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from endoshot import Settings
 from endoshot.engine.backends import fast
-from endoshot.engine.backends.torch_compile import compile_cache
+from endoshot.engine.backends.torch_compile import compile_cache, compiled
 from endoshot.engine.device.machine import Compute, computing
 from endoshot.engine.lanes.device_data import download
 from endoshot.engine.lanes.dry_run import random_task
@@ -113,6 +113,20 @@ def test_whole_steps_follow_the_reference_and_a_stopped_gradient_equals_two_opti
     with torch.compiler.set_stance("fail_on_recompile"):
         lanes = [lane, lane_for(backend, variant, data)]
         assert [check.error for check in check_concurrency(lanes, variant)] == [0]
+
+
+def test_a_call_does_not_reorder_the_graphs_that_another_lane_may_be_searching():
+    def double(x):
+        return 2 * x
+
+    compiled(double)  # which sets the compiler up; the eager back end then spares us the C++
+    call, orders = torch.compile(double, backend="eager", dynamic=False), []
+    for size in (1, 2, 1, 2):
+        call(torch.ones(size))
+        orders.append(
+            [str(entry.compile_id) for entry in torch._dynamo.eval_frame._debug_get_cache_entry_list(double)]
+        )
+    assert len(orders[1]) == 2 and orders[1] == orders[2] == orders[3]
 
 
 @pytest.mark.parametrize("configuration", CURVES)
