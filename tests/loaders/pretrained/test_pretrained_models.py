@@ -97,6 +97,27 @@ def test_code_that_comes_with_a_model_is_not_run(models, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.parametrize("kind", ["resnet18", "vit"])
+def test_pickled_weights_are_read_but_their_code_is_not_run(models, kind, tmp_path):
+    class Touches:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    folder = shutil.copytree(getattr(models, kind), tmp_path / "model")
+    frames = np.random.default_rng(0).integers(
+        0, 256, (2, *[describe(str(folder), None).size] * 2, 3), np.uint8
+    )
+    want = Embedder(describe(str(folder), None), CPU, "fp32")(frames)
+    tensors = load_file(folder / "model.safetensors")
+    torch.save(tensors, folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    np.testing.assert_allclose(Embedder(describe(str(folder), None), CPU, "fp32")(frames), want, atol=1e-6)
+    torch.save({**tensors, "hook": Touches()}, folder / "pytorch_model.bin")
+    with pytest.raises(InputError, match="never run"):
+        describe(str(folder), None)
+    assert not (tmp_path / "ran").exists()
+
+
 def test_the_tower_reads_padded_text_and_a_class_is_the_mean_of_its_sentences(models):
     import transformers
 
