@@ -1,19 +1,18 @@
 #!/usr/bin/env bash
 # Runs the tests of the C++ kernels on a build with AddressSanitizer. Needs GCC, and the environment that
-# scripts/setup.sh makes (or $PYTHON).
+# scripts/setup.sh makes (or $PYTHON). Given a folder, it builds there, and keeps what is already built.
 set -euo pipefail
-cd "$(dirname "$0")/.."
-python=${PYTHON:-$PWD/.venv/bin/python}
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-
-cmake -S . -B "$work/build" -DCMAKE_BUILD_TYPE=Release -DENDOSHOT_SANITIZE=ON -DPython_EXECUTABLE="$python" >/dev/null
-cmake --build "$work/build" --parallel 2 >/dev/null
+build=$(realpath "${1:-$work}")
+cd "$(dirname "$0")/.."
+python=${PYTHON:-$PWD/.venv/bin/python}
+scripts/build-sanitized.sh "$build"
 
 # The sanitized module is put in the installed one's place before anything imports that.
 # libstdc++ must be loaded with the runtime, or the runtime cannot intercept a C++ exception.
 LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
-  "$python" - "$work"/build/_native*.so <<'PYTHON'
+  "$python" - "$build"/_native*.so <<'PYTHON'
 import importlib.util, sys
 import endoshot, pytest
 

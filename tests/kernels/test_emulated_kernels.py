@@ -61,7 +61,7 @@ def merged_errors(tile, layers, batch, size):
     ("tile", "layers", "batch", "size"),
     [
         (0, (2, 2), 3, 28),
-        (1, (2, 2), 3, 28),
+        pytest.param(1, (2, 2), 3, 28, marks=pytest.mark.slow),
         pytest.param(2, (2, 2), 3, 28, marks=pytest.mark.slow),
         pytest.param(1, (4, 3), 3, 44, marks=pytest.mark.slow),
     ],

@@ -188,6 +188,7 @@ def test_a_signal_stops_the_run_and_prints_how_to_resume(tiny, tmp_path, stop):
     assert [one.state for one in endoshot.status(out)] == ["left", "left"]
 
 
+@pytest.mark.slow
 def test_two_ranks_under_torchrun_equal_one_process(tiny, tmp_path, monkeypatch):
     out, words = tmp_path / "run", (*WORDS, "--replicates", 4)
     # One machine on loopback; port 0 lets the system choose a free one.

@@ -54,6 +54,7 @@ def features(tiny):
     return tiny.folder / "features.npy"
 
 
+@pytest.mark.slow
 def test_a_study_of_all_heads_shares_one_store_and_is_reported(tiny, models, tmp_path, capsys):
     shutil.copytree(models.siglip, tmp_path / "model")
     (tmp_path / "v.toml").write_text(
@@ -146,6 +147,7 @@ class TestWithoutReport:
         assert main([*words, "--replicates", "3"]) == 0
         assert numbers_of(tmp_path / "run") == numbers_of(tmp_path / "whole")
 
+    @pytest.mark.slow
     def test_two_ranks_fill_one_store_and_give_the_same_numbers(self, tiny, models, tmp_path):
         more = "--backbone", models.vit, "--augment", "flip", "--replicates", 3
         ranks = [os.environ | {"RANK": str(rank), "WORLD_SIZE": "2"} for rank in range(2)]
@@ -238,7 +240,9 @@ class TestWithoutReport:
 
 
 @pytest.mark.parametrize(
-    "device", [CPU, pytest.param(torch.device("cuda", 0), marks=pytest.mark.gpu)], ids=str
+    "device",
+    [pytest.param(CPU, marks=pytest.mark.slow), pytest.param(torch.device("cuda", 0), marks=pytest.mark.gpu)],
+    ids=str,
 )
 @pytest.mark.parametrize("kind", ["resnet18", pytest.param("timm_vit", marks=pytest.mark.slow)])
 def test_a_compiled_step_of_finetuning_agrees_with_the_reference(models, kind, device):

@@ -25,6 +25,7 @@ def test_a_step_keeps_to_its_budgets(rows):
     assert sum(row.bytes for row in rows) <= 3537e6
 
 
+@pytest.mark.slow
 def test_the_compiled_step_for_sm_90_keeps_to_its_instruction_budget():
     program = "from endoshot.bench.traffic import *; print(format_traffic(traffic_model(instructions=True)))"
     table = subprocess.check_output([sys.executable, "-c", program], env=without_interpreter(), text=True)
