@@ -23,7 +23,6 @@ from endoshot.engine.configure.capacity import MOST_LANES
 from endoshot.engine.device.machine import usable_cores
 from endoshot.engine.lanes.lane import Lane
 from endoshot.engine.lanes.streams import Work, interleave
-from endoshot.engine.notices import notify
 from endoshot.engine.plan.jobs import Job
 from endoshot.engine.plan.sampling import training_plan
 
@@ -36,7 +35,7 @@ WIDTH, STEPS, GOAL = 768, 64, 3.0
 def _fused(setup: Setup, task: HeadTask, count: int) -> Trials:
     with same_terms(setup, "fused", threads=1) as compute:
         variant, data = task.make(compute.device)
-        lanes = build_lanes(variant, compute.for_lanes(variant.shape.backbone), data, count, notify)
+        lanes = build_lanes(variant, compute.for_lanes(variant.shape.backbone), data, count)
         checked = task.check(task.first_losses(lanes[-1], variant))
         plan = training_plan(variant.selection.train, variant.settings, 0, 1)
 

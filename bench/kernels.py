@@ -25,7 +25,6 @@ from endoshot.bench.timing.trials import (
 from endoshot.engine.configure.build import release_memory
 from endoshot.engine.configure.tiles import with_tiles
 from endoshot.engine.lanes.dry_run import random_task
-from endoshot.engine.notices import notify
 from endoshot.kernels.compare import relative_error
 from endoshot.kernels.dense.cases import NAMES
 from endoshot.kernels.gpu.capture import capture
@@ -102,7 +101,7 @@ def _contend(contender: str, setup: Setup, case: str, name: str, size: tuple[int
         release_memory()
         if name in NAMES and contender == "endoshot":
             variant, _ = random_task(setup.settings(), compute.device, setup.settings().batch_size, 1)
-            compute = with_tiles(compute, variant.shape, notify)
+            compute = with_tiles(compute, variant.shape)
         job = SMALL.get(name, partial(kernel_jobs.dense_job, name))(compute, *size)
         if contender == "endoshot":
             call = job.ours

@@ -13,7 +13,6 @@ from endoshot.bench.timing.trials import Results
 from endoshot.engine.backbones import DENSENETS
 from endoshot.engine.configure.auto import choose_precision
 from endoshot.engine.device.machine import find_device, hardware, versions
-from endoshot.engine.notices import notify
 from endoshot.engine.settings import suggestion
 from endoshot.loaders.common.errors import refuse
 from endoshot.loaders.common.files import write_text
@@ -32,7 +31,7 @@ def run_benchmarks(
     known = list(dict.fromkeys(choice for module in modules.values() for choice in module.CHOICES))
     refuse([f"--only: unknown name {n!r}; {suggestion(n, known)}" for n in setup.only if n not in known])
     device = find_device(setup.device)
-    precision = choose_precision(setup.precision, device, "fused", setup.settings().network, notify)
+    precision = choose_precision(setup.precision, device, "fused", setup.settings().network)
     setup = replace(setup, device=device.type, precision=precision, out=Path(setup.out).absolute())
     setup.out.mkdir(parents=True, exist_ok=True)
 

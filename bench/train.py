@@ -24,9 +24,9 @@ from endoshot.bench.timing.trials import (
 )
 from endoshot.engine.configure.capacity import MOST_LANES
 from endoshot.engine.device.machine import usable_cores
-from endoshot.engine.notices import notify
 from endoshot.engine.settings import Options
 from endoshot.kernels.processor import has_bf16_instructions
+from endoshot.loaders.common.log import log
 
 PEERS = ("usual", "eager", COMPILED_PEER)
 BACKENDS = ("fused", "compiled", "reference")
@@ -46,7 +46,7 @@ def run(setup: Setup, scratch: Path) -> Results:
     traces = setup.out / "traces" if setup.trace else None
     turn = 0.01 if setup.quick else TURN_SECONDS["cuda" if on_gpu else "cpu"]
     with Harness(setup.rounds or (2 if setup.quick else 5), turn, traces) as harness:
-        notify("train: taking a step of the reference")
+        log.info("train: taking a step of the reference")
         other = other_precision(setup)
         setups = [setup, replace(setup, precision=other)] if other else [setup]
         try:
@@ -61,7 +61,7 @@ def run(setup: Setup, scratch: Path) -> Results:
                 for name, prepare, is_peer in _contenders(again, setups[1], answers[1], [], scratch / other)
             ]
         if COMPILED_PEER in names:
-            notify("train: torch.compile takes minutes the first time, and comes from the cache afterwards")
+            log.info("train: torch.compile takes minutes the first time, and comes from the cache afterwards")
         figures = harness.race("train", contenders)
     steps = EPOCH_STEPS["cpu" if setup.quick else setup.device]
     notes = [

@@ -29,11 +29,11 @@ from endoshot.engine.device.machine import (
 )
 from endoshot.engine.lanes.dry_run import random_task
 from endoshot.engine.lanes.lane import Lane
-from endoshot.engine.notices import Notify, notify
 from endoshot.engine.settings import Options, Settings
 from endoshot.engine.verify.kernels import Check, check_kernels
 from endoshot.engine.verify.steps import check_concurrency, check_replay, check_step, stock_step
 from endoshot.loaders.common.files import cache_dir
+from endoshot.loaders.common.log import log, quiet
 from endoshot.loaders.decode import choose_decoder, decode
 from endoshot.loaders.source import Source
 
@@ -58,7 +58,7 @@ def describe(options: Options | None = None) -> dict[str, str]:
         },
         **({"driver": find_driver().version or "unknown"} if device.type == "cuda" else {}),
         "back end": backend,
-        "precision": choose_precision(options.precision, device, options.backend, backbone, notify),
+        "precision": choose_precision(options.precision, device, options.backend, backbone),
         "decoder": choose_decoder(options.decoder),
         "caches": str(cache_dir("")),
         "versions": ", ".join(f"{name} {version}" for name, version in versions().items()),
@@ -78,7 +78,8 @@ def examine(options: Options | None = None, rates: dict[str, Rates] | None = Non
         yield from _guarded("DALI", "--decoder pillow", partial(_check_dali, device.index))
     backbone = _checked(device).network
     for backend in candidate_backends(options.backend, device, [backbone]):
-        precision = choose_precision(options.precision, device, backend, backbone, lambda reason: None)
+        with quiet(True):  # the list of the machine gave the reason
+            precision = choose_precision(options.precision, device, backend, backbone)
         compute = Compute(device, backend, precision, min(2, usable_cores()))
         yield from _guarded(backend, "another --backend", partial(_check_isolated, compute, rates))
         release_memory()
@@ -99,14 +100,14 @@ def _guarded(part: str, remedy: str, checks: Callable[[], Iterator[Check]]) -> I
 def _check_isolated(compute: Compute, rates: dict[str, Rates] | None) -> Iterator[Check]:
     timed = rates is not None and isolation.needs_child(compute.device)
     details = {"settings": asdict(_checked(compute.device)), "timed": timed}
-    for kind, content in isolation.isolated(_check_backend, compute, details, notify):
+    for kind, content in isolation.isolated(_check_backend, compute, details):
         if kind == "check":
             yield Check(*content)
         elif rates is not None:
             rates[compute.backend] = dict(content)
 
 
-def _check_backend(request: dict[str, Any], notify: Notify) -> Iterator[tuple[str, Any]]:
+def _check_backend(request: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     compute, settings = isolation.requested_compute(request), Settings(**request["settings"])
     variant, data = random_task(settings, compute.device, 4 * settings.batch_size, settings.batch_size)
     lanes: list[Lane] = []
@@ -117,7 +118,7 @@ def _check_backend(request: dict[str, Any], notify: Notify) -> Iterator[tuple[st
         stock = stock_step(variant, compute, data)
         release_memory()
         if compute.backend == "compiled":
-            notify("Compiling the network. That takes minutes the first time.")
+            log.info("Compiling the network. That takes minutes the first time.")
         add_lanes(lanes, LANES, variant.shape, compute, data)
         yield from check_step(lanes[0], variant, *stock)
         yield from check_replay(lanes[0], variant)
@@ -125,12 +126,12 @@ def _check_backend(request: dict[str, Any], notify: Notify) -> Iterator[tuple[st
 
     with computing(compute.threads):
         passed = True
-        for check in checks(with_tiles(compute, variant.shape, notify)):
+        for check in checks(with_tiles(compute, variant.shape)):
             passed &= check.passed
             yield "check", (check.title, check.error, check.bound, check.remedy)
         if passed and request["timed"]:
             del lanes[1:]
-            yield "rates", list(time_lanes(lanes, variant, data, MOST_LANES, notify).items())
+            yield "rates", list(time_lanes(lanes, variant, data, MOST_LANES).items())
 
 
 def _check_dali(gpu: int | None) -> Iterator[Check]:

@@ -11,6 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.common.log import Note
 from endoshot.loaders.media import dali_decoder, pillow_decoder
 from endoshot.loaders.media.crop import Crop
 from endoshot.loaders.media.video import past_the_end, probe_video, read_video
@@ -30,18 +31,18 @@ def choose_decoder(name: str) -> str:
     return "dali" if installed and name != "pillow" else "pillow"
 
 
-def with_decoder(name: str, use: Callable[[str], T], notify: Callable[[str], None]) -> T:
+def with_decoder(name: str, use: Callable[[str], T], note: Note) -> T:
     """Call `use` with the decoder that `name` stands for. Under `auto`, Pillow follows a DALI that cannot start."""
     try:
         return use(choose_decoder(name))
     except dali_decoder.DaliStartError as error:
         if name != "auto":
             raise
-        notify(f"Decoding with Pillow, as DALI cannot start: {error.cause}")
+        note(f"Decoding with Pillow, as DALI cannot start: {error.cause}")
     return use("pillow")
 
 
-def working_decoder(name: str, gpu: int | None, notify: Callable[[str], None]) -> str:
+def working_decoder(name: str, gpu: int | None, note: Note) -> str:
     """As `choose_decoder`, but `auto` is DALI only if that starts on this device."""
 
     def start(decoder: str) -> str:
@@ -49,22 +50,22 @@ def working_decoder(name: str, gpu: int | None, notify: Callable[[str], None]) -
             dali_decoder.Pipeline(PROBE_SIZE, gpu).close()
         return decoder
 
-    return with_decoder(name, start, notify)
+    return with_decoder(name, start, note)
 
 
 def decode(
-    sources: Sequence[Source], size: int, decoder: str, gpu: int | None, notify: Callable[[str], None]
+    sources: Sequence[Source], size: int, decoder: str, gpu: int | None, note: Note
 ) -> Generator[tuple[int, np.ndarray | str], None, None]:
     """Yield (index into `sources`, uint8 [size, size, 3] or the cause why it is unreadable).
 
     Each source comes once, in no promised order, and only a few frames are held at a time. `gpu` is the
-    device that DALI decodes on, or None for the CPU. `notify` hears of files that Pillow took over, and of
+    device that DALI decodes on, or None for the CPU. `note` hears of files that Pillow took over, and of
     videos whose first frames cannot be decoded.
     """
     for crop in dict.fromkeys(source.crop for source in sources if source.frame is None):
         images = ((i, one.path) for i, one in enumerate(sources) if one.frame is None and one.crop == crop)
-        if working_decoder(decoder, gpu, notify) == "dali":
-            yield from dali_decoder.decode_images(images, size, gpu, notify, crop)
+        if working_decoder(decoder, gpu, note) == "dali":
+            yield from dali_decoder.decode_images(images, size, gpu, note, crop)
         else:
             yield from pillow_decoder.decode_images(images, size, crop)
 
@@ -76,7 +77,7 @@ def decode(
         wanted: dict[int, list[int]] = {}
         for index in indices:
             wanted.setdefault(sources[index].frame or 0, []).append(index)
-        yield from _decode_video(Path(path), wanted, size, crop, notify)
+        yield from _decode_video(Path(path), wanted, size, crop, note)
 
 
 def unreadable_reason(source: Source) -> str | None:
@@ -104,10 +105,10 @@ def unreadable_reason(source: Source) -> str | None:
 
 
 def _decode_video(
-    path: Path, wanted: dict[int, list[int]], size: int, crop: Crop, notify: Callable[[str], None]
+    path: Path, wanted: dict[int, list[int]], size: int, crop: Crop, note: Note
 ) -> Iterator[tuple[int, np.ndarray | str]]:
     try:
-        for number, frame in read_video(path, size, list(wanted), notify, crop):
+        for number, frame in read_video(path, size, list(wanted), note, crop):
             for index in wanted.pop(number):
                 yield index, frame
     except UnreadableError as error:

@@ -11,7 +11,6 @@ import hashlib
 import json
 import os
 import shutil
-import time
 import uuid
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, nullcontext, suppress
@@ -29,11 +28,11 @@ from endoshot.loaders.common.checksum import CHECKSUM_BYTES, append_checksum, is
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import cache_dir, file_state, naming_full_disk, write_text
 from endoshot.loaders.common.locks import Lock, mark_in_use, wait_for_lock
+from endoshot.loaders.common.log import diverted, log, progress
 from endoshot.loaders.decode import decode, with_decoder
 from endoshot.loaders.source import Source
 
 FORMAT = 1  # raise it when the layout, or the pixels that a source gives, change
-PROGRESS_SECONDS = 5.0
 SYNC_BYTES = 1 << 28
 SLOW_CHECK_BYTES = 1 << 30  # from here on a check is announced
 
@@ -66,19 +65,26 @@ class Origin:
 
 
 def open_store(
-    sources: Sequence[Source], size: int, decoder: str, gpu: int | None, notify: Callable[[str], None]
+    sources: Sequence[Source],
+    size: int,
+    decoder: str,
+    gpu: int | None,
+    notify: Callable[[str], None] | None = None,
 ) -> Store:
     """The store for `sources`, from the cache or else decoded now, by one process while the others wait.
 
     `decoder` is `auto`, `dali` or `pillow`, and `gpu` the device for DALI, if any. `notify` gets progress
-    and notices. Unreadable sources raise nothing: see `Store.unreadable`.
+    and warnings in place of the log. Unreadable sources raise nothing: see `Store.unreadable`.
     """
+    if notify:
+        with diverted(notify):
+            return open_store(sources, size, decoder, gpu)
     if not sources:
         raise InputError("there are no frames to decode")
     if all(source.frame is not None for source in sources):
         decoder = "pyav"  # no image decoder takes part, so one store serves whichever was chosen
     elif decoder == "auto":
-        return with_decoder(decoder, lambda chosen: open_store(sources, size, chosen, gpu, notify), notify)
+        return with_decoder(decoder, lambda chosen: open_store(sources, size, chosen, gpu), log.warning)
     shape = (len(sources), size, size, 3)
     folder = cache_dir("frames") / store_name(sources, size, decoder, gpu)
     path = folder / DATA["frames"]
@@ -87,17 +93,17 @@ def open_store(
     mark, lock = folder / "checked", folder / STORE_LOCK
     last_check = _text(mark)
     may_write = os.access(lock if lock.exists() else folder.parent, os.W_OK)
-    with store_lock(folder, notify) if may_write else nullcontext():
+    with store_lock(folder) if may_write else nullcontext():
         check = _text(mark) == last_check
         if check and path.exists() and path.stat().st_size > SLOW_CHECK_BYTES:
-            notify(f"Checking the frame store {path}")
+            log.info(f"Checking the frame store {path}")
         store = _read(path, shape, origin, check)
         if isinstance(store, str):
             if path.exists():
-                notify(f"The frame store {path} is {store}; rebuilding it")
+                log.warning(f"The frame store {path} is {store}; rebuilding it")
             path.unlink(missing_ok=True)
             note_use(folder, sources[0].path)
-            _build(path, sources, size, decoder, gpu, origin, notify)
+            _build(path, sources, size, decoder, gpu, origin)
             store = _read(path, shape, origin, check=False)
         if isinstance(store, str):
             raise OSError(f"the frame store {path} is {store} just after it was written")
@@ -105,7 +111,7 @@ def open_store(
             write_text(mark, uuid.uuid4().hex)
     note_use(folder, sources[0].path)
     for notice in store.notices:
-        notify(notice)
+        log.warning(notice)
     return store
 
 
@@ -144,8 +150,8 @@ def decoder_versions(sources: Sequence[Source], decoder: str) -> dict[str, str]:
     return found | {"endoshot's readers": "2"} if revised else found
 
 
-def store_lock(folder: Path, notify: Callable[[str], None], kind: str = "frame store") -> Lock:
-    return wait_for_lock(folder / STORE_LOCK, f"building or checking the {kind}", notify)
+def store_lock(folder: Path, kind: str = "frame store") -> Lock:
+    return wait_for_lock(folder / STORE_LOCK, f"building or checking the {kind}")
 
 
 def check_space(folder: Path, needed: int, kind: str = "frame store") -> None:
@@ -193,24 +199,23 @@ def _build(
     decoder: str,
     gpu: int | None,
     origin: Origin,
-    notify: Callable[[str], None],
 ) -> None:
     row_bytes, unreadable, building = 3 * size * size, dict[int, str](), path.with_name("building.bin")
     filled = 512 * building.stat().st_blocks if building.exists() else 0
     check_space(path.parent, len(sources) * (row_bytes + 4 * DIGEST_BYTES) - filled)
     rows = RowFile(building, sources, row_bytes, origin=json.dumps(origin.versions))
     if filled:
-        notify("Checking the frames that an earlier build left")
+        log.info("Checking the frames that an earlier build left")
     missing = np.flatnonzero(rows.missing(np.ones(len(sources), bool))).tolist()
     kept = len(sources) - len(missing)
-    notify(
+    log.info(
         f"Decoding {len(missing):,} frames to {size} x {size} with {decoder}"
         + f"; {kept:,} more are kept from an earlier build" * (kept > 0)
     )
 
     def decoded(file: BinaryIO) -> Generator[tuple[int, bytes | None], None, None]:
-        started = reported = time.monotonic()
-        with closing(decode([sources[row] for row in missing], size, decoder, gpu, rows.note)) as frames:
+        frames = decode([sources[row] for row in missing], size, decoder, gpu, rows.note)
+        with closing(frames), progress("Decoded", len(missing), "frames") as bar:
             for done, (index, frame) in enumerate(frames, 1):
                 if isinstance(frame, str):
                     unreadable[missing[index]] = frame
@@ -218,10 +223,7 @@ def _build(
                 if done % max(1, SYNC_BYTES // row_bytes) == 0:
                     # Or the last fsync, which no signal interrupts, could take minutes.
                     os.fsync(file.fileno())
-                if time.monotonic() - reported >= PROGRESS_SECONDS:
-                    reported = time.monotonic()
-                    rate = done / (reported - started)
-                    notify(f"Decoded {done:,} of {len(missing):,} frames, {rate:,.0f} frames/s")
+                bar.update()
 
     with naming_full_disk(path), building.open("r+b") as file, closing(decoded(file)) as frames:
         rows.write(frames)

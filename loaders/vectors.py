@@ -15,6 +15,7 @@ import numpy as np
 from endoshot.loaders.common.checksum import CHECKSUM_BYTES, append_checksum, is_intact
 from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.common.files import cache_dir, whole_file
+from endoshot.loaders.common.log import diverted, log
 from endoshot.loaders.pretrained import Pretrained
 from endoshot.loaders.tables.classes import sentences
 from endoshot.loaders.text import encoders, word_vectors
@@ -80,18 +81,21 @@ def class_vectors(
     phrases: Sequence[str],
     embedding: str,
     encoder: str | Pretrained,
-    notify: Callable[[str], None],
+    notify: Callable[[str], None] | None = None,
     as_released: bool = False,
 ) -> np.ndarray:
     """float32 [C, D] for the classes' names (`embedding` is `labels`) or their sentences (`phrases`).
 
     `encoder` is a hub name, a model folder, a `.npy` or `.npz` file of vectors, a model with a text tower or, for
     names, a file of static word vectors. A class with several sentences gets the mean of their vectors. Texts that
-    this encoder has met before come from the cache, without loading it.
+    this encoder has met before come from the cache, without loading it. `notify` gets the messages in place of the log.
 
     `as_released` is for a stored run. It reads text as earlier releases did: unchecked, with its capitals, and
     through BERT's or Sentence-BERT's path for any hub name or folder.
     """
+    if notify:
+        with diverted(notify):
+            return class_vectors(names, phrases, embedding, encoder, as_released=as_released)
     if embedding not in ("labels", "phrases"):
         raise InputError(f"--embedding {embedding}: choose labels or phrases")
     if not encoder:
@@ -104,12 +108,10 @@ def class_vectors(
 
     folder = cache_dir("vectors") / _hash([FORMAT, *identity])
     paths = {text: folder / f"{_hash(text)}.f32" for own in texts for text in own}
-    vectors = {
-        text: vector for text, path in paths.items() if (vector := _read_cached(path, notify)) is not None
-    }
+    vectors = {text: vector for text, path in paths.items() if (vector := _read_cached(path)) is not None}
     if missing := [text for text in paths if text not in vectors]:
-        notify(f"Encoding {len(missing)} {embedding} with {title}")
-        for text, vector in zip(missing, encode(missing, notify), strict=True):
+        log.info(f"Encoding {len(missing)} {embedding} with {title}")
+        for text, vector in zip(missing, encode(missing), strict=True):
             vectors[text] = vector
             with whole_file(paths[text]) as partial, partial.open("w+b") as file:
                 file.write(vector.astype("<f4").tobytes())
@@ -153,8 +155,8 @@ def vector_warnings(names: Sequence[str], vectors: np.ndarray) -> list[str]:
 
 def _encoder(
     encoder: str | Pretrained, embedding: str, as_released: bool
-) -> tuple[str, list[object], Callable[..., np.ndarray]]:
-    """Its name for messages, what its vectors are cached by, and a call that takes texts and `notify`."""
+) -> tuple[str, list[object], Callable[[list[str]], np.ndarray]]:
+    """Its name for messages, what its vectors are cached by, and a call that takes texts."""
     if isinstance(encoder, Pretrained):
         from endoshot.loaders.pretrained.model import encode_texts  # needs torch
 
@@ -167,7 +169,7 @@ def _encoder(
         raise InputError(f"{encoder}: a phrase encoder is a hub name, a folder, or a .npy or .npz file")
     identity: list[object] = [embedding, _state(local) if local.exists() else encoder]
     if local.is_file():
-        return encoder, identity, lambda names, _: word_vectors.encode_names(local, names)
+        return encoder, identity, functools.partial(word_vectors.encode_names, local)
     name = str(local) if local.exists() else encoder
     encode = functools.partial(encoders.encode, name, embedding, as_released=as_released)
     return encoder, [*identity, as_released], encode
@@ -192,13 +194,13 @@ def _state(encoder: Path) -> list[object]:
     ]
 
 
-def _read_cached(path: Path, notify: Callable[[str], None]) -> np.ndarray | None:
+def _read_cached(path: Path) -> np.ndarray | None:
     if not path.exists():
         return None
     with path.open("rb") as file:
         if is_intact(file):
             return np.frombuffer(file.read()[:-CHECKSUM_BYTES], "<f4")
-    notify(f"The cached class vector {path} is damaged; rebuilding it")
+    log.warning(f"The cached class vector {path} is damaged; rebuilding it")
     return None
 
 

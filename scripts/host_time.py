@@ -46,7 +46,7 @@ def step_seconds(folder: Path, streamed: bool) -> list[float]:
     variant = replace(variant, selection=replace(variant.selection, train=np.tile(np.arange(FRAMES), 10)))
     run = Run(folder, Record("", "", "", "", {}, {}, {}, {}, {}, [], {}))
     jobs = [Job(variant, number) for number in range(LANES)]
-    writer, progress = ReplicateWriter(run, False, print), Progress(run, jobs, shown=False)
+    writer, progress = ReplicateWriter(run, False), Progress(run, jobs, shown=False)
     data = replace(data, streamed=streamed)
     lanes = [Lane(variant.shape, compute, data, stream=CudaStream(compute)) for _ in jobs]
     times, untrained = [], progress.frames_left(jobs[-1])

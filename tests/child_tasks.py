@@ -5,16 +5,18 @@ import os
 import resource
 import warnings
 
+from endoshot.loaders.common.log import log
 
-def talk(request, notify):
+
+def talk(request):
     print("stray output")
-    notify("working")
+    log.info("working")
     warnings.warn("a tile was dropped", stacklevel=1)
     yield request
     yield os.getpid()
 
 
-def crash(request, notify):
+def crash(request):
     yield "before"
     os.write(2, b"an illegal memory access\n")
     abort()
@@ -25,18 +27,18 @@ def abort(*_):
     os.abort()
 
 
-def hang(request, notify):
+def hang(request):
     yield os.getpid()
     ctypes.PyDLL(None).sleep(600)  # holds the interpreter lock
 
 
-def refuse_other_processes(request, notify):
+def refuse_other_processes(request):
     if os.getpid() != request["parent"]:
         raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
     yield "here"
 
 
-def run_out_of_memory(request, notify):
+def run_out_of_memory(request):
     import torch
 
     yield "before"

@@ -8,6 +8,8 @@ from hypothesis import settings
 from tiny import make_tiny
 from tiny_models import TinyModels
 
+from endoshot.loaders.common.log import diverted
+
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when a kernel is defined
@@ -63,6 +65,14 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("needs the real sample files beside the checkout")
     return folder
+
+
+@pytest.fixture
+def heard():
+    """The lines that are logged during the test."""
+    lines = []
+    with diverted(lines.append):
+        yield lines
 
 
 @pytest.fixture

@@ -14,7 +14,6 @@ from endoshot.engine.device.machine import Compute
 from endoshot.engine.lanes.device_data import download
 from endoshot.engine.lanes.lane import Lane
 from endoshot.engine.lanes.streams import Work, Yield, interleave
-from endoshot.engine.notices import notify
 from endoshot.engine.plan.jobs import Job, Variant
 from endoshot.engine.plan.sampling import training_plan
 from endoshot.engine.run.folder import TEST_FRAMES, Record, Run, VariantRecord
@@ -22,6 +21,7 @@ from endoshot.engine.train.loop import train_replicate
 from endoshot.engine.train.progress import Progress, frames_per_epoch
 from endoshot.engine.train.writer import ReplicateWriter
 from endoshot.engine.verify.steps import check_concurrency, check_step
+from endoshot.loaders.common.log import log
 from endoshot.loaders.tables.csv_io import write_table
 
 STEPS_AT_ONCE = {"cpu": 1, "cuda": 16}
@@ -35,7 +35,7 @@ class Replicate:
         variants = {variant.name: VariantRecord(variant.settings, variant.classes, 1, {}, {}, [], None)}
         run = Run(folder, Record("", "", "", str(folder), {}, {}, {}, {}, {}, [], variants))
         write_table(folder / TEST_FRAMES, ("path", "labels", "split"), [("unused.png", "", "test")])
-        self._writer = ReplicateWriter(run, False, notify)
+        self._writer = ReplicateWriter(run, False)
         self._progress = Progress(run, [self._job], shown=False)
         self._work = train_replicate(lane, self._job, self._writer, self._progress, checkpoint_every=0)
 
@@ -72,8 +72,8 @@ def _checked_lanes(
     """Up to `count` lanes, each with a replicate of its own."""
     variant, data = make_task(setup, compute.device)
     lanes: list[Lane] = []
-    if not add_lanes(lanes, count, variant.shape, with_tiles(compute, variant.shape, notify), data):
-        notify(f"Out of GPU memory: there is room for {len(lanes)} lanes")
+    if not add_lanes(lanes, count, variant.shape, with_tiles(compute, variant.shape), data):
+        log.warning(f"Out of GPU memory: there is room for {len(lanes)} lanes")
     checked = all_within(check_step(lanes[-1], variant, expected.tensors, expected.stock_errors))
     if compute.device.type == "cuda" and compute.backend != "reference":
         checked = max(checked, all_within(check_concurrency(lanes, variant)))

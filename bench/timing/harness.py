@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from endoshot.bench.timing.trials import Contender, Figure
-from endoshot.engine.notices import notify
+from endoshot.loaders.common.log import log
 
 T = TypeVar("T")
 EXIT_SECONDS = 20
@@ -93,14 +93,14 @@ class Harness:
         figures: list[Figure] = []
         entries: list[tuple[Process, int, Figure]] = []
         for name, prepare, peer in contenders:
-            notify(f"{title}: checking {name}")
+            log.info(f"{title}: checking {name}")
             if name not in self._processes or not self._processes[name].alive:
                 self._processes[name] = Process()
             process = self._processes[name]
             try:
                 offered: list[Figure] = process.ask("prepare", prepare)
             except ContenderError as error:
-                notify(f"{title}: {name} failed: {error}")
+                log.warning(f"{title}: {name} failed: {error}")
                 figures.append(Figure(title, name, peer=peer, failure=str(error)))
                 process.close()  # it may hold much memory, or a broken CUDA context
                 continue
@@ -110,7 +110,7 @@ class Harness:
                 entries.append((process, index, figure))
         for number in range(self._rounds):
             if self._least >= 1:
-                notify(f"{title}: round {number + 1} of {self._rounds}")
+                log.info(f"{title}: round {number + 1} of {self._rounds}")
             # There and back, so that no contender always follows the same other one.
             for entry in entries[:: -1 if number % 2 else 1]:
                 self._turn(*entry)
@@ -130,7 +130,7 @@ class Harness:
             figure.seconds.append(seconds)
             figure.host_peak, figure.gpu_peak = max(figure.host_peak, host), max(figure.gpu_peak, gpu)
             if self._least >= 1 and figure.unit:  # so that a run that is cut short leaves its figures
-                notify(f"  {figure.case}, {figure.contender}: {figure.work / seconds:,.1f} {figure.unit}/s")
+                log.info(f"  {figure.case}, {figure.contender}: {figure.work / seconds:,.1f} {figure.unit}/s")
 
     def _trace(self, process: Process, index: int, figure: Figure) -> None:
         if self._traces is None or figure.peer or figure.failure:
@@ -139,7 +139,7 @@ class Harness:
         try:
             process.ask("trace", index, self._traces / f"{name}.json.gz")
         except ContenderError as error:
-            notify(f"No trace of {name}: {error}")
+            log.warning(f"No trace of {name}: {error}")
 
 
 def _environment() -> dict[str, str]:

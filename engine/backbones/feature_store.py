@@ -7,7 +7,6 @@ ever written.
 import hashlib
 import json
 import shutil
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
@@ -22,14 +21,14 @@ from endoshot.loaders.cache.row_file import RowFile
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import cache_dir, whole_file
 from endoshot.loaders.common.locks import mark_in_use
+from endoshot.loaders.common.log import log, progress
 from endoshot.loaders.common.threads import map_ahead
 from endoshot.loaders.decode import decode
 from endoshot.loaders.pretrained import Pretrained
 from endoshot.loaders.source import Source
-from endoshot.loaders.store import PROGRESS_SECONDS, check_space, decoder_versions, store_lock, store_name
+from endoshot.loaders.store import check_space, decoder_versions, store_lock, store_name
 
 FORMAT = 1  # raise it when the layout, or the features that a frame gives, change
-Notify = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,6 @@ def open_features(
     decoder: str,
     device: torch.device,
     precision: str,
-    notify: Notify,
 ) -> FeatureStore:
     """The store with all rows of the mask `wanted` [2, N] filled: as they are, and flipped.
 
@@ -58,7 +56,7 @@ def open_features(
     origin = [FORMAT, asdict(model) | {"name": ""}, *embedder_key(model, device, precision)]
     key = hashlib.sha256(json.dumps([*origin, decoder_versions(sources, decoder)]).encode()).hexdigest()[:16]
     folder = cache_dir("features") / f"{store_name(sources, model.size, decoder, device.index)}-{key}"
-    with store_lock(folder, notify, "feature store"):
+    with store_lock(folder, "feature store"):
         note_use(folder, sources[0].path)
         files, unreadable = (
             RowFile(folder / DATA["features"], sources, 4 * model.width, views=2),
@@ -66,8 +64,8 @@ def open_features(
         )
         missing = files.missing(wanted)
         if missing.any():
-            _prepare(files, missing, notify)
-            notify(
+            _prepare(files, missing)
+            log.info(
                 f"Computing {missing.sum():,} of {wanted.sum():,} feature vectors with {model.name}, in {precision}, "
                 f"decoding with {decoder}"
             )
@@ -75,23 +73,23 @@ def open_features(
             decoded = decode([sources[row] for row in rows], model.size, decoder, device.index, files.note)
             with closing(decoded):
                 frames = _readable(decoded, rows, unreadable)
-                _fill(files, sources, frames, missing, lambda: Embedder(model, device, precision), notify)
+                _fill(files, sources, frames, missing, lambda: Embedder(model, device, precision))
         with files.path.open("rb") as file:
             mark_in_use(file)
             shape = (2 if wanted[1].any() else 1) * len(sources), model.width
             features = np.memmap(file, "<f4", "r", shape=shape)
         store = FeatureStore(features, files.digests(), unreadable, files.notices())
     for notice in store.notices:
-        notify(notice)
+        log.warning(notice)
     return store
 
 
-def _prepare(files: RowFile, missing: np.ndarray, notify: Notify) -> None:
+def _prepare(files: RowFile, missing: np.ndarray) -> None:
     outdated = np.count_nonzero(files.written()[missing.ravel()])
     copied = files.path.stat().st_size if outdated else 0
     check_space(files.path.parent, copied + int(missing.sum()) * files.row_bytes, "feature store")
     if outdated:
-        notify(f"{outdated:,} stored feature vectors are damaged, or their files have changed")
+        log.warning(f"{outdated:,} stored feature vectors are damaged, or their files have changed")
         with whole_file(files.path) as copy:  # a run that has the old ones mapped keeps them
             shutil.copyfile(files.path, copy)
 
@@ -112,7 +110,6 @@ def _fill(
     frames: Iterator[tuple[int, np.ndarray]],
     missing: np.ndarray,
     load: Callable[[], Embedder],
-    notify: Notify,
 ) -> None:
     views = (
         (row + flipped * missing.shape[1], frame[:, ::-1] if flipped else frame)
@@ -123,23 +120,18 @@ def _fill(
     batches = iter(lambda: dict(islice(views, BATCH)), {})
     if (first := next(batches, None)) is None:  # all that is missing is unreadable, and needs no model
         return
-    embed, done = load(), 0
-    started = reported = time.monotonic()
+    embed = load()
 
     def features_of(batch: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
         return dict(zip(batch, embed(np.stack(list(batch.values()))).astype("<f4"), strict=True))
 
     # The model has a thread of its own, while this one decodes the next batch and writes the last.
-    for features in map_ahead(features_of, chain([first], batches), threads=1):
-        for row, vector in features.items():
-            if not np.isfinite(vector).all():
-                raise InputError(
-                    f"{sources[row % len(sources)].path}: the backbone gives features that are not finite"
-                )
-        files.write((row, vector.tobytes()) for row, vector in features.items())
-        done += len(features)
-        if (now := time.monotonic()) - reported >= PROGRESS_SECONDS:
-            reported = now
-            notify(
-                f"Computed {done:,} of {missing.sum():,} feature vectors, {done / (now - started):,.1f} a second"
-            )
+    with progress("Computed", int(missing.sum()), "feature vectors") as bar:
+        for features in map_ahead(features_of, chain([first], batches), threads=1):
+            for row, vector in features.items():
+                if not np.isfinite(vector).all():
+                    raise InputError(
+                        f"{sources[row % len(sources)].path}: the backbone gives features that are not finite"
+                    )
+            files.write((row, vector.tobytes()) for row, vector in features.items())
+            bar.update(len(features))

@@ -13,6 +13,7 @@ from types import FrameType
 import endoshot
 from endoshot.engine.errors import FaultyPathError
 from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.common.log import quiet
 
 COMMANDS = (
     *("demo", "train", "study", "status", "report", "score", "predict", "export"),
@@ -41,6 +42,9 @@ def make_parser() -> argparse.ArgumentParser:
         text = module.__doc__ or ""
         command = commands.add_parser(name.rstrip("_"), help=text.splitlines()[0], description=text)
         module.configure(command)
+        command.add_argument(
+            "--quiet", action="store_true", help="show no progress, only results and warnings"
+        )
         command.set_defaults(carry_out=module.run)
     return parser
 
@@ -56,7 +60,8 @@ def main(words: Sequence[str] | None = None) -> int:
     handlers = {signal.SIGTERM: _terminate, signal.SIGINT: signal.default_int_handler}
     before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
     try:
-        return int(arguments.carry_out(arguments))
+        with quiet(arguments.quiet):
+            return int(arguments.carry_out(arguments))
     except InputError as error:
         return _stop(f"endoshot: {error}", 2)
     except BrokenPipeError:  # the reader, such as `head`, has had enough

@@ -11,11 +11,11 @@ from endoshot.engine.device.isolation import cause
 from endoshot.engine.device.machine import find_precision, hardware
 from endoshot.engine.device.tuning_cache import remembered
 from endoshot.engine.errors import FaultyPathError
-from endoshot.engine.notices import Notify
 from endoshot.engine.settings import AUTO, Options
 from endoshot.engine.verify.kernels import ROUNDING
 from endoshot.kernels.processor import has_bf16_instructions
 from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.common.log import Note, log
 from endoshot.loaders.pretrained import NPY
 
 T = TypeVar("T")
@@ -42,8 +42,8 @@ def tries_several(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def choose_precision(name: str, device: torch.device, backend: str, backbone: Backbone, say: Notify) -> str:
-    """As `find_precision`, but `auto` also takes bf16 on a processor where it is faster. `say` hears why.
+def choose_precision(name: str, device: torch.device, backend: str, backbone: Backbone) -> str:
+    """As `find_precision`, but `auto` also takes bf16 on a processor where it is faster. It logs why.
 
     That is found out once per machine, by checking and timing the backbone's own kernels. A frozen backbone takes
     bf16 wherever the processor has it.
@@ -55,7 +55,9 @@ def choose_precision(name: str, device: torch.device, backend: str, backbone: Ba
         return precision
     if not has_bf16_instructions():
         if precision == "bf16":
-            say("This processor has no AVX-512 bf16 instructions, so bf16 is emulated and slower than fp32")
+            log.warning(
+                "This processor has no AVX-512 bf16 instructions, so bf16 is emulated and slower than fp32"
+            )
         return precision
     if name != AUTO or backend == "reference":
         return precision
@@ -71,24 +73,24 @@ def choose_precision(name: str, device: torch.device, backend: str, backbone: Ba
     question = [machine["processor"], machine["instructions"], type(backbone).__name__]
     found = remembered("precision", device, question, measure)
     if found["faulty"]:
-        say(f"Taking fp32: in bf16, {found['faulty'][0]} disagrees with its reference on this processor")
+        log.warning(
+            f"Taking fp32: in bf16, {found['faulty'][0]} disagrees with its reference on this processor"
+        )
         return "fp32"
     precision = "bf16" if found["lead"] >= BF16_LEAD else "fp32"
-    say(f"Taking {precision}: on this processor a layer is {found['lead']:.2f} times as fast in bf16")
+    log.info(f"Taking {precision}: on this processor a layer is {found['lead']:.2f} times as fast in bf16")
     return precision
 
 
-def precision_for_stores(
-    options: Options, device: torch.device, backbones: Sequence[Backbone], say: Notify
-) -> str:
+def precision_for_stores(options: Options, device: torch.device, backbones: Sequence[Backbone]) -> str:
     """A frozen model's features are computed before any lane, so with one the run's precision is settled now."""
     if not any(backbone.frozen for backbone in backbones):
         return options.precision
     leading = min(backbones, key=lambda one: (one.frozen, getattr(one.pretrained, "library", None) == NPY))
-    return choose_precision(options.precision, device, options.backend, leading, say)
+    return choose_precision(options.precision, device, options.backend, leading)
 
 
-def first_sound(backends: Sequence[str], attempt: Callable[[str], T], no_room: InputError, note: Notify) -> T:
+def first_sound(backends: Sequence[str], attempt: Callable[[str], T], no_room: InputError, note: Note) -> T:
     """What `attempt` gives for the first back end that it does not fail on. A failure is never remembered."""
     faults = []
     for backend in backends:

@@ -15,7 +15,6 @@ from endoshot.engine.lanes.device_data import Data, place_data
 from endoshot.engine.lanes.kinds import is_stacked, make_lane
 from endoshot.engine.lanes.lane import Lane
 from endoshot.engine.lanes.stack import stacked_lanes
-from endoshot.engine.notices import Notify
 from endoshot.engine.plan.jobs import LaneShape, Variant
 from endoshot.engine.verify.kernels import Check, check_kernels
 from endoshot.engine.verify.steps import (
@@ -27,6 +26,7 @@ from endoshot.engine.verify.steps import (
     stock_step,
 )
 from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.common.log import Note, log
 
 LANES_BESIDE_STORE = 4  # streaming the frames costs less than training on fewer lanes than this
 
@@ -113,27 +113,23 @@ def mark_passed(compute: Compute, shape: LaneShape, lanes: int = 0) -> None:
         remember("trials", compute.device, configuration(compute, shape), {"lanes": lanes})
 
 
-def first_lane(
-    variant: Variant, compute: Compute, data: Data, notify: Notify, note: Notify | None = None
-) -> Lane:
+def first_lane(variant: Variant, compute: Compute, data: Data, note: Note | None = None) -> Lane:
     """On a GPU, raises FaultyPathError unless the kernels and a whole step agree with the reference.
 
     That is not repeated for a configuration that has passed its trial. `note` hears what the run should record.
     """
-    return _first_lanes(variant, compute, data, 1, notify, note)[0]
+    return _first_lanes(variant, compute, data, 1, note)[0]
 
 
-def _first_lanes(
-    variant: Variant, compute: Compute, data: Data, count: int, notify: Notify, note: Notify | None
-) -> list[Lane]:
+def _first_lanes(variant: Variant, compute: Compute, data: Data, count: int, note: Note | None) -> list[Lane]:
     """`first_lane`; or all `count`, if they are stacked."""
     if not variant.shape.head.trains:
         return [make_lane(variant.shape, compute, data)]
     stock, compared = None, False
     if needs_proof(compute) and not has_passed(compute, variant.shape):
-        notify("Compiling the kernels and checking each against its reference")
+        log.info("Compiling the kernels and checking each against its reference")
         insist(check_kernels(compute, variant.shape.backbone))
-        notify("Taking one step of the reference, to check a whole step against")
+        log.info("Taking one step of the reference, to check a whole step against")
         try:
             if variant.shape.size < least_checked_size(variant.shape):
                 insist(check_enlarged_step(variant.shape, compute))
@@ -141,23 +137,23 @@ def _first_lanes(
                 stock = stock_step(variant, compute, data)
             compared = True
         except torch.OutOfMemoryError:
-            (note or notify)(
+            (note or log.warning)(
                 "The reference does not fit into memory at this size, so only single kernels are checked against it"
             )
         release_memory()
     if compute.backend == "compiled":
-        notify(
+        log.info(
             "Compiling the network. That takes minutes the first time, and comes from the cache afterwards."
         )
     elif needs_proof(compute):
-        notify("Compiling the step, or loading it from the cache, and capturing its graphs")
+        log.info("Compiling the step, or loading it from the cache, and capturing its graphs")
     if is_stacked(variant.shape, compute):
         lanes: list[Lane] = [*stacked_lanes(variant.shape, compute, data, count)]
     else:
         lanes = [make_lane(variant.shape, compute, data)]
     if compute.device.type == "cuda" and lanes[-1].backend.capturable and not lanes[-1].trains_in_graph:
         culprit = " or ".join(f"--{setting}" for setting in variant.shape.design.sources) or "the step"
-        (note or notify)(
+        (note or log.warning)(
             f"Training without a CUDA graph, which is slower: {culprit} waits for the GPU, as .item() or "
             "indexing with a mask does"
         )
@@ -175,15 +171,15 @@ def needs_proof(compute: Compute) -> bool:
 
 
 def build_lanes(
-    variant: Variant, compute: Compute, data: Data, count: int, notify: Notify, note: Notify | None = None
+    variant: Variant, compute: Compute, data: Data, count: int, note: Note | None = None
 ) -> list[Lane]:
-    lanes = _first_lanes(variant, compute, data, count, notify, note)
+    lanes = _first_lanes(variant, compute, data, count, note)
     proves = needs_proof(compute) and variant.shape.head.trains
     if proves and count > 1:
-        notify(f"Capturing {count} lanes, and checking them at once against in turn")
+        log.info(f"Capturing {count} lanes, and checking them at once against in turn")
     if not add_lanes(lanes, count, variant.shape, compute, data):
-        (note or notify)(f"Out of memory: lowering the concurrency from {count} to {len(lanes)}")
+        (note or log.warning)(f"Out of memory: lowering the concurrency from {count} to {len(lanes)}")
     if proves:
         insist(check_concurrency(lanes, variant))
-        notify(f"The {compute.backend} back end agrees with the reference, and its lanes with a serial run")
+        log.info(f"The {compute.backend} back end agrees with the reference, and its lanes with a serial run")
     return lanes

@@ -22,10 +22,10 @@ from endoshot.engine.device.machine import Compute, computing, takes_bf16, usabl
 from endoshot.engine.lanes.device_data import place_data
 from endoshot.engine.lanes.lane import Lane
 from endoshot.engine.lanes.streams import interleave
-from endoshot.engine.notices import Notify, notify
 from endoshot.engine.plan.jobs import LaneShape
 from endoshot.engine.settings import AUTO, Options
 from endoshot.engine.verify.kernels import check_kernels
+from endoshot.loaders.common.log import log
 
 
 def choose_for_scoring(
@@ -38,15 +38,15 @@ def choose_for_scoring(
         wanted = trained_with["precision"] if takes_bf16(device) else "fp32"
 
     def attempt(backend: str) -> Compute:
-        precision = choose_precision(wanted, device, backend, shape.backbone, notify)
+        precision = choose_precision(wanted, device, backend, shape.backbone)
         compute = Compute(device, backend, precision, threads)
         # Behind a frozen backbone, scoring is stock PyTorch on every back end.
         if needs_proof(compute) and not shape.backbone.frozen and not has_passed(compute, shape):
-            notify(
+            log.info(
                 f"Trying the {backend} back end for scoring, in a process of its own. A pass is remembered."
             )
             details = {"shape": shape_for_trial(shape._replace(scored=shape.batch))}
-            list(isolated(_trial, compute, details, notify, bool(shape.design.sources)))
+            list(isolated(_trial, compute, details, bool(shape.design.sources)))
             mark_passed(compute, shape)
         return compute
 
@@ -54,17 +54,17 @@ def choose_for_scoring(
     backends = candidate_backends(options.backend, device, [shape.backbone], first)
     if device.type == "cpu":
         return attempt(backends[0])
-    return first_sound(backends, attempt, too_large(shape, device), notify)
+    return first_sound(backends, attempt, too_large(shape, device), log.warning)
 
 
-def _trial(request: dict[str, Any], notify: Notify) -> Iterator[None]:
+def _trial(request: dict[str, Any]) -> Iterator[None]:
     """Tune the tiles, check each kernel, and score one batch."""
     compute, shape = requested_compute(request), requested_shape(request)
     pixels = np.zeros((shape.batch, shape.size, shape.size, 3), np.uint8)
     data = place_data(pixels, np.zeros((0, 0), bool), compute.device)
     with computing(compute.threads):
-        compute = with_tiles(compute, shape, notify)
-        notify("Compiling the kernels and checking each against its reference")
+        compute = with_tiles(compute, shape)
+        log.info("Compiling the kernels and checking each against its reference")
         insist(check_kernels(compute, shape.backbone))
         lane = Lane(shape, compute, data, trains=False)
         interleave([(lane.stream, lane.score(np.arange(shape.batch)))])

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from endoshot.engine import notices
 from endoshot.engine.configure.auto import candidate_backends, choose_precision, first_sound
 from endoshot.engine.configure.build import (
     add_lanes,
@@ -40,11 +39,11 @@ from endoshot.engine.lanes.device_data import Data
 from endoshot.engine.lanes.dry_run import frames_per_second, task_like
 from endoshot.engine.lanes.kinds import is_stacked
 from endoshot.engine.lanes.lane import Lane
-from endoshot.engine.notices import Notify
 from endoshot.engine.plan.jobs import Job, LaneShape, Variant
 from endoshot.engine.settings import AUTO, Options
 from endoshot.engine.verify.steps import check_concurrency
 from endoshot.kernels.processor import has_bf16_instructions
+from endoshot.loaders.common.log import Note, log
 
 Rates = dict[int, float]  # frames/s by number of lanes
 TRIAL_SECONDS = 1.0
@@ -65,16 +64,12 @@ def check_room(options: Options, device: torch.device, shape: LaneShape) -> None
         raise too_large(shape, device)
 
 
-def choose_on_cpu(
-    options: Options, shapes: list[LaneShape], jobs: int, notify: Notify = notices.notify
-) -> tuple[Compute, int]:
+def choose_on_cpu(options: Options, shapes: list[LaneShape], jobs: int) -> tuple[Compute, int]:
     """The configuration and the number of lanes."""
     device, cores = torch.device("cpu"), usable_cores()
     backbones = [shape.backbone for shape in shapes]
     backend = candidate_backends(options.backend, device, backbones)[0]
-    compute = Compute(
-        device, backend, choose_precision(options.precision, device, backend, backbones[0], notify), 1
-    )
+    compute = Compute(device, backend, choose_precision(options.precision, device, backend, backbones[0]), 1)
     largest = max(shapes, key=lambda shape: lane_bytes(shape, compute))
     fitting = free_memory(device) // lane_bytes(largest, compute)
     if not fitting:
@@ -100,8 +95,7 @@ def choose_on_gpu(
     pixels: np.ndarray,
     labels: np.ndarray,
     jobs: int,
-    notify: Notify,
-    note: Notify | None = None,
+    note: Note | None = None,
     others: Sequence[LaneShape] = (),
 ) -> tuple[Compute, int]:
     """The first back end that passes its trials, and the number of lanes that finishes `jobs` first.
@@ -116,26 +110,24 @@ def choose_on_gpu(
     threads = min(4, usable_cores()) if options.threads == AUTO else int(options.threads)
 
     def attempt(backend: str) -> tuple[Compute, int]:
-        precision = choose_precision(options.precision, device, backend, variant.shape.backbone, notify)
+        precision = choose_precision(options.precision, device, backend, variant.shape.backbone)
         compute = Compute(device, backend, precision, threads)
         lanes = most
-        if rates := _tried(compute, variant.shape, pixels.nbytes, most, sweep, notify):
+        if rates := _tried(compute, variant.shape, pixels.nbytes, most, sweep):
             lanes = quickest_lanes(rates, counts, WORTHWHILE)
             timed = ", ".join(f"{rate:,.0f} with {count}" for count, rate in rates.items())
-            notify(
+            log.info(
                 f"Taking {backend} with {lanes} lanes for {jobs} replicates (frames/s in its trial: {timed})"
             )
         for shape in list(shares)[1:]:
-            _tried(compute, shape, 0, lanes, False, notify)
-        return with_tiles(compute, variant.shape, notify), lanes
+            _tried(compute, shape, 0, lanes, False)
+        return with_tiles(compute, variant.shape), lanes
 
     backends = candidate_backends(options.backend, device, [shape.backbone for shape in shares])
-    return first_sound(backends, attempt, too_large(variant.shape, device), note or notify)
+    return first_sound(backends, attempt, too_large(variant.shape, device), note or log.warning)
 
 
-def _tried(
-    compute: Compute, shape: LaneShape, store_bytes: int, most: int, sweep: bool, notify: Notify
-) -> Rates:
+def _tried(compute: Compute, shape: LaneShape, store_bytes: int, most: int, sweep: bool) -> Rates:
     """The rates of a sweep, or else none. Raises unless the configuration passes its trial, or has before."""
     compute, own_code = compute.for_lanes(shape.backbone), bool(shape.design.sources)
     sweep = sweep and not is_stacked(shape, compute)  # a stack launches no more for more lanes
@@ -147,8 +139,8 @@ def _tried(
 
     def measure() -> dict[str, Any]:
         where = "" if own_code else ", in a process of its own"
-        notify(f"Trying the {compute.backend} back end at this size{where}. A pass is remembered.")
-        [rates] = isolated(_trial, compute, details | {"reserved": reserved}, notify, own_code)
+        log.info(f"Trying the {compute.backend} back end at this size{where}. A pass is remembered.")
+        [rates] = isolated(_trial, compute, details | {"reserved": reserved}, own_code)
         return {"rates": rates}
 
     # Free memory is part of the question, so that a choice made beside another process does not stick.
@@ -157,7 +149,7 @@ def _tried(
     return dict(remembered("choices", compute.device, question, measure)["rates"])
 
 
-def _trial(request: dict[str, Any], notify: Notify) -> Iterator[list[tuple[int, float]]]:
+def _trial(request: dict[str, Any]) -> Iterator[list[tuple[int, float]]]:
     """Tune, check and time one configuration. Its tiles and what it compiles stay in the cache."""
     compute = requested_compute(request)
     variant, data = task_like(requested_shape(request), compute.device)
@@ -165,18 +157,18 @@ def _trial(request: dict[str, Any], notify: Notify) -> Iterator[list[tuple[int, 
         data = replace(data, pixels=data.pixels.cpu(), streamed=True)
     store = torch.empty(request["reserved"], dtype=torch.uint8, device=compute.device)
     with computing(compute.threads):  # as in training, or the compiler would trace everything again
-        compute = with_tiles(compute, variant.shape, notify)
+        compute = with_tiles(compute, variant.shape)
         rates = Rates()
         if is_stacked(variant.shape, compute):
-            lanes = build_lanes(variant, compute, data, request["most"], notify)
+            lanes = build_lanes(variant, compute, data, request["most"])
         else:
-            lanes = [first_lane(variant, compute, data, notify)]
+            lanes = [first_lane(variant, compute, data)]
             if request["sweep"]:
-                rates = time_lanes(lanes, variant, data, request["most"], notify)
+                rates = time_lanes(lanes, variant, data, request["most"])
             else:
                 add_lanes(lanes, request["most"], variant.shape, compute, data)
             if needs_proof(compute) and len(lanes) > 1:
-                notify(f"Checking {len(lanes)} lanes at once against in turn")
+                log.info(f"Checking {len(lanes)} lanes at once against in turn")
                 insist(check_concurrency(lanes, variant))
     if not needs_proof(compute) or has_passed(compute, variant.shape):
         mark_passed(compute, variant.shape, len(lanes))
@@ -184,15 +176,15 @@ def _trial(request: dict[str, Any], notify: Notify) -> Iterator[list[tuple[int, 
     yield list(rates.items())
 
 
-def time_lanes(lanes: list[Lane], variant: Variant, data: Data, most: int, notify: Notify) -> Rates:
+def time_lanes(lanes: list[Lane], variant: Variant, data: Data, most: int) -> Rates:
     """Time the first lane, then double `lanes` for as long as that fits and pays."""
     compute, rates, fitted = lanes[0].compute, Rates(), True
     while True:
         rate = frames_per_second(lanes, Job(variant, 0), TRIAL_SECONDS)
-        notify(f"{compute.backend} with {len(lanes)} lanes: {rate:,.0f} frames/s")
+        log.info(f"{compute.backend} with {len(lanes)} lanes: {rate:,.0f} frames/s")
         pays = rate >= WORTHWHILE * max(rates.values(), default=0)
         rates[len(lanes)] = rate
         if not (pays and fitted and len(lanes) < most):
             return {count: rate for count, rate in rates.items() if count <= len(lanes)}
         if not (fitted := add_lanes(lanes, min(2 * len(lanes), most), variant.shape, compute, data)):
-            notify(f"Out of GPU memory: {compute.backend} has room for {len(lanes)} lanes")
+            log.warning(f"Out of GPU memory: {compute.backend} has room for {len(lanes)} lanes")

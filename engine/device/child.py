@@ -7,6 +7,7 @@ only JSON, so it imports nothing of the caller's script or notebook.
 import contextlib
 import ctypes
 import json
+import logging
 import os
 import queue
 import signal
@@ -20,9 +21,9 @@ from importlib import import_module
 from typing import IO, Any
 
 from endoshot.engine.errors import FaultyPathError
-from endoshot.engine.notices import Notify
+from endoshot.loaders.common.log import log
 
-Task = Callable[[Any, Notify], Iterator[Any]]
+Task = Callable[[Any], Iterator[Any]]
 """A generator at the top level of a module. Its request and all that it yields must suit JSON."""
 
 SET_PARENT_DEATH_SIGNAL = 1  # prctl's PR_SET_PDEATHSIG
@@ -37,7 +38,7 @@ class ChildError(FaultyPathError):
         self.kind = kind
 
 
-def in_child(task: Task, request: Any, notify: Notify, silence: float) -> Iterator[Any]:
+def in_child(task: Task, request: Any, silence: float) -> Iterator[Any]:
     """Yield what `task` yields. The child is killed if it sends nothing for `silence` seconds."""
     reading, writing = os.pipe()
     order = json.dumps([task.__module__, task.__name__, request, writing, os.getpid()])
@@ -59,8 +60,8 @@ def in_child(task: Task, request: Any, notify: Notify, silence: float) -> Iterat
         try:
             while True:
                 match messages.get(timeout=silence):
-                    case "notice", text:
-                        notify(text)
+                    case "log", [level, text]:
+                        log.log(level, text)
                     case "result", result:
                         yield result
                     case "error", [text, kind]:
@@ -102,9 +103,14 @@ def _serve(module: str, name: str, request: Any, descriptor: int, parent: int) -
         def send(kind: str, content: Any) -> None:
             pipe.write(json.dumps([kind, content]) + "\n")
 
-        warnings.showwarning = lambda message, *_, **__: send("notice", f"Warning: {message}")
+        def forward(record: logging.LogRecord) -> bool:
+            send("log", [record.levelno, record.getMessage()])
+            return False
+
+        log.addFilter(forward)
+        warnings.showwarning = lambda message, *_, **__: log.warning(f"Warning: {message}")
         try:
-            for result in getattr(import_module(module), name)(request, lambda text: send("notice", text)):
+            for result in getattr(import_module(module), name)(request):
                 send("result", result)
         except Exception as error:
             send("error", [str(error), type(error).__name__])

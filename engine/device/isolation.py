@@ -9,8 +9,8 @@ import torch
 from endoshot.engine.device.child import ChildError, Task, in_child
 from endoshot.engine.device.machine import Compute
 from endoshot.engine.errors import FaultyPathError
-from endoshot.engine.notices import Notify
 from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.common.log import log
 
 SILENT_SECONDS = {"fused": 600, "compiled": 1800, "reference": 600}  # for one stage, compiling included
 LIMIT_VARIABLE = "ENDOSHOT_TRIAL_SECONDS"
@@ -22,9 +22,7 @@ def needs_child(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def isolated(
-    task: Task, compute: Compute, details: dict[str, Any], notify: Notify, here: bool = False
-) -> Iterator[Any]:
+def isolated(task: Task, compute: Compute, details: dict[str, Any], here: bool = False) -> Iterator[Any]:
     """Yield what `task` yields. Its request holds `details`, and `compute` for `requested_compute`.
 
     `here` keeps it in this process, for details that no other could be given.
@@ -34,7 +32,7 @@ def isolated(
     }
     if needs_child(compute.device) and not here:
         try:
-            yield from in_child(task, request, notify, _silence(compute.backend))
+            yield from in_child(task, request, _silence(compute.backend))
             return
         except ChildError as error:
             if error.kind == torch.OutOfMemoryError.__name__:
@@ -43,8 +41,10 @@ def isolated(
                 raise FaultyPathError(str(error)) from None
             if EXCLUSIVE not in str(error):
                 raise
-        notify("This GPU admits one process at a time, so the trial runs in this one, where a crash is final")
-    yield from task(request, notify)
+        log.warning(
+            "This GPU admits one process at a time, so the trial runs in this one, where a crash is final"
+        )
+    yield from task(request)
 
 
 def requested_compute(request: dict[str, Any]) -> Compute:

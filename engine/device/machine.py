@@ -16,11 +16,11 @@ import torch
 import endoshot
 from endoshot.engine.backbones.base import Backbone
 from endoshot.engine.device.driver import gpu_problem
-from endoshot.engine.notices import Notify, notify
 from endoshot.engine.settings import AUTO
 from endoshot.kernels.processor import instruction_set
 from endoshot.loaders.common.cgroups import core_quota, memory_left
 from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.common.log import Note, log
 
 PACKAGES = (
     *("torch", "torchvision", "triton", "numpy", "scikit-learn", "pillow", "av", "sentence-transformers"),
@@ -79,7 +79,7 @@ def _under_torchrun() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
-def find_device(name: str = AUTO, note: Notify = notify) -> torch.device:
+def find_device(name: str = AUTO, note: Note = log.warning) -> torch.device:
     """Resolve `auto`, `cpu` or `cuda` to this rank's device. `note` hears why `auto` passes over a GPU."""
     # Read when CUDA starts. With the default of 8, further streams would queue behind one another.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")

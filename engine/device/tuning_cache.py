@@ -13,7 +13,6 @@ import endoshot
 from endoshot import _native
 from endoshot.engine.device.driver import find_driver
 from endoshot.engine.device.machine import hardware, versions
-from endoshot.engine.notices import notify
 from endoshot.loaders.common.files import cache_dir, write_json
 from endoshot.loaders.common.locks import wait_for_lock
 
@@ -26,7 +25,7 @@ def remembered(
     An answer marked `provisional` is not kept.
     """
     path = _path(kind, device, question)
-    with wait_for_lock(path.with_suffix(".lock"), f"measuring the same on {device} ({path})", notify):
+    with wait_for_lock(path.with_suffix(".lock"), f"measuring the same on {device} ({path})"):
         if (answer := recalled(kind, device, question)) is None:
             answer = measure()
             if not answer.get("provisional"):

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from endoshot.engine.notices import notify
 from endoshot.engine.run.folder import Run, VariantRecord
 from endoshot.loaders.common.errors import InputError, listed
+from endoshot.loaders.common.log import log
 from endoshot.loaders.pretrained import Pretrained
 from endoshot.loaders.tables.classes import Classes, class_key
 from endoshot.loaders.text.vector_files import (
@@ -48,10 +48,10 @@ def encode_added(
     trained = run.vectors(variant)
     names, phrases = [classes.names[place] for place in new], [classes.phrases[place] for place in new]
     if new:
-        notify(f"Encoding, as new or changed: {listed(names)}")
+        log.info(f"Encoding, as new or changed: {listed(names)}")
     if isinstance(encoder, str) and is_positional(encoder):
         try:
-            table = class_vectors(classes.names, classes.phrases, embedding, encoder, notify)
+            table = class_vectors(classes.names, classes.phrases, embedding, encoder)
         except InputError as error:
             raise InputError(f"{error}\n{GIVE_VECTORS}") from None
         _check_order(record, trained, classes, table, encoder)
@@ -93,7 +93,7 @@ def _fitting_reading(
     title = encoder.name if isinstance(encoder, Pretrained) else encoder
     for as_released in (False, True):
         encode = functools.partial(
-            class_vectors, embedding=embedding, encoder=encoder, notify=notify, as_released=as_released
+            class_vectors, embedding=embedding, encoder=encoder, as_released=as_released
         )
         try:
             if rows:

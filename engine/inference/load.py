@@ -12,12 +12,12 @@ from endoshot.engine.model.design import Design, backbone_of
 from endoshot.engine.model.own_head import find_head
 from endoshot.engine.model.source_digest import is_comparable, same_source
 from endoshot.engine.model.weights import flat_layouts
-from endoshot.engine.notices import notify
 from endoshot.engine.plan.inputs import encoder_of
 from endoshot.engine.run.folder import Run, VariantRecord
 from endoshot.engine.run.tensor_files import read_tensors
 from endoshot.engine.run.validation import thresholds_of
 from endoshot.loaders.common.errors import InputError, listed
+from endoshot.loaders.common.log import log
 from endoshot.loaders.tables.classes import Classes
 from endoshot.loaders.vectors import Normalization
 
@@ -55,10 +55,10 @@ def choose_replicates(run: Run, variant: str, replicate: int | None) -> list[int
 
 def note_lost_weights(run: Run, variant: str, used: list[int]) -> None:
     if lost := [number for number in run.finished(variant) if number not in used]:
-        notify(f"Leaving out replicate {listed(lost)} of {variant}, whose weights are missing")
+        log.warning(f"Leaving out replicate {listed(lost)} of {variant}, whose weights are missing")
     numbers = range(run.record.variants[variant].replicates)
     if damaged := [number for number in numbers if run.replicate(variant, number).is_damaged()]:
-        notify(f"Leaving out replicate {listed(damaged)} of {variant}, which has lost or altered files")
+        log.warning(f"Leaving out replicate {listed(damaged)} of {variant}, which has lost or altered files")
 
 
 def trained_design(record: VariantRecord, backbone: str | None, head: object) -> Design:
@@ -73,7 +73,9 @@ def trained_design(record: VariantRecord, backbone: str | None, head: object) ->
             f"--head {found.name}: its source is not that of {settings.head} when the run was trained"
         )
     if began and not is_comparable(began):
-        notify(f"Taking --head {found.name} as unchanged: this run is too old to have a digest of its files")
+        log.warning(
+            f"Taking --head {found.name} as unchanged: this run is too old to have a digest of its files"
+        )
     return Design(backbone_of(settings, model), found, RANKING)  # scoring calls no loss
 
 

@@ -16,12 +16,12 @@ from endoshot.engine.device.machine import computing, find_device
 from endoshot.engine.inference.ensemble import Ensemble
 from endoshot.engine.inference.load import load_thresholds, load_trained, trained_design
 from endoshot.engine.inference.sources import list_sources
-from endoshot.engine.notices import notify
 from endoshot.engine.plan.jobs import LaneShape
 from endoshot.engine.run.folder import open_run
 from endoshot.engine.run.validation import choose_variant
 from endoshot.engine.settings import AUTO, Options, builtin
 from endoshot.loaders.common.errors import InputError, listed, refuse
+from endoshot.loaders.common.log import log, progress
 from endoshot.loaders.common.outputs import check_writable, output_file
 from endoshot.loaders.decode import choose_decoder, decode, working_decoder
 from endoshot.loaders.media.crop import parse_crop
@@ -140,24 +140,24 @@ def predict(
     )
     decoder = "pillow" if options.decoder == AUTO and trained_with["decoder"] == "pillow" else options.decoder
     has_images = any(source.frame is None for source in sources)
-    decoder = working_decoder(decoder, device.index, notify) if has_images else choose_decoder(decoder)
+    decoder = working_decoder(decoder, device.index, log.warning) if has_images else choose_decoder(decoder)
     compute = choose_for_scoring(trained_with, options, device, shape)
-    notify(
+    log.info(
         f"Device {device.type}, back end {compute.backend}, precision {compute.precision}, decoder {decoder}, "
         f"threads {compute.threads}"
     )
-    notify(f"Scoring {len(sources):,} frame(s) with {len(models)} replicate(s) of {variant}")
+    log.info(f"Scoring {len(sources):,} frame(s) with {len(models)} replicate(s) of {variant}")
 
     mean, deviation = np.full((2, len(sources), len(table.names)), np.nan, np.float32)
     if given is None:
         if crop := parse_crop(run.record.crop if options.crop is None else options.crop):
-            notify(f"Cropping {crop} off each frame")
+            log.info(f"Cropping {crop} off each frame")
         cropped = [source._replace(crop=crop) for source in sources]
-        frames = _readable(decode(cropped, size, decoder, device.index, notify), unreadable)
+        frames = _readable(decode(cropped, size, decoder, device.index, log.warning), unreadable)
     else:
         frames = ((index, row) for index, row in enumerate(given.values()) if index not in unreadable)
-    with computing(compute.threads):
-        ensemble, done = Ensemble(shape, with_tiles(compute, shape, notify), models), 0
+    with computing(compute.threads), progress("Scored", len(sources), "frames") as bar:
+        ensemble = Ensemble(shape, with_tiles(compute, shape), models)
         embed = Embedder(frozen, device, compute.precision) if frozen and given is None else None
         while decoded := dict(islice(frames, chunk)):
             if not options.skip_unreadable and _problems(sources, unreadable):
@@ -166,13 +166,12 @@ def predict(
             scores = ensemble.score(embed(stacked) if embed else stacked)
             mean[list(decoded)] = scores.mean(0)
             deviation[list(decoded)] = scores.std(0, ddof=1) if len(models) > 1 else np.nan
-            done += len(decoded)
-            notify(f"Scored {done:,} of {len(sources):,} frames")
+            bar.update(len(decoded))
     problems = _problems(sources, unreadable)
     if not options.skip_unreadable or len(unreadable) == len(sources):
         refuse(problems)
     if problems:
-        notify(f"Skipped {len(problems):,} file(s): {listed(problems)}")
+        log.warning(f"Skipped {len(problems):,} file(s): {listed(problems)}")
     kept = [index for index in range(len(sources)) if index not in unreadable]
     prediction = Prediction(
         [sources[index] for index in kept], table.names, mean[kept], deviation[kept], thresholds

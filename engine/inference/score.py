@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from endoshot.engine.metrics import EVERY_GROUP, EVERY_METRIC, ONE_MODEL, evaluate_pooled, named_values
-from endoshot.engine.notices import notify
 from endoshot.engine.run.folder import OTHER_METHOD, RECORD, Run, lock_run, open_run
 from endoshot.engine.run.pooling import find_pooling
 from endoshot.engine.run.replicate import Outcome
@@ -16,6 +15,7 @@ from endoshot.engine.variants import check_names
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.errors import listed as briefly
 from endoshot.loaders.common.files import write_json
+from endoshot.loaders.common.log import log
 from endoshot.loaders.tables.classes import Classes, class_key, read_classes
 from endoshot.loaders.tables.frame_order import video_numbers
 from endoshot.loaders.tables.frames import SPLITS, Frames, frame_key, frame_name, read_frames
@@ -59,7 +59,7 @@ def score(
     if undefined := [
         n for n, shown in zip(listed.names, scored.labels.T, strict=True) if shown.all() or not shown.any()
     ]:
-        notify(f"AUROC leaves out, as shown in none or all of the frames: {briefly(undefined)}")
+        log.warning(f"AUROC leaves out, as shown in none or all of the frames: {briefly(undefined)}")
     ordered, labels = _as_fp32(given.values[used]), torch.from_numpy(scored.labels).to(torch.uint8)
     pooling = ONE_MODEL if owner is None else find_pooling(owner, owner.test_frames())
     [values] = evaluate_pooled(
@@ -115,11 +115,11 @@ def _of_split(
             raise InputError(
                 f"{cause}, such as {first}. Add them, or score the others alone with --allow-missing."
             )
-        notify(cause)
+        log.warning(cause)
     used = np.ones(len(rows), bool) if split == "all" else table.splits[rows] == split
     taken = ", ".join(f"{counts[one]:,} {one}" for one in SPLITS if counts[one] and split in (one, "all"))
     left_out = "" if used.all() else f", and leaving out {(~used).sum():,} of other splits"
-    notify(f"Scoring {taken} frames{left_out}")
+    log.info(f"Scoring {taken} frames{left_out}")
     return used
 
 
@@ -142,7 +142,7 @@ def _of_run(run: Run, table: Frames, listed: Classes, rows: np.ndarray, scores: 
         raise InputError(
             f"{table.where(rows[used][differing][0])}: has other labels than {run.folder} was tested on"
         )
-    notify(
+    log.info(
         f"Scoring the {len(test):,} test frames of {run.folder}, and leaving out {len(rows) - len(test):,} others"
     )
     return used
@@ -177,4 +177,4 @@ def _add_method(
         files.reopen()
         write_scores(files.scores, frames.paths, frames.numbers, run.classes(name).names, scores)
         files.conclude(Outcome(metrics=named_values(values)))
-        notify(f"Report: {publish(run)}")
+        log.info(f"Report: {publish(run)}")

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from endoshot.engine.notices import Notify, notify
 from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.common.folders import files_below
+from endoshot.loaders.common.log import Note, log
 from endoshot.loaders.decode import unreadable_reason
 from endoshot.loaders.media.video import probe_video
 from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Source, UnreadableError
@@ -14,7 +14,7 @@ Given = Sequence[Path | str] | Path | str
 SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
 
 
-def list_files(inputs: Given, say: Notify = lambda notice: None) -> list[Path]:
+def list_files(inputs: Given, note: Note = lambda notice: None) -> list[Path]:
     """Files in the order given; a folder's images and videos, at any depth, by name. Hidden files are left out."""
     files: list[Path] = []
     for path in map(Path, [inputs] if isinstance(inputs, str | Path) else inputs):
@@ -26,7 +26,7 @@ def list_files(inputs: Given, say: Notify = lambda notice: None) -> list[Path]:
         if len(others) == len(found):
             raise InputError(f"{path}: this folder holds no images or videos ({' '.join(sorted(SUFFIXES))})")
         if others:
-            say(f"Passing over {len(others):,} file(s) in {path} by their endings: {listed(others, 5)}")
+            note(f"Passing over {len(others):,} file(s) in {path} by their endings: {listed(others, 5)}")
         files += [file for file in found if file.suffix.lower() in SUFFIXES]
     if not files:
         raise InputError("there is nothing to score")
@@ -37,7 +37,7 @@ def list_sources(inputs: Given, every: int) -> list[Source]:
     """Of `list_files`, each image and every `every`-th frame of each video. An unreadable file has one source."""
     if every < 1:
         raise InputError(f"--every must be at least 1, not {every}")
-    return [source for file in list_files(inputs, notify) for source in _sources(file, every)]
+    return [source for file in list_files(inputs, log.warning) for source in _sources(file, every)]
 
 
 def _sources(file: Path, every: int) -> list[Source]:

@@ -10,10 +10,10 @@ import numpy as np
 
 from endoshot.engine.model.design import Design, design_of
 from endoshot.engine.model.source_digest import is_comparable
-from endoshot.engine.notices import Notify
 from endoshot.engine.run.folder import Run, VariantRecord
 from endoshot.engine.settings import DefaultEncoder, DefaultSize, Settings
 from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.common.log import log
 from endoshot.loaders.pretrained import NPY, Pretrained, is_feature_file
 from endoshot.loaders.pretrained.feature_file import describe_features
 from endoshot.loaders.pretrained.model import describe
@@ -22,7 +22,7 @@ ENCODERS = ("label_encoder", "phrase_encoder")
 
 
 def resolve_designs(
-    variants: Mapping[str, Settings], earlier: Run | None, notify: Notify
+    variants: Mapping[str, Settings], earlier: Run | None
 ) -> tuple[dict[str, Settings], dict[str, Design]]:
     """Also the settings, with the size and the encoders that a pretrained backbone brings where none were given."""
     recorded = earlier.record.variants if earlier else {}
@@ -34,7 +34,7 @@ def resolve_designs(
         pinned = _pinned(recorded, name)
         if began and pinned and (began.revision, began.size) == (pinned.revision, size):
             return began
-        notify(f"Loading {name}")
+        log.info(f"Loading {name}")
         return describe(name, size, pinned.revision if pinned else None, began)
 
     resolved, designs = {}, {}
@@ -48,7 +48,7 @@ def resolve_designs(
             settings = _completed(settings, model)
         designs[name] = design = design_of(settings, model)
         if name in recorded and not all(map(is_comparable, recorded[name].sources.values())):
-            notify(
+            log.warning(
                 f"Taking the code of {name} as unchanged: this run is too old to have a digest of its files"
             )
         if settings.batch_size == 1 and settings.image_size < (least := design.backbone.least_size_alone):

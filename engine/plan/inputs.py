@@ -99,7 +99,6 @@ def load_inputs(
     options: Options,
     gpu: int | None,
     earlier: Run | None,
-    notify: Callable[[str], None],
     designs: Mapping[str, Design] | None = None,
     opened: Opened | None = None,
     check_shape: Callable[[LaneShape], None] = lambda shape: None,
@@ -122,9 +121,7 @@ def load_inputs(
     def vectors(name: str) -> np.ndarray:
         settings, design, table = variants[name], designs[name], classes[name]
         encoder = encoder_of(settings, design.backbone.pretrained)
-        encode = functools.partial(
-            class_vectors, table.names, table.phrases, settings.embedding, encoder, notify
-        )
+        encode = functools.partial(class_vectors, table.names, table.phrases, settings.embedding, encoder)
         found = continued_vectors(drafts[name], encode, earlier)
         design.head.check(Widths(design.backbone.width, found.shape[1]), settings.batch_size, len(found))
         return found
@@ -151,7 +148,7 @@ def load_inputs(
     wanted = {(settings.init, designs[name].backbone) for name, settings in variants.items()}
     inits = {(path, backbone): read_backbone(Path(path), backbone) for path, backbone in wanted if path}
 
-    stores = open_stores(frames, list(needs.values()), options, gpu, notify, opened or Opened())
+    stores = open_stores(frames, list(needs.values()), options, gpu, opened or Opened())
     unreadable = dict(stores.unreadable)
     if earlier and earlier.record.skipped and options.skip_unreadable:  # though a later decoder may read them
         began = earlier.record.skipped

@@ -9,7 +9,6 @@ import torch
 
 from endoshot.engine.backbones.base import Backbone
 from endoshot.engine.backbones.feature_store import FeatureStore, open_features
-from endoshot.engine.notices import Notify
 from endoshot.engine.settings import Options
 from endoshot.loaders.cache.row_file import content_hashes
 from endoshot.loaders.common.errors import InputError
@@ -70,7 +69,6 @@ def open_stores(
     needs: Sequence[Need],
     options: Options,
     gpu: int | None,
-    notify: Notify,
     opened: Opened,
 ) -> Stores:
     """`options.decoder` is no longer `auto`, nor is `options.precision` if a backbone is frozen."""
@@ -97,13 +95,13 @@ def open_stores(
     sources = [frames.source(i) for i in range(len(frames))] if sizes or wanted else []
     for size in sizes:
         if size not in opened.frames:
-            opened.frames[size] = open_store(sources, size, options.decoder, gpu, notify)
+            opened.frames[size] = open_store(sources, size, options.decoder, gpu)
         store = opened.frames[size]
         stores.note(size, store, store.contents)
         stores.pixels[size] = store.pixels
     device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
     for model, views in wanted.items():
-        stored = open_features(sources, views, model, options.decoder, device, options.precision, notify)
+        stored = open_features(sources, views, model, options.decoder, device, options.precision)
         stores.note(model, stored, opened.hashes(model, stored.features[: len(frames)]))
         stores.features[model] = stored.features
     return stores

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from endoshot.engine.notices import notify
 from endoshot.engine.run.replicate import LOCK, Outcome, ReplicateFolder
 from endoshot.engine.settings import Settings, suggestion
 from endoshot.loaders.common.errors import InputError
@@ -261,7 +260,7 @@ def _rows_of(scores: Scores, frames: Frames) -> np.ndarray:
 
 def lock_run(folder: Path) -> Lock:
     """For the run's own files: its record, results and report."""
-    return wait_for_lock(folder / LOCK, f"starting {folder} or writing its report", notify)
+    return wait_for_lock(folder / LOCK, f"starting {folder} or writing its report")
 
 
 def open_run(folder: Path | str) -> Run:

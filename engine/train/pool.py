@@ -17,7 +17,6 @@ from endoshot.engine.lanes.device_data import Data
 from endoshot.engine.lanes.kinds import how_heads_run, is_stacked
 from endoshot.engine.lanes.lane import Lane
 from endoshot.engine.lanes.streams import Work, Yield, interleave, result_of
-from endoshot.engine.notices import notify
 from endoshot.engine.plan.inputs import Inputs
 from endoshot.engine.plan.jobs import Job, LaneShape, Variant
 from endoshot.engine.run.folder import Run
@@ -30,6 +29,7 @@ from endoshot.engine.train.saving import StoppedError, deferring_signals
 from endoshot.engine.train.writer import ReplicateWriter
 from endoshot.loaders.common.errors import listed
 from endoshot.loaders.common.locks import is_held
+from endoshot.loaders.common.log import log
 
 WAIT_SECONDS = 0.5
 
@@ -50,7 +50,7 @@ class Pool:
         A rank starts on its own share, then takes what nobody holds: also the jobs of a rank that has died.
         """
         self._jobs = jobs
-        self._writer = ReplicateWriter(self.run, self.options.tensorboard, notify)
+        self._writer = ReplicateWriter(self.run, self.options.tensorboard)
         self._progress = Progress(self.run, jobs, shown=self.rank.number == 0)
         left = list(dict.fromkeys(jobs[self.rank.number :: self.rank.world] + jobs))
         awaited: set[str] = set()
@@ -65,7 +65,7 @@ class Pool:
                 left = [job for job in left if self._writer.folder(job).outcome() is None]
                 held = [job.place for job in left if is_held(self._writer.folder(job).lock)]
                 if not awaited.issuperset(held):
-                    notify(f"Waiting for other processes that are training {listed(held)}")
+                    log.info(f"Waiting for other processes that are training {listed(held)}")
                 awaited = set(held)
                 if left:
                     time.sleep(WAIT_SECONDS)
@@ -114,7 +114,7 @@ class Pool:
         release_memory()
 
     def _note(self, notice: str) -> None:
-        notify(notice)
+        log.warning(notice)
         for part in dict.fromkeys(job.variant.part for job in self._jobs):
             record_notice(self.run.folder / part, notice)
 
@@ -122,14 +122,14 @@ class Pool:
         self, variant: Variant, firsts: list[Job], claim: Callable[[], Job | None], waiting: Sized
     ) -> None:
         """The lanes are built for `variant`."""
-        compute = with_tiles(self.compute.for_lanes(variant.shape.backbone), variant.shape, notify)
+        compute = with_tiles(self.compute.for_lanes(variant.shape.backbone), variant.shape)
         pixels = self.inputs.store(variant)
         data = place_store(pixels, self.inputs.frames.labels, variant.shape, compute, len(firsts))
         self._describe(variant.shape, compute, data)
         spare = self._spare_lanes(firsts, len(waiting))
-        lanes = build_lanes(variant, compute, data, len(firsts), notify, self._note)
+        lanes = build_lanes(variant, compute, data, len(firsts), self._note)
         if self.estimates and variant.shape.head.trains:
-            notify(time_estimate(lanes, firsts[0], self._jobs, self._progress, self.rank.world))
+            log.info(time_estimate(lanes, firsts[0], self._jobs, self._progress, self.rank.world))
             self.estimates = False
         if not self._progress.has_begun:
             self._progress.start()
@@ -170,7 +170,7 @@ class Pool:
         if compute.device.type == "cuda":
             kind = "feature" if shape.backbone.frozen else "frame"
             place = "streamed from the host" if data.streamed else "resident on the GPU"
-            notify(f"The {kind} store ({data.pixels.nbytes / 2**30:.1f} GiB) is {place}")
+            log.info(f"The {kind} store ({data.pixels.nbytes / 2**30:.1f} GiB) is {place}")
         if shape.backbone.frozen:
             self._note(f"The head {shape.head.name} {how_heads_run(shape, compute)}")
 

@@ -1,17 +1,18 @@
 """Progress on standard error: a bar on a terminal, and plain lines without one."""
 
+import logging
 import threading
 import time
 from collections.abc import Sequence
 
 from tqdm import tqdm
 
-from endoshot.engine.notices import notify
 from endoshot.engine.plan.jobs import Job
 from endoshot.engine.run.folder import Run
 from endoshot.engine.run.replicate import ReplicateFolder
+from endoshot.loaders.common.log import LINE_SECONDS, log
 
-BAR_SECONDS, LOG_SECONDS, SURVEY_SECONDS = 0.5, 15.0, 10.0
+BAR_SECONDS, SURVEY_SECONDS = 0.5, 10.0
 
 
 def duration(seconds: float) -> str:
@@ -32,7 +33,7 @@ class Progress:
     """
 
     def __init__(self, run: Run, jobs: Sequence[Job], shown: bool) -> None:
-        self._run, self._shown = run, shown
+        self._run, self._shown = run, shown and log.isEnabledFor(logging.INFO)
         self._totals = {job: frames_per_epoch(job) * job.variant.settings.trained_epochs for job in jobs}
         self._frames: dict[Job, int] = dict.fromkeys(jobs, 0)
         self._own: set[Job] = set()
@@ -41,7 +42,7 @@ class Progress:
         self._trained = 0
         self._survey()
         self._bar = tqdm(
-            total=sum(self._totals.values()), bar_format="{desc} |{bar}|", disable=not shown or None
+            total=sum(self._totals.values()), bar_format="{desc} |{bar}|", disable=not self._shown or None
         )
         self.start()
 
@@ -76,7 +77,7 @@ class Progress:
 
     def show(self) -> None:
         now = time.monotonic()
-        if not self._shown or now - self._shown_at < (LOG_SECONDS if self._bar.disable else BAR_SECONDS):
+        if not self._shown or now - self._shown_at < (LINE_SECONDS if self._bar.disable else BAR_SECONDS):
             return
         self._shown_at = now
         if now - self._surveyed >= SURVEY_SECONDS:
@@ -91,7 +92,7 @@ class Progress:
         if rate:
             line += f", {duration((sum(self._totals.values()) - done) / rate)} left"
         if self._bar.disable:
-            notify(line)
+            log.info(line)
         else:
             self._bar.n = done
             self._bar.set_description_str(line)
@@ -101,7 +102,7 @@ class Progress:
         self._bar.close()
         if self._shown and finished and self._trained:
             seconds = time.monotonic() - self._started
-            notify(
+            log.info(
                 f"Trained on {self._trained:,} frames in {duration(seconds)}: {self._trained / seconds:,.1f} frames/s"
             )
 

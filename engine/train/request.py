@@ -16,10 +16,8 @@ from endoshot.engine.device.machine import (
     computing,
     find_device,
     find_precision,
-    find_rank,
     usable_cores,
 )
-from endoshot.engine.notices import Notify, notify
 from endoshot.engine.plan.designs import resolve_designs
 from endoshot.engine.plan.inputs import Inputs, load_inputs, sweep_problems, variant_classes
 from endoshot.engine.plan.parts import Part, compare_parts, plan_parts
@@ -43,6 +41,7 @@ from endoshot.engine.train.record import record_run
 from endoshot.loaders.common.errors import InputError, refuse
 from endoshot.loaders.common.files import remove_partials
 from endoshot.loaders.common.locks import require_locks
+from endoshot.loaders.common.log import log
 from endoshot.loaders.decode import with_decoder
 from endoshot.loaders.media.crop import parse_crop
 from endoshot.loaders.media.dali_decoder import DaliStartError
@@ -58,7 +57,6 @@ class Request:
         self, frames: Path, classes: Path, out: Path, variants: Mapping[str, Settings], options: Options
     ) -> None:
         self.out, self.options, self._notices = out, options, list[str]()
-        self.say: Notify = notify if find_rank().number == 0 else lambda message: None
         if options.tensorboard:
             require_tensorboard()
         self._listed = read_classes(classes)
@@ -83,7 +81,7 @@ class Request:
                 first = earlier_run(out / parts[0].folder, variants)
         new = {name: one for name, one in variants.items() if not first or name not in first.record.variants}
         refuse(sweep_problems(self._listed, new))  # `compare_settings` holds them against the recorded ones
-        self.variants, self._designs = resolve_designs(variants, first, self.say)
+        self.variants, self._designs = resolve_designs(variants, first)
         self._parts = [
             part._replace(
                 variants={
@@ -96,7 +94,7 @@ class Request:
 
     def note(self, message: str) -> None:
         """Say something that the run is to record."""
-        notify(message)
+        log.warning(message)
         self._notices.append(message)
 
     def take_folder(self, loaded: Sequence[Inputs]) -> list[Run | None]:
@@ -133,7 +131,7 @@ class Request:
         # Refuse what this device or these backbones cannot do before decoding, which can take long.
         find_precision(self.options.precision, device, self.options.backend)
         candidate_backends(self.options.backend, device, backbones)
-        precision = precision_for_stores(self.options, device, backbones, self.say)
+        precision = precision_for_stores(self.options, device, backbones)
         placed = replace(self.options, device=device.type, precision=precision)
         fits = functools.partial(check_room, placed, device)
 
@@ -146,7 +144,6 @@ class Request:
                         *asked,
                         gpu=device.index,
                         earlier=earlier,
-                        notify=self.say,
                         designs=self._designs,
                         opened=opened,
                         check_shape=fits,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from endoshot.engine.settings import Options, Settings
 from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.common.log import log
 
 if TYPE_CHECKING:
     from endoshot.engine.run.folder import Run
@@ -51,7 +52,6 @@ def _study(
     options: Options,
     command: str | None,
 ) -> "Run":
-    from endoshot.engine.notices import notify
     from endoshot.engine.plan.resume import earlier_run
     from endoshot.engine.run.replicate import LOCK
     from endoshot.engine.train.study import study
@@ -61,8 +61,8 @@ def _study(
     if earlier_run(out, variants) is not None and not data.exists():
         raise InputError(f"{out} holds a different run. Choose another --out.")
     data.mkdir(parents=True, exist_ok=True)
-    with wait_for_lock(data / LOCK, f"drawing synthetic frames into {data}", notify):
+    with wait_for_lock(data / LOCK, f"drawing synthetic frames into {data}"):
         if not (data / "frames.csv").exists():  # which is written last
-            notify(f"Drawing synthetic frames into {data}")
+            log.info(f"Drawing synthetic frames into {data}")
             draw(data)
     return study(data / "frames.csv", data / "classes.csv", out, variants, options, command=command)

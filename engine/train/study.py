@@ -1,6 +1,6 @@
 """`train` and `study`: from two tables to a finished run folder."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +12,6 @@ from endoshot.engine.configure.capacity import lane_bytes
 from endoshot.engine.configure.for_training import choose_on_cpu, choose_on_gpu
 from endoshot.engine.device.machine import Compute, computing, find_rank
 from endoshot.engine.errors import FaultyPathError
-from endoshot.engine.notices import notify
 from endoshot.engine.plan.inputs import Inputs
 from endoshot.engine.plan.jobs import Job
 from endoshot.engine.run.command import STUDY_FILE, study_command, study_file
@@ -26,6 +25,7 @@ from endoshot.engine.variants import check_names, paper_variants
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import write_text
 from endoshot.loaders.common.locks import share_lock
+from endoshot.loaders.common.log import Note, log, quiet
 from endoshot.loaders.pretrained import NPY
 
 
@@ -60,8 +60,9 @@ def study(
     rotations, `out` holds a run for each, and the run that is returned pools them.
     """
     options, rank = options or Options(), find_rank()
-    request = Request(Path(frames), Path(classes), Path(out), _checked(variants), options)
-    device, loaded = request.load()
+    with quiet(rank.number > 0):
+        request = Request(Path(frames), Path(classes), Path(out), _checked(variants), options)
+        device, loaded = request.load()
     # The parts have the same rows and stores, so one pool of lanes serves them all.
     inputs = replace(loaded[-1], variants=[variant for own in loaded for variant in own.variants])
     # Replicate by replicate, so that a study that is still going already compares all its variants.
@@ -79,14 +80,13 @@ def study(
                 write_text(request.out / STUDY_FILE, study_file(request.variants))
             alive.enter_context(share_lock(request.out / ALIVE))
         described = (_description(*one, request.options, lanes) for one in zip(runs, loaded, strict=False))
-        for line in dict.fromkeys(line for lines in described for line in lines):
-            request.say(line)
-        if estimate:
+        if rank.number == 0:
+            log.info("\n".join(dict.fromkeys(line for lines in described for line in lines)))
+        if estimates := estimate and rank.number == 0:
             cached = [*inputs.pixels.values(), *(s for m, s in inputs.features.items() if m.library != NPY)]
-            request.say(disk_estimate(request.out, jobs, lanes * rank.world, sum(s.nbytes for s in cached)))
+            log.info(disk_estimate(request.out, jobs, lanes * rank.world, sum(s.nbytes for s in cached)))
         try:
             with computing(compute.threads):
-                estimates = estimate and rank.number == 0
                 Pool(runs[-1], inputs, request.options, compute, lanes, rank, estimates).train(jobs)
         except (FaultyPathError, InputError):
             alive.close()
@@ -116,7 +116,7 @@ def _anchored(settings: Settings) -> Settings:
 
 
 def _choose(
-    options: Options, device: torch.device, inputs: Inputs, jobs: int, note: Callable[[str], None]
+    options: Options, device: torch.device, inputs: Inputs, jobs: int, note: Note
 ) -> tuple[Compute, int]:
     if device.type == "cpu":
         return choose_on_cpu(options, [variant.shape for variant in inputs.variants], jobs)
@@ -124,7 +124,7 @@ def _choose(
     largest = max(inputs.variants, key=lambda variant: lane_bytes(variant.shape, stock))
     pixels = inputs.store(largest)
     others = [variant.shape for variant in inputs.variants if variant is not largest]
-    return choose_on_gpu(options, device, largest, pixels, inputs.frames.labels, jobs, notify, note, others)
+    return choose_on_gpu(options, device, largest, pixels, inputs.frames.labels, jobs, note, others)
 
 
 def _description(run: Run, inputs: Inputs, options: Options, lanes: int) -> list[str]:

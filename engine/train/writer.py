@@ -16,7 +16,6 @@ from torch import Tensor
 
 from endoshot.engine.backbones.base import Tensors
 from endoshot.engine.metrics import named_values
-from endoshot.engine.notices import Notify
 from endoshot.engine.plan.jobs import Job
 from endoshot.engine.run.checkpoints import Begun, layout_digest, read_checkpoint, write_checkpoint
 from endoshot.engine.run.folder import FORMAT, Run, open_run
@@ -29,6 +28,7 @@ from endoshot.engine.run.validation import keep_validation
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import remove_partials
 from endoshot.loaders.common.locks import Lock, try_lock
+from endoshot.loaders.common.log import log
 from endoshot.loaders.tables.frame_order import video_numbers
 from endoshot.loaders.tables.frames import Frames
 from endoshot.loaders.tables.scores import write_scores
@@ -43,8 +43,8 @@ def _layout(job: Job) -> str:
 
 
 class ReplicateWriter:
-    def __init__(self, run: Run, tensorboard: bool, notify: Notify) -> None:
-        self._run, self._tensorboard, self._notify = run, tensorboard, notify
+    def __init__(self, run: Run, tensorboard: bool) -> None:
+        self._run, self._tensorboard = run, tensorboard
         self._part = functools.cache(lambda part: open_run(run.folder / part) if part else run)
         self._test = functools.cache(lambda part: self._part(part).test_frames())
         self._videos = functools.cache(lambda part: video_numbers(self._test(part)))
@@ -90,7 +90,7 @@ class ReplicateWriter:
         remove_partials(files.folder)
         outcome = files.outcome()
         if files.is_damaged() or (outcome and not outcome.failure and not self._is_whole(job, outcome)):
-            self._notify(f"{files.folder} has lost or damaged files; training that replicate again")
+            log.warning(f"{files.folder} has lost or damaged files; training that replicate again")
         elif outcome:
             files.checkpoint.unlink(missing_ok=True)
             self._ended.add(job)
@@ -120,11 +120,11 @@ class ReplicateWriter:
         try:
             state, history = read_checkpoint(path, str(job), _layout(job), like)
         except InputError as error:
-            self._notify(f"Checkpoint {error}; training {job.place} again from the start")
+            log.warning(f"Checkpoint {error}; training {job.place} again from the start")
             return None, []
         steps = Begun.of(state).steps
         more = f" and {steps:,} step(s)" if steps else ""
-        self._notify(f"Resuming {job.place} after epoch {len(history)}{more}")
+        log.info(f"Resuming {job.place} after epoch {len(history)}{more}")
         self._histories[job] = history
         return state, history
 
@@ -150,7 +150,7 @@ class ReplicateWriter:
         return self._later(lambda: write_checkpoint(path, str(job), _layout(job), state, history))
 
     def fail(self, job: Job, cause: str) -> None:
-        self._notify(f"Replicate {job.place} failed: {cause}")
+        log.warning(f"Replicate {job.place} failed: {cause}")
         self._write_history(job)
         self._later(lambda: self._conclude(job, Outcome(failure=cause)))
 
@@ -181,7 +181,7 @@ class ReplicateWriter:
                 files, classes, self._validated(part, name), validation.numpy(), test, scores.numpy()
             )
             if is_constant(scores.numpy()):
-                self._notify(f"Warning: replicate {job.place} {CONSTANT}")
+                log.warning(f"Warning: replicate {job.place} {CONSTANT}")
             truth = torch.from_numpy(test.labels).to(torch.uint8)
             [metrics] = evaluate(scores[None], truth, classes.groups, self._videos(part))
             self._conclude(job, Outcome(best_epoch=epoch, metrics=named_values(metrics)))

@@ -5,11 +5,11 @@ import errno
 import fcntl
 import os
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
 from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.common.log import log
 
 Lock = IO[bytes]
 """Held until it is closed, as by `with`."""
@@ -24,11 +24,11 @@ def try_lock(path: Path) -> Lock | None:
         return None
 
 
-def wait_for_lock(path: Path, doing: str, notify: Callable[[str], None]) -> Lock:
+def wait_for_lock(path: Path, doing: str) -> Lock:
     """`doing` completes "another process that is"."""
     if lock := try_lock(path):
         return lock
-    notify(f"Waiting for another process that is {doing}")
+    log.info(f"Waiting for another process that is {doing}")
     return _lock(path, fcntl.LOCK_EX)
 
 

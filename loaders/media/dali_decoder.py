@@ -4,7 +4,7 @@ import gc
 import io
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.common.log import Note
 from endoshot.loaders.common.threads import map_ahead, thread_count
 from endoshot.loaders.media.crop import WHOLE, Crop
 from endoshot.loaders.media.pillow_decoder import check_file, decode_image, open_image, tiff_levels
@@ -58,16 +59,16 @@ def decode_images(
     images: Iterable[tuple[int, Path]],
     size: int,
     gpu: int | None,
-    notify: Callable[[str], None],
+    note: Note,
     crop: Crop = WHOLE,
 ) -> Iterator[tuple[int, np.ndarray | str]]:
     """Yield (index, uint8 [size, size, 3] or the cause why it is unreadable) for each (index, path)."""
     with closing(Pipeline(size, gpu, crop)) as pipeline:
-        yield from _decode_images(pipeline, images, size, notify)
+        yield from _decode_images(pipeline, images, size, note)
 
 
 def _decode_images(
-    pipeline: "Pipeline", images: Iterable[tuple[int, Path]], size: int, notify: Callable[[str], None]
+    pipeline: "Pipeline", images: Iterable[tuple[int, Path]], size: int, note: Note
 ) -> Iterator[tuple[int, np.ndarray | str]]:
     compared = 0
     by_pillow = 0
@@ -94,7 +95,7 @@ def _decode_images(
             yield file.row, result
     if by_pillow:
         more = f" and {by_pillow - len(named)} more" if by_pillow > len(named) else ""
-        notify(f"Pillow decoded the files that DALI does not read reliably: {', '.join(named)}{more}")
+        note(f"Pillow decoded the files that DALI does not read reliably: {', '.join(named)}{more}")
 
 
 def define_pipeline(size: int, gpu: int | None, crop: Crop = WHOLE) -> Any:

@@ -1,9 +1,10 @@
 """A video's packets, refused from the point where some are lost."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from endoshot.loaders.common.log import Note
 from endoshot.loaders.source import UnreadableError
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ def whole_packets(
     path: Path,
     container: "InputContainer",
     stream: "VideoStream",
-    notify: Callable[[str], None] = lambda notice: None,
+    note: Note = lambda notice: None,
 ) -> Iterator["Packet"]:
     """The stream's packets, ending with the empty one that flushes the decoder.
 
@@ -33,7 +34,7 @@ def whole_packets(
     if "matroska" in container.format.name:
         packets = _matroska_packets(container, stream, damaged)
     elif may_end_anywhere(container):
-        yield from _streamed_packets(container, stream, damaged, lambda notice: notify(f"{path}: {notice}"))
+        yield from _streamed_packets(container, stream, damaged, lambda notice: note(f"{path}: {notice}"))
         return
     else:
         packets = _indexed_packets(container, stream, path.stat().st_size, damaged)
@@ -52,7 +53,7 @@ def _streamed_packets(
     container: "InputContainer",
     stream: "VideoStream",
     damaged: UnreadableError,
-    notify: Callable[[str], None],
+    note: Note,
 ) -> Iterator["Packet"]:
     """FFmpeg marks a packet at a joint as it does one at a loss.
 
@@ -66,7 +67,7 @@ def _streamed_packets(
             if watched > 0 and expected is not None and packet.dts > expected + length / 2:
                 if not packet.is_keyframe:
                     raise damaged
-                notify(
+                note(
                     f"its clock jumps by {float((packet.dts - expected) * packet.time_base):.2f} s at a joint. "
                     "Frames are counted on; if some were lost there, later labels are shifted."
                 )

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -19,6 +19,7 @@ from PIL import Image
 
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import file_state
+from endoshot.loaders.common.log import Note
 from endoshot.loaders.media.crop import WHOLE, Crop
 from endoshot.loaders.media.packets import may_end_anywhere, whole_packets
 from endoshot.loaders.media.resize import resize
@@ -35,7 +36,6 @@ FRAMED_CONTAINERS = {"mov", "matroska"}
 FRAMED_CODECS = {"h264", "hevc", "vp9", "av1", "mjpeg", "prores", "ffv1", "rawvideo"}
 TRIED_PACKETS = 32
 PAST_THE_END = "the video has only"
-Notify = Callable[[str], None]
 
 
 class VideoInfo(NamedTuple):
@@ -45,15 +45,15 @@ class VideoInfo(NamedTuple):
     fps: float
 
 
-def probe_video(path: Path, notify: Notify = lambda notice: None) -> VideoInfo:
+def probe_video(path: Path, note: Note = lambda notice: None) -> VideoInfo:
     """Count the frames that the decoder gives. Raises InputError for an unreadable file.
 
     That takes decoding them all, unless the format has a packet for each frame and the first packets bear that out.
-    `notify` hears of leading frames that cannot be decoded.
+    `note` hears of leading frames that cannot be decoded.
     """
     info, notices = _probe(path, file_state(path))
     for notice in notices:
-        notify(notice)
+        note(notice)
     return info
 
 
@@ -72,19 +72,19 @@ def read_video(
     path: Path,
     size: int,
     wanted: Collection[int] | None = None,
-    notify: Notify = lambda notice: None,
+    note: Note = lambda notice: None,
     crop: Crop = WHOLE,
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Yield (frame number, uint8 [size, size, 3]) in rising order, for `wanted` or else for every frame.
 
     Raises InputError, after yielding the frames before it, at damage or at a wanted frame past the end.
     """
-    for number, picture in read_pictures(path, wanted, notify):
+    for number, picture in read_pictures(path, wanted, note):
         yield number, resize(picture, size, crop)
 
 
 def read_pictures(
-    path: Path, wanted: Collection[int] | None, notify: Notify = lambda notice: None
+    path: Path, wanted: Collection[int] | None, note: Note = lambda notice: None
 ) -> Iterator[tuple[int, Image.Image]]:
     """`read_video` without the resize. The pass ends with the last wanted frame."""
     left = None if wanted is None else set(wanted)
@@ -92,7 +92,7 @@ def read_pictures(
         return
     number = 0
     with _open(path) as (container, stream):
-        for frame in _frames(path, stream, whole_packets(path, container, stream, notify), notify):
+        for frame in _frames(path, stream, whole_packets(path, container, stream, note), note):
             if left is None or number in left:
                 yield number, _as_shown(frame)
             if left is not None:
@@ -142,7 +142,7 @@ def _rate(stream: "VideoStream") -> float:
 
 
 def _frames(
-    path: Path, stream: "VideoStream", packets: Iterable["Packet | None"], notify: Notify
+    path: Path, stream: "VideoStream", packets: Iterable["Packet | None"], note: Note
 ) -> Iterator["VideoFrame"]:
     """A recording that was cut may begin with packets that give no picture, and end within its last frame."""
     import av
@@ -168,14 +168,14 @@ def _frames(
             continue
         for frame in frames:
             if not number and (lost := _lost_before(frame, leading, stream)):
-                notify(
+                note(
                     f"{path}: about {lost} frame(s) at its start cannot be decoded, as it was cut from a longer "
                     "recording. Frame 0 is the first that can, as in FFmpeg."
                 )
             if frame.is_corrupt:
                 if not (is_last and frame.pts == last_time):
                     raise UnreadableError(f"the video is damaged at frame {number}", path)
-                notify(f"{path}: ends within frame {number}, whose picture the decoder has filled in")
+                note(f"{path}: ends within frame {number}, whose picture the decoder has filled in")
             yield frame
             number += 1
 

@@ -1,6 +1,6 @@
 """A model folder through transformers or timm: its image network, its input, and its text tower."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -95,9 +95,7 @@ def _normalisation(processor: Any) -> tuple[list[float], list[float]]:
     return mean, std
 
 
-def encode_with_tower(
-    folder: Path, texts: Sequence[str], notify: Callable[[str], None], as_released: bool = False
-) -> np.ndarray:
+def encode_with_tower(folder: Path, texts: Sequence[str], as_released: bool = False) -> np.ndarray:
     """float32 [N, D] at unit length. Text is padded to the tower's full length, as SigLIP was trained.
 
     `as_released` keeps capitals and cuts long texts short, as earlier releases did.
@@ -113,7 +111,7 @@ def encode_with_tower(
         # SigLIP 2 was trained on lower case, and its GemmaTokenizer ignores the setting that says so.
         if tokenizer.init_kwargs.get("do_lower_case", model.config.model_type.startswith("siglip")):
             texts = [text.lower() for text in texts]
-        check_texts(tokenizer, texts, length, notify)
+        check_texts(tokenizer, texts, length)
     for text in texts:
         tokens = tokenizer(
             text, padding="max_length", max_length=length, truncation=True, return_tensors="pt"

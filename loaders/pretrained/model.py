@@ -1,6 +1,6 @@
 """Describing a pretrained model once, and loading the very same one later."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -52,11 +52,9 @@ def load_network(model: Pretrained) -> nn.Module:
         return _load(_located_again(model)).network
 
 
-def encode_texts(
-    model: Pretrained, texts: Sequence[str], notify: Callable[[str], None], as_released: bool
-) -> np.ndarray:
+def encode_texts(model: Pretrained, texts: Sequence[str], as_released: bool) -> np.ndarray:
     with _using(model.name):
-        return encode_with_tower(_located_again(model).folder, texts, notify, as_released)
+        return encode_with_tower(_located_again(model).folder, texts, as_released)
 
 
 def _load(location: Location) -> ImageModel:

@@ -24,9 +24,7 @@ Check = Callable[[Any, int], None]
 """Takes a tokenizer, and the most tokens that its model reads."""
 
 
-def encode(
-    encoder: str, embedding: str, texts: Sequence[str], notify: Callable[[str], None], as_released: bool
-) -> np.ndarray:
+def encode(encoder: str, embedding: str, texts: Sequence[str], as_released: bool) -> np.ndarray:
     """float32 [N, D] from a hub name or a folder. A model with two towers reads as it does as a backbone."""
     by_text_model = _mean_of_tokens if embedding == "labels" else _sentence_embeddings
     with _encoding(encoder, embedding):
@@ -41,10 +39,8 @@ def encode(
             refuse_adapter(Path(adapter).parent)
         if has_towers(_model_class(encoder, place)):
             folder = Path(encoder, place) if Path(encoder).is_dir() else fetch(encoder, None)
-            return encode_with_tower(folder, texts, notify)
-        return by_text_model(
-            encoder, texts, lambda tokenizer, limit: check_texts(tokenizer, texts, limit, notify)
-        )
+            return encode_with_tower(folder, texts)
+        return by_text_model(encoder, texts, lambda tokenizer, limit: check_texts(tokenizer, texts, limit))
 
 
 def _first_module(encoder: str) -> str:

@@ -1,10 +1,11 @@
 """Whether a model's tokenizer can read the texts that it is given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from endoshot.loaders.common.errors import InputError, listed
+from endoshot.loaders.common.log import log
 
 NO_TOKENIZER = "its tokenizer is missing, so all texts would read alike. Save it into that folder too."
 
@@ -13,7 +14,7 @@ def has_tokenizer(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in ("tokenizer.json", "vocab.*", "*.model"))
 
 
-def check_texts(tokenizer: Any, texts: Sequence[str], limit: int, notify: Callable[[str], None]) -> None:
+def check_texts(tokenizer: Any, texts: Sequence[str], limit: int) -> None:
     """Raise InputError if a text is longer than `limit` tokens, or has no word that the tokenizer knows."""
     # Without its files, transformers makes a tokenizer of special tokens and at most a space.
     if len(tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)) <= 1:
@@ -33,7 +34,7 @@ def check_texts(tokenizer: Any, texts: Sequence[str], limit: int, notify: Callab
     if unread := [text for text in odd if not any(map(str.isalnum, known[text]))]:
         raise InputError(f"it knows no word of {_quoted(unread)}. Reword that, or choose another encoder.")
     if odd:
-        notify(f"The encoder reads part of {_quoted(odd)} as its unknown token")
+        log.warning(f"The encoder reads part of {_quoted(odd)} as its unknown token")
 
 
 def _quoted(texts: Sequence[str]) -> str:

@@ -31,13 +31,14 @@ PAUSING_BUILDER = """
 import sys
 from pathlib import Path
 from endoshot.loaders import store
+from endoshot.loaders.common import log
 
 def notify(line):
     if line.startswith("Decoded 1 "):
         print("paused", flush=True)
         input()
 
-store.PROGRESS_SECONDS = 0
+log.LINE_SECONDS = 0
 sources = [store.Source(path) for path in sorted(Path(sys.argv[1]).iterdir())]
 store.open_store(sources, 16, "pillow", None, notify)
 """
@@ -193,7 +194,7 @@ def test_a_build_that_goes_on_keeps_no_row_that_is_damaged_or_outdated(sources, 
         if line.startswith("Decoded 4 "):
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(store_module, "PROGRESS_SECONDS", 0)
+    monkeypatch.setattr("endoshot.loaders.common.log.LINE_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
         open_store(sources, 16, "pillow", None, interrupt)
     with next(cache.rglob("building.bin")).open("r+b") as file:
@@ -274,10 +275,10 @@ def test_the_cache_is_listed_and_pruned_but_for_what_is_in_use(sources, cache, c
 @pytest.mark.parametrize("decoder", DECODERS)
 def test_an_interrupt_leaves_no_store_and_no_thread(sources, cache, monkeypatch, decoder):
     def interrupt(line):
-        if line.startswith("Decoded"):
+        if line.startswith("Decoded 1 "):
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(store_module, "PROGRESS_SECONDS", 0)
+    monkeypatch.setattr("endoshot.loaders.common.log.LINE_SECONDS", 0)
     threads = set(threading.enumerate())
     with pytest.raises(KeyboardInterrupt):
         open_store(sources * 100, 16, decoder, None, interrupt)

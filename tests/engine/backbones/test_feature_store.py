@@ -36,9 +36,7 @@ def store(tiny, models, monkeypatch):
         wanted[1, list(flipped)] = True
         opened.embedded, opened.most = 0, most
         sources = list(map(Source, opened.paths))
-        return feature_store.open_features(
-            sources, wanted, model or opened.model, decoder, CPU, precision, print
-        )
+        return feature_store.open_features(sources, wanted, model or opened.model, decoder, CPU, precision)
 
     def wanted(row, flip=1):
         return Embedder(opened.model, CPU, "fp32")(decode_image(opened.paths[row], 32)[None, :, ::flip])[0]

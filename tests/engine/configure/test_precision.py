@@ -45,21 +45,20 @@ def processor(monkeypatch):
     ],
 )
 def test_auto_takes_bf16_where_it_is_native_and_faster(
-    processor, instructions, lead, asked, backend, taken, said
+    processor, instructions, lead, asked, backend, taken, said, heard
 ):
     processor(instructions, lead)
-    heard = []
-    assert choose_precision(asked, CPU, backend, BACKBONE, heard.append) == taken
+    assert choose_precision(asked, CPU, backend, BACKBONE) == taken
     assert len(heard) == bool(said) and said in "".join(heard)
 
 
-def test_a_faulty_kernel_rules_bf16_out_and_only_a_pass_is_remembered(processor, monkeypatch):
-    timings, heard = processor(True, 1.6), []
+def test_a_faulty_kernel_rules_bf16_out_and_only_a_pass_is_remembered(processor, monkeypatch, heard):
+    timings = processor(True, 1.6)
     with monkeypatch.context() as faulty:
         faulty.setattr(NativePrimitives, "conv3x3_backward", lambda *arguments: None)
-        assert choose_precision("auto", CPU, "fused", BACKBONE, heard.append) == "fp32"
+        assert choose_precision("auto", CPU, "fused", BACKBONE) == "fp32"
     assert "conv3x3_backward disagrees" in heard[0]
-    assert [choose_precision("auto", CPU, "fused", BACKBONE, heard.append) for _ in range(2)] == ["bf16"] * 2
+    assert [choose_precision("auto", CPU, "fused", BACKBONE) for _ in range(2)] == ["bf16"] * 2
     assert len(timings) == 2
 
 

@@ -15,6 +15,7 @@ from endoshot.engine.cli import main
 from endoshot.engine.device.machine import MEMORY_SHARE, find_rank, free_memory, usable_cores
 from endoshot.loaders.common import cgroups
 from endoshot.loaders.common.locks import is_held, try_lock, wait_for_lock
+from endoshot.loaders.common.log import diverted
 from endoshot.loaders.common.threads import thread_count
 
 GIB = 1 << 30
@@ -104,6 +105,6 @@ def test_a_wait_says_for_what_and_outlasts_the_lock_s_file(tmp_path):
         lines.append(line)
         threading.Timer(0.1, lambda: (path.unlink(), first.close())).start()
 
-    with wait_for_lock(path, "pruning", notify):
+    with diverted(notify), wait_for_lock(path, "pruning"):
         assert is_held(path)
     assert lines == ["Waiting for another process that is pruning"] and not is_held(path)

@@ -30,16 +30,15 @@ FUSED = Compute(torch.device("cpu"), "fused", "fp32", 1)
 PATIENT = 300
 
 
-def test_a_child_sends_its_progress_and_results():
-    said = []
-    echo, process = in_child(child_tasks.talk, {"size": [1, 2]}, said.append, PATIENT)
+def test_a_child_sends_its_progress_and_results(heard):
+    echo, process = in_child(child_tasks.talk, {"size": [1, 2]}, PATIENT)
     assert echo == {"size": [1, 2]}
-    assert said == ["working", "Warning: a tile was dropped"]
+    assert heard == ["working", "Warning: a tile was dropped"]
     assert not psutil.pid_exists(process)
 
 
 def test_a_crash_comes_with_its_signal_and_last_words():
-    results = in_child(child_tasks.crash, None, print, PATIENT)
+    results = in_child(child_tasks.crash, None, PATIENT)
     assert next(results) == "before"
     with pytest.raises(ChildError, match=r"crashed \(Abort.*an illegal memory access"):
         next(results)
@@ -50,7 +49,7 @@ def test_a_child_dies_with_a_parent_that_has_no_main_guard(tmp_path):
     script.write_text(
         f"import sys; sys.path.append({str(Path(child_tasks.__file__).parent)!r})\n"
         "import child_tasks; from endoshot.engine.device.child import in_child\n"
-        f"for process in in_child(child_tasks.hang, None, print, {PATIENT}): print(process, flush=True)\n"
+        f"for process in in_child(child_tasks.hang, None, {PATIENT}): print(process, flush=True)\n"
     )
     with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE) as parent:
         child = psutil.Process(int(parent.stdout.readline()))
@@ -73,7 +72,7 @@ def test_a_hang_falls_to_the_next_back_end(children, monkeypatch):
 
     def attempt(backend):
         if backend == "fused":
-            list(isolation.isolated(child_tasks.hang, FUSED, {}, print))
+            list(isolation.isolated(child_tasks.hang, FUSED, {}))
         return backend
 
     assert auto.first_sound(auto.GPU_BACKENDS, attempt, InputError(), notes.append) == "compiled"
@@ -95,7 +94,7 @@ def test_a_card_in_exclusive_mode_is_tried_in_this_process(children):
 
 def test_a_child_out_of_memory_means_a_size_that_does_not_fit(children):
     def attempt(backend):
-        return list(isolation.isolated(child_tasks.run_out_of_memory, FUSED, {}, print))
+        return list(isolation.isolated(child_tasks.run_out_of_memory, FUSED, {}))
 
     with pytest.raises(InputError, match="no room"):
         auto.first_sound(["fused"], attempt, InputError("no room"), print)
@@ -118,9 +117,7 @@ def test_a_run_outlives_a_crashing_back_end_and_records_it(
 ):
     def as_on_a_gpu(options, device, inputs, jobs, note):
         [variant], [pixels] = inputs.variants, inputs.pixels.values()
-        return for_training.choose_on_gpu(
-            options, device, variant, pixels, inputs.frames.labels, jobs, print, note
-        )
+        return for_training.choose_on_gpu(options, device, variant, pixels, inputs.frames.labels, jobs, note)
 
     monkeypatch.setattr(study, "_choose", as_on_a_gpu)
     with pytest.raises(

@@ -91,7 +91,7 @@ def test_a_new_class_is_normalised_as_the_old_ones_were(trained, tmp_path, monke
     known = dict(zip((f"A {name}." for name in NAMES), np.load(tiny.vectors), strict=True))
     known["Just like a hook."] = known["A Hook."]
 
-    def encode(names, phrases, embedding, encoder, notify, as_released):
+    def encode(names, phrases, embedding, encoder, as_released):
         return np.stack([known[phrase] for phrase in phrases])
 
     with pytest.raises(endoshot.InputError, match="--encoder"):

@@ -230,7 +230,7 @@ def test_the_self_check_catches_a_stack_that_loses_a_gradient(monkeypatch):
     monkeypatch.setattr(stack, "adam_step", adam)
     with pytest.raises(FaultyPathError, match=r"visual\.0\.weight"), simulated_cuda():
         variant, data = task(CUDA, head="adapter")
-        build.build_lanes(variant, Compute(CUDA, "fused", "fp32", 1), data, 2, print)
+        build.build_lanes(variant, Compute(CUDA, "fused", "fp32", 1), data, 2)
 
 
 @pytest.mark.simulated_cuda

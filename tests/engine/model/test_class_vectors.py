@@ -98,7 +98,7 @@ def test_a_stored_run_reads_text_as_it_began_to_and_a_new_one_does_not(
     with pytest.raises(InputError, match="now gives other class vectors"):
         train(tiny, normalize="raw", **own)
     shutil.rmtree(run.folder)
-    right = libraries.encode_with_tower(folder, [f"a {name.lower()}." for name in NAMES], print)
+    right = libraries.encode_with_tower(folder, [f"a {name.lower()}." for name in NAMES])
     assert np.array_equal(train(tiny, **own).vectors(VARIANT), right) and not np.allclose(right, began)
 
 
@@ -110,8 +110,8 @@ def test_vectors_that_an_earlier_release_cached_are_not_used(models):
     with whole_file(entry) as partial, partial.open("w+b") as file:
         file.write(np.ones(24, "<f4").tobytes())
         append_checksum(file)
-    found = vectors.class_vectors(["Hook"], ["a hook"], "phrases", tower, print)
-    assert np.array_equal(found, libraries.encode_with_tower(models.siglip, ["a hook"], print))
+    found = vectors.class_vectors(["Hook"], ["a hook"], "phrases", tower)
+    assert np.array_equal(found, libraries.encode_with_tower(models.siglip, ["a hook"]))
 
 
 def test_a_run_keeps_the_normalisation_and_the_unadapted_model_that_it_began_with(

@@ -154,9 +154,9 @@ def test_frames_too_small_to_judge_are_checked_at_a_larger_size(monkeypatch):
             fast, "adam_step", lambda weights, gradients, *more: adam(weights, 2 * gradients, *more)
         )
         with pytest.raises(FaultyPathError, match="whole step: gradients"):
-            build.first_lane(variant, FUSED, data, print)
+            build.first_lane(variant, FUSED, data)
     assert not build.has_passed(FUSED, variant.shape)
-    build.first_lane(variant, FUSED, data, print)
+    build.first_lane(variant, FUSED, data)
     assert build.has_passed(FUSED, variant.shape)
 
 

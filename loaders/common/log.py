@@ -1,0 +1,76 @@
+"""Progress and warnings. They go to the logger `endoshot`, which prints them on standard error."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+LINE_SECONDS = 15.0  # between lines of progress, where there is no terminal for a bar
+Note = Callable[[str], None]
+"""Takes a warning that is to be stored, with a run or a cache, as well as logged."""
+
+
+class _AboveBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm  # `endoshot --help` imports this module
+
+        tqdm.write(self.format(record), file=sys.stderr)
+
+
+log = logging.getLogger("endoshot")
+log.setLevel(log.level or logging.INFO)
+log.addHandler(_AboveBars())
+log.propagate = False  # or a program that sets up logging would get each line twice
+
+
+@contextmanager
+def quiet(on: bool) -> Iterator[None]:
+    """Meanwhile, log only warnings."""
+    before = log.level
+    if on:
+        log.setLevel(max(before, logging.WARNING))
+    try:
+        yield
+    finally:
+        log.setLevel(before)
+
+
+@contextmanager
+def diverted(notify: Callable[[str], None]) -> Iterator[None]:
+    """Meanwhile, `notify` gets each message in place of the log."""
+
+    def divert(record: logging.LogRecord) -> bool:
+        notify(record.getMessage())
+        return False
+
+    log.addFilter(divert)
+    try:
+        yield
+    finally:
+        log.removeFilter(divert)
+
+
+class _Lines:
+    def write(self, text: str) -> None:
+        if text.strip():
+            log.info(text.strip())
+
+
+def progress(done: str, total: int, unit: str) -> Any:
+    """A tqdm bar such as "Decoded 5 of 9 frames". Without a terminal it logs a line now and then."""
+    from tqdm import tqdm
+
+    class Bar(tqdm):
+        monitor_interval = 0  # no thread that outlives the bar
+
+    text = f"{done} {{n:,}} of {{total:,}} {unit}, {{rate_noinv_fmt}}, {{remaining}} left"
+    how: dict[str, Any] = {
+        "bar_format": text,
+        "file": _Lines(),
+        "delay": LINE_SECONDS,
+        "mininterval": LINE_SECONDS,
+    }
+    if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+        how = {"bar_format": text + " |{bar}|"}
+    return Bar(total=total, unit="", miniters=1, position=0, leave=False, **how)

@@ -1,0 +1,29 @@
+import logging
+
+from endoshot.engine.cli import main
+from endoshot.loaders.common import log as messages
+
+
+def test_quiet_leaves_results_and_warnings(tiny, tmp_path, capsys, no_report):
+    words = tiny.words(tmp_path / "run", "--replicates", 1)
+    assert main(words) == 0
+    loud = capsys.readouterr()
+    assert "Decoding 81 frames" in loud.err and "Trained on" in loud.err
+
+    (tmp_path / "run" / "phrases-zscore" / "00" / "scores.csv").unlink()
+    assert main([*words, "--quiet"]) == 0
+    quiet = capsys.readouterr()
+    assert quiet.out == loud.out
+    assert "training that replicate again" in quiet.err
+    assert "Trained on" not in quiet.err and "back end" not in quiet.err
+    assert logging.getLogger("endoshot").level == logging.INFO
+
+
+def test_without_a_terminal_a_bar_logs_whole_lines_and_only_for_long_work(heard, monkeypatch):
+    with messages.progress("Decoded", 2000, "frames") as bar:
+        bar.update(1500)
+    assert heard == []
+    monkeypatch.setattr(messages, "LINE_SECONDS", 0)
+    with messages.progress("Decoded", 2000, "frames") as bar:
+        bar.update(1500)
+    assert heard[-1].startswith("Decoded 1,500 of 2,000 frames, ") and "\r" not in "".join(heard)
