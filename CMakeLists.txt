@@ -24,7 +24,7 @@ set(SMALL_KERNELS ${NATIVE}/adam.cpp ${NATIVE}/gather.cpp ${NATIVE}/ranking.cpp 
 # scalar tail round alike, so results do not depend on where threads split the work.
 set_source_files_properties(${SMALL_KERNELS} PROPERTIES COMPILE_OPTIONS "-fno-math-errno;-ffp-contract=off")
 nanobind_add_module(_native NOMINSIZE ${NATIVE}/module.cpp ${NATIVE}/dense/bindings.cpp
-                    ${NATIVE}/heads/bindings.cpp ${SMALL_KERNELS})
+                    ${NATIVE}/heads/bindings.cpp ${NATIVE}/vit/bindings.cpp ${SMALL_KERNELS})
 target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
 
 # The dense-block kernels are compiled once per instruction set and precision; the module chooses when it runs.
@@ -44,6 +44,21 @@ function(add_head_steps set lanes)
   target_link_libraries(_native PRIVATE ${set}_steps)
 endfunction()
 
+function(add_vit_kernels set precision lanes)
+  set(name ${set}_${precision}_vit)
+  add_library(${name} OBJECT ${NATIVE}/vit/kernels.cpp)
+  target_compile_definitions(${name} PRIVATE TABLE=${set}_${precision} LANES=${lanes}
+                             ELEMENT=$<IF:$<STREQUAL:${precision},bf16>,Bf16,float> $<$<STREQUAL:${precision},int8>:INT8>)
+  target_compile_options(${name} PRIVATE -fno-math-errno -ffp-contract=fast -Wno-psabi ${ARGN})
+  target_link_libraries(_native PRIVATE ${name})
+endfunction()
+
+foreach(precision fp32 bf16 int8)
+  add_vit_kernels(portable ${precision} 4)
+  if(ENDOSHOT_SANITIZE)
+    add_vit_kernels(portable16 ${precision} 16 -O1)
+  endif()
+endforeach()
 add_head_steps(portable 4)
 if(ENDOSHOT_SANITIZE)
   add_head_steps(portable16 16 -O1)
@@ -61,6 +76,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_dense_kernels(avx2 Bf16 8 -mavx2 -mfma -mtune=skylake)
   add_dense_kernels(avx512 float 16 -mavx512f -mfma)
   add_dense_kernels(avx512 Bf16 16 -mavx512f -mavx512bw -mavx512bf16 -mfma)
+  foreach(precision fp32 bf16 int8)
+    add_vit_kernels(avx2 ${precision} 8 -mavx2 -mfma -mtune=skylake)
+  endforeach()
+  add_vit_kernels(avx512 fp32 16 -mavx512f -mfma)
+  add_vit_kernels(avx512 bf16 16 -mavx512f -mavx512bw -mavx512bf16 -mfma)
+  add_vit_kernels(avx512 int8 16 -mavx512f -mavx512vnni -mfma)
   add_head_steps(avx2 8 -mavx2 -mfma -mtune=skylake)
   add_head_steps(avx512 16 -mavx512f -mfma)
 endif()

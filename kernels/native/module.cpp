@@ -8,6 +8,7 @@ void bind_gather(nanobind::module_& module);
 void bind_heads(nanobind::module_& module);
 void bind_ranking(nanobind::module_& module);
 void bind_topk(nanobind::module_& module);
+void bind_vit(nanobind::module_& module);
 
 }  // namespace endoshot
 
@@ -20,4 +21,5 @@ NB_MODULE(_native, module) {
   bind_heads(module);
   bind_ranking(module);
   bind_topk(module);
+  bind_vit(module);
 }

@@ -4,12 +4,10 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <memory>
 #include <mutex>
-#include <new>
 
 #include "../arrays.h"
-#include "kernels.h"
+#include "scratch.h"
 
 namespace endoshot {
 namespace {
@@ -50,8 +48,7 @@ std::vector<InstructionSet> usable_sets() {
   return found;
 }
 
-// Keeps its blocks from call to call, so that a warm step allocates nothing.
-class Dense final : public Team {
+class Dense final : public Scratch {
  public:
   Dense(Index count, const std::string& instructions) {
     require(count >= 1 && count <= 1024, "threads must be from 1 to 1024");
@@ -60,38 +57,15 @@ class Dense final : public Team {
     require(std::get<0>(tables_), "this processor lacks that instruction set");
   }
 
-  float* scratch(Index floats) override {
-    if (used_ == blocks_.size()) blocks_.emplace_back();
-    Block& block = blocks_[used_++];
-#ifdef ENDOSHOT_SANITIZE
-    block.size = -1;  // a block of the exact size, so that an overrun shows
-#endif
-    if (block.size < floats) block = {Memory(new (kAlignment) float[floats]), floats};
-    return block.memory.get();
-  }
-
   template <typename Element, typename Kernel, typename... Arguments>
   void run(Kernel Kernels<Element>::*kernel, Arguments... arguments) {
     nb::gil_scoped_release released;
     const std::lock_guard alone(busy_);
-    used_ = 0;
-    (std::get<const Kernels<Element>*>(tables_)->*kernel)(*this, arguments...);
+    (std::get<const Kernels<Element>*>(tables_)->*kernel)(emptied(), arguments...);
   }
 
  private:
-  static constexpr std::align_val_t kAlignment{64};
-  struct Free {
-    void operator()(float* memory) const { operator delete[](memory, kAlignment); }
-  };
-  using Memory = std::unique_ptr<float[], Free>;
-  struct Block {
-    Memory memory;
-    Index size = -1;
-  };
-
   decltype(InstructionSet::tables) tables_ = {};
-  std::vector<Block> blocks_;
-  size_t used_ = 0;
   std::mutex busy_;
 };
 

@@ -2,7 +2,7 @@
 //
 // The data gradient is the convolution of dy with the flipped weights, and the weight gradient is that
 // convolution's adjoint. So both share the transform of dy, which is the narrow map, and read the wide map in
-// tiles that do not overlap.
+// tiles that do not overlap. bf16 maps take the same way, in fp32: that beats a direct convolution at bf16's peak.
 #pragma once
 
 #include "norm.h"

@@ -1,0 +1,81 @@
+import pytest
+import torch
+
+from endoshot.engine.backbones import tuned_vit
+from endoshot.engine.backbones.tuned_vit import TunedBlock, tuned
+from endoshot.engine.errors import FaultyPathError
+from endoshot.loaders.pretrained.libraries import Pooled
+
+timm, transformers = pytest.importorskip("timm"), pytest.importorskip("transformers")
+SIZES = {"hidden_size": 42, "num_hidden_layers": 2, "num_attention_heads": 3}
+VISION = SIZES | {"image_size": 35, "patch_size": 7}
+TOWERS = {
+    "text_config": SIZES | {"vocab_size": 9, "intermediate_size": 8},
+    "vision_config": VISION | {"intermediate_size": 131},
+}
+CONFIGS = {
+    "siglip": TOWERS,  # which SigLIP 2 is too, at a fixed size
+    "clip": TOWERS,
+    "dinov2": VISION | {"image_size": 70},
+    "dinov2_with_registers": VISION,
+    "vit": VISION | {"intermediate_size": 50, "qkv_bias": False},
+}
+
+
+def disturbed(network):
+    """Fresh biases, norms and layer scales are all 0 or 1, which would hide a mix-up."""
+    torch.manual_seed(0)
+    for weight in network.parameters():
+        weight.data = weight.data + torch.randn(weight.shape) * (0.3 if weight.dim() == 1 else 0.1)
+    return network.eval()
+
+
+def from_transformers(kind, **changes):
+    config = transformers.AutoConfig.for_model(kind, **CONFIGS[kind] | changes)
+    return disturbed(Pooled(transformers.AutoModel.from_config(config), True))
+
+
+def from_timm(**changes):
+    sizes = {"img_size": 35, "patch_size": 7, "embed_dim": 42, "depth": 2, "num_classes": 0}
+    return disturbed(timm.create_model("vit_tiny_patch16_224", **sizes | changes))
+
+
+def images(count=2):
+    return torch.randn(count, 35, 35, 3).permute(0, 3, 1, 2)
+
+
+def blocks(network):
+    return sum(isinstance(module, TunedBlock) for module in network.modules())
+
+
+@pytest.mark.parametrize(("precision", "bound"), [("fp32", 1e-5), ("bf16", 0.02), ("int8", 0.05)])
+@pytest.mark.parametrize("kind", [*CONFIGS, "timm", "timm-scaled"])
+@torch.no_grad()
+def test_it_gives_the_features_of_the_library_and_leaves_that_model_alone(kind, precision, bound):
+    scaled = {"init_values": 0.5, "reg_tokens": 2, "global_pool": "map", "act_layer": "gelu_tanh"}
+    network = from_transformers(kind) if kind in CONFIGS else from_timm(**scaled if "scaled" in kind else {})
+    ours, new = tuned(network, images(), precision), images(3)
+    assert (blocks(ours), blocks(network)) == (2, 0)
+    assert (ours(new) - network(new)).norm() < bound * network(new).norm()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"qk_norm": True},
+        {"act_layer": "relu"},
+        {"norm_layer": "rmsnorm"},
+        {"mlp_layer": timm.layers.GluMlp},
+        {"mlp_layer": timm.layers.SwiGLU},
+        {"block_fn": timm.models.vision_transformer.ResPostBlock},
+    ],
+    ids=str,
+)
+def test_blocks_with_another_formula_stay_the_library_s(changes):
+    assert tuned(from_timm(**changes), images(), "fp32") is None
+
+
+def test_a_wrong_block_is_caught_on_the_first_frames(monkeypatch):
+    monkeypatch.setattr(tuned_vit, "QKV", ("k_proj", "key", "q_proj", "query", "v_proj", "value"))
+    with pytest.raises(FaultyPathError, match=r"cosine of only .* --backend reference"):
+        tuned(from_transformers("siglip"), images(), "fp32")
