@@ -21,7 +21,7 @@ from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.decode import unreadable_reason
 from endoshot.loaders.media.video import probe_video
 from endoshot.loaders.tables.classes import Classes, read_classes
-from endoshot.loaders.tables.frames import SPLITS, Frames, frame_name, read_sound_frames
+from endoshot.loaders.tables.frames import SPLITS, Frames, frame_name, read_valid_frames
 
 SHOWN_CLASSES = 40
 
@@ -54,7 +54,7 @@ def check(
     """Read both tables, open each file's header, and gather all problems rather than raising the first."""
     try:
         known = read_classes(Path(classes))
-        rows, problems = read_sound_frames(Path(frames), known, None if root is None else Path(root))
+        rows, problems = read_valid_frames(Path(frames), known, None if root is None else Path(root))
     except InputError as error:
         return CheckResult(problems=str(error).split("\n  ")[1:] or [str(error)])
     result = summarise(rows, known)

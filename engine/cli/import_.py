@@ -2,12 +2,16 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
+from dataclasses import fields
+from inspect import signature
 from pathlib import Path
 
 from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.importers import Columns, import_dataset
+from endoshot.loaders.importers.detect import recognise
 from endoshot.loaders.importers.registry import FORMATS
+from endoshot.loaders.tables.frames import SPLITS
 
-SPLITS = ("train", "val", "test")
 ROLES = {
     "path": "names an image or a video file",
     "frame": "numbers a video's frames",
@@ -15,7 +19,6 @@ ROLES = {
     "split": "holds train, val or test",
     "start": "has the start of an interval of a video: seconds or a clock time, unless its name says frame or ms",
     "end": "has that interval's end",
-    "list": "holds lists of class names",
 }
 
 
@@ -71,8 +74,16 @@ def configure(parser: ArgumentParser) -> None:
     add("--triplets", action="store_true", help="the classes are CholecT45's or CholecT50's triplets")
     add = parser.add_argument_group("tables").add_argument
     for role, text in ROLES.items():
-        add(f"--{role}-column", metavar="NAME", help=text)
-    add("--class-columns", nargs="+", default=(), metavar="NAME", help="of 0 and 1 (default: all the others)")
+        add(f"--{role}-column", dest=role, metavar="NAME", help=text)
+    add("--list-column", dest="labels", metavar="NAME", help="holds lists of class names")
+    add(
+        "--class-columns",
+        dest="classes",
+        nargs="+",
+        default=(),
+        metavar="NAME",
+        help="of 0 and 1 (default: all the others)",
+    )
     add("--separator", help="between the names of a list (default: any of | , ;)")
     add("--first-frame", type=int, default=0, metavar="0|1", help="the number of a video's first frame")
     for option, cell in (("blank", "a blank cell"), ("minus-one", "-1"), ("half", "0.5")):
@@ -86,57 +97,20 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     from endoshot.engine.check import format_counts, summarise
-    from endoshot.loaders.importers import Columns, import_dataset
-    from endoshot.loaders.importers.detect import recognise
 
+    options = vars(arguments)
     if arguments.out is None:
-        if arguments.format != "auto" or not arguments.source.exists():
-            raise InputError(
-                "--out is needed"
-                if arguments.source.exists()
-                else f"{arguments.source}: no such file or folder"
-            )
+        if not arguments.source.exists():
+            raise InputError(f"{arguments.source}: no such file or folder")
+        if arguments.format != "auto":
+            raise InputError("--out is needed")
         print(f"format: {recognise(arguments.source)}")
         return 0
-    columns = Columns(
-        path=arguments.path_column,
-        frame=arguments.frame_column,
-        video=arguments.video_column,
-        split=arguments.split_column,
-        start=arguments.start_column,
-        end=arguments.end_column,
-        classes=arguments.class_columns,
-        labels=arguments.list_column,
-        separator=arguments.separator,
-        first_frame=arguments.first_frame,
-        blank=arguments.blank,
-        minus_one=arguments.minus_one,
-        half=arguments.half,
-    )
-    lists = {
-        split: [
-            item.strip() for text in getattr(arguments, split) for item in text.split(",") if item.strip()
-        ]
-        for split in SPLITS
-    }
-    imported = import_dataset(
-        arguments.format,
-        arguments.source,
-        arguments.out,
-        arguments.images,
-        numbering=arguments.numbering,
-        video_offset=arguments.video_offset,
-        video_pattern=arguments.video_pattern,
-        lists=lists,
-        resplit=arguments.resplit,
-        keep_split=arguments.keep_split,
-        independent_frames=arguments.independent_frames,
-        seed=arguments.seed,
-        columns=columns,
-        every=arguments.every,
-        triplets=arguments.triplets,
-        crop=arguments.crop,
-    )
+    items = {split: ",".join(options[split]).split(",") for split in SPLITS}
+    lists = {split: [item.strip() for item in items[split] if item.strip()] for split in SPLITS}
+    columns = Columns(**{field.name: options[field.name] for field in fields(Columns)})
+    options = options | {"lists": lists, "columns": columns}  # the others are named as the call's parameters
+    imported = import_dataset(**{name: options[name] for name in signature(import_dataset).parameters})
     summary = summarise(imported.frames, imported.classes)
     print(*imported.notes, "", format_counts(summary), sep="\n", end="", flush=True)
     for warning in imported.warnings + summary.problems + summary.warnings:

@@ -1,4 +1,4 @@
-"""What a label table's columns mean, and reading a row's classes from them."""
+"""Reading a label table's rows and their classes, given what its columns mean."""
 
 import functools
 import math
@@ -8,12 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from endoshot.loaders.common.errors import InputError, refuse
-from endoshot.loaders.importers.rows import Dataset
+from endoshot.loaders.importers.matching.naming import split_named
+from endoshot.loaders.importers.reading import MEANINGS, ROLES, UNCLEAR, Columns, Dataset
 from endoshot.loaders.tables.csv_io import Table, name_key, parse_flag, parse_whole_number
 
-MEANINGS = ("absent", "present", "skip")
-ROLES = ("path", "frame", "video", "split", "start", "end", "labels")
-UNCLEAR = {"blank": "blank", "minus_one": "-1", "half": "0.5"}
 EXPONENT = re.compile(r"[0-9]\.?([0-9]*)e\+?([0-9]{1,2})", re.IGNORECASE)  # as NumPy saves whole numbers
 PRINTED_LIST = re.compile(r'\{"choices":\s*\[(.*)\]\}|[\[({](.*)[\])}]|set\(\)', re.DOTALL)
 FLAG = re.compile(r"-?[01](?:\.[0-9]*)?|true|false", re.IGNORECASE)
@@ -21,113 +19,102 @@ VECTOR = re.compile(rf"(?:{FLAG.pattern})(?:\s+(?:{FLAG.pattern}))+|[01]{{3,}}",
 QUOTED = r"""(?<!\w)(?:np\.str_\()?(['"])(.*?)\1\)?"""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Columns:
-    """Names of a table's columns, and what cells other than 0 and 1 mean: one of MEANINGS, or None to refuse them.
+@dataclass(slots=True)
+class LabelRow:
+    """A row of a label table: its classes, and its cell for each of ROLES that the table has."""
 
-    Without `classes` or `labels`, each column that is not named here is a class.
-    """
-
-    path: str | None = None
-    frame: str | None = None
-    video: str | None = None
-    split: str | None = None
-    start: str | None = None
-    end: str | None = None
-    """With `start`, the interval of a video file for which a row holds."""
-    classes: Sequence[str] = ()
-    labels: str | None = None
-    """A column of lists of class names."""
-    separator: str | None = None
-    """Within `labels`; by default any of | , and ;"""
-    first_frame: int = 0
-    blank: str | None = None
-    minus_one: str | None = None
-    half: str | None = None
-
-    def __post_init__(self) -> None:
-        for name in UNCLEAR:
-            if getattr(self, name) not in (None, *MEANINGS):
-                raise InputError(f"--{name.replace('_', '-')} must be one of {', '.join(MEANINGS)}")
-        if self.classes and self.labels:
-            raise InputError("give --class-columns or --list-column, not both")
-        if self.first_frame not in (0, 1) or self.separator == "":
-            raise InputError("--first-frame must be 0 or 1, and --separator not empty")
+    table: Table
+    number: int
+    labels: list[str]
+    path: str = ""
+    frame: str = ""
+    video: str = ""
+    split: str = ""
+    start: str = ""
+    end: str = ""
 
     @property
-    def named(self) -> list[str]:
-        return [*filter(None, (getattr(self, role) for role in ROLES)), *self.classes]
+    def where(self) -> str:
+        return f"{self.table.path}, row {self.number}"
+
+    def complain(self, cause: str, kind: str = "") -> None:
+        self.table.complain(self.number, cause, kind)
+
+    def frame_number(self, first_frame: int) -> int | None:
+        """Counted from 0. None after a complaint."""
+        has_all_digits = (match := EXPONENT.fullmatch(self.frame)) and len(match[1]) >= int(match[2])
+        number = parse_whole_number(str(float(self.frame)) if has_all_digits else self.frame)
+        if number is None:
+            self.complain(f"frame {self.frame!r} is not a whole number in plain digits", "frame")
+        elif number < first_frame:
+            self.complain(f"frame {number}, though frames are said to count from 1")
+        else:
+            return number - first_frame
+        return None
 
 
 class LabelReader:
     """For all the tables of one dataset, which must have the same class columns."""
 
-    def __init__(self, columns: Columns, dataset: Dataset, no_class: Sequence[str] = ()) -> None:
-        """`no_class` names columns that stand for the absence of all others, or are reserved."""
-        self.columns, self._dataset, self._no_class = columns, dataset, set(map(name_key, no_class))
+    def __init__(self, columns: Columns, given: Columns, dataset: Dataset, no_class: Sequence[str]) -> None:
+        """What the user has `given` for unclear cells overrides the dataset's own `columns`.
+
+        `no_class` names columns that stand for the absence of all others, or are reserved.
+        """
+        self._columns, self._dataset, self._no_class = columns, dataset, set(map(name_key, no_class))
+        self._meanings = {kind: getattr(given, kind) or getattr(columns, kind) for kind in UNCLEAR}
         self._unclear: Counter[str] = Counter()
         self._unused: dict[str, None] = {}
         self._skipped = 0
         self._first_vector = ""
 
-    def rows(self, table: Table) -> Iterator[tuple[int, dict[str, str], list[str]]]:
-        """Each usable row: its number, its cells by their ROLES, and its classes."""
+    def rows(self, table: Table) -> Iterator[LabelRow]:
+        """Those that can be used. Afterwards the dataset has the table's problems, the caller's among them."""
         self._dataset.read.add(table.path)
-        roles = {role: getattr(self.columns, role) for role in ROLES}
-        places = {role: table.column(name) or 0 for role, name in roles.items() if name}
-        classes = self._class_columns(table, set(places.values()))
+        roles = {role: table.column(name) for role in ROLES if (name := getattr(self._columns, role))}
+        classes = self._class_columns(table, set(roles.values()))
         refuse(table.problems)
+        list_at = roles.pop("labels", None)
         from_flags = functools.lru_cache(4096)(functools.partial(self._from_flags, tuple(classes)))
         from_list = functools.lru_cache(4096)(self._from_list)
-        for row, cells in table.rows():
-            own = {role: cells[at] for role, at in places.items()}
-            if self.columns.labels:
-                if (names := from_list(own["labels"])) is None:
-                    table.complain(row, f"{own['labels'][:60]!r} is not a list of class names", "list")
+        for number, cells in table.rows():
+            row = LabelRow(table, number, [], **{role: cells[at] for role, at in roles.items()})
+            if list_at is None:
+                row.labels, unclear, causes = from_flags(tuple([cells[at] for at in classes.values()]))
+                for kind, cause in causes.items():
+                    row.complain(cause, kind)
+                if unclear:
+                    self._unclear.update(unclear)
+                is_skipped = any(self._meanings[kind] == "skip" for kind in unclear)
+                self._skipped += is_skipped
+                if is_skipped or causes:
                     continue
-                if not self._first_vector and VECTOR.fullmatch(" ".join(names)):
-                    self._first_vector = f"{table.path}, row {row}: {own['labels'][:60]!r}"
-                yield row, own, names
+            elif (labels := from_list(cells[list_at])) is None:
+                row.complain(f"{cells[list_at][:60]!r} is not a list of class names", "list")
                 continue
-            labels, unclear, causes = from_flags(tuple([cells[at] for at in classes.values()]))
-            for name, cause in causes.items():
-                table.complain(row, cause, name)
-            if unclear:
-                self._unclear.update(unclear)
-            if any(getattr(self.columns, kind) == "skip" for kind in unclear):
-                self._skipped += 1
-            elif not causes:
-                yield row, own, labels
+            else:
+                row.labels = labels
+                if not self._first_vector and VECTOR.fullmatch(" ".join(labels)):
+                    self._first_vector = f"{row.where}: {cells[list_at][:60]!r}"
+            if row.split and not split_named(row.split):
+                row.complain(f"unknown split {row.split!r}; use train, val or test")
+                continue
+            row.split = row.split and split_named(row.split)
+            yield row
         self._dataset.problems += table.problems
-
-    def frame_number(self, table: Table, row: int, text: str) -> int | None:
-        """Counted from 0. None after a complaint."""
-        has_all_digits = (match := EXPONENT.fullmatch(text)) and len(match[1]) >= int(match[2])
-        number = parse_whole_number(str(float(text)) if has_all_digits else text)
-        if number is None:
-            table.complain(row, f"frame {text!r} is not a whole number in plain digits", "frame")
-        elif number < self.columns.first_frame:
-            table.complain(row, f"frame {number}, though frames are said to count from 1")
-        else:
-            return number - self.columns.first_frame
-        return None
 
     def finish(self) -> None:
         """Say what was made of the unclear cells, and which columns were not used."""
-        if self._first_vector and all(
-            VECTOR.fullmatch(n) or FLAG.fullmatch(n) for n in set(self._dataset.names)
-        ):
+        names, notes = set(self._dataset.names), self._dataset.notes
+        if self._first_vector and all(VECTOR.fullmatch(name) or FLAG.fullmatch(name) for name in names):
             raise InputError(
                 f"{self._first_vector} is a vector of 0 and 1, not a list of class names, and so are the other "
-                f"cells of the column {self.columns.labels!r}. Give each class a 0/1 column under its name"
+                f"cells of the column {self._columns.labels!r}. Give each class a 0/1 column under its name"
             )
-        notes = self._dataset.notes
         for kind, count in self._unclear.items():
-            meaning = getattr(self.columns, kind)
+            meaning, option = self._meanings[kind], kind.replace("_", "-")
             done = "leave their rows out" if meaning == "skip" else f"count as {meaning}"
-            notes.append(
-                f"{count:,} cells that are {UNCLEAR[kind]} {done} (--{kind.replace('_', '-')} changes that)"
-            )
+            notes.append(f"{count:,} cells that are {UNCLEAR[kind]} {done} (--{option} changes that)")
         if self._skipped:
             notes.append(f"left out {self._skipped:,} rows for such cells")
         if self._unused:
@@ -135,19 +122,17 @@ class LabelReader:
 
     def _class_columns(self, table: Table, taken: set[int]) -> dict[str, int]:
         others = [name for at, name in enumerate(table.header) if name and at not in taken]
-        names = [] if self.columns.labels else list(self.columns.classes or others)
+        names = [] if self._columns.labels else list(self._columns.classes or others)
         names = [name for name in names if name_key(name) not in self._no_class]
         keys, dataset = set(map(name_key, names)), self._dataset
         self._unused |= dict.fromkeys(name for name in others if name_key(name) not in keys)
-        if not self.columns.labels:
-            if not names:
-                table.complain(table.header_row, "no column is left for a class")
-            if dataset.names and keys != set(map(name_key, dataset.names)):
-                table.complain(
-                    table.header_row, f"other columns than the first file's: {', '.join(dataset.names)}"
-                )
-            dataset.names = dataset.names or names
-        return {name: table.column(name) or 0 for name in names}
+        if not names and not self._columns.labels:
+            table.complain(table.header_row, "no column is left for a class")
+        elif names and dataset.names and keys != set(map(name_key, dataset.names)):
+            first = ", ".join(dataset.names)
+            table.complain(table.header_row, f"other columns than the first file's: {first}")
+        dataset.names = dataset.names or names
+        return {name: table.column(name) for name in names}
 
     def _from_flags(
         self, names: tuple[str, ...], cells: tuple[str, ...]
@@ -157,7 +142,7 @@ class LabelReader:
         for name, cell in zip(names, cells, strict=True):
             if (flag := parse_flag(cell)) is None:
                 kind = _unclear_kind(cell)
-                if kind and getattr(self.columns, kind):
+                if meaning := self._meanings.get(kind):
                     unclear.append(kind)
                 else:
                     remedy = (
@@ -166,13 +151,14 @@ class LabelReader:
                         else "if it is no class, name the classes with --class-columns or --list-column"
                     )
                     causes[f"{name} {kind}"] = f"column {name!r} holds {cell[:40]!r}, not 0 or 1; {remedy}"
-                flag = bool(kind) and getattr(self.columns, kind) == "present"
-            labels += [name] * flag
+                flag = meaning == "present"
+            if flag:
+                labels.append(name)
         return labels, unclear, causes
 
     def _from_list(self, cell: str) -> list[str] | None:
         """Also as Python, NumPy or Label Studio print a list, with `nan` for an empty place. None for other data."""
-        marks = re.escape(self.columns.separator) if self.columns.separator else "[|,;]"
+        marks = re.escape(self._columns.separator) if self._columns.separator else "[|,;]"
         if printed := PRINTED_LIST.fullmatch(cell):
             if re.search(r"[\"']\s*:", inner := printed[1] or printed[2] or ""):
                 return None

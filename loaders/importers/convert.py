@@ -9,19 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from endoshot.loaders.common.errors import InputError, refuse
-from endoshot.loaders.common.errors import listed as briefly
+from endoshot.loaders.common.errors import InputError, listed, refuse
 from endoshot.loaders.common.files import whole_file
 from endoshot.loaders.common.folders import files_below
 from endoshot.loaders.common.outputs import check_writable, is_stream, output_file
-from endoshot.loaders.importers.columns import Columns
 from endoshot.loaders.importers.detect import recognise
 from endoshot.loaders.importers.known_classes import draft_classes, without_lone_classes
 from endoshot.loaders.importers.matching.numbering import NUMBERINGS
-from endoshot.loaders.importers.registry import FORMATS
-from endoshot.loaders.importers.request import Request
-from endoshot.loaders.importers.rows import Dataset
-from endoshot.loaders.importers.splits import Splitting, with_splits
+from endoshot.loaders.importers.reading import Columns, Dataset, Request
+from endoshot.loaders.importers.registry import COLUMNS, EVERY, FLAGS, FORMATS, TRIPLETS
+from endoshot.loaders.importers.splits import judge_source_split, with_splits
 from endoshot.loaders.media.crop import parse_crop
 from endoshot.loaders.source import IMAGE_SUFFIXES
 from endoshot.loaders.tables.classes import MAX_CLASSES, Classes, class_key, read_classes, write_classes
@@ -71,23 +68,23 @@ def import_dataset(
     """
     source, out = Path(os.path.abspath(source)), Path(os.path.abspath(out))
     classes_path, backup = out.with_name("classes.csv"), out.with_name(f"{out.name}.bak")
+    written = out, classes_path, backup
     images = Path(os.path.abspath(images)) if images else None
-    request = Request(
-        source, images, numbering, video_offset, columns, every, triplets, (out, classes_path, backup)
-    )
-    listed = {split: list(map(str, videos)) for split, videos in (lists or {}).items() if len(videos)}
+    request = Request(source, images, numbering, video_offset, columns or Columns(), every, triplets, written)
+    named = {split: list(map(str, videos)) for split, videos in (lists or {}).items() if len(videos)}
     chosen = recognise(source) if format == "auto" and source.exists() else format
-    splitting = Splitting(
-        lists=listed,
-        resplit=resplit,
-        keep_split=keep_split,
-        independent_frames=independent_frames,
-        seed=int(seed),
-    )
-    _check_options(chosen, request, out, splitting)
+    problems = _option_problems(chosen, request, out)
+    if seed < 0:
+        problems.append(f"--seed {seed}: must not be negative")
+    if keep_split and (resplit or named):
+        problems.append("--keep-split cannot go with --resplit, --train, --val or --test")
+    refuse(problems)
+    check_writable(out)
     given_crop = None if crop is None else parse_crop(crop)
+
     dataset = FORMATS[chosen].read(request)
-    dataset.notes[:0] = [f"format: {chosen}"] * (chosen != format)
+    if chosen != format:
+        dataset.notes.insert(0, f"format: {chosen}")
     refuse(dataset.problems)
     if not dataset.rows:
         raise InputError(f"{source}: holds no labelled frames")
@@ -98,9 +95,10 @@ def import_dataset(
         dataset.notes.append(f"crop: {dataset.crop} is cut off each frame (--crop changes that)")
     _note_unused(request, dataset)
     classes = _classes(dataset, source, classes_path)
-    frames = with_splits(
-        _with_one_name_each(_frames(dataset, classes, out), dataset), classes, dataset, splitting
-    )
+    frames = _with_one_name_each(_frames(dataset, classes, out), dataset)
+    if not named:
+        judge_source_split(frames, dataset, resplit, keep_split)
+    frames = with_splits(frames, classes, dataset, named, independent_frames, int(seed))
 
     earlier = out.read_bytes() if out.is_file() else None
     with output_file(out) as target, whole_file(target) as partial:
@@ -118,47 +116,28 @@ def import_dataset(
     return Imported(frames, classes, dataset.notes, dataset.warnings)
 
 
-def _check_options(format: str, request: Request, out: Path, splitting: Splitting) -> None:
-    problems = [
-        f"{path}: no such file or folder"
-        for path in (request.source, request.images)
-        if path and not path.exists()
-    ]
+def _option_problems(format: str, request: Request, out: Path) -> list[str]:
+    inputs, columns = filter(None, (request.source, request.images)), request.columns
+    problems = [f"{path}: no such file or folder" for path in inputs if not path.exists()]
     if format not in (*FORMATS, "auto"):
         problems.append(f"unknown format {format!r}; choose from {', '.join(FORMATS)}")
     if request.numbering not in ("auto", *NUMBERINGS):
         problems.append(f"--numbering {request.numbering}: choose from auto, {', '.join(NUMBERINGS)}")
-    if splitting.seed < 0:
-        problems.append(f"--seed {splitting.seed}: must not be negative")
-    if splitting.keep_split and (splitting.resplit or splitting.lists):
-        problems.append("--keep-split cannot go with --resplit, --train, --val or --test")
-    if (
-        out.is_dir()
-        or is_stream(out)
-        or out.name.lower() == "classes.csv"
-        or out.resolve() == request.source.resolve()
-    ):
+    is_taken = out.name.lower() == "classes.csv" or out.resolve() == request.source.resolve()
+    if is_taken or out.is_dir() or is_stream(out):
         problems.append(f"--out {out}: name a new file for the frames table, such as frames.csv")
-    given = request.columns or Columns()
-    formats = FORMATS.values()
-    fitting = {
-        "--triplets": (request.triplets, [one.name for one in formats if one.has_triplets]),
-        "--every": (request.every is not None, [one.name for one in formats if one.in_videos]),
-        "--blank, --minus-one or --half": (
-            given.blank or given.minus_one or given.half,
-            [one.name for one in formats if one.has_flags],
-        ),
-        "an option that names columns": (given.named or given.separator or given.first_frame, ["table"]),
-    }
-    problems += [
-        f"{option} is for {', '.join(names)}, not for {format}"
-        for option, (is_given, names) in fitting.items()
-        if is_given and format not in names
-    ]
+    for option, is_given in (
+        (TRIPLETS, request.triplets),
+        (EVERY, request.every is not None),
+        (FLAGS, columns.blank or columns.minus_one or columns.half),
+        (COLUMNS, columns.named or columns.separator or columns.first_frame),
+    ):
+        takers = [name for name, one in FORMATS.items() if option in one.options]
+        if is_given and format not in takers:
+            problems.append(f"{option} is for {', '.join(takers)}, not for {format}")
     if request.every is not None and request.every < 1:
         problems.append(f"--every must be at least 1, not {request.every}")
-    refuse(problems)
-    check_writable(out)
+    return problems
 
 
 def _note_unused(request: Request, dataset: Dataset) -> None:
@@ -172,7 +151,7 @@ def _note_unused(request: Request, dataset: Dataset) -> None:
         one for own in by_kind.values() for one in ([f"{len(own):,} like {own[0]}"] if len(own) > 3 else own)
     ]
     if kinds:
-        dataset.notes.append(f"files not used: {briefly(kinds, 20)}")
+        dataset.notes.append(f"files not used: {listed(kinds, 20)}")
 
 
 def _name_videos(dataset: Dataset, pattern: str) -> None:
@@ -190,7 +169,7 @@ def _name_videos(dataset: Dataset, pattern: str) -> None:
 def _with_one_name_each(frames: Frames, dataset: Dataset) -> Frames:
     named = with_common_names(frames)
     if renamed := {(old, new) for old, new in zip(frames.videos, named.videos, strict=True) if old != new}:
-        examples = briefly((f"{old} is {new}" for old, new in sorted(renamed)), 5)
+        examples = listed((f"{old} is {new}" for old, new in sorted(renamed)), 5)
         dataset.notes.append(f"one operation counts as one video: {examples}")
     return named
 
@@ -214,7 +193,7 @@ def _classes(dataset: Dataset, source: Path, path: Path) -> Classes:
             lacking = sorted(names[key] for key in used - set(map(class_key, theirs.names)))
             if not lacking:
                 return theirs
-            dataset.warnings.append(f"{path} is already there and lacks {briefly(lacking)}; add them")
+            dataset.warnings.append(f"{path} is already there and lacks {listed(lacking)}; add them")
     return without_lone_classes(dataset.draft or draft_classes(list(names.values())))
 
 

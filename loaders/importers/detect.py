@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Iterable
+from collections import defaultdict
 from pathlib import Path
 
 from endoshot.loaders.common.errors import InputError, listed
@@ -12,8 +12,7 @@ from endoshot.loaders.common.folders import files_below
 from endoshot.loaders.importers.formats import coco, yolo
 from endoshot.loaders.importers.formats.class_folders import class_folders
 from endoshot.loaders.importers.matching.naming import VIDEO
-from endoshot.loaders.importers.registry import FORMATS
-from endoshot.loaders.importers.request import Format
+from endoshot.loaders.importers.registry import FORMATS, Format
 from endoshot.loaders.tables.csv_io import plain_name, text_lines
 
 LOOKED_AT = 8  # files of each ending
@@ -22,27 +21,26 @@ LOOKED_AT = 8  # files of each ending
 def recognise(source: Path) -> str:
     """The one format that fits. Raises InputError with the candidates if that is not one."""
     files = files_below(source)
-    by_ending: dict[str, list[Path]] = {}
+    by_ending: dict[str, list[Path]] = defaultdict(list)
     for file in files:
-        by_ending.setdefault(plain_name(file).suffix.lower(), []).append(file)
+        by_ending[plain_name(file).suffix.lower()].append(file)
 
     @functools.cache
     def texts(ending: str) -> list[str]:
-        return list(map(_text, _varied(by_ending.get(ending, []))))
+        one_of_each_name = {re.sub(r"[0-9]+", "", file.name): file for file in by_ending[ending]}
+        return [_text(file) for file in itertools.islice(one_of_each_name.values(), LOOKED_AT)]
 
     def fits(format: Format) -> bool:
         if format.stem:
-            return any(
-                format.stem.fullmatch(plain_name(file).stem) for file in by_ending.get(format.ending, ())
-            )
+            return any(format.stem.fullmatch(plain_name(file).stem) for file in by_ending[format.ending])
         return bool(format.content) and any(re.search(format.content, text) for text in texts(format.ending))
 
-    found = [format.name for format in FORMATS.values() if fits(format)]
+    found = [name for name, format in FORMATS.items() if fits(format)]
     if any(map(yolo.names_classes, files)) and "cholect45" not in found:
         found.append("yolo")
     if "coco" in found and any(file.name == coco.ENDOSCAPES for file in files):
         found[found.index("coco")] = "endoscapes"
-    tables = [file for ending in (".csv", ".tsv") for file in by_ending.get(ending, ())]
+    tables = by_ending[".csv"] + by_ending[".tsv"]
     if not found and not tables and _has_class_folders(source):
         found.append("folders")
     if len(found) == 1:
@@ -50,16 +48,9 @@ def recognise(source: Path) -> str:
     if found:
         raise InputError(f"{source}: could be {' or '.join(found)}; name the format")
     candidates = [f"table, for {listed((file.name for file in tables), 3)}"] if tables else []
-    candidates += ["folders, if each is a class"] * any(
-        file.parent != source and file != source for file in files
-    )
+    if any(source not in (file, file.parent) for file in files):
+        candidates.append("folders, if each is a class")
     raise InputError(f"{source}: no format recognised. Candidates: {'; '.join(candidates) or 'none'}")
-
-
-def _varied(files: Iterable[Path]) -> list[Path]:
-    """One of each kind of name."""
-    kinds = {re.sub(r"[0-9]+", "", file.name): file for file in files}
-    return list(itertools.islice(kinds.values(), LOOKED_AT))
 
 
 def _text(file: Path) -> str:

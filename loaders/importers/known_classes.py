@@ -57,15 +57,8 @@ OTHER_NAMES = {
     "suctionirrigator": "irrigator",
 }
 CHOLEC80 = ("Grasper", "Bipolar", "Hook", "Scissors", "Clipper", "Irrigator", "SpecimenBag")
-CHOLEC_INSTANCE_SEG = (
-    "grasper",
-    "hook",
-    "irrigator",
-    "clipper",
-    "bipolar",
-    "scissors",
-    "snare",
-)  # as in its COCO files
+# in the order of its COCO files
+CHOLEC_INSTANCE_SEG = ("grasper", "hook", "irrigator", "clipper", "bipolar", "scissors", "snare")
 FINDINGS = (  # in the order of CXR-ML-GZSL's lists and of its class vectors
     *("Atelectasis", "Cardiomegaly", "Effusion", "Infiltration", "Mass", "Nodule", "Pneumonia"),
     *("Pneumothorax", "Consolidation", "Edema", "Emphysema", "Fibrosis", "Pleural_Thickening", "Hernia"),

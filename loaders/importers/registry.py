@@ -1,21 +1,44 @@
-"""All formats by name. A new one is a module with `FORMATS`, and its place in `MODULES`."""
+"""All formats by name: each one's reader, the options that it takes, and how `auto` knows it."""
 
-from endoshot.loaders.importers.datasets import (
-    cataracts,
-    chexpert,
-    cholec80,
-    cholect45,
-    cholect50,
-    cxr_ml_gzsl,
-    heichole,
-    nih,
-    surgtoolloc,
-)
-from endoshot.loaders.importers.formats import any_table, class_folders, coco, labelme, roboflow, voc, yolo
-from endoshot.loaders.importers.request import Format
+import re
+from collections.abc import Callable
+from typing import NamedTuple
 
-MODULES = [
-    *(cataracts, chexpert, cholec80, cholect45, cholect50, cxr_ml_gzsl, heichole, nih, surgtoolloc),
-    *(any_table, class_folders, coco, labelme, roboflow, voc, yolo),
-]
-FORMATS: dict[str, Format] = {format.name: format for module in MODULES for format in module.FORMATS}
+from endoshot.loaders.importers.datasets import chest_xray14, chexpert, cholect, frame_tables, surgtoolloc
+from endoshot.loaders.importers.formats import any_table, class_folders, coco, labelme, voc, yolo
+from endoshot.loaders.importers.reading import Dataset, Request
+
+# The options that only some formats take, as messages name them.
+FLAGS, COLUMNS = "--blank, --minus-one or --half", "an option that names columns"
+EVERY, TRIPLETS = "--every", "--triplets"
+
+
+class Format(NamedTuple):
+    read: Callable[[Request], Dataset]
+    options: tuple[str, ...] = ()
+    ending: str = ""
+    """Of its label files. `auto` knows them by their `stem`, or by a regular expression for their `content`."""
+    stem: re.Pattern[str] | None = None
+    content: str = ""
+
+
+FORMATS = {
+    "cataracts": Format(frame_tables.read_cataracts, (FLAGS, EVERY), ".csv", frame_tables.CATARACTS_FILE),
+    "chexpert": Format(chexpert.read, (FLAGS,), ".csv", content=chexpert.HEADER),
+    "cholec80": Format(frame_tables.read_cholec80, (FLAGS, EVERY), ".txt", frame_tables.CHOLEC80_FILE),
+    "m2cai16-tool": Format(frame_tables.read_cholec80, (FLAGS, EVERY)),
+    "cholect45": Format(cholect.read_t45, (FLAGS, EVERY, TRIPLETS), ".txt", cholect.VIDEO_FILE),
+    "cholect50": Format(cholect.read_t50, (EVERY, TRIPLETS), ".json", content=r'"triplet"\s*:'),
+    "cxr-ml-gzsl": Format(chest_xray14.read_cxr_ml_gzsl, (), ".txt", content=chest_xray14.LIST_LINE),
+    "heichole": Format(frame_tables.read_heichole, (FLAGS, EVERY), ".csv", frame_tables.HEICHOLE_FILE),
+    "nih": Format(chest_xray14.read_nih, (), ".csv", content=r"(?i)Finding.?Labels"),
+    "surgtoolloc": Format(surgtoolloc.read, (EVERY,), ".csv", content=r"(?i)tools.?present"),
+    "table": Format(any_table.read, (FLAGS, EVERY, COLUMNS)),
+    "folders": Format(class_folders.read),
+    "coco": Format(coco.read, (), ".json", content=r'"file_name"\s*:'),
+    "endoscapes": Format(coco.read),
+    "labelme": Format(labelme.read, (), ".json", content=r'"shapes"\s*:'),
+    "roboflow": Format(any_table.read_roboflow, (FLAGS,), ".csv", any_table.ROBOFLOW_FILE),
+    "voc": Format(voc.read, (), ".xml", content=r"<annotation[\s>]"),
+    "yolo": Format(yolo.read),
+}

@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from endoshot.loaders.common.errors import listed, refuse
 from endoshot.loaders.importers.matching.naming import video_number
-from endoshot.loaders.importers.rows import Dataset
+from endoshot.loaders.importers.reading import Dataset
 from endoshot.loaders.tables.classes import Classes
 from endoshot.loaders.tables.frames import SPLITS, Frames, shared_videos
 from endoshot.loaders.tables.video_names import operation_key
@@ -18,40 +17,50 @@ RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
 TRAIN, VAL, TEST = range(3)
 CANDIDATES = 20  # videos tried for each class that a split lacks
 ENOUGH = 10  # frames of a class in a split; with fewer, its figures are mostly noise
+VideoLists = Mapping[str, Sequence[str]]  # by split
 
 
-@dataclass(frozen=True, kw_only=True)
-class Splitting:
-    """What the user says of the split. See `import_dataset`."""
+def judge_source_split(frames: Frames, dataset: Dataset, resplit: bool, keep_split: bool) -> None:
+    """Put the frames whose split is to be drawn anew into `train`."""
+    if (frames.splits == "").all():
+        frames.splits[:] = "train"
+    elif resplit:
+        frames.splits[:] = "train"
+        dataset.notes.append("split: the source's own is not used")
+    elif not (torn := shared_videos(frames)):
+        dataset.notes.append("split: the source's own (--resplit draws one by video instead)")
+    elif keep_split:
+        dataset.notes.append("split: the source's own; training on it needs --allow-shared-videos")
+    else:
+        test_is_whole = "test" in frames.splits and not any("test" in splits for splits in torn.values())
+        frames.splits[frames.splits == "val" if test_is_whole else slice(None)] = "train"
+        dataset.notes.append(
+            f"split: the source's own {'is used only for test' if test_is_whole else 'is not used'}, as it puts "
+            f"{len(torn):,} video(s) in more than one split: {listed(torn, 5)} (--keep-split keeps it)"
+        )
 
-    lists: Mapping[str, Sequence[str]]
-    resplit: bool
-    keep_split: bool
-    independent_frames: bool
-    seed: int
 
-
-def with_splits(frames: Frames, classes: Classes, dataset: Dataset, asked: Splitting) -> Frames:
-    """Keep the splits that are given, and draw the missing ones from the training videos."""
-    unknown = np.array([not (video or asked.independent_frames) for video in frames.videos], bool)
-    if asked.lists:
-        frames.splits[:] = listed_splits(frames.videos, asked.lists)
+def with_splits(
+    frames: Frames, classes: Classes, dataset: Dataset, lists: VideoLists, independent_frames: bool, seed: int
+) -> Frames:
+    """Take the splits from `lists`, if there are any, and draw the missing ones from the training videos."""
+    unknown = np.array([not (video or independent_frames) for video in frames.videos], bool)
+    if lists:
+        frames.splits[:] = listed_splits(frames.videos, lists)
         frames.splits[unknown] = ""  # they may come from a listed video
         dataset.notes.append("split: by the lists of videos")
-    else:
-        frames.splits[np.isin(frames.splits, _dropped_splits(frames, dataset, asked))] = "train"
     missing = [split for split in SPLITS[1:] if split not in frames.splits]
     free = frames.splits == "train"
-    outcome = "they are in no split" if asked.lists else "the source's split may tear a video apart"
+    outcome = "they are in no split" if lists else "the source's split may tear a video apart"
     if missing and unknown[free].any():  # any draw could part them from the rest of their video
         outcome = f"no {' or '.join(missing)} split is drawn"
     elif missing and free.any():
         pool = frames.take(free)
-        shared = draw_splits(pool.videos, pool.labels, classes.groups, ["train", *missing], asked.seed)
+        shared = draw_splits(pool.videos, pool.labels, classes.groups, ["train", *missing], seed)
         frames.splits[free] = shared if "train" in shared else "train"
         if drawn := [split for split in missing if split in frames.splits]:
             unit = "video" if all(pool.videos) else "video, or by frame where there is none"
-            dataset.notes.append(f"split: {' and '.join(drawn)} drawn by {unit}, with seed {asked.seed}")
+            dataset.notes.append(f"split: {' and '.join(drawn)} drawn by {unit}, with seed {seed}")
     if unknown.any():
         dataset.warnings.append(
             f"{unknown.sum():,} frames name no video, so {outcome}. Find their videos with --video-pattern, "
@@ -64,30 +73,7 @@ def with_splits(frames: Frames, classes: Classes, dataset: Dataset, asked: Split
     return frames
 
 
-def _dropped_splits(frames: Frames, dataset: Dataset, asked: Splitting) -> tuple[str, ...]:
-    """Those of the source's splits that are drawn anew. "" stands for the frames that it puts in none."""
-    every = ("", *SPLITS)
-    if (frames.splits == "").all():
-        return every
-    if asked.resplit:
-        dataset.notes.append("split: the source's own is not used")
-        return every
-    torn = shared_videos(frames)
-    if torn and not asked.keep_split:
-        test_is_whole = "test" in frames.splits and not any("test" in splits for splits in torn.values())
-        dataset.notes.append(
-            f"split: the source's own {'is used only for test' if test_is_whole else 'is not used'}, as it puts "
-            f"{len(torn):,} video(s) in more than one split: {listed(torn, 5)} (--keep-split keeps it)"
-        )
-        return ("val",) if test_is_whole else every
-    needs = (
-        "; training on it needs --allow-shared-videos" if torn else " (--resplit draws one by video instead)"
-    )
-    dataset.notes.append(f"split: the source's own{needs}")
-    return ()
-
-
-def listed_splits(videos: Sequence[str], lists: Mapping[str, Sequence[str]]) -> list[str]:
+def listed_splits(videos: Sequence[str], lists: VideoLists) -> list[str]:
     """Each row's split, from video names, numbers and ranges like 41-80.
 
     Videos in no list train, unless there is a list for `train`; then their split is "".
@@ -126,14 +112,14 @@ def draw_splits(
     # An empty split is worse than any number of absent classes, and an empty training split is worst.
     weights = np.ones((len(SPLITS), len(groups) + 1))
     weights[:, -1] = weights.size * np.array([2, 1, 1])
-    generator = np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
     best, least = np.zeros(len(sizes), int), (np.inf, np.inf)
     for _ in range(np.clip(2_000_000 // offers.size, 1, 100)):
-        order = generator.permutation(len(sizes))
+        order = rng.permutation(len(sizes))
         middles = (np.cumsum(sizes[order]) - sizes[order] / 2) / sizes.sum()
         splits = np.empty_like(order)
         splits[order] = np.searchsorted(np.cumsum(shares)[:-1], middles)
-        lacking = _mend(splits, offers, weights, generator)
+        lacking = _repair(splits, offers, weights, rng)
         uneven = np.abs(np.bincount(splits, sizes, len(SPLITS)) / sizes.sum() - shares).max()
         scarce = np.count_nonzero(_counts(splits, offers) < ENOUGH)
         # Within five points of the shares, the first draw stands, so that seeds give different splits.
@@ -151,8 +137,8 @@ def _offers(units: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> np.nda
     barred = {TRAIN: groups != "seen", VAL: groups == "s2", TEST: np.zeros(len(groups), bool)}
     for split, classes in barred.items():
         rows, columns = np.nonzero(labels & ~labels[:, classes].any(axis=1, keepdims=True))
-        places, counts = np.unique(units[rows] * offers.shape[2] + columns, return_counts=True)
-        offers[split].flat[places] = np.minimum(counts, ENOUGH)
+        cells, counts = np.unique(units[rows] * offers.shape[2] + columns, return_counts=True)
+        offers[split].flat[cells] = np.minimum(counts, ENOUGH)
     offers[..., -1] = offers.max(axis=2)
     return offers
 
@@ -161,9 +147,7 @@ def _counts(splits: np.ndarray, offers: np.ndarray) -> np.ndarray:
     return np.stack([offers[split, splits == split].sum(axis=0, dtype=int) for split in range(len(SPLITS))])
 
 
-def _mend(
-    splits: np.ndarray, offers: np.ndarray, weights: np.ndarray, generator: np.random.Generator
-) -> float:
+def _repair(splits: np.ndarray, offers: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> float:
     """Move videos to splits that lack a class, while that helps. Returns the weight of what still lacks."""
     counts, possible = _counts(splits, offers), offers.any(axis=1)
 
@@ -171,7 +155,7 @@ def _mend(
         return float(weights[(counts == 0) & possible].sum())
 
     for split, column in np.argwhere((counts == 0) & possible)[::-1]:
-        for unit in generator.permutation(np.flatnonzero(offers[split, :, column]))[:CANDIDATES]:
+        for unit in rng.permutation(np.flatnonzero(offers[split, :, column]))[:CANDIDATES]:
             if counts[split, column]:
                 break
             moved = counts.copy()

@@ -51,7 +51,7 @@ def read_classes(path: Path, need_groups: bool = True) -> Classes:
     for count, (row, cells) in enumerate(table.rows(may_end_early=True)):
         if count == MAX_SENTENCES:
             raise InputError(f"{path}, row {row}: more sentences than the limit of {MAX_SENTENCES:,}")
-        name, group_text, phrase = ("" if at is None else " ".join(cells[at].split()) for at in columns)
+        name, group_text, phrase = (" ".join(cells[at].split()) for at in columns)
         key = class_key(name)
         if key and key in found:
             first_name, first_group, earlier = found[key]

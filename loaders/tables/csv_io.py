@@ -10,13 +10,13 @@ import re
 import unicodedata
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.common.files import whole_file
 
 MAX_BYTES = 2**30
@@ -86,7 +86,7 @@ def text_lines(path: Path) -> Iterator[str]:
     except UnicodeDecodeError:
         with opener(path, "rt", encoding="utf-8", errors="replace") as file:
             row = next((number for number, line in enumerate(file, 1) if "\ufffd" in line), 1)
-        advice = "; if it is compressed, give it the ending .gz" * (row == 1)
+        advice = "; if it is compressed, give it the ending .gz" if row == 1 else ""
         raise InputError(
             f'{path}, row {row}: not UTF-8 text; save it as UTF-8 (in a spreadsheet, as "CSV UTF-8"){advice}'
         ) from None
@@ -106,14 +106,6 @@ def _check_size(path: Path, raw: IO[bytes]) -> None:
             raise InputError(f"{path}: unpacks to more than the limit of {MAX_BYTES:,} bytes")
 
 
-@dataclass(slots=True)
-class _Kind:
-    place: int
-    first: str
-    count: int = 0
-    rows: str = ""
-
-
 @dataclass
 class Table:
     """A table's header. `rows` streams the rest; `problems` gathers what is wrong, for one message."""
@@ -122,12 +114,11 @@ class Table:
     delimiter: str
     header: list[str]
     header_row: int
-    problems: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.complaints = 0
         self._needed: set[int] = set()
-        self._kinds: dict[str, _Kind] = {}
+        self._kinds: dict[str, tuple[str, list[int]]] = {}  # the first cause of each kind, and all its rows
         self._columns: dict[str, list[int]] = {}
         for index, name in enumerate(self.header):
             self._columns.setdefault(name_key(name), []).append(index)
@@ -135,40 +126,40 @@ class Table:
     def complain(self, row: int, cause: str, kind: str = "") -> None:
         """Rows with the same cause, or the same `kind` of one, share a problem, which counts them."""
         self.complaints += 1
-        if (known := self._kinds.get(kind or cause)) is None:
-            first = f"{self.path}, row {row}: {cause}"
-            self._kinds[kind or cause] = _Kind(len(self.problems), first)
-            self.problems.append(first)
-            return
-        known.count += 1
-        known.rows += (
-            f", row {row}" if known.count <= NAMED_ROWS else ", ..." * (known.count == NAMED_ROWS + 1)
-        )
-        self.problems[known.place] = (
-            f"{known.first} (also in {known.count:,} more{known.rows.replace(',', ':', 1)})"
-        )
+        self._kinds.setdefault(kind or cause, (cause, []))[1].append(row)
+
+    @property
+    def problems(self) -> list[str]:
+        problems = []
+        for cause, (first, *others) in self._kinds.values():
+            named = [f"row {row}" for row in others[:NAMED_ROWS]] + (["..."] if others[NAMED_ROWS:] else [])
+            more = f" (also in {len(others):,} more: {', '.join(named)})" if others else ""
+            problems.append(f"{self.path}, row {first}: {cause}{more}")
+        return problems
 
     def has(self, name: str) -> bool:
         return bool(self._columns.get(name_key(name)))
 
-    def column(self, name: str, required: bool = True) -> int | None:
-        """The index of the column called `name`. A repeated or, if required, missing one is a problem."""
+    def column(self, name: str, required: bool = True) -> int:
+        """The index of the column called `name`. A repeated or, if required, missing one is a problem.
+
+        A missing column reads as empty: its index is that of the empty cell with which `rows` ends each row.
+        """
         found = self._columns.get(name_key(name), [])
         if len(found) > 1:
             self.complain(self.header_row, f"{len(found)} columns are called {name!r}")
         if not found and required:
-            self.complain(self.header_row, f"no column {name!r} (the header has {_listed(self.header)})")
+            header = listed(own[:40] for own in self.header)
+            self.complain(self.header_row, f"no column {name!r} (the header has {header})")
         self._needed.update(found)
-        return found[0] if found else None
+        return found[0] if found else len(self.header)
 
     def claim_class_columns(self, names: Sequence[str], own: Sequence[str]) -> list[int]:
         """One column per class. A class named like one of the table's `own` columns takes the last such."""
         indices = []
         for name in names:
             found = self._columns.get(name_key(name), [])
-            index = found.pop() if found and name_key(name) in own else self.column(name)
-            if index is not None:
-                indices.append(index)
+            indices.append(found.pop() if found and name_key(name) in own else self.column(name))
         self._needed.update(indices)
         return indices
 
@@ -190,29 +181,22 @@ class Table:
                     continue
                 if cells[-1].endswith(END):
                     break
-                if not self.header_row and (len(cells) < width or any(cells[width:])):
-                    self.complain(
-                        number,
-                        f"has {len(cells)} cells; this format has {width} numbers a row, and no header",
-                    )
-                    continue
-                if len(cells) > width and any(cells[width:]):
-                    self.complain(
-                        number,
-                        f"more cells than the header's {width}; "
-                        f"put quotes around text that contains {self.delimiter!r}",
-                    )
-                    continue
-                if len(cells) <= last:
+                is_long = any(cells[width:])
+                if not self.header_row and (len(cells) < width or is_long):
+                    cause = f"has {len(cells)} cells; this format has {width} numbers a row, and no header"
+                    self.complain(number, cause)
+                elif is_long:
+                    advice = f"put quotes around text that contains {self.delimiter!r}"
+                    self.complain(number, f"more cells than the header's {width}; {advice}")
+                elif len(cells) <= last:
                     self.complain(
                         number,
                         f"has {len(cells)} of the header's {width} cells, and none for {self.header[last]!r}; "
                         f"an empty cell needs its {self.delimiter!r} too",
                         "short row",
                     )
-                    continue
-                cells.extend([""] * (width - len(cells)))
-                yield number, cells
+                else:
+                    yield number, cells + [""] * (width + 1 - len(cells))
         except csv.Error:
             limit = csv.field_size_limit()
             self.complain(number + 1, f"a quote is never closed, or a cell is over {limit:,} characters")
@@ -240,7 +224,7 @@ def open_table(path: Path, expected: Sequence[str]) -> Table:
             continue  # `rows` reports it, if it is still there with the right delimiter
     if best is None:
         raise InputError(
-            f"{path}: no header with the columns {_listed(expected)}, separated by commas, semicolons or "
+            f"{path}: no header with the columns {listed(expected)}, separated by commas, semicolons or "
             f"tabs, in the first {HEADER_SEARCH_ROWS} rows of UTF-8 text; row 1 is {top[0].strip()[:80]!r}"
         )
     return best
@@ -263,10 +247,6 @@ def _clean(raw: list[str]) -> list[str]:
     if "'" in "".join(cells):
         return [cell[1:].strip() if cell[:1] == "'" and FORMULA.match(cell) else cell for cell in cells]
     return cells
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(name[:40] for name in names[:12]) + (", ..." if len(names) > 12 else "")
 
 
 def format_cell(value: object) -> str:

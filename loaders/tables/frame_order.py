@@ -7,6 +7,11 @@ import numpy as np
 from endoshot.loaders.tables.frames import Frames, video_name
 
 
+def in_number_order(name: str) -> str:
+    """A key that sorts clip9 before clip10."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name)
+
+
 def video_numbers(frames: Frames) -> np.ndarray | None:
     """Each row's video, counted from 0 by name; the rows that name none count as one. None if no row names one."""
     names = [video_name(frames, row) for row in range(len(frames))]
@@ -18,9 +23,7 @@ def time_order(frames: Frames, videos: np.ndarray | None) -> np.ndarray:
     """The rows video by video: in the table's order, or by file name and frame if the labels then change less often."""
 
     def place(row: int) -> tuple[str, int]:
-        return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), frames.paths[row]), frames.numbers[
-            row
-        ] or 0
+        return in_number_order(frames.paths[row]), frames.numbers[row] or 0
 
     orders = [np.arange(len(frames)), np.array(sorted(range(len(frames)), key=place))]
     if videos is not None:

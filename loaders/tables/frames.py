@@ -45,16 +45,15 @@ class Frames:
         """These rows, in this order."""
         index = np.asarray(indices)
         rows = (np.flatnonzero(index) if index.dtype == bool else index).tolist()
-        return Frames(
-            self.table,
-            self.root,
-            [self.paths[i] for i in rows],
-            [self.numbers[i] for i in rows],
-            self.labels[rows],
-            self.splits[rows],
-            [self.videos[i] for i in rows],
-            [self.lines[i] for i in rows],
-            crop=self.crop,
+        return replace(
+            self,
+            paths=[self.paths[i] for i in rows],
+            numbers=[self.numbers[i] for i in rows],
+            labels=self.labels[rows],
+            splits=self.splits[rows],
+            videos=[self.videos[i] for i in rows],
+            lines=[self.lines[i] for i in rows],
+            folds=[],
         )
 
     def source(self, i: int) -> Source:
@@ -144,23 +143,22 @@ def read_frames(
     Unless `with_splits`, every row counts as a training frame, and a column `fold` is read. `as_written` is for the
     tables of a stored run: each spelling of a video stays, a row may end early, and the column `crop` is not read.
     """
-    frames, problems = read_sound_frames(path, classes, root, with_splits, as_written)
+    frames, problems = read_valid_frames(path, classes, root, with_splits, as_written)
     refuse(problems)
     return frames
 
 
-def read_sound_frames(
+def read_valid_frames(
     path: Path, classes: Classes, root: Path | None, with_splits: bool = True, as_written: bool = False
 ) -> tuple[Frames, list[str]]:
     """The rows that can be read, and all problems. It raises only if the table as a whole is unusable."""
     table = open_table(path, [*COLUMNS, *classes.names])
     read_labels = _label_reader(table, classes)
     path_at, split_at = table.column("path"), table.column("split") if with_splits else None
-    fold_at = None if with_splits else table.column("fold", False)
+    fold_at = table.column("fold") if table.has("fold") and not with_splits else None
     frame_at, video_at = table.column("frame", False), table.column("video", False)
     crop_at = None if as_written else table.column("crop", False)
     refuse(table.problems)
-    assert path_at is not None
 
     root = (path.parent if root is None else root).absolute()
     frames = Frames(path, root, [], [], np.empty(0), np.empty(0), [], [])
@@ -172,8 +170,7 @@ def read_sound_frames(
         complaints = table.complaints
         if crop_at is not None:
             crops.setdefault(cells[crop_at], row)
-        frame = "" if frame_at is None else cells[frame_at]
-        number = read_location(table, row, cells[path_at], frame)
+        number = read_location(table, row, cells[path_at], cells[frame_at])
         flags, causes = read_labels(cells)
         for kind, cause in causes.items():
             table.complain(row, cause, kind)
@@ -184,10 +181,9 @@ def read_sound_frames(
             table.complain(row, f"{cause}; use train, val or test")
         if split is None or table.complaints > complaints:
             continue
-        video = "" if video_at is None else cells[video_at]
         frames.paths.append(cells[path_at])
         frames.numbers.append(number)
-        frames.videos.append(videos.setdefault(video, video))
+        frames.videos.append(videos.setdefault(cells[video_at], cells[video_at]))
         frames.lines.append(row)
         if fold_at is not None:
             numbered = parse_whole_number(cells[fold_at])
@@ -243,7 +239,7 @@ def _label_reader(table: Table, classes: Classes) -> Callable[[list[str]], tuple
         columns = table.claim_class_columns(classes.names, COLUMNS)
         pick = operator.itemgetter(columns[0], *columns)  # with two items or more it always gives a tuple
         return lambda cells: from_flags(pick(cells))
-    labels_at = table.column("labels") or 0
+    labels_at = table.column("labels")
     return lambda cells: from_names(cells[labels_at])
 
 

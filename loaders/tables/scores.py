@@ -51,11 +51,10 @@ def read_scores(path: Path, classes: Classes) -> Scores:
     columns = table.claim_class_columns(classes.names, COLUMNS)
     path_at, frame_at = table.column("path"), table.column("frame", False)
     refuse(table.problems)
-    assert path_at is not None
     paths, numbers, lines, values = [], [], [], array("d")
     for row, cells in table.rows():
         paths.append(cells[path_at])
-        numbers.append(read_location(table, row, cells[path_at], "" if frame_at is None else cells[frame_at]))
+        numbers.append(read_location(table, row, cells[path_at], cells[frame_at]))
         lines.append(row)
         values.extend([_score(table, row, at, cells[at]) for at in columns])
     refuse(table.problems)

@@ -1,1 +1,1 @@
-"""A reader for each published dataset that has a layout of its own."""
+"""The readers of published datasets that have a layout of its own."""

@@ -1,15 +1,13 @@
 """SurgToolLoc: one table that lists, for each clip, the tools installed on the robot."""
 
-import re
 from pathlib import Path
 
 from endoshot.loaders.common.errors import InputError
-from endoshot.loaders.importers.columns import Columns
 from endoshot.loaders.importers.formats.any_table import by_path
-from endoshot.loaders.importers.request import Format, Request
-from endoshot.loaders.importers.rows import Dataset, Row
+from endoshot.loaders.importers.reading import Columns, Dataset, Request, Row
 from endoshot.loaders.media.crop import Crop
 from endoshot.loaders.tables.csv_io import open_table
+from endoshot.loaders.tables.frame_order import in_number_order
 
 COLUMNS = Columns(path="clip_name", labels="tools_present")
 BAR = Crop(bottom=15)  # the robot writes the names of its tools there
@@ -36,7 +34,7 @@ def _join_neighbours(rows: list[Row]) -> int:
     A run is far longer than an operation, and ends only where the tools change.
     """
     tools = {row.path: set(row.labels) for row in rows}
-    clips = sorted(tools, key=lambda path: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(12), path.stem))
+    clips = sorted(tools, key=lambda path: in_number_order(path.stem))
     videos: dict[Path, str] = {}
     start = 0
     for place, clip in enumerate(clips):
@@ -46,6 +44,3 @@ def _join_neighbours(rows: list[Row]) -> int:
     for row in rows:
         row.video = videos[row.path]
     return len(set(videos.values()))
-
-
-FORMATS = [Format("surgtoolloc", read, ending=".csv", content=r"(?i)tools.?present", in_videos=True)]

@@ -4,20 +4,18 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path, PurePosixPath
 from typing import Any
 
 from endoshot.loaders.common.errors import InputError, listed
-from endoshot.loaders.importers.columns import Columns, LabelReader
+from endoshot.loaders.importers.columns import LabelReader
 from endoshot.loaders.importers.known_classes import in_known_order
 from endoshot.loaders.importers.matching.by_name import ImagesByName
-from endoshot.loaders.importers.matching.by_number import LabelledVideo, join_by_number
+from endoshot.loaders.importers.matching.by_number import FramesByNumber, LabelledVideo
 from endoshot.loaders.importers.matching.clips import Clips
 from endoshot.loaders.importers.matching.intervals import ENDS, MOMENTS, STARTS, columns_like, read_interval
-from endoshot.loaders.importers.matching.naming import split_named
-from endoshot.loaders.importers.matching.numbering import Counting
-from endoshot.loaders.importers.request import Format, Request
-from endoshot.loaders.importers.rows import Dataset
+from endoshot.loaders.importers.matching.naming import as_path
+from endoshot.loaders.importers.matching.numbering import FPS, Counting
+from endoshot.loaders.importers.reading import Columns, Dataset, Request
 from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from endoshot.loaders.tables.csv_io import Table, open_table, plain_name
 
@@ -28,12 +26,13 @@ USUAL = {  # for what the options leave open
     "split": ("split",),
     "labels": ("labels",),
 }
+ROBOFLOW_FILE = re.compile("_classes", re.IGNORECASE)
 LABEL_ENDING = re.compile(r"[ _.-]+(?:labels?|annotations?|tools?|instruments?)$", re.IGNORECASE)
 
 
 def read(request: Request) -> Dataset:
     """Read one table, or a folder's .csv and .tsv files. Without a path or video column, each is one video's."""
-    given = request.columns or Columns()
+    given = request.columns
     expected = [*given.named, *(name for names in USUAL.values() for name in names)]
     tables = [open_table(file, expected) for file in request.label_files("*.[ct]sv")]
     found: dict[str, Any] = {
@@ -45,9 +44,8 @@ def read(request: Request) -> Dataset:
     if columns.path:
         dataset = by_path(request, tables, columns)
     elif columns.frame:
-        published = "frame-from-1" if columns.first_frame else "frame"
-        videos, dataset = by_frame(tables, columns, lambda file: LABEL_ENDING.sub("", plain_name(file).stem))
-        join_by_number(request, videos, dataset, published, Counting(is_native=True))
+        counting = Counting("frame-from-1" if columns.first_frame else "frame", is_native=True)
+        dataset = by_frame(request, tables, columns, counting, lambda stem: LABEL_ENDING.sub("", stem))
     else:
         raise InputError(
             f"{tables[0].path}: say which column names the frames, with --path-column or --frame-column"
@@ -59,6 +57,13 @@ def read(request: Request) -> Dataset:
     if columns.labels:
         dataset.names = in_known_order(dataset.names)
     return dataset
+
+
+def read_roboflow(request: Request) -> Dataset:
+    """Roboflow's multi-label export has a `_classes.csv` in each split. `Unlabeled` marks images with no class."""
+    files = request.label_files("*.csv", ROBOFLOW_FILE, "_classes.csv")
+    tables = (open_table(file, ["filename"]) for file in files)
+    return by_path(request, tables, Columns(path="filename"), ["Unlabeled"])
 
 
 def _with_interval(columns: Columns, table: Table) -> Columns:
@@ -80,22 +85,9 @@ def _with_interval(columns: Columns, table: Table) -> Columns:
 
 def _names_images(table: Table, column: str) -> bool:
     """By its first row."""
-    own = replace(table, problems=[])
-    at = own.column(column) or 0
-    return any(
-        PurePosixPath(cells[at]).suffix.lower() in IMAGE_SUFFIXES for _, cells in islice(own.rows(), 1)
-    )
-
-
-def with_meanings(columns: Columns, request: Request) -> Columns:
-    """A dataset's own columns, with what the user says of its unclear cells."""
-    given = request.columns or Columns()
-    return replace(
-        columns,
-        blank=given.blank or columns.blank,
-        minus_one=given.minus_one or columns.minus_one,
-        half=given.half or columns.half,
-    )
+    own = replace(table)  # a copy, which keeps its complaints to itself
+    at = own.column(column)
+    return any(as_path(cells[at]).suffix.lower() in IMAGE_SUFFIXES for _, cells in islice(own.rows(), 1))
 
 
 def by_path(
@@ -107,70 +99,61 @@ def by_path(
 ) -> Dataset:
     """Rows that name an image, a frame or an interval of a video file, or a whole clip."""
     dataset = Dataset()
-    reader = LabelReader(columns, dataset, no_class)
+    reader = LabelReader(columns, request.columns, dataset, no_class)
     images, clips = ImagesByName(request, dataset), Clips(request)
     for table in tables:
         own_split = request.split_of(table.path)
-        times = [
-            name for like in (STARTS, ENDS, MOMENTS) for name in columns_like(like, table, columns.named)
-        ]
-        for row, cells, labels in reader.rows(table):
-            name, written = cells["path"], cells.get("split", "")
-            split, video = split_named(written) or own_split, cells.get("video", "") or video_of(name)
+        times = [one for like in (STARTS, ENDS, MOMENTS) for one in columns_like(like, table, columns.named)]
+        for row in reader.rows(table):
+            name, folder = row.path, row.video
+            row.split, row.video = row.split or own_split, row.video or video_of(name)
+            is_video = as_path(name).suffix.lower() in VIDEO_SUFFIXES
             if not name:
-                table.complain(row, "the path is empty")
-            elif written and not split_named(written):
-                table.complain(row, f"unknown split {written!r}; use train, val or test")
-            elif PurePosixPath(name).suffix.lower() not in VIDEO_SUFFIXES and (
-                images.has(name) or name not in clips
-            ):
-                images.add(
-                    name, labels, table.path, f"{table.path}, row {row}", video, split, cells.get("video", "")
-                )
-            elif cells.get("frame"):
-                if (frame := reader.frame_number(table, row, cells["frame"])) is not None:
-                    clips.add(name, frame, labels, table, row, video, split)
-            elif columns.start and columns.end:
-                ends = (columns.start, columns.end), (cells["start"], cells["end"])
-                if interval := read_interval(table, row, *ends, columns.first_frame):
-                    clips.add(name, interval, labels, table, row, video, split)
+                row.complain("the path is empty")
+            elif not is_video and (images.has(name) or not clips.has(name)):
+                images.add(name, row.labels, table.path, row.where, row.video, row.split, folder)
+            elif row.frame:
+                if (frame := row.frame_number(columns.first_frame)) is not None:
+                    clips.add(row, frame)
+            elif columns.start:
+                if interval := read_interval(row, columns):
+                    clips.add(row, interval)
             elif times:
-                table.complain(
-                    row,
+                row.complain(
                     f"its labels would go to all of {name}, though the table has times in {listed(map(repr, times))}. "
                     "Name an interval with --start-column and --end-column, or delete those columns",
                     "times",
                 )
             else:
-                clips.add(name, None, labels, table, row, video, split)
+                clips.add(row, None)
     reader.finish()
     return clips.finish(images)
 
 
 def by_frame(
-    tables: Iterable[Table], columns: Columns, name_of: Callable[[Path], str], no_class: Sequence[str] = ()
-) -> tuple[list[LabelledVideo], Dataset]:
-    """Rows that number the frames of the table's own video, or of the one in their `video` cell."""
+    request: Request,
+    tables: Iterable[Table],
+    columns: Columns,
+    counting: Counting,
+    video_of: Callable[[str], str] = lambda stem: stem,
+    no_class: Sequence[str] = (),
+) -> Dataset:
+    """Rows that number the frames of the video in their `video` cell, or else of that in the table's name."""
     dataset, videos = Dataset(), list[LabelledVideo]()
-    reader = LabelReader(columns, dataset, no_class)
+    reader = LabelReader(columns, request.columns, dataset, no_class)
     for table in tables:
-        own_name = name_of(table.path)
+        own_name = video_of(plain_name(table.path).stem)
         found = {} if columns.video else {own_name: LabelledVideo(table.path, own_name, {})}
-        for row, cells, labels in reader.rows(table):
-            name, written = cells.get("video") or own_name, cells.get("split", "")
+        for row in reader.rows(table):
+            name = row.video or own_name
             video = found.get(name) or found.setdefault(name, LabelledVideo(table.path, name, {}))
-            if (frame := reader.frame_number(table, row, cells["frame"])) is None:
+            if (number := row.frame_number(columns.first_frame)) is None:
                 continue
-            if frame in video.labels:
-                table.complain(row, f"frame {cells['frame']} is listed twice", "twice")
-            elif written and not split_named(written):
-                table.complain(row, f"unknown split {written!r}; use train, val or test")
-            video.labels[frame] = labels
-            if written:
-                video.splits[frame] = split_named(written)
+            if (frame := number * FPS if counting.in_seconds else number) in video.labels:
+                row.complain(f"frame {row.frame} is listed twice", "twice")
+            video.labels[frame] = row.labels
+            if row.split:
+                video.splits[frame] = row.split
         videos += found.values()
     reader.finish()
-    return videos, dataset
-
-
-FORMATS = [Format("table", read, has_flags=True, in_videos=True)]
+    return FramesByNumber(request, dataset, counting).join(videos)

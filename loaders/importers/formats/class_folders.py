@@ -7,37 +7,31 @@ from pathlib import Path
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.folders import files_below
 from endoshot.loaders.importers.known_classes import in_known_order
-from endoshot.loaders.importers.matching.naming import split_in, split_named
-from endoshot.loaders.importers.matching.paths import PLAIN
+from endoshot.loaders.importers.matching.naming import PLAIN, split_in, split_named
 from endoshot.loaders.importers.matching.recordings import operation_of_image
-from endoshot.loaders.importers.request import Format, Request
-from endoshot.loaders.importers.rows import Dataset, Row
+from endoshot.loaders.importers.reading import Dataset, Request, Row
 from endoshot.loaders.source import IMAGE_SUFFIXES
 from endoshot.loaders.tables.csv_io import name_key
 
 
 def read(request: Request) -> Dataset:
     """An image that lies in several classes' folders, with one name and content, is one frame that shows them all."""
-    places = class_folders(request.source)
-    labelled = {image: place for image, place in places.items() if place[1]}
+    found = class_folders(request.source)
+    labelled = {image: (split, folders) for image, (split, folders) in found.items() if folders}
     if not labelled:
         raise InputError(f"{request.source}: holds no folders of images, one for each class")
     names = {image: (split, *folders[1:], image.name) for image, (split, folders) in labelled.items()}
     repeats, rows, dataset = Counter(names.values()), dict[object, Row](), Dataset(read=set(labelled))
     for image, (split, folders) in labelled.items():
         content = hashlib.sha256(image.read_bytes()).digest() if repeats[names[image]] > 1 else None
-        row = Row(
-            image,
-            [],
-            operation_of_image(image.relative_to(request.source)),
-            split or request.split_of(request.source),
-        )
+        video = operation_of_image(image.relative_to(request.source))
+        row = Row(image, [], video, split or request.split_of(request.source))
         rows.setdefault((names[image], content), row).labels.append(folders[0])
     dataset.rows = list(rows.values())
     dataset.names = in_known_order(folders[0] for _, folders in labelled.values())
     dataset.notes.append(
         f"labelled by their folders: {len(rows):,} frames; {len(labelled) - len(rows):,} copies gave a frame a further "
-        f"class; in no class's folder: {len(places) - len(labelled):,} images"
+        f"class; in no class's folder: {len(found) - len(labelled):,} images"
     )
     return dataset
 
@@ -64,6 +58,3 @@ def class_folders(source: Path) -> dict[Path, tuple[str, list[str]]]:
         for own in within:
             del own[0]
     return {image: (splits[image.parent], kept[image.parent]) for image in images}
-
-
-FORMATS = [Format("folders", read)]

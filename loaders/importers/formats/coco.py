@@ -5,8 +5,7 @@ from typing import Any
 
 from endoshot.loaders.importers.matching.by_name import ImagesByName
 from endoshot.loaders.importers.matching.naming import split_named
-from endoshot.loaders.importers.request import Format, Request
-from endoshot.loaders.importers.rows import Dataset, read_json
+from endoshot.loaders.importers.reading import Dataset, Request, read_json
 
 ENDOSCAPES = "annotation_coco.json"  # its other files list the same images again, most of them never boxed
 
@@ -14,28 +13,26 @@ ENDOSCAPES = "annotation_coco.json"  # its other files list the same images agai
 def read(request: Request) -> Dataset:
     """Read one file, or a folder's: Endoscapes' boxed frames, or else `instances*`, or else all."""
     dataset = Dataset()
-    images, categories = ImagesByName(request, dataset), Categories()
+    images = ImagesByName(request, dataset)
     files = request.label_files("*.json")
     boxed = [file for file in files if file.name.lower() == ENDOSCAPES]
     boxed = [f for f in boxed if split_named(f.parent.name) and "_seg" not in f.parent.name.lower()] or boxed
     chosen = boxed or [file for file in files if file.name.lower().startswith("instances")] or files
-    unboxed = 0
+    unboxed, parents, used = 0, set[str](), set[str]()
     for file in chosen:
         content = read_json(file)
         if len(chosen) > 1 and not (isinstance(content, dict) and "images" in content):
             continue
         dataset.read.add(file)
         try:
-            unboxed += _add(file, content, request.split_of(file), images, categories)
+            unboxed += _add(file, content, request.split_of(file), images, parents, used)
         except (AttributeError, KeyError, TypeError) as error:
             cause = f"no entry {error}" if isinstance(error, KeyError) else str(error)
             dataset.problems.append(f"{file}: not COCO's images, categories and annotations ({cause})")
     images.finish()
-    dataset.names = [name for name in categories.names if name not in categories.roots]
-    if categories.roots:
-        dataset.notes.append(
-            f"no class, as it only stands above others: {', '.join(sorted(categories.roots))}"
-        )
+    if roots := parents.intersection(dataset.names) - used:  # as Roboflow's first category
+        dataset.names = [name for name in dataset.names if name not in roots]
+        dataset.notes.append(f"no class, as it only stands above others: {', '.join(sorted(roots))}")
     if empty := sum(not row.labels for row in dataset.rows):
         dataset.notes.append(f"{empty:,} images have no annotation, and so show no class")
     if unboxed:
@@ -45,27 +42,15 @@ def read(request: Request) -> Dataset:
     return dataset
 
 
-class Categories:
-    """Over all files."""
-
-    def __init__(self) -> None:
-        self.names: list[str] = []
-        self.used: set[str] = set()
-        self.above_others: set[str] = set()
-
-    @property
-    def roots(self) -> set[str]:
-        """Those that are another's supercategory and have no annotation, as Roboflow's first one is."""
-        return self.above_others.intersection(self.names) - self.used
-
-
 def _id(value: object) -> str:
     """Exporters write one as a number in one place and as a string in another."""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def _add(file: Path, content: Any, split: str, images: ImagesByName, categories: Categories) -> int:
-    """Returns how many images were never boxed."""
+def _add(
+    file: Path, content: Any, split: str, images: ImagesByName, parents: set[str], used: set[str]
+) -> int:
+    """Gathers the supercategories and the categories with an annotation. Returns how many images were never boxed."""
     dataset = images.dataset
     names = {_id(category["id"]): str(category["name"]).strip() for category in content["categories"]}
     labels: dict[str, list[str]] = {_id(image["id"]): [] for image in content["images"]}
@@ -79,25 +64,18 @@ def _add(file: Path, content: Any, split: str, images: ImagesByName, categories:
             dataset.problems.append(f"{file}, annotation {place}: no category has the id {category}")
         else:
             labels[image].append(names[category])
-            categories.used.add(names[category])
+            used.add(names[category])
     if labels and not content["annotations"]:
         dataset.warnings.append(
             f"left out the {len(labels):,} images of {file}, which has no annotation at all"
         )
         return 0
-    categories.names += names.values()
-    categories.above_others.update(
-        above
-        for one in content["categories"]
-        if (above := str(one.get("supercategory")).strip()) != one["name"]
-    )
+    dataset.names += names.values()
+    for one in content["categories"]:
+        parents |= {str(one.get("supercategory")).strip()} - {one["name"]}
     boxed = [one for one in content["images"] if one.get("is_det_keyframe", True) or labels[_id(one["id"])]]
     for image in boxed:
         video = "" if image.get("video_id") is None else _id(image["video_id"])
-        images.add(
-            image["file_name"], labels[_id(image["id"])], file, f"{file}, image {image['id']}", video, split
-        )
+        where = f"{file}, image {image['id']}"
+        images.add(image["file_name"], labels[_id(image["id"])], file, where, video, split)
     return len(content["images"]) - len(boxed)
-
-
-FORMATS = [Format("coco", read, ending=".json", content=r'"file_name"\s*:'), Format("endoscapes", read)]

@@ -4,8 +4,7 @@ from pathlib import PureWindowsPath
 
 from endoshot.loaders.importers.known_classes import CHOLEC_INSTANCE_SEG, in_known_order
 from endoshot.loaders.importers.matching.by_name import ImagesByName
-from endoshot.loaders.importers.request import Format, Request
-from endoshot.loaders.importers.rows import Dataset, read_json
+from endoshot.loaders.importers.reading import Dataset, Request, read_json
 from endoshot.loaders.tables.csv_io import plain_name
 
 NO_CLASS = ("_background_", "__ignore__")
@@ -39,6 +38,3 @@ def read(request: Request) -> Dataset:
     if passed_over:
         dataset.notes.append(f"no class: {', '.join(sorted(passed_over))}")
     return images.finish()
-
-
-FORMATS = [Format("labelme", read, ending=".json", content=r'"shapes"\s*:')]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path, PureWindowsPath
 
 from endoshot.loaders.common.errors import listed
-from endoshot.loaders.importers.rows import Dataset
+from endoshot.loaders.importers.reading import Dataset
 from endoshot.loaders.source import IMAGE_SUFFIXES
 from endoshot.loaders.tables.csv_io import text_lines
 from endoshot.loaders.tables.frames import SPLITS
@@ -52,9 +52,6 @@ class SplitLists:
 
 def _key(line: str) -> str:
     path = PureWindowsPath(line.strip() or ".")
-    return (
-        (path.with_suffix("") if path.suffix.lower() in IMAGE_SUFFIXES else path)
-        .as_posix()
-        .casefold()
-        .strip(".")
-    )
+    if path.suffix.lower() in IMAGE_SUFFIXES:
+        path = path.with_suffix("")
+    return path.as_posix().casefold().strip(".")

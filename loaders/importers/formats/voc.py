@@ -9,8 +9,7 @@ from endoshot.loaders.importers.formats.split_lists import SplitLists
 from endoshot.loaders.importers.known_classes import in_known_order
 from endoshot.loaders.importers.matching.by_name import ImagesByName
 from endoshot.loaders.importers.matching.naming import split_named
-from endoshot.loaders.importers.request import Format, Request
-from endoshot.loaders.importers.rows import Dataset
+from endoshot.loaders.importers.reading import Dataset, Request
 
 
 def read(request: Request) -> Dataset:
@@ -62,6 +61,3 @@ def _lists_in(sets: Path) -> dict[Path, str]:
     files = [file for file in files_below(sets, (".txt",)) if split_named(file.stem)]
     main = [file for file in files if file.parent.name.lower() == "main"]
     return {file: split_named(file.stem) for file in main or files}
-
-
-FORMATS = [Format("voc", read, ending=".xml", content=r"<annotation[\s>]")]

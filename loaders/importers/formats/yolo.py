@@ -10,10 +10,9 @@ import yaml
 
 from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.common.folders import files_below
-from endoshot.loaders.importers.matching.naming import VIDEO, split_in, split_named
+from endoshot.loaders.importers.matching.naming import VIDEO, as_path, split_in, split_named
 from endoshot.loaders.importers.matching.recordings import operation_of_image
-from endoshot.loaders.importers.request import Format, Request
-from endoshot.loaders.importers.rows import Dataset, Row
+from endoshot.loaders.importers.reading import Dataset, Request, Row
 from endoshot.loaders.source import IMAGE_SUFFIXES
 from endoshot.loaders.tables.csv_io import text_lines
 from endoshot.loaders.tables.frames import SPLITS
@@ -41,29 +40,18 @@ def read(request: Request) -> Dataset:
         if label_file := _label_file(image, root / below, root / "labels" / below):
             used.add(label_file)
             labelled_splits.add(split)
-        dataset.rows.append(
-            Row(
-                image,
-                _labels(label_file, names, dataset) if label_file else [],
-                operation_of_image(below),
-                split,
-            )
-        )
+        labels = _labels(label_file, names, dataset) if label_file else []
+        dataset.rows.append(Row(image, labels, operation_of_image(below), split))
     if not used:
         raise InputError(f"{folder}: no image with a label file here; give the images' folder with --images")
-    spare = (
-        {path for labels in {path.parent for path in used} for path in labels.glob("*.txt")}
-        - used
-        - dataset.read
-    )
+    label_folders = {path.parent for path in used}
+    spare = {path for one in label_folders for path in one.glob("*.txt")} - used - dataset.read
     dataset.read |= used | spare
     dataset.notes.append(
         f"joined by file name: {len(used):,} frames; without a partner: "
         f"{len(spare):,} label files, {len(images) - len(used):,} images"
     )
-    for split, count in Counter(
-        row.split for row in dataset.rows if row.split not in labelled_splits
-    ).items():
+    for split, count in Counter(one for one in images.values() if one not in labelled_splits).items():
         dataset.warnings.append(
             f"left out the {count:,} images of {split or 'no split'}, as none has a label file"
         )
@@ -163,6 +151,7 @@ def _listed_images(root: Path, settings: dict[str, Any], dataset: Dataset) -> di
     """The split of each image that the settings list. One listed twice keeps its first split."""
     splits: dict[Path, str] = {}
     for key in sorted(filter(split_named, settings), key=lambda key: SPLITS.index(split_named(key))):
+        split = split_named(key)
         entries = settings[key] if isinstance(settings[key], list) else [settings[key]]
         for entry in (str(entry) for entry in entries if entry not in NOTHING):
             place, images = _find(root, entry), []
@@ -179,9 +168,7 @@ def _listed_images(root: Path, settings: dict[str, Any], dataset: Dataset) -> di
                 dataset.warnings.append(
                     f"`{key}: {entry}` is not used: there are no such images below {root}"
                 )
-            if twice := sum(
-                splits.setdefault(image, split_named(key)) != split_named(key) for image in images
-            ):
+            if twice := sum(splits.setdefault(image, split) != split for image in images):
                 dataset.warnings.append(
                     f"{twice:,} images of `{key}` are in an earlier split too, and stay there"
                 )
@@ -190,17 +177,13 @@ def _listed_images(root: Path, settings: dict[str, Any], dataset: Dataset) -> di
 
 def _find(root: Path, written: str) -> Path | None:
     """The longest end of a path, perhaps from another machine, that is below `root` and keeps its split or video."""
-    parts = Path(written.replace("\\", "/")).parts
+    parts = as_path(written).parts
     for start in range(len(parts)):
         if (place := Path(os.path.normpath(root.joinpath(*parts[start:])))).exists():
             return place
         is_telling = split_named(parts[start]) or VIDEO.fullmatch(parts[start]) or parts[start].isdecimal()
-        if (
-            is_telling
-            and len(parts) - start <= 3
-            and parts[start] != root.name
-            and not split_in("/".join(parts[start + 1 :]))
-        ):
+        is_near_the_end = len(parts) - start <= 3 and not split_in("/".join(parts[start + 1 :]))
+        if is_telling and is_near_the_end and parts[start] != root.name:
             break
     return None
 
@@ -230,6 +213,3 @@ def _labels(file: Path, names: dict[int, str], dataset: Dataset) -> list[str]:
                     f"{file}, row {row}: {fields[0][:40]!r} is no class number in `names`"
                 )
     return labels
-
-
-FORMATS = [Format("yolo", read)]

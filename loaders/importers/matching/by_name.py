@@ -2,33 +2,16 @@
 
 import os
 import re
-import unicodedata
-from collections import defaultdict
 from pathlib import Path, PurePosixPath
 
 from endoshot.loaders.common.errors import InputError
-from endoshot.loaders.common.folders import files_below
-from endoshot.loaders.importers.matching.naming import split_in, video_in
-from endoshot.loaders.importers.matching.paths import Places
+from endoshot.loaders.importers.matching.naming import as_path, split_in, video_in
+from endoshot.loaders.importers.matching.paths import PathMatcher
 from endoshot.loaders.importers.matching.recordings import operation_of_image
-from endoshot.loaders.importers.request import LABEL_FOLDERS, Request
-from endoshot.loaders.importers.rows import Dataset, Row
+from endoshot.loaders.importers.reading import Dataset, Request, Row
 from endoshot.loaders.source import IMAGE_SUFFIXES
 
 MASKS = re.compile(r"segmentation(class|object)\w*|masks?", re.IGNORECASE)
-
-
-def image_root(request: Request) -> Path:
-    """`--images`, or else the dataset's own folder."""
-    if request.images:
-        return request.images
-    folder = request.source if request.source.is_dir() else request.source.parent
-    return folder.parent if folder.name.lower() in LABEL_FOLDERS else folder
-
-
-def _stem(path: PurePosixPath | Path) -> str:
-    stem = path.stem if path.suffix.lower() in IMAGE_SUFFIXES else path.name
-    return unicodedata.normalize("NFC", stem).casefold()
 
 
 def _named_in(written: PurePosixPath) -> str:
@@ -40,25 +23,20 @@ class ImagesByName:
     """Joins labels to images by file name, wherever below the image folder they were unpacked."""
 
     def __init__(self, request: Request, dataset: Dataset) -> None:
-        self.root, self.given, self.dataset = image_root(request), request.images is not None, dataset
-        self._files = dict.fromkeys(files_below(self.root, IMAGE_SUFFIXES))
-        self._places = Places(self.root, request.source, self._files)
-        self.by_stem: dict[str, list[Path]] = defaultdict(list)
-        for path in self._files:
-            self.by_stem[_stem(path)].append(path)
+        self.root, self.given, self.dataset = request.image_root, request.images is not None, dataset
+        self._images = PathMatcher(request, IMAGE_SUFFIXES)
         self.joined: dict[Path, str] = {}
         self.absent: list[Row] = []
         self._elsewhere: list[str] = []
 
     def has(self, name: str) -> bool:
-        return _stem(PurePosixPath(name)) in self.by_stem
+        return bool(self._images.alike(name))
 
     def add(
         self, name: str, labels: list[str], file: Path, where: str, video: str, split: str, folder: str = ""
     ) -> None:
         """Add a row for the image `name`, which the label file `file` names at `where`, perhaps with a `folder`."""
-        written = PurePosixPath(name.replace("\\", "/"))
-        paths = self._find(written, file, folder)
+        written, paths = as_path(name), self._find(name, file, folder)
         if not paths:
             self.absent.append(Row(self.root / written, labels, video or _named_in(written), split))
         elif len(paths) > 1:
@@ -77,7 +55,7 @@ class ImagesByName:
         dataset = self.dataset
         dataset.notes.append(
             f"joined by file name: {len(dataset.rows):,} frames; without a partner: "
-            f"{len(self.absent):,} label rows, {len(self._files) - len(self.joined):,} images"
+            f"{len(self.absent):,} label rows, {len(self._images.files) - len(self.joined):,} images"
         )
         hint = ""
         if self._elsewhere:
@@ -100,14 +78,13 @@ class ImagesByName:
                 row.split = split
         return dataset
 
-    def _find(self, written: PurePosixPath, file: Path, folder: str) -> list[Path]:
-        if (beside := Path(os.path.normpath(file.parent / written))) in self._files and len(
-            written.parts
-        ) > bool(folder):
+    def _find(self, name: str, file: Path, folder: str) -> list[Path]:
+        written = as_path(name)
+        beside = Path(os.path.normpath(file.parent / written))
+        if beside in self._images.files and (not folder or len(written.parts) > 1):
             return [beside]
-        alike = self.by_stem.get(_stem(written), [])
-        paths = self._places.choose(alike, written, file, folder)
-        if alike and not paths:
+        paths = self._images.choose(name, file, folder)
+        if not paths and (alike := self._images.alike(name)):
             self._elsewhere.append(f"{alike[0]} for {written} in {file}")
         return _closest(paths, written, file) if len(paths) > 1 else paths
 

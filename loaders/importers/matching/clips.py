@@ -2,82 +2,59 @@
 
 import functools
 from collections import defaultdict
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 
 from endoshot.loaders.common.errors import InputError, listed
-from endoshot.loaders.common.folders import files_below
 from endoshot.loaders.common.threads import map_ahead
-from endoshot.loaders.importers.matching.by_name import ImagesByName, image_root
+from endoshot.loaders.importers.columns import LabelRow
+from endoshot.loaders.importers.matching.by_name import ImagesByName
 from endoshot.loaders.importers.matching.intervals import Interval
-from endoshot.loaders.importers.matching.paths import Places
+from endoshot.loaders.importers.matching.naming import as_path
+from endoshot.loaders.importers.matching.paths import PathMatcher
 from endoshot.loaders.importers.matching.recordings import operations_of_videos
-from endoshot.loaders.importers.request import Request
-from endoshot.loaders.importers.rows import Dataset, Row
+from endoshot.loaders.importers.reading import Dataset, Request, Row
 from endoshot.loaders.media.video import VideoInfo, frame_times, probe_video
 from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES, UnreadableError
-from endoshot.loaders.tables.csv_io import Table
 
 
 class Clips:
     def __init__(self, request: Request) -> None:
-        self._root, self._every = image_root(request), request.every
-        self._request = request
-        self._found: dict[tuple[str, Path], list[Path]] = {}
+        self._request, self._root, self._every = request, request.image_root, request.every
+        self._find = functools.cache(self._choose)
         self._rows: dict[Path, dict[int | None, Row]] = defaultdict(dict)
-        self._intervals: dict[Path, list[tuple[Interval, list[str], str]]] = defaultdict(list)
+        self._intervals: dict[Path, list[tuple[Interval, LabelRow]]] = defaultdict(list)
         self._absent: list[str] = []
 
-    def __contains__(self, name: str) -> bool:
-        return PurePosixPath(name).suffix.lower() not in IMAGE_SUFFIXES and _stem(name) in self._files
+    def has(self, name: str) -> bool:
+        return as_path(name).suffix.lower() not in IMAGE_SUFFIXES and bool(self._videos.alike(name))
 
     @functools.cached_property
-    def _files(self) -> dict[str, list[Path]]:
+    def _videos(self) -> PathMatcher:
         """Found on first use, as a table of images needs no second walk of its folders."""
-        files = defaultdict(list)
-        for path in files_below(self._root, VIDEO_SUFFIXES):
-            files[path.stem.casefold()].append(path)
-        return files
+        return PathMatcher(self._request, VIDEO_SUFFIXES)
 
-    @functools.cached_property
-    def _places(self) -> Places:
-        return Places(
-            self._root, self._request.source, (path for alike in self._files.values() for path in alike)
-        )
+    def _choose(self, name: str, label_file: Path) -> list[Path]:
+        paths = self._videos.choose(name, label_file)
+        return [path for path in paths if path.name == as_path(name).name] or paths
 
-    def add(
-        self,
-        name: str,
-        frame: int | Interval | None,
-        labels: list[str],
-        table: Table,
-        row: int,
-        video: str,
-        split: str,
-    ) -> None:
+    def add(self, row: LabelRow, frame: int | Interval | None) -> None:
         """Without a `frame`, the labels hold for all of the clip."""
-        if (paths := self._found.get((name, table.path))) is None:
-            written, alike = PurePosixPath(name.replace("\\", "/")), self._files.get(_stem(name), [])
-            paths = self._places.choose(alike, written, table.path)
-            self._found[name, table.path] = paths = [
-                path for path in paths if path.name == written.name
-            ] or paths
+        paths = self._find(row.path, row.table.path)
         if not paths:
-            self._absent.append(name)
+            self._absent.append(row.path)
         elif len(paths) > 1:
-            table.complain(
-                row, f"{name} could be {paths[0]} or {paths[1]}; give the right folder with --images"
-            )
+            row.complain(f"{row.path} could be {paths[0]} or {paths[1]}; give the right folder with --images")
         elif isinstance(frame, Interval):
-            first = self._rows[paths[0]].setdefault(None, Row(paths[0], [], video, split))
-            if (first.video, first.split) != (video, split):
-                table.complain(row, f"{name} has another video or split in an earlier row", "twice")
-            self._intervals[paths[0]].append((frame, labels, f"{table.path}, row {row}"))
+            first = self._rows[paths[0]].setdefault(None, Row(paths[0], [], row.video, row.split))
+            if (first.video, first.split) != (row.video, row.split):
+                row.complain(f"{row.path} has another video or split in an earlier row", "twice")
+            self._intervals[paths[0]].append((frame, row))
         elif (own := self._rows[paths[0]]) and (frame is None or frame in own or None in own):
-            table.complain(row, f"{name} already has labels for these frames", "twice")
+            row.complain(f"{row.path} already has labels for these frames", "twice")
         else:
-            own[frame] = Row(paths[0], labels, video, split, frame)
+            own[frame] = Row(paths[0], row.labels, row.video, row.split, frame)
 
     def finish(self, images: ImagesByName) -> Dataset:
         """Add the frames to the images' dataset: one a second of a whole clip, unless the request says otherwise."""
@@ -100,11 +77,11 @@ class Clips:
                 frames = range(0, info.frames, self._every or max(1, round(info.fps)))
                 dataset.rows += [Row(path, whole.labels, whole.video, whole.split, frame) for frame in frames]
             else:
-                rows = [row for frame, row in self._rows[path].items() if (frame or 0) < info.frames]
-                last = max(frame or 0 for frame in self._rows[path])
-                if last > info.frames + info.fps and self._request.numbering != "frame":
+                labelled = {frame or 0: row for frame, row in self._rows[path].items()}
+                rows = {frame: row for frame, row in labelled.items() if frame < info.frames}
+                if (last := max(labelled)) > info.frames + info.fps and self._request.numbering != "frame":
                     dataset.problems.append(shifted(path, info.frames, last))
-                late += len(self._rows[path]) - len(rows)
+                late += len(labelled) - len(rows)
                 dataset.rows += thinned(rows, self._every or 1)
         operations = operations_of_videos(self._rows, self._root)
         for one in dataset.rows[before:]:
@@ -128,15 +105,15 @@ class Clips:
         frames = np.arange(0, len(times), self._every) if self._every else first_of_second
         whole = self._rows[path][None]
         rows = [Row(path, [], whole.video, whole.split, frame) for frame in frames.tolist()]
-        for interval, labels, where in self._intervals[path]:
+        for interval, row in self._intervals[path]:
             if interval.outlasts(times, info.fps):
                 dataset.problems.append(
-                    f"{where}: the interval ends after {path.name}, which has {len(times):,} frames in "
+                    f"{row.where}: the interval ends after {path.name}, which has {len(times):,} frames in "
                     f"{times[-1]:,.1f} s. Name the unit in the column's header, as in start_frame or start_ms; "
                     "if the file is already cut to the interval, delete both columns"
                 )
             for place in np.flatnonzero(interval.holds(frames, times)):
-                rows[place].labels += labels
+                rows[place].labels += row.labels
         return rows
 
 
@@ -148,19 +125,12 @@ def shifted(path: Path, frames: int, last_labelled: int) -> str:
     )
 
 
-def thinned(rows: list[Row], step: int, frames: list[int] | None = None) -> list[Row]:
-    """The first of each `step` frames of one video. `frames` has their numbers, if the rows are images."""
+def thinned(rows: dict[int, Row], step: int) -> list[Row]:
+    """Of one video's rows by frame, the first of each `step` frames."""
     first: dict[int, Row] = {}
-    for frame, row in sorted(
-        zip(frames or [row.number or 0 for row in rows], rows, strict=True), key=lambda p: p[0]
-    ):
-        first.setdefault(frame // step, row)
+    for frame in sorted(rows):
+        first.setdefault(frame // step, rows[frame])
     return list(first.values())
-
-
-def _stem(name: str) -> str:
-    path = PurePosixPath(name.replace("\\", "/"))
-    return (path.stem if path.suffix.lower() in VIDEO_SUFFIXES else path.name).casefold()
 
 
 def _probe(path: Path, dataset: Dataset) -> VideoInfo | str:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from endoshot.loaders.importers.columns import LabelRow
+from endoshot.loaders.importers.reading import Columns
 from endoshot.loaders.tables.csv_io import Table, parse_whole_number
 
 UNIT = r"(?:in)?(?:time(?:stamp|code)?)?(?:frames?|s|secs?|seconds|ms|msec|milliseconds|min|minutes|h+mmss\w*|mmss\w*)?"
@@ -40,29 +42,23 @@ def columns_like(pattern: re.Pattern[str], table: Table, taken: Sequence[str]) -
     return [name for name in free if pattern.fullmatch("".join(_words(name)))]
 
 
-def read_interval(
-    table: Table, row: int, columns: tuple[str, str], cells: tuple[str, str], first_frame: int
-) -> Interval | None:
+def read_interval(row: LabelRow, columns: Columns) -> Interval | None:
     """The name of the start's column gives the unit. None after a complaint."""
-    words = _words(columns[0])
+    words = _words(columns.start or "")
     in_frames = any(word.startswith("frame") for word in words)
     scale = next((SECONDS_IN[word] for word in words if word in SECONDS_IN), 1.0)
-    values = []
-    for column, cell in zip(columns, cells, strict=True):
+    is_whole, values = in_frames or scale < 1, []
+    for column, cell in ((columns.start, row.start), (columns.end, row.end)):
         match = CLOCK.fullmatch(cell)
-        if not match or ((in_frames or scale < 1) and parse_whole_number(cell) is None):
-            form = (
-                "a whole number in plain digits"
-                if in_frames or scale < 1
-                else "a time such as 83.5 or 0:01:23.5"
-            )
-            table.complain(row, f"column {column!r} holds {cell[:40]!r}, not {form}", column)
+        if not match or (is_whole and parse_whole_number(cell) is None):
+            form = "a whole number in plain digits" if is_whole else "a time such as 83.5 or 0:01:23.5"
+            row.complain(f"column {column!r} holds {cell[:40]!r}, not {form}", f"time {column}")
             return None
         hours, minutes, rest = (float(part.replace(",", ".")) for part in match.groups("0"))
         value = 3600 * hours + 60 * minutes + rest if match[2] else scale * rest
-        values.append(value - first_frame if in_frames else round(value, 6))
+        values.append(value - columns.first_frame if in_frames else round(value, 6))
     if values[1] < values[0]:
-        table.complain(row, f"it ends at {cells[1]}, before its start at {cells[0]}", "reversed")
+        row.complain(f"it ends at {row.end}, before its start at {row.start}", "reversed")
         return None
     return Interval(values[0], values[1], in_frames)
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from pathlib import PurePath
+from pathlib import PurePath, PurePosixPath
 
 from endoshot.loaders.source import VIDEO_SUFFIXES
 from endoshot.loaders.tables.csv_io import name_key
@@ -12,6 +12,10 @@ SPLIT = re.compile(
     r"(?<![a-z])(train|val|test)(?:ing|id|idation|val)?(?:[ _-]?(?:set|data|dataset|images|list))?(?![a-z])",
     re.IGNORECASE,
 )
+PLAIN = re.compile(  # folders that hold a kind of file, and so tell no two images apart
+    r"\.{1,2}|/|(jpeg|png|raw|all)?(images?|imgs?|frames?|pictures?|photos?|videos)(dir)?|data|dataset|uploads?"
+    r"|default|(tool)?(annotations?|anns?|labels?)(dir)?|xmls?|jsons?|coco|voc|labelme"
+)
 LAST_NUMBER = re.compile(r"(?<![0-9])[0-9]{1,12}$")
 FRAME_WORD = re.compile(r"(?:frame|img|image)[0-9]+$", re.IGNORECASE)
 HASH = re.compile(
@@ -20,6 +24,11 @@ HASH = re.compile(
     r"|[_.-](?:[a-z0-9]*[0-9][a-z][a-z0-9]*|(?=[0-9a-f]{6})[a-f]{2,}[0-9]+|[0-9]{13,})$",
     re.IGNORECASE,
 )
+
+
+def as_path(written: str) -> PurePosixPath:
+    """Also one that was written on Windows."""
+    return PurePosixPath(written.replace("\\", "/"))
 
 
 def without_hash(stem: str) -> str:

@@ -2,17 +2,16 @@
 
 import functools
 import re
+import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from pathlib import Path, PurePosixPath
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path, PurePath, PurePosixPath
 from typing import NamedTuple
 
-from endoshot.loaders.importers.matching.naming import VIDEO, split_in, split_named, video_key
+from endoshot.loaders.common.folders import files_below
+from endoshot.loaders.importers.matching.naming import PLAIN, VIDEO, as_path, split_in, split_named, video_key
+from endoshot.loaders.importers.reading import Request
 
-PLAIN = re.compile(  # folders that hold a kind of file, and so tell no two images apart
-    r"\.{1,2}|/|(jpeg|png|raw|all)?(images?|imgs?|frames?|pictures?|photos?|videos)(dir)?|data|dataset|uploads?"
-    r"|default|(tool)?(annotations?|anns?|labels?)(dir)?|xmls?|jsons?|coco|voc|labelme"
-)
 MOST_ALIKE = 100  # files of one name that are looked at, if no folder tells them apart
 
 
@@ -40,18 +39,20 @@ def _telling(names: Iterable[str]) -> list[Folder]:
     return [folder for folder in map(_folder, names) if not PLAIN.fullmatch(folder.key)]
 
 
-class Places:
-    """Chooses among the `files` below `root` that have one name, for label files below `source`.
+class PathMatcher:
+    """Finds the image or video files that a label's name can stand for, below the request's image root.
 
     Folders that only wrap the others may differ, as datasets are moved and renamed.
     """
 
-    def __init__(self, root: Path, source: Path, files: Iterable[Path]) -> None:
-        self._root, self._source = (
-            root if root.is_dir() else root.parent,
-            source if source.is_dir() else source.parent,
-        )
-        folders = {file.parent for file in files}
+    def __init__(self, request: Request, suffixes: Collection[str]) -> None:
+        root, source, self._suffixes = request.image_root, request.source, suffixes
+        self._root, self._source = (path if path.is_dir() else path.parent for path in (root, source))
+        self.files = dict.fromkeys(files_below(root, suffixes))
+        self._by_stem: dict[str, list[Path]] = defaultdict(list)
+        for path in self.files:
+            self._by_stem[self._stem(path)].append(path)
+        folders = {file.parent for file in self.files}
         self._splits = {split_named(name) for folder in folders for name in self._below(folder)}
         self._occupied = {above for folder in folders for above in (folder, *folder.parents)}
         self._by_folder: dict[Path, dict[str, set[Path]]] = {}
@@ -59,19 +60,27 @@ class Places:
         self._is_elsewhere = functools.lru_cache(1 << 16)(self._lies_elsewhere)
         self._holds = functools.cache(lambda folder, suffix: any(folder.rglob(f"*{suffix}")))
 
-    def choose(
-        self, alike: list[Path], written: PurePosixPath, label_file: Path, video: str = ""
-    ) -> list[Path]:
-        """Of the files `alike`, those that can be what `label_file` names as `written`, in a row of `video`."""
+    def alike(self, name: str) -> list[Path]:
+        """The files of this name, in any folder, letter case and file type."""
+        return self._by_stem.get(self._stem(as_path(name)), [])
+
+    def choose(self, name: str, label_file: Path, video: str = "") -> list[Path]:
+        """Of the files `alike`, those that can be what `label_file` calls `name`, in a row of `video`."""
+        alike, written = self.alike(name), as_path(name)
         is_own = label_file.stem.casefold() == written.stem.casefold()  # a label file for each image
         title = label_file.name.partition(".")[0]
         hints = tuple(filter(None, (video, "" if is_own or split_named(title) else title)))
         split = "" if is_own or split_in(written.name) else split_in(title)
-        hints += (split,) * bool(split and split in self._splits)
+        if split and split in self._splits:
+            hints += (split,)
         if len(alike) > 1:
             alike = self._narrow(alike, (*written.parts[:-1], *hints, *self._beside(label_file.parent)))
         facts = written.parent, label_file.parent, label_file.suffix, hints, is_own
         return [path for path in alike if not self._is_elsewhere(path.parent, *facts)]
+
+    def _stem(self, path: PurePath) -> str:
+        stem = path.stem if path.suffix.lower() in self._suffixes else path.name
+        return unicodedata.normalize("NFC", stem).casefold()
 
     def _below(self, folder: Path) -> tuple[str, ...]:
         return folder.relative_to(self._root).parts

@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path, PurePath
 
-from endoshot.loaders.importers.matching.naming import VIDEO, split_named, video_in, without_hash
-from endoshot.loaders.importers.matching.paths import PLAIN
+from endoshot.loaders.importers.matching.naming import PLAIN, VIDEO, split_named, video_in, without_hash
 from endoshot.loaders.tables.csv_io import name_key
 from endoshot.loaders.tables.video_names import operation_key, without_part
 

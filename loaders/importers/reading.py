@@ -1,0 +1,145 @@
+"""What a format's reader is given, a `Request`, and what it gives back, a `Dataset`."""
+
+import fnmatch
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.common.folders import files_below
+from endoshot.loaders.importers.matching.naming import split_in, split_named
+from endoshot.loaders.media.crop import WHOLE, Crop
+from endoshot.loaders.tables.classes import Classes
+from endoshot.loaders.tables.csv_io import plain_name, text_lines
+
+MEANINGS = ("absent", "present", "skip")
+ROLES = ("path", "frame", "video", "split", "start", "end", "labels")
+UNCLEAR = {"blank": "blank", "minus_one": "-1", "half": "0.5"}
+LABEL_FOLDERS = {"annotations", "tool_annotations", "labels", "dataset_splits", "ann_dir", "ground_truth"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Columns:
+    """Names of a table's columns, and what cells other than 0 and 1 mean: one of MEANINGS, or None to refuse them.
+
+    Without `classes` or `labels`, each column that is not named here is a class.
+    """
+
+    path: str | None = None
+    frame: str | None = None
+    video: str | None = None
+    split: str | None = None
+    start: str | None = None
+    end: str | None = None
+    """With `start`, the interval of a video file for which a row holds."""
+    classes: Sequence[str] = ()
+    labels: str | None = None
+    """A column of lists of class names."""
+    separator: str | None = None
+    """Within `labels`; by default any of | , and ;"""
+    first_frame: int = 0
+    blank: str | None = None
+    minus_one: str | None = None
+    half: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in UNCLEAR:
+            if getattr(self, name) not in (None, *MEANINGS):
+                raise InputError(f"--{name.replace('_', '-')} must be one of {', '.join(MEANINGS)}")
+        if self.classes and self.labels:
+            raise InputError("give --class-columns or --list-column, not both")
+        if self.first_frame not in (0, 1) or self.separator == "":
+            raise InputError("--first-frame must be 0 or 1, and --separator not empty")
+
+    @property
+    def named(self) -> list[str]:
+        return [*filter(None, (getattr(self, role) for role in ROLES)), *self.classes]
+
+
+@dataclass(frozen=True)
+class Request:
+    """Where a dataset lies, and what the user says of it. `import_dataset` explains the fields."""
+
+    source: Path
+    images: Path | None
+    numbering: str
+    video_offset: int | None
+    columns: Columns
+    every: int | None
+    triplets: bool
+    written: tuple[Path, ...]
+    """The tables that the import writes, which are no part of the source."""
+
+    @property
+    def folder(self) -> Path:
+        """The dataset's own, also if the source is a label file or the folder of those."""
+        folder = self.source if self.source.is_dir() else self.source.parent
+        return folder.parent if folder.name.lower() in LABEL_FOLDERS else folder
+
+    @property
+    def image_root(self) -> Path:
+        return self.images or self.folder
+
+    def label_files(self, pattern: str, stem: re.Pattern[str] | None = None, example: str = "") -> list[Path]:
+        """The source if it is a file, or else the files below it that match, in any case and perhaps compressed."""
+        if self.source.is_file():
+            return [self.source]
+        found = sorted(
+            path
+            for path in files_below(self.source)
+            if fnmatch.fnmatchcase((plain := plain_name(path)).name.lower(), pattern.lower())
+            and (stem is None or stem.fullmatch(plain.stem))
+            and path not in self.written
+        )
+        if not found:
+            what = f"file named like {example}" if example else f"{pattern} file"
+            raise InputError(f"{self.source}: no {what} in this folder or below it")
+        return found
+
+    def split_of(self, path: Path) -> str:
+        """What a label file's path says within the source; or else what the dataset's folder is called."""
+        is_within = path.is_relative_to(self.source) and not (path == self.source and path.is_dir())
+        return split_in(self.below_source(path) if is_within else "") or split_named(self.folder.name)
+
+    def below_source(self, path: Path) -> str:
+        """The part of a label file's path that belongs to the dataset, not to where it was put."""
+        return path.name if path == self.source else path.relative_to(self.source).as_posix()
+
+
+@dataclass(slots=True)
+class Row:
+    """One labelled frame. An empty `video` or `split` means that the source does not say."""
+
+    path: Path
+    labels: list[str]
+    video: str = ""
+    split: str = ""
+    number: int | None = None
+
+
+@dataclass
+class Dataset:
+    """A reader's result: class names in the source's order, rows, and what to tell the user."""
+
+    names: list[str] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    read: set[Path] = field(default_factory=set)
+    """The source's files that were used, besides those of the rows."""
+    draft: Classes | None = None
+    """A first classes table, if the reader knows better than `draft_classes`."""
+    crop: Crop = WHOLE
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads("".join(text_lines(path)))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, row {error.lineno}: not valid JSON: {error.msg}") from None
+    except RecursionError:
+        raise InputError(f"{path}: the JSON is nested too deeply") from None
