@@ -54,9 +54,8 @@ def prune_stores(names: Sequence[str] = (), older_than: float = 0) -> list[Cache
         if store.idle_days >= older_than and (not names or store.folder.name in names):
             with contextlib.ExitStack() as locks:
                 if _take(store.folder, locks):
-                    shutil.rmtree(
-                        store.folder, ignore_errors=True
-                    )  # NFS keeps the open locks a moment longer
+                    # NFS keeps the open locks a moment longer.
+                    shutil.rmtree(store.folder, ignore_errors=True)
                     removed.append(store)
     return removed
 

@@ -55,7 +55,7 @@ class RowFile:
                 file.truncate(views * len(sources) * size)
 
     def written(self) -> np.ndarray:
-        """A mask of the rows that were ever written, sound or not."""
+        """A mask of the rows that were ever written, valid or not."""
         return np.asarray(np.fromfile(self._records, RECORD)["checksum"] != 0)
 
     def missing(self, wanted: np.ndarray) -> np.ndarray:

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 LISTED_PROBLEMS = 200
 FEW_PROBLEMS, OF_A_KIND = 60, 5
 PARTICULARS = re.compile(r"""'[^']*'|"[^"]*"|\S*[\d/.]\S*""")
-LISTED = 12
 
 
 class InputError(ValueError):
@@ -28,19 +27,15 @@ def _by_kind(problems: Sequence[str]) -> list[str]:
     """A kind is the cause at a message's end, without its names, values and numbers."""
     kinds: dict[str, list[str]] = {}
     for problem in problems:
-        kinds.setdefault(kind_of(problem.rpartition(": ")[2]), []).append(problem)
+        kinds.setdefault(PARTICULARS.sub("", problem.rpartition(": ")[2]), []).append(problem)
     lines = []
     for own in kinds.values():
-        lines += own[:OF_A_KIND] + [f"and {len(own) - OF_A_KIND:,} more of this kind"] * (
-            len(own) > OF_A_KIND
-        )
+        lines += own[:OF_A_KIND]
+        if len(own) > OF_A_KIND:
+            lines.append(f"and {len(own) - OF_A_KIND:,} more of this kind")
     return lines
 
 
-def kind_of(cause: str) -> str:
-    return PARTICULARS.sub("", cause)
-
-
-def listed(items: Iterable[object], most: int = LISTED) -> str:
+def listed(items: Iterable[object], most: int = 12) -> str:
     texts = [str(item) for item in items]
     return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")

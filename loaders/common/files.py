@@ -27,12 +27,8 @@ def file_state(path: Path) -> bytes:
         status = path.stat()
     except (OSError, ValueError):
         return b"absent;"
-    return b"%d %d %d %d;" % (
-        status.st_size,
-        status.st_mtime_ns,
-        status.st_ctime_ns,
-        os.access(path, os.R_OK),
-    )
+    is_readable = os.access(path, os.R_OK)
+    return b"%d %d %d %d;" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns, is_readable)
 
 
 @contextlib.contextmanager

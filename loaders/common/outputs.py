@@ -42,17 +42,13 @@ def check_writable(path: Path, in_use: Iterable[Path] = ()) -> None:
         target = Path(os.path.realpath(path))
         if target.is_symlink():
             raise InputError(f"{path} is a link that leads back to itself")
-        exists = target.exists()
         for other in in_use:
-            if (
-                other.exists() and other.samefile(target)
-                if exists
-                else Path(os.path.realpath(other)) == target
-            ):
+            is_linked = target.exists() and other.exists() and other.samefile(target)
+            if is_linked or Path(os.path.realpath(other)) == target:
                 raise InputError(f"{path} is an input or another output; choose another file to write")
         folder = next(filter(os.path.lexists, target.parents))
-        with tempfile.TemporaryDirectory(dir=folder) as trial:
-            (probe := Path(trial, target.relative_to(folder))).parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            (probe := Path(scratch, target.relative_to(folder))).parent.mkdir(parents=True, exist_ok=True)
             probe.touch()
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}") from None

@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
 from endoshot.loaders.common.threads import map_ahead
 from endoshot.loaders.media.crop import WHOLE, Crop
-from endoshot.loaders.media.repaired_images import mended
+from endoshot.loaders.media.repaired_images import repaired
 from endoshot.loaders.media.resize import cropped, resize
 from endoshot.loaders.media.video import read_pictures
 from endoshot.loaders.source import (
@@ -29,6 +29,10 @@ FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
 MAX_FILE_BYTES = 1 << 30
 NO_RANGE = "signed or 32-bit pixels have no fixed range: save 8 or 16 bits"
 SAVE_AS_PNG = "save it as PNG, or as an 8-bit TIFF"
+UNKNOWN = "it is not an image of a known format, or is truncated"
+RARE_TIFF = (
+    f"the TIFF is truncated, or has a rare layout such as 14-bit or floating-point colour; {SAVE_AS_PNG}"
+)
 WHITE_IS_ZERO = 0
 EXIF_TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -65,7 +69,8 @@ def open_image(path: Path, content: BinaryIO) -> Iterator[Image.Image]:
     except (UnreadableError, MemoryError):
         raise
     except UnidentifiedImageError:
-        cause = _tiff_layout(content) or "it is not an image of a known format, or is truncated"
+        content.seek(0)
+        cause = RARE_TIFF if content.read(4) in TiffImagePlugin.PREFIXES else UNKNOWN
         raise UnreadableError(cause, path) from None
     except Image.DecompressionBombError:
         raise UnreadableError(f"the image is over the limit of {MAX_PIXELS:,} pixels", path) from None
@@ -81,7 +86,7 @@ def read_image(path: Path) -> Image.Image:
     try:
         return _as_rgb(path, content)
     except UnreadableError as error:
-        if "over the limit" in error.cause or (whole := mended(content)) is None:
+        if "over the limit" in error.cause or (whole := repaired(content)) is None:
             raise
     return _as_rgb(path, whole)
 
@@ -117,22 +122,6 @@ def _check_tiff(path: Path, image: TiffImagePlugin.TiffImageFile) -> None:
         )
 
 
-def _tiff_layout(content: BinaryIO) -> str | None:
-    """Why Pillow does not know a file, if that is a TIFF whose header is whole."""
-    content.seek(0)
-    try:
-        tags = TiffImagePlugin.ImageFileDirectory_v2(content.read(8))
-        content.seek(tags.next)
-        tags.load(content)
-        bits, colours = tags[ExifTags.Base.BitsPerSample], tags[ExifTags.Base.PhotometricInterpretation]
-    except (SyntaxError, KeyError, OSError, ValueError, struct.error):
-        return None
-    if max(bits) > 16 or max(tags.get(ExifTags.Base.SampleFormat, (1,))) != 1:
-        return NO_RANGE
-    layout = f"{len(bits)} x {max(bits)} bits a pixel" + " and 0 as white" * (colours == WHITE_IS_ZERO)
-    return f"Pillow does not read this kind of TIFF, with {layout}; {SAVE_AS_PNG}"
-
-
 def decode_image(path: Path, size: int, crop: Crop = WHOLE) -> np.ndarray | str:
     """uint8 [size, size, 3], or the cause why the file is unreadable."""
     try:
@@ -160,7 +149,7 @@ def read_picture(source: Source, longest: int) -> Image.Image:
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    """ImageOps.exif_transpose also rewrites the metadata, and so fails on sound pixels with odd EXIF."""
+    """ImageOps.exif_transpose also rewrites the metadata, and so fails on valid pixels with odd EXIF."""
     try:
         turn = EXIF_TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except (SyntaxError, struct.error):

@@ -8,11 +8,12 @@ from PIL import Image
 
 PNG, JPEG, JPEG_END = b"\x89PNG\r\n\x1a\n", b"\xff\xd8", b"\xff\xd9"
 PROGRESSIVE, SCAN = b"\xff\xc2", b"\xff\xda"
+SCAN_HEADER = re.compile(SCAN + rb"\x00.([\x01-\x04])(.{5,11})", re.DOTALL)
 PICTURE_CHUNKS = (b"IHDR", b"PLTE", b"IDAT", b"IEND", b"eXIf")
 
 
-def mended(content: bytes) -> bytes | None:
-    """The same picture in a file that Pillow may take; None if there is nothing to mend."""
+def repaired(content: bytes) -> bytes | None:
+    """The same picture in a file that Pillow may take; None if there is nothing to repair."""
     if content.startswith(PNG):
         return _without_metadata(content)
     if content.startswith(JPEG) and not has_jpeg_end(content) and _has_every_pixel(content.rstrip(b"\xff")):
@@ -30,7 +31,8 @@ def _without_metadata(content: bytes) -> bytes | None:
     while start + 8 <= len(content):
         length, kind = struct.unpack_from(">I4s", content, start)
         end = start + length + 12
-        kept += [content[start:end]] * (kind in PICTURE_CHUNKS)
+        if kind in PICTURE_CHUNKS:
+            kept.append(content[start:end])
         start = end
     return b"".join(kept) if sum(map(len, kept)) < len(content) else None
 
@@ -52,9 +54,7 @@ def _has_every_pixel(content: bytes) -> bool:
 def _is_refined(content: bytes, components: int) -> bool:
     """Whether a progressive file has the scans for the last bit of all 64 coefficients of each component."""
     done = set()
-    for scan in re.compile(SCAN + rb"\x00.([\x01-\x04])(.{5,11})", re.DOTALL).finditer(
-        content, content.rfind(PROGRESSIVE)
-    ):
+    for scan in SCAN_HEADER.finditer(content, content.rfind(PROGRESSIVE)):
         count, header = ord(scan[1]), scan[2].ljust(11, b"\xff")
         first, last, bits = header[2 * count : 2 * count + 3]
         if bits % 16 == 0:

@@ -24,12 +24,12 @@ class Scores:
     paths: list[str]
     numbers: list[int | None]
     values: np.ndarray  # float64 [frames, classes], in the classes table's order
-    table: Path | None = None
-    lines: list[int] | None = None
+    table: Path
+    lines: list[int]
 
     def where(self, i: int) -> str:
         """Row i's place, to begin a message with."""
-        return f"{self.table or 'scores'}, row {self.lines[i] if self.lines else i + 2}"
+        return f"{self.table}, row {self.lines[i]}"
 
 
 def write_scores(

@@ -25,7 +25,7 @@ def is_positional(encoder: object) -> bool:
     return isinstance(encoder, str) and Path(encoder).suffix.lower() == ".npy"
 
 
-def read_vector_file(encoder: str, names: Sequence[str], phrases: Sequence[str] = ()) -> np.ndarray:
+def read_vector_file(encoder: str, names: Sequence[str], phrases: Sequence[str]) -> np.ndarray:
     """A row for each of `names`. If the file has sentences, they must be `phrases`, where those are given."""
     path = Path(os.path.expanduser(encoder))
     if is_positional(encoder):
@@ -38,13 +38,8 @@ def read_vector_file(encoder: str, names: Sequence[str], phrases: Sequence[str] 
     if missing := [name for name in names if class_key(name) not in rows]:
         raise InputError(f"{path}: has no vector for {listed(missing)}; it has {listed(own_names)}")
     order = [rows[class_key(name)] for name in names]
-    if own_phrases and (
-        changed := [
-            name
-            for name, phrase, row in zip(names, phrases, order, strict=False)
-            if phrase and not _same_text(phrase, own_phrases[row])
-        ]
-    ):
+    texts = zip(names, phrases, order, strict=False) if own_phrases else ()
+    if changed := [name for name, phrase, row in texts if not _fits(phrase, own_phrases[row])]:
         raise InputError(f"{path}: was made from another sentence for {listed(changed)}; encode it again")
     return vectors[order]
 
@@ -61,12 +56,12 @@ def held_classes(encoder: str, names: Sequence[str], phrases: Sequence[str]) -> 
         place
         for place, (name, phrase) in enumerate(zip(names, phrases, strict=True))
         if (row := rows.get(class_key(name))) is not None
-        and (not phrase or not own_phrases or _same_text(phrase, own_phrases[row]))
+        and (not own_phrases or _fits(phrase, own_phrases[row]))
     ]
 
 
-def _same_text(phrase: str, stored: str) -> bool:
-    return " ".join(sentences(phrase)).split() == stored.split()
+def _fits(phrase: str, stored: str) -> bool:
+    return not phrase or " ".join(sentences(phrase)).split() == stored.split()
 
 
 def _mapped(path: Path) -> np.ndarray:

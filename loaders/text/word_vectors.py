@@ -42,10 +42,8 @@ def _load(path: Path, words: Collection[str]) -> dict[str, np.ndarray]:
                 )
             if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
                 raise InputError(f"{path}: not UTF-8 text; save it as UTF-8")
-            is_fasttext, is_binary = (
-                start.startswith(FASTTEXT_MAGIC),
-                path.name.lower().removesuffix(".gz").endswith(".bin"),
-            )
+            is_fasttext = start.startswith(FASTTEXT_MAGIC)
+            is_binary = path.name.lower().removesuffix(".gz").endswith(".bin")
             if is_binary and TEXT.match(start):
                 raise InputError(
                     f"{path}: holds text, but .bin means the binary format; give it the ending .txt"

@@ -206,7 +206,7 @@ def test_a_jpeg_that_lacks_more_than_its_end_marker_stays_unreadable(tmp_path, o
     ("tags", "cause"),
     [
         ({258: 8, 339: 2}, "no fixed range"),
-        ({258: 14}, "this kind of TIFF, with 1 x 14 bits"),
+        ({258: 14}, "a rare layout such as 14-bit"),
         ({258: 16, 262: 2, 277: 3, 284: 2}, "a plane for each colour"),
     ],
 )
