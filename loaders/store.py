@@ -193,12 +193,7 @@ def _read(path: Path, shape: tuple[int, int, int, int], origin: Origin, check: b
 
 
 def _build(
-    path: Path,
-    sources: Sequence[Source],
-    size: int,
-    decoder: str,
-    gpu: int | None,
-    origin: Origin,
+    path: Path, sources: Sequence[Source], size: int, decoder: str, gpu: int | None, origin: Origin
 ) -> None:
     row_bytes, unreadable, building = 3 * size * size, dict[int, str](), path.with_name("building.bin")
     filled = 512 * building.stat().st_blocks if building.exists() else 0
@@ -208,10 +203,8 @@ def _build(
         log.info("Checking the frames that an earlier build left")
     missing = np.flatnonzero(rows.missing(np.ones(len(sources), bool))).tolist()
     kept = len(sources) - len(missing)
-    log.info(
-        f"Decoding {len(missing):,} frames to {size} x {size} with {decoder}"
-        + f"; {kept:,} more are kept from an earlier build" * (kept > 0)
-    )
+    earlier = f"; {kept:,} more are kept from an earlier build" if kept else ""
+    log.info(f"Decoding {len(missing):,} frames to {size} x {size} with {decoder}{earlier}")
 
     def decoded(file: BinaryIO) -> Generator[tuple[int, bytes | None], None, None]:
         frames = decode([sources[row] for row in missing], size, decoder, gpu, rows.note)

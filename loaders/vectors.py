@@ -29,13 +29,13 @@ NORMALIZATIONS = ("raw", "zscore", "zscore-vector")
 class Normalization:
     """A normalisation fitted to one classes table. It is saved with the model, for classes added later.
 
-    `mean` and `deviation` are float32 [D]: zeros and ones unless `kind` is `zscore` or the vectors are
-    centred. A constant dimension has deviation 0, and becomes 0 for every class.
+    `mean` and `std` are float32 [D]: zeros and ones unless `kind` is `zscore` or the vectors are
+    centred. A constant dimension has std 0, and becomes 0 for every class.
     """
 
     kind: str
     mean: np.ndarray
-    deviation: np.ndarray
+    std: np.ndarray
 
     def apply(self, vectors: np.ndarray) -> np.ndarray:
         """Normalise [C, D] into float32 [C, D]. No row's result depends on another row."""
@@ -43,13 +43,11 @@ class Normalization:
             raise InputError(
                 f"the class vectors have {vectors.shape[1]} dimensions, the model's {len(self.mean)}"
             )
-        centred, deviation = vectors.astype(np.float64) - self.mean, self.deviation
+        centred, std = vectors.astype(np.float64) - self.mean, self.std
         if self.kind == "zscore-vector":
-            mean, deviation = (moment[:, None] for moment in _moments(centred, axis=1))
+            mean, std = (moment[:, None] for moment in _moments(centred, axis=1))
             centred -= mean
-        return np.divide(centred, deviation, out=np.zeros_like(centred), where=deviation > 0).astype(
-            np.float32
-        )
+        return np.divide(centred, std, out=np.zeros_like(centred), where=std > 0).astype(np.float32)
 
 
 def fit_normalization(vectors: np.ndarray, kind: str, centred: bool = False) -> Normalization:
@@ -130,8 +128,10 @@ def class_texts(names: Sequence[str], phrases: Sequence[str], embedding: str) ->
 
 
 def same_vectors(a: np.ndarray, b: np.ndarray, rounding: float = 1e-4) -> bool:
-    """Up to the rounding of another machine's encoder."""
-    return a.shape == b.shape and (not a.size or np.allclose(a, b, rounding, rounding * np.abs(b).mean()))
+    """Up to the rounding of another machine's encoder. What is not finite equals nothing."""
+    if a.shape != b.shape or not np.isfinite(b).all():
+        return False
+    return not a.size or np.allclose(a, b, rounding, rounding * np.abs(b).mean())
 
 
 def identical_classes(names: Sequence[str], vectors: np.ndarray) -> str:
@@ -176,7 +176,7 @@ def _encoder(
 
 
 def _moments(vectors: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
-    """Mean and population deviation. Constancy is tested exactly, as a rounded mean leaves a deviation."""
+    """Mean and population std. Constancy is tested exactly, as a rounded mean leaves a std."""
     wide = vectors.astype(np.float64)
     return wide.mean(axis), np.where(np.ptp(wide, axis) == 0, 0, wide.std(axis))
 
@@ -208,7 +208,7 @@ def _checked(vectors: np.ndarray, names: Sequence[str], encoder: str) -> np.ndar
     with np.errstate(over="ignore"):
         vectors = np.array(vectors, np.float32, order="C")
     if rows := np.flatnonzero(~np.isfinite(vectors).all(axis=1)).tolist():
-        more = f", nor are {len(rows) - 1:,} more" * (len(rows) > 1)
+        more = f", nor are {len(rows) - 1:,} more" if len(rows) > 1 else ""
         raise InputError(
             f"{encoder}: row {rows[0] + 1}, the vector of class {names[rows[0]]}, is not finite{more}"
         )

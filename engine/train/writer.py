@@ -170,7 +170,7 @@ class ReplicateWriter:
             text = {
                 "class_vectors": vectors,
                 "normalization.mean": normalization.mean,
-                "normalization.deviation": normalization.deviation,
+                "normalization.deviation": normalization.std,
             }
             tensors = weights | {name: torch.tensor(array) for name, array in text.items()}
             part, name, classes = job.variant.part, job.variant.name, job.variant.classes

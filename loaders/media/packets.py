@@ -20,10 +20,7 @@ MATROSKA_BLOCK_HEADER = 128  # more than the bytes between two packets of a whol
 
 
 def whole_packets(
-    path: Path,
-    container: "InputContainer",
-    stream: "VideoStream",
-    note: Note = lambda notice: None,
+    path: Path, container: "InputContainer", stream: "VideoStream", note: Note
 ) -> Iterator["Packet"]:
     """The stream's packets, ending with the empty one that flushes the decoder.
 
@@ -50,10 +47,7 @@ def may_end_anywhere(container: "Container") -> bool:
 
 
 def _streamed_packets(
-    container: "InputContainer",
-    stream: "VideoStream",
-    damaged: UnreadableError,
-    note: Note,
+    container: "InputContainer", stream: "VideoStream", damaged: UnreadableError, note: Note
 ) -> Iterator["Packet"]:
     """FFmpeg marks a packet at a joint as it does one at a loss.
 

@@ -115,7 +115,7 @@ def _probe(path: Path, state: bytes) -> tuple[VideoInfo, list[str]]:
     with _open(path) as (container, stream):
         is_framed = stream.codec_context.codec.canonical_name in FRAMED_CODECS
         if is_framed and FRAMED_CONTAINERS.intersection(container.format.name.split(",")):
-            packets = (packet for packet in whole_packets(path, container, stream) if packet.size)
+            packets = (one for one in whole_packets(path, container, stream, notices.append) if one.size)
             first = list(itertools.islice(packets, TRIED_PACKETS))
             shown = sum(not packet.is_discard for packet in first)
             if sum(1 for _ in _frames(path, stream, [*first, None], notices.append)) == shown:

@@ -54,9 +54,8 @@ def _model_class(encoder: str, place: str) -> object:
     from transformers import MODEL_MAPPING, AutoConfig
 
     try:
-        return MODEL_MAPPING[
-            type(AutoConfig.from_pretrained(encoder, subfolder=place, trust_remote_code=False))
-        ]
+        config = AutoConfig.from_pretrained(encoder, subfolder=place, trust_remote_code=False)
+        return MODEL_MAPPING[type(config)]
     except (OSError, ValueError, KeyError):
         return None
 

@@ -130,7 +130,7 @@ def test_digests_follow_content_and_frame_number_not_place(sources, tmp_path):
     assert opened(sources[5:], decoder="pillow")[1] == ""
 
 
-def test_unreadable_sources_are_listed_until_they_are_mended(sources):
+def test_unreadable_sources_are_listed_until_they_are_repaired(sources):
     sources[1].path.write_bytes(b"")
     sources[4].path.unlink()
     for _ in ("built", "cached"):

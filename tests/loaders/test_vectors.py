@@ -243,7 +243,7 @@ def test_zscores_agree_with_scipy(kind, axis):
     vectors = np.random.default_rng(0).normal(2, 3, (7, 12)).astype(np.float32)
     normalization = fit_normalization(vectors, kind)
     normalized = normalization.apply(vectors)
-    assert normalized.dtype == normalization.mean.dtype == normalization.deviation.dtype == np.float32
+    assert normalized.dtype == normalization.mean.dtype == normalization.std.dtype == np.float32
     np.testing.assert_allclose(normalized, scipy.stats.zscore(vectors, axis), atol=1e-6)
     assert np.array_equal(normalization.apply(vectors[2:3]), normalized[2:3])
 
@@ -251,7 +251,7 @@ def test_zscores_agree_with_scipy(kind, axis):
 def test_what_is_constant_becomes_zero_and_raw_changes_nothing():
     vectors = np.float32([[0.1, 1], [0.1, 0.1], [0.1, 3]])
     normalization = fit_normalization(vectors, "zscore")
-    assert normalization.deviation[0] == 0
+    assert normalization.std[0] == 0
     assert normalization.apply(np.float32([[5, 1]]))[0, 0] == 0
     assert fit_normalization(vectors, "zscore-vector").apply(vectors)[1].tolist() == [0, 0]
     assert np.array_equal(fit_normalization(vectors, "raw").apply(vectors), vectors)
