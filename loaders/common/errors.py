@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 LISTED_PROBLEMS = 200
 FEW_PROBLEMS, OF_A_KIND = 60, 5
 PARTICULARS = re.compile(r"""'[^']*'|"[^"]*"|\S*[\d/.]\S*""")
+LISTED = 12
 
 
 class InputError(ValueError):
@@ -36,6 +37,6 @@ def _by_kind(problems: Sequence[str]) -> list[str]:
     return lines
 
 
-def listed(items: Iterable[object], most: int = 12) -> str:
+def listed(items: Iterable[object], most: int = LISTED) -> str:
     texts = [str(item) for item in items]
     return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")

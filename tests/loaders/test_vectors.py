@@ -10,7 +10,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from endoshot.loaders.common.errors import InputError
-from endoshot.loaders.vectors import class_vectors, fit_normalization, identical_classes, name_as_words
+from endoshot.loaders.vectors import (
+    class_vectors,
+    fit_normalization,
+    identical_classes,
+    name_as_words,
+    same_vectors,
+)
 
 NAMES = ["Hook", "SpecimenBag", "Grasper"]
 PHRASES = ["a hook", "a bag for a specimen", "a grasper"]
@@ -330,3 +336,11 @@ def test_a_npz_file_that_cannot_be_matched(tmp_path, arrays, cause):
     np.savez(tmp_path / "a.npz", **arrays)
     with pytest.raises(InputError, match=cause):
         encoded(tmp_path / "a.npz")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_vector_that_is_not_finite_equals_none(value):
+    plain, odd = np.ones(2), np.array([1, value])
+    assert same_vectors(plain, plain + 1e-6)
+    assert not any(same_vectors(a, b) for a, b in ((plain, odd), (odd, plain), (odd, odd)))

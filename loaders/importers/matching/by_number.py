@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,11 +33,11 @@ class LabelledVideo:
 
 
 class Found(NamedTuple):
-    """A video's frames: how they are numbered, each one's file and number in that file, and those of a second."""
+    """The frames that one video's files hold."""
 
-    how: str
-    frames: Mapping[int, tuple[Path, int | None]]
-    rate: int
+    how: str  # they are numbered, for the notes
+    frames: Mapping[int, tuple[Path, int | None]]  # each one's file, and its number in a video file
+    rate: int  # frames a second
 
 
 NOTHING = Found("no numbered images", {}, 1)
@@ -45,6 +45,8 @@ NOTHING = Found("no numbered images", {}, 1)
 
 @dataclass
 class FramesByNumber:
+    """Joins labels to frames by their numbers, as the label files' `counting` has them."""
+
     request: Request
     dataset: Dataset
     counting: Counting
@@ -106,14 +108,11 @@ class FramesByNumber:
             folders = path.relative_to(root.parent).parts[:-1][::-1]
             if is_native:
                 names = filter(None, (path.stem if is_video else FRAME_ENDING.sub("", stem), *folders))
-                by_video[next((key for key in map(naming.video_key, names) if key in known), None)].append(
-                    path
-                )
+                keys: Iterable[object] = (key for key in map(naming.video_key, names) if key in known)
             else:
-                numbers = map(
-                    naming.video_number, (stem, *folders) if is_video or not stem.isdigit() else folders
-                )
-                by_video[next((number for number in numbers if number is not None), None)].append(path)
+                is_frame_number = stem.isdigit() and not is_video
+                keys = map(naming.video_number, folders if is_frame_number else (stem, *folders))
+            by_video[next((key for key in keys if key is not None), None)].append(path)
         are_unnamed = list(by_video) == [None] and not (is_native and any(map(naming.video_in, files)))
         if len(videos) == 1 and are_unnamed and self.request.images:
             self.dataset.notes.append(f"{root} names no video; taken to be {videos[0].name}")
