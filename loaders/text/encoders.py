@@ -20,6 +20,7 @@ from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.pretrained.locate import fetch, refuse_adapter
 from endoshot.loaders.text.tokens import NO_TOKENIZER, check_texts, has_tokenizer
 
+LIBRARIES = ("transformers", "sentence_transformers", "huggingface_hub", "timm")  # their loggers
 Check = Callable[[Any, int], None]
 """Takes a tokenizer, and the most tokens that its model reads."""
 
@@ -134,11 +135,12 @@ def quietly(message: Callable[[Exception], str]) -> Iterator[None]:
 
             undo.callback(gc.collect)
             undo.callback(torch.set_num_threads, torch.get_num_threads())
-            undo.callback(logging.disable, logging.root.manager.disable)
+            for library in map(logging.getLogger, LIBRARIES):
+                undo.callback(library.setLevel, library.level)
+                library.setLevel(logging.ERROR)
             if transformers_logging.is_progress_bar_enabled():
                 undo.callback(transformers_logging.enable_progress_bar)
             torch.set_num_threads(1)
-            logging.disable(logging.WARNING)
             transformers_logging.disable_progress_bar()
             with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
                 yield
