@@ -14,7 +14,6 @@ from endoshot.bench.timing.trials import Contender, Figure, Results, Target, Tri
 from endoshot.engine.report import write_report
 from endoshot.engine.run.folder import TEST_FRAMES, Record, Run, VariantRecord
 from endoshot.engine.run.measured import FOLDER
-from endoshot.engine.run.replicate import Outcome
 from endoshot.engine.run.results import write_results
 from endoshot.engine.variants import paper_variants
 from endoshot.loaders.tables.classes import Classes
@@ -56,7 +55,7 @@ def synthetic_run(folder: Path, count: int, replicates: int) -> Run:
             else:
                 files.folder.mkdir()
                 os.link(run.replicate(name, number % DISTINCT).scores, files.scores)
-            files.conclude(Outcome())
+            files.conclude()
     return run
 
 

@@ -83,7 +83,7 @@ def tiny(tmp_path):
 @pytest.fixture
 def no_report(monkeypatch):
     """Drawing the report takes longer than training a tiny run."""
-    monkeypatch.setattr("endoshot.engine.report.write_report", lambda folder: None)
+    monkeypatch.setattr("endoshot.engine.report.write_report", lambda *arguments: None)
 
 
 @pytest.fixture(scope="session")

@@ -1,15 +1,17 @@
 """Run folders with synthetic scores, written through the same classes as a real run's."""
 
+import json
+import zlib
+
 import numpy as np
-import torch
 from PIL import Image
 from scipy import signal
 
-from endoshot.engine.metrics import evaluate, named_values
 from endoshot.engine.run.folder import TEST_FRAMES, Parts, Record, Run, VariantRecord
 from endoshot.engine.run.pooling import pool_scores, record_pool
-from endoshot.engine.run.replicate import Epoch, Outcome
+from endoshot.engine.run.replicate import Epoch
 from endoshot.engine.settings import Settings
+from endoshot.loaders.common.files import write_json
 from endoshot.loaders.tables.classes import Classes
 from endoshot.loaders.tables.frames import Frames, write_frames
 from endoshot.loaders.tables.scores import write_scores
@@ -47,6 +49,15 @@ def start_run(folder, variants=None, replicates=3, names=NAMES, groups=GROUPS, *
     return run
 
 
+def begun_run(folder, variants=None, **record):
+    """A run with its test frames, and no class vectors or replicate."""
+    run = start_run(folder, variants, **record)
+    add_data(run, random_truth(), pictures=False)
+    for name in run.record.variants:
+        run.vectors_path(name).unlink()
+    return run
+
+
 def add_data(run, truth, pictures=True, videos=None, numbers=None):
     """The test frames, their images and the class vectors."""
     root, count = run.folder.parent / "images", len(truth)
@@ -69,8 +80,6 @@ def finish(run, variant, replicate, scores):
     files, frames, record = run.replicate(variant, replicate), run.test_frames(), run.record.variants[variant]
     scores = np.asarray(scores, np.float32)
     write_scores(files.scores, frames.paths, frames.numbers, record.classes.names, scores)
-    labels = torch.from_numpy(frames.labels.astype(np.uint8))
-    values = evaluate(torch.from_numpy(scores)[None], labels, record.classes.groups)[0]
     random = np.random.default_rng(replicate)
     history = [
         Epoch(e, *(random.uniform(0.8, 1.2, 3) / e**0.5), 0.6 - random.uniform(0.2, 0.4) / e**0.5, 1.0)
@@ -78,7 +87,14 @@ def finish(run, variant, replicate, scores):
     ]
     files.write_history(history)
     best = max(history, key=lambda epoch: epoch.val_macro_f1).epoch
-    files.conclude(Outcome(best_epoch=best, metrics=named_values(values)))
+    files.conclude(best)
+
+
+def store_metrics(files, metrics):
+    """Into the outcome, where format 2 kept them."""
+    content = json.loads((path := files.folder / "outcome.json").read_bytes()) | {"metrics": metrics}
+    del content["checksum"]
+    write_json(path, content | {"checksum": zlib.crc32(json.dumps(content).encode())})
 
 
 def run_on(folder, truth, videos, scores, variants=None, numbers=None, **options):
@@ -117,7 +133,7 @@ def drifting(random, videos, length, classes=7):
 def fail(run, variant, replicate):
     files = run.replicate(variant, replicate)
     files.write_history([Epoch(1, 0.9, 0.9, 0.9, 0.3, 1.0), Epoch(2, np.inf, np.nan, np.nan, 0.2, 1.0)])
-    files.conclude(Outcome(failure="its loss or weights stopped being finite in epoch 2"))
+    files.conclude(failure="its loss or weights stopped being finite in epoch 2")
 
 
 def finished_run(folder, variants=None, truth=None, pictures=True, **options):

@@ -2,7 +2,6 @@
 
 from typing import Protocol
 
-import numpy as np
 from torch import Tensor
 
 from endoshot.engine.backbones.base import FusedBackbone
@@ -28,10 +27,6 @@ class Backend(Protocol):
         """`[batch, classes]` scores in evaluation mode."""
 
     def macro_f1(self, scores: Tensor, truth: Tensor, members: Tensor) -> Tensor: ...
-
-    def evaluate_all(
-        self, scores: Tensor, truth: Tensor, groups: tuple[str, ...], videos: np.ndarray | None
-    ) -> np.ndarray: ...
 
 
 def make_backend(shape: LaneShape, compute: Compute, buffers: Buffers) -> Backend:

@@ -16,7 +16,6 @@ from endoshot.kernels.adam import adam_step
 class FastBackend:
     capturable = True
     macro_f1 = staticmethod(metrics.macro_f1)
-    evaluate_all = staticmethod(metrics.evaluate_all)
 
     def __init__(self, buffers: Buffers, backbone: Passes | None, compile_heads: bool) -> None:
         """Without a `backbone`, the store holds features."""

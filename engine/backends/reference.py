@@ -22,7 +22,6 @@ def _losses_of(side: str) -> list[int]:
 class ReferenceBackend:
     capturable = False
     macro_f1 = staticmethod(metrics_reference.macro_f1)
-    evaluate_all = staticmethod(metrics_reference.evaluate_all)
 
     def __init__(self, shape: LaneShape, buffers: Buffers) -> None:
         self._buffers = buffers

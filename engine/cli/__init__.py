@@ -11,17 +11,36 @@ from importlib import import_module
 from types import FrameType
 
 import endoshot
+from endoshot.engine.cli import cache, check, doctor, import_, predict, runs, score, training
 from endoshot.engine.errors import FaultyPathError
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.log import quiet
 
-COMMANDS = (
-    *("demo", "train", "study", "status", "report", "score", "predict", "export"),
-    *("import_", "check", "cache", "doctor", "control", "bench"),
-)
-"""Each is a module here, whose `configure` declares its options and whose `run` carries it out."""
-ELSEWHERE = {"bench": "endoshot.bench.command"}  # built on the engine, which needs nothing of it
+COMMANDS = {
+    "demo": (training.configure_demo, training.demo),
+    "train": (training.configure_train, training.train),
+    "study": (training.configure_study, training.study),
+    "status": (runs.configure_status, runs.status),
+    "report": (runs.configure_report, runs.report),
+    "score": (score.configure, score.run),
+    "predict": (predict.configure, predict.run),
+    "export": (runs.configure_export, runs.export),
+    "import": (import_.configure, import_.run),
+    "check": (check.configure, check.run),
+    "cache": (cache.configure, cache.run),
+    "doctor": (doctor.configure, doctor.run),
+    "control": (training.configure_control, training.control),
+}
+"""What declares each one's options, and what carries it out. The latter's docstring, or its module's, is the help."""
 RESUMABLE = ("demo", "train", "study", "control")
+BAD_INPUT = (
+    InputError,
+    FileNotFoundError,
+    FileExistsError,
+    IsADirectoryError,
+    NotADirectoryError,
+    PermissionError,
+)
 
 
 class Terminated(KeyboardInterrupt):
@@ -37,15 +56,15 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="endoshot", description=endoshot.__doc__)
     parser.add_argument("--version", action="version", version=f"endoshot {endoshot.__version__}")
     commands = parser.add_subparsers(dest="command_name", metavar="COMMAND", required=True)
-    for name in COMMANDS:
-        module = import_module(ELSEWHERE.get(name, f"{__name__}.{name}"))
-        text = module.__doc__ or ""
-        command = commands.add_parser(name.rstrip("_"), help=text.splitlines()[0], description=text)
-        module.configure(command)
+    bench = import_module("endoshot.bench.command")  # built on the engine, which needs nothing else of it
+    for name, (configure, run) in (COMMANDS | {"bench": (bench.configure, bench.run)}).items():
+        text = run.__doc__ or sys.modules[run.__module__].__doc__ or ""
+        command = commands.add_parser(name, help=text.splitlines()[0], description=text)
+        configure(command)
         command.add_argument(
             "--quiet", action="store_true", help="show no progress, only results and warnings"
         )
-        command.set_defaults(carry_out=module.run)
+        command.set_defaults(carry_out=run)
     return parser
 
 
@@ -62,27 +81,18 @@ def main(words: Sequence[str] | None = None) -> int:
     try:
         with quiet(arguments.quiet):
             return int(arguments.carry_out(arguments))
-    except InputError as error:
+    except BAD_INPUT as error:
         return _stop(f"endoshot: {error}", 2)
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (
-        FileNotFoundError,
-        FileExistsError,
-        IsADirectoryError,
-        NotADirectoryError,
-        PermissionError,
-    ) as error:
-        return _stop(f"endoshot: {error}", 2)
     except OSError as error:
         return _stop(f"endoshot: {error}. What was saved is kept.{resume}", 1)
     except FaultyPathError as error:
         return _stop(f"endoshot: {error}", 1)
     except KeyboardInterrupt as stop:
-        return _stop(
-            f"Stopped.{resume}", 128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT)
-        )
+        number = signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT
+        return _stop(f"Stopped.{resume}", 128 + number)
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

@@ -1,21 +1,17 @@
-"""Command-line options derived from the declared settings, and what the training commands share."""
+"""Command-line options derived from the declared settings, and what the commands that use a model share."""
 
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Collection
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from endoshot.engine.settings import AUTO, VARIANT_AXES, Options, Settings, flag
+from endoshot.engine.settings import AUTO, Options, Settings, flag
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.outputs import check_writable, is_stream
 
-if TYPE_CHECKING:
-    from endoshot.engine.run.folder import Run
-
 Declared = TypeVar("Declared", Settings, Options)
-OF_THE_TABLE = ("root", "crop", "skip_unreadable", "allow_shared_videos", "independent_frames")
 
 
 def auto_or_number(text: str) -> int | str:
@@ -47,38 +43,8 @@ def add_declared(
 
 
 def read_declared(arguments: Namespace, kind: type[Declared]) -> Declared:
-    return kind(
-        **{
-            setting.name: getattr(arguments, setting.name)
-            for setting in fields(kind)
-            if setting.name in arguments
-        }
-    )
-
-
-def add_tables(parser: ArgumentParser) -> None:
-    parser.add_argument("frames", type=Path, metavar="FRAMES", help="the frames table")
-    parser.add_argument("--classes", type=Path, required=True, help="the classes table")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the run folder")
-
-
-def show_results(run: "Run") -> int:
-    """Print the closing table, on one rank. The status is 1 if no replicate at all came through."""
-    from endoshot.engine.device.machine import find_rank
-    from endoshot.engine.run.folder import REPORT
-    from endoshot.engine.run.results import summary
-
-    if find_rank().number == 0:
-        print(f"{summary(run)}\nReport: {run.folder / REPORT}")
-    return 0 if any(map(run.finished, run.record.variants)) else 1
-
-
-def add_showcase(parser: ArgumentParser, out: str, settings: Settings, options: Options) -> None:
-    parser.add_argument("--out", type=Path, default=Path(out), metavar="DIR", help="(default: %(default)s)")
-    add_declared(
-        parser, settings, [s.name for s in fields(Settings) if s.name not in (*VARIANT_AXES, "shuffle_text")]
-    )
-    add_declared(parser, options, [s.name for s in fields(Options) if s.name not in OF_THE_TABLE])
+    names = [setting.name for setting in fields(kind) if setting.name in arguments]
+    return kind(**{name: getattr(arguments, name) for name in names})
 
 
 def add_model_choice(parser: ArgumentParser, replicate_help: str) -> None:
@@ -93,9 +59,7 @@ def check_output(out: Path, run_folder: Path, *in_use: Path) -> None:
 
     run = open_run(run_folder)
     settings = [record.settings for record in run.record.variants.values()]
-    named = {
-        Path(name).expanduser() for one in settings for name in (one.encoder, one.backbone, one.init) if name
-    }
+    named = {Path(name).expanduser() for s in settings for name in (s.encoder, s.backbone, s.init) if name}
     read = [file for path in (*named, *in_use) for file in (path.iterdir() if path.is_dir() else [path])]
     check_writable(out, read)
     if run.owns(out):

@@ -37,7 +37,7 @@ def export(
         max(numbers, key=lambda number: _validation_f1(run, variant, number)) if chooses else numbers[0]
     )
     tensors, _ = read_tensors(run.replicate(variant, replicate).weights)
-    steps = run.outcomes(variant)[replicate].best_epoch or 0
+    steps = run.ended(variant)[replicate].best_epoch or 0
     steps *= record.frames["train"] // record.settings.batch_size
     for name in [name for name in tensors if name.endswith(".running_mean")]:
         tensors[name.replace("running_mean", "num_batches_tracked")] = torch.tensor(steps)

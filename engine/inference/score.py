@@ -4,12 +4,10 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
-import torch
 
-from endoshot.engine.metrics import EVERY_GROUP, EVERY_METRIC, ONE_MODEL, evaluate_pooled, named_values
+from endoshot.engine.metrics import EVERY_GROUP, EVERY_METRIC, ONE_MODEL, GroundTruth
 from endoshot.engine.run.folder import OTHER_METHOD, RECORD, Run, lock_run, open_run
 from endoshot.engine.run.pooling import find_pooling
-from endoshot.engine.run.replicate import Outcome
 from endoshot.engine.settings import builtin
 from endoshot.engine.variants import check_names
 from endoshot.loaders.common.errors import InputError
@@ -56,20 +54,15 @@ def score(
         else _of_run(owner, table, listed, rows, Path(scores))
     )
     scored = table.take(rows[used]) if run is None else run.test_frames()
-    if undefined := [
-        n for n, shown in zip(listed.names, scored.labels.T, strict=True) if shown.all() or not shown.any()
-    ]:
+    if undefined := [listed.names[c] for c in np.flatnonzero(scored.labels.all(0) | ~scored.labels.any(0))]:
         log.warning(f"AUROC leaves out, as shown in none or all of the frames: {briefly(undefined)}")
-    ordered, labels = _as_fp32(given.values[used]), torch.from_numpy(scored.labels).to(torch.uint8)
+    ordered = _as_fp32(given.values[used])
     pooling = ONE_MODEL if owner is None else find_pooling(owner, owner.test_frames())
-    [values] = evaluate_pooled(
-        torch.from_numpy(ordered)[None], labels, listed.groups, video_numbers(scored), pooling
-    )
+    truth = GroundTruth(scored.labels, listed.groups, video_numbers(scored), pooling)
+    [values] = truth.evaluate(ordered[None])
     if run is not None and name is not None:
-        _add_method(run, name, builtin(replicate), scored, ordered, values)
-    return {
-        (g, m): float(values[i, j]) for i, g in enumerate(EVERY_GROUP) for j, m in enumerate(EVERY_METRIC)
-    }
+        _add_method(run, name, builtin(replicate), scored, ordered)
+    return {(EVERY_GROUP[g], EVERY_METRIC[m]): float(value) for (g, m), value in np.ndenumerate(values)}
 
 
 def _pool_that_holds(scores: Path, split: str | None) -> Run | None:
@@ -156,9 +149,7 @@ def _classes_of(run: Run, listed: Classes, path: Path) -> Classes:
     return own
 
 
-def _add_method(
-    run: Run, name: str, number: int, frames: Frames, scores: np.ndarray, values: np.ndarray
-) -> None:
+def _add_method(run: Run, name: str, number: int, frames: Frames, scores: np.ndarray) -> None:
     from endoshot.engine.report.publish import publish  # matplotlib and scipy are slow to import
 
     with lock_run(run.folder):
@@ -176,5 +167,5 @@ def _add_method(
         files = run.replicate(name, number)
         files.reopen()
         write_scores(files.scores, frames.paths, frames.numbers, run.classes(name).names, scores)
-        files.conclude(Outcome(metrics=named_values(values)))
+        files.conclude()
         log.info(f"Report: {publish(run)}")

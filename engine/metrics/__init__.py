@@ -1,6 +1,8 @@
-"""The table of metrics. Outcomes, results, chance levels and the report's tables and plots follow from it."""
+"""The table of metrics. Results, chance levels and the report's tables and plots follow from it."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -35,14 +37,6 @@ class Metric(NamedTuple):
     rewards_frequency: bool = False
     """Whether always picking the commonest classes beats chance, so that a result must also beat that."""
 
-    def parts(self, frames: int, videos: np.ndarray | None, pooling: Pooling) -> list[np.ndarray] | None:
-        """The last arguments of `plain`, `chance` and `is_forced`; None if it cannot be taken on such scores."""
-        if self.within == "frame":
-            return None if pooling.is_rotated else []
-        if self.within == "video":
-            return None if videos is None else [videos]
-        return [np.zeros(frames, np.int64) if pooling.folds is None else pooling.folds]
-
 
 METRIC_TABLE = {
     "auroc": Metric("AUROC", batched.mean_auroc, plain.mean_auroc, chance.mean_auroc, forced.never, "fold"),
@@ -74,6 +68,11 @@ CLASS_METRICS = {"auroc": "auroc", "f1": "macro_f1", "ap": "map"}
 """The figures of one class, each with the metric that is their mean."""
 
 
+def place(group: str, metric: str) -> tuple[int, int]:
+    """In a table of `[EVERY_GROUP, EVERY_METRIC]`."""
+    return EVERY_GROUP.index(group), EVERY_METRIC.index(metric)
+
+
 def membership(groups: Sequence[str]) -> np.ndarray:
     """`[GROUPS, classes]`, true where the class belongs to the group."""
     return np.array(GROUPS)[:, None] == np.array(groups)
@@ -84,30 +83,71 @@ def every_membership(groups: Sequence[str]) -> np.ndarray:
     return np.vstack([membership(groups), np.ones(len(groups), bool)])
 
 
-def forced_figures(
-    truth: np.ndarray, groups: Sequence[str], videos: np.ndarray | None, pooling: Pooling
-) -> np.ndarray:
-    """`[rows of every_membership, EVERY_METRIC]`, true where any scores get 100 % on the bool `truth`."""
-    members, shown = every_membership(groups), np.asarray(truth.any(0))
-    found = np.zeros((len(members), len(METRIC_TABLE)), bool)
-    for m, metric in enumerate(METRIC_TABLE.values()):
-        if (parts := metric.parts(len(truth), videos, pooling)) is not None:
-            found[:, m] = [shown[group].any() and metric.is_forced(truth, group, *parts) for group in members]
-    return found
+@dataclass(frozen=True, eq=False)
+class GroundTruth:
+    """All that the metrics need besides the scores."""
 
+    labels: np.ndarray
+    """bool `[frames, classes]`"""
+    groups: Sequence[str]
+    videos: np.ndarray | None = None
+    """Each frame's video, from 0."""
+    pooling: Pooling = ONE_MODEL
 
-def reported(
-    values: np.ndarray, truth: np.ndarray, groups: Sequence[str], videos: np.ndarray | None, pooling: Pooling
-) -> np.ndarray:
-    """From `[..., rows of every_membership, EVERY_METRIC]` to EVERY_GROUP, with NaN for what says nothing."""
-    untaken = np.array(
-        [metric.parts(len(truth), videos, pooling) is None for metric in METRIC_TABLE.values()]
-    )
-    values = np.where(forced_figures(truth, groups, videos, pooling) | untaken, np.nan, values)
-    values = with_harmonic_and_all(values, groups)
-    if pooling.is_rotated:  # it would only repeat s2, and be read as something else
-        values[..., EVERY_GROUP.index("harmonic"), :] = np.nan
-    return values
+    @property
+    def folds(self) -> np.ndarray:
+        """Each frame's fold. The scores of one model are one fold."""
+        return np.zeros(len(self.labels), np.int64) if self.pooling.folds is None else self.pooling.folds
+
+    def parts(self, metric: Metric) -> list[np.ndarray] | None:
+        """The last arguments of the metric's `plain`, `chance` and `is_forced`; None if it cannot be taken."""
+        if metric.within == "frame":
+            return None if self.pooling.is_rotated else []
+        if metric.within == "video":
+            return None if self.videos is None else [self.videos]
+        return [self.folds]
+
+    def tabulate(self, formula: Callable[..., float]) -> np.ndarray:
+        """`formula(metric, labels, group, *parts)` as `[rows of every_membership, EVERY_METRIC]`.
+
+        It is NaN for a metric that cannot be taken, and for a group that no frame shows.
+        """
+        members, shown = every_membership(self.groups), self.labels.any(0)
+        table = np.full((len(members), len(METRIC_TABLE)), np.nan)
+        for m, metric in enumerate(METRIC_TABLE.values()):
+            if (parts := self.parts(metric)) is not None:
+                for g in np.flatnonzero((members & shown).any(1)):
+                    table[g, m] = formula(metric, self.labels, members[g], *parts)
+        return table
+
+    @functools.cached_property
+    def is_forced(self) -> np.ndarray:
+        """`[rows of every_membership, EVERY_METRIC]`, true where any scores get 100 %."""
+        return np.asarray(self.tabulate(lambda metric, *labels: metric.is_forced(*labels)) == 1)
+
+    def reported(self, values: np.ndarray) -> np.ndarray:
+        """From `[..., rows of every_membership, EVERY_METRIC]` to EVERY_GROUP, with NaN for what says nothing."""
+        untaken = np.array([self.parts(metric) is None for metric in METRIC_TABLE.values()])
+        values = with_harmonic_and_all(np.where(self.is_forced | untaken, np.nan, values), self.groups)
+        if self.pooling.is_rotated:  # it would only repeat s2, and be read as something else
+            values[..., EVERY_GROUP.index("harmonic"), :] = np.nan
+        return values
+
+    def count(self, scores: Tensor | np.ndarray) -> batched.Counts:
+        """Of fp32 `[replicates, frames, classes]`, for the groups of `every_membership`."""
+        scores = torch.as_tensor(scores).contiguous()
+        labels, members = (
+            torch.from_numpy(np.ascontiguousarray(mask, np.uint8)).to(scores.device)
+            for mask in (self.labels, every_membership(self.groups))
+        )
+        numbers = (
+            None if one is None else torch.from_numpy(one) for one in (self.videos, self.pooling.folds)
+        )
+        return batched.Counts(scores, labels, members, *numbers)
+
+    def evaluate(self, scores: Tensor | np.ndarray) -> np.ndarray:
+        """`[replicates, EVERY_GROUP, EVERY_METRIC]`, NaN where undefined."""
+        return self.reported(metric_values(self.count(scores)))
 
 
 def evaluate(scores: Tensor, truth: Tensor, groups: Sequence[str]) -> np.ndarray:
@@ -116,9 +156,8 @@ def evaluate(scores: Tensor, truth: Tensor, groups: Sequence[str]) -> np.ndarray
     `scores` is fp32 `[replicates, frames, classes]` and `truth` is uint8 `[frames, classes]`.
     """
     members = torch.from_numpy(membership(groups)).to(scores.device, torch.uint8)
-    counts = batched.Counts(scores, truth, members)
-    values = torch.stack([METRIC_TABLE[name].batched(counts) for name in PAPER_METRICS], 2).cpu().numpy()
-    is_forced = forced_figures(truth.bool().cpu().numpy(), groups, None, ONE_MODEL)
+    values = metric_values(batched.Counts(scores, truth, members), PAPER_METRICS)
+    is_forced = GroundTruth(truth.bool().cpu().numpy(), groups).is_forced
     return with_harmonic(np.where(is_forced[:-1, : len(PAPER_METRICS)], np.nan, values), groups)
 
 
@@ -126,30 +165,12 @@ def evaluate_all(
     scores: Tensor, truth: Tensor, groups: Sequence[str], videos: np.ndarray | None = None
 ) -> np.ndarray:
     """As `evaluate`, but `[replicates, EVERY_GROUP, EVERY_METRIC]`. `videos` numbers each frame's, from 0."""
-    return evaluate_pooled(scores, truth, groups, videos, ONE_MODEL)
+    return GroundTruth(truth.bool().cpu().numpy(), groups, videos).evaluate(scores)
 
 
-def evaluate_pooled(
-    scores: Tensor, truth: Tensor, groups: Sequence[str], videos: np.ndarray | None, pooling: Pooling
-) -> np.ndarray:
-    """As `evaluate_all`, for scores that may come from several models."""
-    return every_metric(count_all(scores, truth, groups, videos, pooling), groups, videos, pooling)
-
-
-def count_all(
-    scores: Tensor, truth: Tensor, groups: Sequence[str], videos: np.ndarray | None, pooling: Pooling
-) -> batched.Counts:
-    """For the groups of `every_membership`."""
-    members = torch.from_numpy(every_membership(groups)).to(scores.device, torch.uint8)
-    numbers = (None if one is None else torch.from_numpy(one) for one in (videos, pooling.folds))
-    return batched.Counts(scores, truth, members, *numbers)
-
-
-def every_metric(
-    counts: batched.Counts, groups: Sequence[str], videos: np.ndarray | None, pooling: Pooling
-) -> np.ndarray:
-    values = torch.stack([metric.batched(counts) for metric in METRIC_TABLE.values()], 2).cpu().numpy()
-    return reported(values, counts.truth.bool().cpu().numpy(), groups, videos, pooling)
+def metric_values(counts: batched.Counts, names: Sequence[str] = EVERY_METRIC) -> np.ndarray:
+    """`[replicates, groups, names]`"""
+    return torch.stack([METRIC_TABLE[name].batched(counts) for name in names], 2).cpu().numpy()
 
 
 def with_harmonic(values: np.ndarray, groups: Sequence[str]) -> np.ndarray:
@@ -166,8 +187,13 @@ def with_harmonic_and_all(values: np.ndarray, groups: Sequence[str]) -> np.ndarr
 
 
 def named_values(values: np.ndarray) -> dict[str, dict[str, float | None]]:
-    """`[groups, metrics]` of `evaluate` or `evaluate_all`, as an outcome holds them."""
+    """`[EVERY_GROUP, EVERY_METRIC]` by name, with None for NaN."""
     return {
-        group: {m: None if np.isnan(value) else value for m, value in zip(EVERY_METRIC, row, strict=False)}
-        for group, row in zip(EVERY_GROUP, values.tolist(), strict=False)
+        group: {m: None if np.isnan(value) else value for m, value in zip(EVERY_METRIC, row, strict=True)}
+        for group, row in zip(EVERY_GROUP, values.tolist(), strict=True)
     }
+
+
+def stacked_values(named: Mapping[str, Mapping[str, float | None]]) -> np.ndarray:
+    """The reverse of `named_values`. What is missing is NaN."""
+    return np.array([[named.get(group, {}).get(m) for m in EVERY_METRIC] for group in EVERY_GROUP], float)

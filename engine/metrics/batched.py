@@ -52,9 +52,8 @@ def mean_ap(counts: Counts) -> Tensor:
 
 def video_ap(counts: Counts) -> Tensor:
     if counts.videos is None:
-        return counts.scores.new_full(
-            (len(counts.scores), len(counts.members)), torch.nan, dtype=torch.float64
-        )
+        shape = len(counts.scores), len(counts.members)
+        return counts.scores.new_full(shape, torch.nan, dtype=torch.float64)
     return _class_mean(counts.video_precision.nanmean(1), counts)
 
 

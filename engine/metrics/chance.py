@@ -40,9 +40,8 @@ def _positives(truth: np.ndarray, parts: np.ndarray) -> np.ndarray:
 def expected_ap(positives: np.ndarray, frames: np.ndarray) -> np.ndarray:
     """Over all orders of the frames; NaN without a positive. It lies above their share, the more the fewer frames."""
     harmonic = np.cumsum(1 / np.arange(1, np.max(frames) + 1))[frames - 1]
-    others = (positives - 1) / np.maximum(
-        frames - 1, 1
-    )  # the chance that a frame ranked before a positive is one
+    # The chance that a frame ranked before a positive is one.
+    others = (positives - 1) / np.maximum(frames - 1, 1)
     return np.where(positives > 0, others + (1 - others) * harmonic / frames, np.nan)
 
 

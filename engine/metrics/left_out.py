@@ -3,27 +3,21 @@
 All arrays are `[blocks, ...]`. Each starts as what the block itself holds; `_others` turns that into the rest's sum.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 
-from endoshot.engine.metrics import EVERY_METRIC, every_membership, with_harmonic_and_all
+from endoshot.engine.metrics import EVERY_METRIC, GroundTruth, every_membership, with_harmonic_and_all
 from endoshot.kernels.topk import topk_counts
 
 
 def without_each_block(
-    scores: np.ndarray,
-    truth: np.ndarray,
-    groups: Sequence[str],
-    blocks: np.ndarray,
-    video_ap: np.ndarray,
-    folds: np.ndarray | None,
+    scores: np.ndarray, known: GroundTruth, blocks: np.ndarray, video_ap: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """`[blocks, EVERY_GROUP, EVERY_METRIC]`, and `[blocks, CLASS_METRICS, classes]`.
 
     `blocks` has each frame's; video v is in block v modulo their number. `video_ap` is `[videos, classes]`.
     """
+    truth, groups, folds = known.labels, known.groups, known.pooling.folds
     count, members = int(blocks.max()) + 1, every_membership(groups)
     with np.errstate(divide="ignore", invalid="ignore"):
         in_folds = [

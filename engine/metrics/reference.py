@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from endoshot.engine.metrics import METRIC_TABLE, ONE_MODEL, PAPER_METRICS, every_membership, reported
+from endoshot.engine.metrics import PAPER_METRICS, GroundTruth
 from endoshot.engine.metrics.plain import mean_f1
 
 
@@ -25,10 +25,9 @@ def evaluate_all(
     scores: Tensor, truth: Tensor, groups: Sequence[str], videos: np.ndarray | None = None
 ) -> np.ndarray:
     """As `metrics.evaluate_all`."""
-    shown, members = truth.bool().cpu().numpy(), every_membership(groups)
-    values = np.full((len(scores), len(members), len(METRIC_TABLE)), np.nan)
-    for r, one in enumerate(scores.cpu().numpy()):
-        for m, metric in enumerate(METRIC_TABLE.values()):
-            if (parts := metric.parts(len(shown), videos, ONE_MODEL)) is not None:
-                values[r, :, m] = [metric.plain(one, shown, group, *parts) for group in members]
-    return reported(values, shown, groups, videos, ONE_MODEL)
+    known = GroundTruth(truth.bool().cpu().numpy(), groups, videos)
+
+    def of_replicate(own: np.ndarray) -> np.ndarray:
+        return known.tabulate(lambda metric, *labels: metric.plain(own, *labels))
+
+    return known.reported(np.stack([of_replicate(own) for own in scores.cpu().numpy()]))

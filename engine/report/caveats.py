@@ -7,19 +7,17 @@ import numpy as np
 
 from endoshot.engine.report.chance import Verdict
 from endoshot.engine.report.comparisons import Comparison
-from endoshot.engine.report.evidence import Evidence, Results, by_grouping, merged
+from endoshot.engine.report.data import Method, ReportData, Results, by_grouping, merged
 from endoshot.engine.report.statistics import FEW_VIDEOS
 from endoshot.engine.report.wording import METRIC_TITLES, counted
-from endoshot.engine.run.folder import TEST_FRAMES
 from endoshot.engine.run.measured import CONSTANT
-from endoshot.engine.run.pooling import ONE_CLASS
-from endoshot.engine.run.results import agrees
 from endoshot.loaders.common.errors import listed
 from endoshot.loaders.tables.classes import GROUPS
 from endoshot.loaders.vectors import vector_warnings
 
 FEW_REPLICATES = 10
 FEW_FRAMES = 20
+ONE_CLASS = "has only one class"  # run.json stores a warning as text alone
 VERDICTS = {
     Verdict.UNCLEAR: (
         "Cannot be told from chance",
@@ -27,7 +25,7 @@ VERDICTS = {
         "time. That is a lack of evidence, and does not show that nothing was learned.",
     ),
     Verdict.BELOW: ("Below chance", "These results are worse than random scores."),
-    Verdict.BLIND: (
+    Verdict.PRIOR_BASELINE: (
         "No better than a fixed ranking",
         "These accuracies beat random scores, but not clearly a model that ignores the frame and always "
         "picks the classes that are commonest in the test frames.",
@@ -41,13 +39,13 @@ class Caveat(NamedTuple):
     items: list[str]
 
 
-def find_warnings(evidence: Evidence, comparisons: list[Comparison]) -> list[Caveat]:
+def find_warnings(data: ReportData, comparisons: list[Comparison]) -> list[Caveat]:
     """The warnings that apply, those about the run's state first."""
 
-    def each(finding: Callable[[Results], Iterator[str]]) -> list[str]:
-        return merged(evidence.variants, finding)
+    def each(finding: Callable[[Method], Iterator[str]]) -> list[str]:
+        return merged(data.variants, finding)
 
-    skipped = [f"{name}: {cause}" for name, cause in evidence.run.record.skipped.items()]
+    skipped = [f"{name}: {cause}" for name, cause in data.run.record.skipped.items()]
     caveats = [
         Caveat("The run is not finished", "Figures cover the finished replicates only.", each(_unfinished)),
         Caveat(
@@ -58,30 +56,30 @@ def find_warnings(evidence: Evidence, comparisons: list[Comparison]) -> list[Cav
         Caveat(
             "Damaged replicates",
             "They are left out. Repeat the command that made them.",
-            merged(evidence.methods, _damaged),
+            merged(data.methods, _damaged),
         ),
         Caveat(
             "Scores and stored metrics disagree",
             "One of the run's files was altered. The figures are those of the scores and labels as they are now. "
             "Repeat the command to repair the run.",
-            [] if evidence.run.record.parts else each(_disagreeing),  # a pool is derived from its parts
+            each(_disagreeing),
         ),
-        Caveat("Constant scores", "", merged(evidence.methods, _constant)),
+        Caveat("Constant scores", "", merged(data.methods, _constant)),
         Caveat(
             "Too few replicates", f"Fewer than {FEW_REPLICATES}; the paper uses 25.", each(_few_replicates)
         ),
-        *(Caveat(*VERDICTS[verdict], _with_verdict(evidence, verdict)) for verdict in VERDICTS),
+        *(Caveat(*VERDICTS[verdict], _with_verdict(data, verdict)) for verdict in VERDICTS),
         Caveat(
             "Too few videos",
             f"An interval or a test of a difference needs {FEW_VIDEOS} test videos that show the group.",
-            _few_videos(evidence),
+            _few_videos(data),
         ),
         Caveat(
             "Figures that would be 100 % for any scores",
             "They are undefined, and so is their harmonic mean.",
-            merged(evidence.scored, _forced),
+            merged(data.scored, _forced),
         ),
-        *_support_warnings(evidence),
+        *_support_warnings(data),
         Caveat("Comparisons to read with care", "", [text for one in comparisons for text in _unlike(one)]),
         Caveat("From the check of the data", "", each(_of_the_data)),
         Caveat("Skipped frames", f"{counted(len(skipped), 'unreadable frame')} took no part.", skipped),
@@ -89,40 +87,41 @@ def find_warnings(evidence: Evidence, comparisons: list[Comparison]) -> list[Cav
     return [caveat for caveat in caveats if caveat.items]
 
 
-def _unfinished(variant: Results) -> Iterator[str]:
+def _unfinished(variant: Method) -> Iterator[str]:
     if len(variant.finished) + len(variant.failures) + len(variant.damaged) < variant.record.replicates:
         yield f"{len(variant.finished)} of {counted(variant.record.replicates, 'replicate')} finished"
 
 
-def _failed(variant: Results) -> Iterator[str]:
+def _failed(variant: Method) -> Iterator[str]:
     for replicate, cause in variant.failures.items():
         yield f"replicate {replicate} failed: {cause}"
 
 
-def _damaged(variant: Results) -> Iterator[str]:
+def _damaged(variant: Method) -> Iterator[str]:
     for replicate in variant.damaged:
         yield f"replicate {replicate} has lost or altered files"
 
 
-def _disagreeing(variant: Results) -> Iterator[str]:
-    measured = zip(variant.finished.items(), variant.measured, strict=False)
-    if numbers := [number for (number, outcome), one in measured if not agrees(outcome, one)]:
+def _disagreeing(variant: Method) -> Iterator[str]:
+    measured = variant.measured if isinstance(variant, Results) else {}
+    if numbers := [i for i, one in measured.items() if one.contradicts(variant.finished[i])]:
         yield f"replicate {listed(numbers)}"
 
 
-def _constant(variant: Results) -> Iterator[str]:
-    if numbers := [i for i, one in zip(variant.finished, variant.measured, strict=False) if one.is_constant]:
+def _constant(variant: Method) -> Iterator[str]:
+    measured = variant.measured if isinstance(variant, Results) else {}
+    if numbers := [i for i, one in measured.items() if one.is_constant]:
         yield f"replicate {listed(numbers)} {CONSTANT}"
 
 
-def _of_the_data(variant: Results) -> Iterator[str]:
+def _of_the_data(variant: Method) -> Iterator[str]:
     # A group of one class has its own warning, and older runs stored that it scores 100 %.
     yield from (warning for warning in variant.record.warnings if ONE_CLASS not in warning)
     if variant.vectors is not None:  # the first release did not look at them
         yield from vector_warnings(variant.record.classes.names, variant.vectors)
 
 
-def _few_replicates(variant: Results) -> Iterator[str]:
+def _few_replicates(variant: Method) -> Iterator[str]:
     n = len(variant.finished)
     if n == 1:
         yield "one replicate gives no deviation and no verdict, and its intervals leave out the randomness of training"
@@ -130,59 +129,47 @@ def _few_replicates(variant: Results) -> Iterator[str]:
         yield f"with {n} replicates the deviations are rough"
 
 
-def _with_verdict(evidence: Evidence, verdict: Verdict) -> list[str]:
-    def finding(variant: Results) -> Iterator[str]:
+def _with_verdict(data: ReportData, verdict: Verdict) -> list[str]:
+    def finding(variant: Method) -> Iterator[str]:
+        if not isinstance(variant, Results):
+            return
         parts = []
-        for group in evidence.groups if variant in evidence.scored else ():
-            metrics = [METRIC_TITLES[m] for m in evidence.metrics if variant.verdict(group, m) == verdict]
-            if metrics:
-                parts.append(
-                    f"{group} ({'every metric' if len(metrics) == len(evidence.metrics) else listed(metrics)})"
-                )
+        for group in data.groups:
+            own = [METRIC_TITLES[m] for m in data.metrics if variant.verdict(group, m) == verdict]
+            if own:
+                parts.append(f"{group} ({'every metric' if len(own) == len(data.metrics) else listed(own)})")
         if parts:
             yield "; ".join(parts)
 
-    return merged(evidence.methods, finding)
+    return merged(data.methods, finding)
 
 
-def _few_videos(evidence: Evidence) -> list[str]:
-    if evidence.frames is None or not evidence.scored:
+def _few_videos(data: ReportData) -> list[str]:
+    if not data.scored:
         return []
-    if evidence.videos is None:
+    if data.videos is None:
         return ["the frames table names no videos, so the test frames count as one recording"]
     showing = {
-        (g, v.showing[g]) for v in evidence.scored for g in GROUPS if v.has(g) and v.showing[g] < FEW_VIDEOS
+        (g, v.showing[g]) for v in data.scored for g in GROUPS if v.has(g) and v.showing[g] < FEW_VIDEOS
     }
     return [f"{group} is in {counted(count, 'test video')}" for group, count in sorted(showing)]
 
 
 def _forced(variant: Results) -> Iterator[str]:
     for group in GROUPS:
-        members = variant.members(group)
-        if forced := [
-            title for m, title in METRIC_TITLES.items() if variant.verdict(group, m) == Verdict.FORCED
-        ]:
-            cause = (
-                f"has one class, {members[0]}"
-                if len(members) == 1
-                else "has test labels that leave no choice"
-            )
-            yield f"{group} {cause}: {listed(forced)}"
+        forced = [title for m, title in METRIC_TITLES.items() if variant.verdict(group, m) == Verdict.FORCED]
+        if forced and len(members := variant.members(group)) == 1:
+            yield f"{group} has one class, {members[0]}: {listed(forced)}"
+        elif forced:
+            yield f"{group} has test labels that leave no choice: {listed(forced)}"
 
 
-def _support_warnings(evidence: Evidence) -> Iterator[Caveat]:
-    if evidence.frames is None:
-        if evidence.scored:
-            lost = "Chance levels, results per class and example frames cannot be given."
-            yield Caveat(
-                "The test labels are missing", lost, [f"repeat the command to restore {TEST_FRAMES}"]
-            )
-        return
-    support, total = evidence.frames.labels.sum(0), len(evidence.frames)
-    names = np.array(evidence.variants[0].record.classes.names, object)
+def _support_warnings(data: ReportData) -> Iterator[Caveat]:
+    support, total = data.frames.labels.sum(0), len(data.frames)
+    names = np.array(data.variants[0].record.classes.names, object)
     undefined = {"in no test frame": support == 0, "in every test frame": support == total}
-    if (folds := evidence.pooling.folds) is not None:
-        shares = np.stack([evidence.frames.labels[folds == fold].mean(0) for fold in np.unique(folds)])
+    if (folds := data.pooling.folds) is not None:
+        shares = np.stack([data.frames.labels[folds == fold].mean(0) for fold in np.unique(folds)])
         is_mixed = (support > 0) & (support < total)
         undefined["in all frames of a fold, or in none"] = is_mixed & np.isin(shares, (0, 1)).all(0)
     yield Caveat(

@@ -1,34 +1,24 @@
 """What scores that know nothing achieve on a given set of test labels, and whether a result does better."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
 import numpy as np
-import torch
 
-from endoshot.engine.metrics import (
-    EVERY_GROUP,
-    METRIC_TABLE,
-    Pooling,
-    evaluate_pooled,
-    every_membership,
-    forced_figures,
-    reported,
-)
-from endoshot.engine.metrics.chance import expected_f1
+from endoshot.engine.metrics import EVERY_GROUP, GroundTruth, Metric, membership
+from endoshot.engine.metrics.chance import expected_f1, mean_ap
 from endoshot.engine.report.statistics import ROUNDING, Estimate, t_quantile
 
-SIMULATED_SCORES = 1 << 21  # about half a second; it sets the number of draws, within DRAWS
-DRAWS = (16, 400)
+SIMULATED_SCORES = 1 << 21  # about half a second; it sets the number of simulations, within SIMULATIONS
+SIMULATIONS = (16, 400)
 
 
 class Verdict(StrEnum):
     ABOVE = "above chance"
     BELOW = "below chance"
     UNCLEAR = "cannot be told from chance"
-    BLIND = "no better than a fixed ranking"
+    PRIOR_BASELINE = "no better than a fixed ranking"
     PARTIAL = "not above chance in every group"
     FORCED = "100 % for any scores"
     UNTESTED = "not tested against chance"
@@ -40,17 +30,17 @@ class Chance:
 
     level: np.ndarray
     """The expectation under independent random scores; for `harmonic`, the harmonic mean of the groups'."""
-    luck: np.ndarray
-    """The chance range: how far from `level` scores that know nothing may land, 95 times in 100."""
-    blind: np.ndarray
-    """The fixed ranking: the figure when every frame ranks the classes by their number of test frames."""
+    null_range: np.ndarray
+    """The page's "chance range": how far from `level` scores that know nothing may land, 95 times in 100."""
+    prior_baseline: np.ndarray
+    """The page's "fixed ranking": the figure when every frame ranks the classes by their number of test frames."""
     is_forced: np.ndarray
     """Whether the figure is undefined because any scores would get 100 %."""
-    class_f1: np.ndarray
-    """The expected F1 of each class."""
+    class_levels: dict[str, np.ndarray]
+    """Each class's expectation, for each of CLASS_METRICS."""
 
     def verdict(self, result: Estimate, group: int, metric: int) -> Verdict:
-        """The mean must leave the chance range, and its interval must exclude the chance level.
+        """The mean must leave the null range, and its interval must exclude the chance level.
 
         With too few videos for an interval, the range is the test, and the replicates must also agree.
         """
@@ -59,51 +49,52 @@ class Chance:
             return Verdict.FORCED
         if result.mean is None or np.isnan(level):
             return Verdict.UNTESTED
-        if abs(result.mean - level) <= self.luck[group, metric] + ROUNDING:
+        if abs(result.mean - level) <= self.null_range[group, metric] + ROUNDING:
             return Verdict.UNCLEAR
-        if result.deviation is None:
+        if result.std is None:
             return Verdict.UNTESTED
         if low is None or high is None:
-            margin = t_quantile(result.n - 1) * result.deviation / math.sqrt(result.n)
+            margin = t_quantile(result.n - 1) * result.std / math.sqrt(result.n)
             low, high = result.mean - margin, result.mean + margin
         if low <= level <= high:
             return Verdict.UNCLEAR
         if result.mean < level:
             return Verdict.BELOW
-        return Verdict.BLIND if low <= self.blind[group, metric] + ROUNDING else Verdict.ABOVE
+        return (
+            Verdict.PRIOR_BASELINE if low <= self.prior_baseline[group, metric] + ROUNDING else Verdict.ABOVE
+        )
 
 
-def every_chance(
-    truth: np.ndarray, groups: Sequence[str], videos: np.ndarray | None, pooling: Pooling
-) -> Chance:
-    """For bool `truth` `[frames, classes]`. The chance range is that of independent frames, by a seeded simulation."""
-    members = every_membership(groups)
-    level, fixed = np.full((2, len(members), len(METRIC_TABLE)), np.nan)
-    class_f1 = np.full(len(groups), np.nan)
-    by_frequency = truth.sum(0, keepdims=True)  # one row of scores, which stands for every frame's
-    for g, group in enumerate(members):
-        if not truth[:, group].any():
-            continue
-        if g < len(members) - 1:
-            class_f1[group] = expected_f1(truth[:, group])
-        for m, metric in enumerate(METRIC_TABLE.values()):
-            if (parts := metric.parts(len(truth), videos, pooling)) is not None:
-                level[g, m] = metric.chance(truth, group, *parts)
-            if metric.rewards_frequency:
-                fixed[g, m] = metric.plain(by_frequency, truth, group)
-    test = truth, groups, videos, pooling
-    is_forced = np.insert(forced_figures(*test), EVERY_GROUP.index("harmonic"), False, 0)
-    return Chance(reported(level, *test), _chance_range(*test), reported(fixed, *test), is_forced, class_f1)
+def every_chance(truth: GroundTruth) -> Chance:
+    """The null range is that of independent frames, by a seeded simulation."""
+    by_frequency = truth.labels.sum(0, keepdims=True)  # one row of scores, which stands for every frame's
 
+    def prior_baseline(metric: Metric, *labels: np.ndarray) -> float:
+        return metric.plain(by_frequency, *labels) if metric.rewards_frequency else np.nan
 
-def _chance_range(
-    truth: np.ndarray, groups: Sequence[str], videos: np.ndarray | None, pooling: Pooling
-) -> np.ndarray:
-    draws = int(np.clip(SIMULATED_SCORES // truth.size, *DRAWS))
-    at_once = min(draws, max(1, SIMULATED_SCORES // truth.size))
-    random, labels = np.random.default_rng(0), torch.from_numpy(truth.astype(np.uint8))
-    batches = (
-        torch.from_numpy(random.random((at_once, *truth.shape), np.float32)) for _ in range(0, draws, at_once)
+    return Chance(
+        level=truth.reported(truth.tabulate(lambda metric, *labels: metric.chance(*labels))),
+        null_range=_null_range(truth),
+        prior_baseline=truth.reported(truth.tabulate(prior_baseline)),
+        is_forced=np.insert(truth.is_forced, EVERY_GROUP.index("harmonic"), False, 0),
+        class_levels=_class_levels(truth),
     )
-    values = np.concatenate([evaluate_pooled(batch, labels, groups, videos, pooling) for batch in batches])
+
+
+def _class_levels(truth: GroundTruth) -> dict[str, np.ndarray]:
+    labels, (f1, ap) = truth.labels, np.full((2, len(truth.groups)), np.nan)
+    for group in membership(truth.groups):
+        if labels[:, group].any():
+            f1[group] = expected_f1(labels[:, group])
+    for c in np.flatnonzero(labels.any(0)):
+        ap[c] = mean_ap(labels[:, [c]], np.array([True]), truth.folds)
+    return {"auroc": np.full(len(ap), 0.5), "f1": f1, "ap": ap}
+
+
+def _null_range(truth: GroundTruth) -> np.ndarray:
+    fitting, rng = SIMULATED_SCORES // truth.labels.size, np.random.default_rng(0)
+    count = int(np.clip(fitting, *SIMULATIONS))
+    at_once = min(count, max(1, fitting))
+    batches = (rng.random((at_once, *truth.labels.shape), np.float32) for _ in range(0, count, at_once))
+    values = np.concatenate([truth.evaluate(batch) for batch in batches])
     return np.asarray(t_quantile(len(values) - 1) * values.std(0, ddof=1))

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 
 import numpy as np
 
-from endoshot.engine.report.evidence import BASELINE, BEST, Evidence, Results
+from endoshot.engine.report.data import BASELINE, BEST, ReportData, Results
 from endoshot.engine.report.statistics import Estimate, estimate, holm, over_videos
 from endoshot.engine.settings import VARIANT_AXES
 from endoshot.loaders.tables.classes import GROUPS
@@ -58,10 +58,9 @@ class Comparison:
         other = asdict(b)
         changed = [name for name, value in asdict(a).items() if value != other[name] and name not in unused]
         one, two = self.first.vectors, self.second.vectors
-        if not {"embedding", "label_encoder", "phrase_encoder", "phrases"}.intersection(changed):
-            changed += ["class vectors"] * (
-                one is not None and two is not None and not same_vectors(one, two)
-            )
+        same_text = {"embedding", "label_encoder", "phrase_encoder", "phrases"}.isdisjoint(changed)
+        if same_text and one is not None and two is not None and not same_vectors(one, two):
+            changed.append("class vectors")
         if "init" not in changed and self.first.record.init_digest != self.second.record.init_digest:
             changed.append("the content of init")
         return changed
@@ -76,7 +75,7 @@ class Comparison:
         return all(self.first.members(one) == self.second.members(one) for one in groups)
 
 
-def compare(evidence: Evidence) -> list[Comparison]:
+def compare(data: ReportData) -> list[Comparison]:
     """The paper's comparisons; and if they leave a variant out, every variant against the first.
 
     A family for Holm's correction is one metric of one table; the comparisons of no table are one more.
@@ -86,17 +85,17 @@ def compare(evidence: Evidence) -> list[Comparison]:
     comparisons = [
         Comparison(first, second, number)
         for number, a, b in wanted
-        if (first := evidence.paper_variant(a)) and (second := evidence.paper_variant(b))
+        if (first := data.paper_variant(a)) and (second := data.paper_variant(b))
     ]
     made = [{one.first, one.second} for one in comparisons]
-    if set(evidence.scored).difference(*made):
-        first, *others = evidence.scored
+    if set(data.scored).difference(*made):
+        first, *others = data.scored
         comparisons += [Comparison(first, other, None) for other in others if {first, other} not in made]
 
     for one in comparisons:
-        for key in itertools.product(filter(one.same_classes, evidence.columns), evidence.metrics):
+        for key in itertools.product(filter(one.same_classes, data.columns), data.metrics):
             one.differences[key] = _difference(one, *key)
-    for table, metric in itertools.product({one.table for one in comparisons}, evidence.metrics):
+    for table, metric in itertools.product({one.table for one in comparisons}, data.metrics):
         tests = [
             (one, key, difference.p)
             for one in comparisons
@@ -120,8 +119,6 @@ def _difference(comparison: Comparison, group: str, metric: str) -> Estimate:
     if a.mean is None or b.mean is None:
         return Estimate()
     result = estimate(second - first) if comparison.paired else Estimate(min(a.n, b.n), b.mean - a.mean)
-    if not comparison.first.measured:
-        return result
     first, second = (variant.left_out(group, metric)[_rows(comparison, variant)].mean(0) for variant in both)
     spreads = [result] if comparison.paired else [a, b]
     return over_videos(result, second - first, comparison.first.showing[group], spreads=spreads, least=-1)

@@ -2,19 +2,19 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from endoshot.engine.report.evidence import Evidence
+from endoshot.engine.metrics.plain import top_k
+from endoshot.engine.report.data import ReportData
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import whole_file
 from endoshot.loaders.media.pillow_decoder import read_picture
 from endoshot.loaders.source import Source
-from endoshot.loaders.tables.frames import Frames, frame_name
+from endoshot.loaders.tables.frames import frame_name
 
 LONGEST = 480  # pixels
 CASES: dict[int, dict[str, tuple[bool, ...]]] = {
@@ -43,21 +43,15 @@ class Example:
     """Why there is no picture."""
 
 
-def find_examples(evidence: Evidence, folder: Path) -> list[Example]:
+def find_examples(data: ReportData, folder: Path) -> list[Example]:
     """A variant is right on a frame if all its picks are. Pictures are kept in `folder` and reused."""
-    frames, picks = evidence.frames, [v.picks for v in evidence.featured if v.picks is not None]
-    if frames is None or not picks:
+    if not data.featured or data.pooling.is_rotated:
         return []
-
-    def file_of(row: int) -> Path:
-        # With the run's start in the name, a later run in this folder takes over no picture.
-        key = f"{evidence.run.record.created} {frame_name(frames.paths[row], frames.numbers[row])}"
-        return folder / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.jpg"
-
-    truth = frames.labels
+    frames, truth = data.frames, data.frames.labels
+    picks = [top_k(variant.mean_scores, truth) for variant in data.featured]
     right = np.stack([(own == truth).all(1) for own in picks], 1)
     open_question = truth.any(1) & ~truth.all(1)
-    unseen = truth @ (np.array(evidence.featured[-1].record.classes.groups) != "seen")
+    unseen = truth @ (np.array(data.featured[-1].record.classes.groups) != "seen")
     examples = []
     for case, pattern in CASES[len(picks)].items():
         rows = np.flatnonzero(open_question & (right == pattern).all(1))
@@ -66,31 +60,24 @@ def find_examples(evidence: Evidence, folder: Path) -> list[Example]:
             # A fixed rule that never looks at a picture or a margin, so that no example is hand-picked.
             preferred = rows[unseen[rows]] if unseen[rows].any() else rows
             row = int(preferred[len(preferred) // 2])
-            try:
-                example.picture = _kept_picture(frames, row, file_of(row))
-            except InputError as error:
-                row, example.picture = _kept_instead(rows, file_of) or (row, None)
-                example.problem = "" if example.picture else getattr(error, "cause", str(error))
             example.frame = frame_name(frames.paths[row], frames.numbers[row])
+            # With the run's start in the name, a later run in this folder takes over no picture.
+            key = hashlib.sha256(f"{data.run.record.created} {example.frame}".encode()).hexdigest()[:16]
+            try:
+                example.picture = _kept_picture(frames.source(row), folder / f"{key}.jpg")
+            except InputError as error:
+                example.problem = getattr(error, "cause", str(error))
             example.truth = np.flatnonzero(truth[row]).tolist()
             example.picks = [np.flatnonzero(own[row]).tolist() for own in picks]
         examples.append(example)
     return examples
 
 
-def _kept_picture(frames: Frames, row: int, path: Path) -> Image.Image:
+def _kept_picture(source: Source, path: Path) -> Image.Image:
     """Always read from the kept file, so that the report is the same once the images are gone."""
     with contextlib.suppress(InputError):
         return read_picture(Source(path), LONGEST)
-    picture = read_picture(frames.source(row), LONGEST)
+    picture = read_picture(source, LONGEST)
     with whole_file(path) as partial:
         picture.save(partial, quality=92)
     return read_picture(Source(path), LONGEST)
-
-
-def _kept_instead(rows: np.ndarray, file_of: Callable[[int], Path]) -> tuple[int, Image.Image] | None:
-    """Another frame of the same case whose picture an earlier report kept."""
-    for row in rows.tolist():
-        with contextlib.suppress(InputError):
-            return row, read_picture(Source(file_of(row)), LONGEST)
-    return None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from endoshot.engine.report.evidence import Evidence, Results, merged
+from endoshot.engine.report.data import Method, ReportData, merged
 from endoshot.engine.run.folder import Run
 from endoshot.engine.run.pooling import open_parts
 from endoshot.engine.run.validation import choose_variant
@@ -19,25 +19,25 @@ ROTATIONS = (
 )
 
 
-def method_notes(evidence: Evidence) -> dict[str, list[str]]:
+def method_notes(data: ReportData) -> dict[str, list[str]]:
     """Sentences by topic."""
     notes = {
-        "Groups": merged(evidence.variants, _groups),
-        "Unseen text": merged(evidence.variants, _unseen_text),
-        "Backbone": merged(evidence.variants, _backbone),
-        "Shuffled text": merged(evidence.variants, _shuffled),
-        "Folds": [] if evidence.pooling.folds is None else [FOLDS],
-        "Rotations": [ROTATIONS] if evidence.pooling.is_rotated else [],
-        "Sweeps": list(_winners(evidence)),
+        "Groups": merged(data.variants, _groups),
+        "Unseen text": merged(data.variants, _unseen_text),
+        "Backbone": merged(data.variants, _backbone),
+        "Shuffled text": merged(data.variants, _shuffled),
+        "Folds": [] if data.pooling.folds is None else [FOLDS],
+        "Rotations": [ROTATIONS] if data.pooling.is_rotated else [],
+        "Sweeps": list(_winners(data)),
     }
     return {topic: sentences for topic, sentences in notes.items() if sentences}
 
 
-def _groups(variant: Results) -> Iterator[str]:
+def _groups(variant: Method) -> Iterator[str]:
     yield " ".join(f"In {group}: {listed(own)}." for group in GROUPS if (own := variant.members(group)))
 
 
-def _unseen_text(variant: Results) -> Iterator[str]:
+def _unseen_text(variant: Method) -> Iterator[str]:
     settings, routes = variant.record.settings, []
     if settings.consistency_weight > 0 and not settings.compares_directly:
         routes.append("the consistency loss")
@@ -51,21 +51,21 @@ def _unseen_text(variant: Results) -> Iterator[str]:
         yield f"The text of {' and '.join(groups)} enters training through {' and '.join(routes)}{withheld}."
 
 
-def _backbone(variant: Results) -> Iterator[str]:
+def _backbone(variant: Method) -> Iterator[str]:
     if variant.record.settings.is_pretrained:
         yield "Unseen means unseen in this training: the backbone's own training data may show those classes."
     if not variant.record.settings.trained_epochs and not variant.record.settings.shuffle_text:
         yield "No epoch is trained."
 
 
-def _shuffled(variant: Results) -> Iterator[str]:
+def _shuffled(variant: Method) -> Iterator[str]:
     if variant.record.settings.shuffle_text:
         yield "A control: each class has another's vector, so unseen classes are expected near chance."
 
 
-def _winners(evidence: Evidence) -> Iterator[str]:
-    parts = _trained_parts(evidence.run)
-    for variant in evidence.variants:
+def _winners(data: ReportData) -> Iterator[str]:
+    parts = _trained_parts(data.run)
+    for variant in data.variants:
         winners = {folder: choose_variant(part, variant.name) for folder, part in parts.items()}
         if set(winners.values()) - {variant.name}:
             won = ", ".join(f"{own} in {folder}" for folder, own in winners.items())

@@ -3,8 +3,7 @@
 from dataclasses import asdict
 from statistics import median
 
-from endoshot.engine.report.evidence import Evidence, Results
-from endoshot.loaders.common.errors import listed
+from endoshot.engine.report.data import Method, ReportData
 from endoshot.loaders.tables.classes import sentences
 
 USED = {"train": "training frames used", "val": "validation frames used", "test": "test frames used"}
@@ -13,17 +12,17 @@ Facts = dict[str, list[str]]
 """By name, one value if all variants agree, or else one for each variant."""
 
 
-def frame_counts(evidence: Evidence) -> Facts:
-    def counts(variant: Results) -> dict[str, str]:
+def frame_counts(data: ReportData) -> Facts:
+    def counts(variant: Method) -> dict[str, str]:
         used = {USED.get(split, split): n for split, n in variant.record.frames.items()}
         left_out = {f"left out: {reason}": n for reason, n in variant.record.left_out.items()}
         return {name: f"{n:,}" for name, n in (used | left_out).items()}
 
-    return _side_by_side([counts(variant) for variant in evidence.variants], "0")
+    return _side_by_side([counts(variant) for variant in data.variants], "0")
 
 
-def settings(evidence: Evidence) -> Facts:
-    def texts(variant: Results) -> dict[str, str]:
+def settings(data: ReportData) -> Facts:
+    def texts(variant: Method) -> dict[str, str]:
         values = {"replicates": variant.record.replicates} | asdict(variant.record.settings)
         if variant.record.init_digest:
             values["fingerprint of init"] = variant.record.init_digest
@@ -32,12 +31,12 @@ def settings(evidence: Evidence) -> Facts:
         values |= {f"fingerprint of {name}": digest for name, digest in variant.record.sources.items()}
         return {name: _text(value) for name, value in values.items()}
 
-    return _side_by_side([texts(variant) for variant in evidence.variants], "none")
+    return _side_by_side([texts(variant) for variant in data.variants], "none")
 
 
-def chosen_epochs(evidence: Evidence) -> list[str]:
+def chosen_epochs(data: ReportData) -> list[str]:
     found = []
-    for variant in evidence.variants:
+    for variant in data.variants:
         epochs = sorted(outcome.best_epoch for outcome in variant.finished.values() if outcome.best_epoch)
         if epochs:
             span = f" (from {epochs[0]} to {epochs[-1]})" if epochs[0] < epochs[-1] else ""
@@ -53,7 +52,7 @@ def _side_by_side(columns: list[dict[str, str]], absent: str) -> Facts:
 def _text(value: object) -> str:
     if isinstance(value, dict):
         return (
-            listed((f"{name}: {' '.join(sentences(text))}" for name, text in value.items()), len(value))
+            ", ".join(f"{name}: {' '.join(sentences(text))}" for name, text in value.items())
             or "as in the table"
         )
     if isinstance(value, bool):

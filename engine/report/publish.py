@@ -16,7 +16,7 @@ def publish(run: Run, all_variants: bool = False) -> Path:
     for written in ("", "report", "report/examples", *(f"{FOLDER}/{name}" for name in run.record.variants)):
         remove_partials(run.folder / written)
     write_results(run)
-    return report.write_report(run.folder, all_variants) if all_variants else report.write_report(run.folder)
+    return report.write_report(run.folder, all_variants)
 
 
 def _pooled(run: Run) -> Run:

@@ -22,13 +22,13 @@ class Estimate:
 
     n: int = 0
     mean: float | None = None
-    deviation: float | None = None
+    std: float | None = None
     low: float | None = None
     high: float | None = None
     p: float | None = None
 
 
-@functools.cache
+@functools.lru_cache
 def t_quantile(freedom: float) -> float:
     """How many standard errors a two-sided interval reaches."""
     return float(stats.t.ppf((1 + CONFIDENCE) / 2, freedom))
@@ -40,9 +40,8 @@ def estimate(values: np.ndarray) -> Estimate:
     n = len(values)
     if n < 2:
         return Estimate(n, float(values[0]) if n else None)
-    mean = float(values.mean())
-    deviation = float(values.std(ddof=1)) if np.ptp(values) > ROUNDING else 0.0
-    return Estimate(n, mean, deviation)
+    std = float(values.std(ddof=1)) if np.ptp(values) > ROUNDING else 0.0
+    return Estimate(n, float(values.mean()), std)
 
 
 def over_videos(
@@ -63,12 +62,12 @@ def over_videos(
     if result.mean is None or showing < FEW_VIDEOS or np.isnan(left_out).any():
         return result
     terms = [((len(left_out) - 1) * float(left_out.var()), showing - 1)]
-    terms += [(one.deviation**2 / one.n, one.n - 1) for one in spreads or [result] if one.deviation]
+    terms += [(one.std**2 / one.n, one.n - 1) for one in spreads or [result] if one.std]
     error = math.sqrt(sum(variance for variance, _ in terms))
     if error < ROUNDING:
         return replace(result, low=result.mean, high=result.mean)
     freedom = min(showing - 1, error**4 / sum(variance**2 / own for variance, own in terms))
-    reach = float(stats.t.ppf((1 + CONFIDENCE) / 2, freedom)) * error
+    reach = t_quantile(freedom) * error
     p = float(2 * stats.t.sf(abs(result.mean) / error, freedom))
     return replace(result, low=max(least, result.mean - reach), high=min(1.0, result.mean + reach), p=p)
 

@@ -14,7 +14,7 @@ def percent(fraction: float, signed: bool = False) -> str:
 
 
 def spread(result: Estimate) -> str:
-    return "" if result.deviation is None else f"± {percent(result.deviation)}"
+    return "" if result.std is None else f"± {percent(result.std)}"
 
 
 def interval(result: Estimate, signed: bool = False) -> str:

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from endoshot.engine.run.replicate import LOCK, Outcome, ReplicateFolder
-from endoshot.engine.settings import Settings, suggestion
+from endoshot.engine.settings import Settings
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import write_json
 from endoshot.loaders.common.locks import Lock, wait_for_lock
@@ -42,9 +42,8 @@ def digest(parts: Iterable[np.ndarray | bytes]) -> str:
 
 
 def paths_fingerprint(frames: Frames | Scores) -> str:
-    return digest(
-        f"{frame_name(*frame)}\n".encode() for frame in zip(frames.paths, frames.numbers, strict=True)
-    )
+    names = map(frame_name, frames.paths, frames.numbers)
+    return digest(f"{name}\n".encode() for name in names)
 
 
 def labels_fingerprint(labels: np.ndarray) -> str:
@@ -53,12 +52,9 @@ def labels_fingerprint(labels: np.ndarray) -> str:
 
 def rows_fingerprint(frames: Frames) -> str:
     """Of each frame with its video and labels, in any order."""
-    rows = zip(
-        frames.paths, frames.numbers, frames.videos, map(np.ndarray.tobytes, frames.labels), strict=True
-    )
-    return digest(
-        sorted(f"{path}\0{number}\0{video}\0".encode() + labels for path, number, video, labels in rows)
-    )
+    rows = zip(frames.paths, frames.numbers, frames.videos, frames.labels, strict=True)
+    lines = (f"{path}\0{number}\0{video}\0".encode() + own.tobytes() for path, number, video, own in rows)
+    return digest(sorted(lines))
 
 
 def validation_key(variant: str) -> str:
@@ -160,25 +156,24 @@ class Run:
         """Another method has those of the first variant."""
         return self.record.variants.get(variant, next(iter(self.record.variants.values()))).classes
 
-    def outcomes(self, variant: str) -> dict[int, Outcome]:
-        """The replicates that have ended, failed ones included."""
+    def ended(self, variant: str) -> dict[int, Outcome]:
+        """The replicates that have ended, failed ones included. No scores are measured."""
         own = self.record.variants.get(variant)
         numbers = range(own.replicates if own else self.other_methods()[variant])
         return {i: outcome for i in numbers if (outcome := self.replicate(variant, i).outcome())}
 
+    def outcomes(self, variant: str) -> dict[int, Outcome]:
+        """As `ended`, with the metrics of each replicate's scores."""
+        from endoshot.engine.run.measured import Measurer  # needs torch
+
+        ended = self.ended(variant)
+        for number, measured in Measurer(self).replicates(variant, ended)[0].items():
+            ended[number] = replace(ended[number], metrics=measured.metrics)
+        return ended
+
     def finished(self, variant: str) -> list[int]:
         """The replicates that have scores."""
-        return [i for i, outcome in self.outcomes(variant).items() if outcome.failure is None]
-
-    def choose_variant(self, name: str | None) -> str:
-        """`name`; or without one the only variant, or else the paper's best, `phrases-zscore`."""
-        names = list(self.record.variants)
-        if name is None and len(names) > 1 and Settings().name not in names:
-            raise InputError(f"{self.folder} holds {', '.join(names)}: choose one with --variant")
-        name = name or (names[0] if len(names) == 1 else Settings().name)
-        if name not in names:
-            raise InputError(f"{self.folder} has no variant {name!r}; {suggestion(name, names)}")
-        return name
+        return [i for i, outcome in self.ended(variant).items() if outcome.failure is None]
 
     def owns(self, path: Path | str) -> bool:
         """Whether a file is one that the run keeps."""
@@ -193,7 +188,8 @@ class Run:
         classes, began = next(iter(self.record.variants.values())).classes, self.record.fingerprints
         frames = self._checked_frames(self.folder / TEST_FRAMES, classes, TEST_FRAMES)
         if began.get(TEST_PATHS) not in (None, paths_fingerprint(frames)):
-            tables = self._finished_scores()
+            finished = (self.replicate(name, i) for name in self.record.variants for i in self.finished(name))
+            tables = (read_scores(files.scores, classes) for files in finished)
             original = next((one for one in tables if paths_fingerprint(one) == began[TEST_PATHS]), None)
             if original is None:
                 return frames
@@ -204,16 +200,13 @@ class Run:
         return frames
 
     def _checked_frames(self, path: Path, classes: Classes, key: str) -> Frames:
+        if not path.exists():
+            raise InputError(f"{path} is missing: repeat the run's command to restore it")
         frames = read_frames(path, classes, Path(self.record.root), as_written=True)
         if key in self.record.fingerprints and self.record.fingerprints[key] != rows_fingerprint(frames):
             raise InputError(f"{path}: {ALTERED}")
         frames.crop = parse_crop(self.record.crop)
         return frames
-
-    def _finished_scores(self) -> Iterator[Scores]:
-        for variant in self.record.variants:
-            for number in self.finished(variant):
-                yield read_scores(self.replicate(variant, number).scores, self.classes(variant))
 
     def validation_frames_path(self, variant: str) -> Path:
         return self.folder / variant / "validation-frames.csv"
@@ -225,8 +218,6 @@ class Run:
     def scores(self, variant: str, replicate: int, frames: Frames | None = None) -> np.ndarray:
         """fp32 `[test frames, classes]`, joined to `test_frames` by frame. Give those as `frames` if you have them."""
         scores = read_scores(self.replicate(variant, replicate).scores, self.classes(variant))
-        if frames is None and not (self.folder / TEST_FRAMES).exists():
-            return scores.values.astype(np.float32)
         return joined(scores, self.test_frames() if frames is None else frames).astype(np.float32)
 
     def vectors_path(self, variant: str) -> Path:

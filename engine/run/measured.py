@@ -4,23 +4,32 @@ import contextlib
 import functools
 import hashlib
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from endoshot.engine.metrics import CLASS_METRICS, EVERY_METRIC, count_all, every_metric, membership
+from endoshot.engine.metrics import (
+    CLASS_METRICS,
+    EVERY_METRIC,
+    GroundTruth,
+    membership,
+    metric_values,
+    named_values,
+    stacked_values,
+)
 from endoshot.engine.metrics.left_out import without_each_block
 from endoshot.engine.metrics.shifted import shifted_values
 from endoshot.engine.run.folder import Run, digest, paths_fingerprint, rows_fingerprint
 from endoshot.engine.run.pooling import find_pooling
+from endoshot.engine.run.replicate import Metrics, Outcome
 from endoshot.loaders.common.files import file_state, whole_file
 from endoshot.loaders.tables.frame_order import time_order, video_numbers
 
 FOLDER = ".measured"
 VERSION = 3  # raise it when a figure that is kept changes
+SAME, ROUNDING = 1e-12, 1e-6
 FLAT = 1e-6  # of the largest score: less than this is rounding
 CONSTANT = "gives all frames, or all classes, the same scores, so its figures say nothing"
 MOST_BLOCKS = 20  # more videos are dealt into this many blocks, which keeps the work linear in the frames
@@ -40,19 +49,46 @@ class Measured(NamedTuple):
     """`[videos, classes]`"""
     is_constant: np.ndarray
 
+    @property
+    def metrics(self) -> Metrics:
+        return named_values(self.values)
+
+    def contradicts(self, outcome: Outcome) -> bool:
+        """Whether the outcome stored other metrics. That is how format 1, without checksums, shows altered files."""
+        differences = abs(stacked_values(outcome.metrics) - self.values)
+        return not outcome.checksums and bool((differences > ROUNDING).any())
+
+    def with_digits_of(self, outcome: Outcome) -> "Measured":
+        """Where format 1 or 2 stored the same metric, its last digits stay, so that its results.csv does."""
+        stored = stacked_values(outcome.metrics)
+        return self._replace(values=np.where(abs(stored - self.values) < SAME, stored, self.values))
+
 
 def is_constant(scores: np.ndarray) -> bool:
     spans = [np.ptp(scores, axis).max() for axis in (0, 1) if scores.shape[axis] > 1]
     return any(span <= FLAT * np.abs(scores).max() for span in spans)
 
 
+def measure(scores: np.ndarray, truth: GroundTruth, blocks: np.ndarray) -> Measured:
+    counts, support, classes = truth.count(scores[None]), truth.labels.sum(0), scores.shape[1]
+    [values] = truth.reported(metric_values(counts))
+    # A class is in one group, so the sum over those before `all` is its own group's count.
+    correct, picked = (one[0, :-1].sum(0).numpy() for one in (counts.top_k.correct, counts.top_k.picked))
+    f1 = np.divide(2 * correct, picked + support, out=np.full(classes, np.nan), where=support > 0)
+    class_values = np.stack([counts.auroc[0].numpy(), f1, counts.average_precision[0].numpy()])
+    means = [EVERY_METRIC.index(metric) for metric in CLASS_METRICS.values()]
+    class_values[np.isnan(values[np.ix_(membership(truth.groups).argmax(0), means)]).T] = np.nan
+    video_ap = np.empty((0, classes)) if truth.videos is None else counts.video_precision[0].numpy()
+    left_out, class_left_out = without_each_block(scores, truth, blocks, video_ap)
+    constant = any(is_constant(scores[truth.folds == fold]) for fold in range(truth.folds.max() + 1))
+    return Measured(values, left_out, class_values, class_left_out, video_ap, np.array(constant))
+
+
 class Measurer:
     def __init__(self, run: Run) -> None:
         self._run, self.frames = run, run.test_frames()
         self.videos = video_numbers(self.frames)
-        self.blocks = (
-            np.zeros(len(self.frames), np.int64) if self.videos is None else self.videos % MOST_BLOCKS
-        )
+        self.blocks = np.zeros(len(self.frames), int) if self.videos is None else self.videos % MOST_BLOCKS
         self.pooling = folds, is_rotated = find_pooling(run, self.frames)
         divided = None if folds is None else digest([folds]), is_rotated
         self._frames_key = paths_fingerprint(self.frames), rows_fingerprint(self.frames), divided
@@ -61,41 +97,36 @@ class Measurer:
     def _order(self) -> np.ndarray:
         return time_order(self.frames, self.videos)
 
-    def replicate(self, name: str, number: int) -> Measured:
+    def truth(self, name: str) -> GroundTruth:
         """Of a variant or another method."""
-        return self._known(name, number) or self._measure_and_keep(name, number, self._scores(name, number))
+        return GroundTruth(self.frames.labels, self._run.classes(name).groups, self.videos, self.pooling)
 
-    def replicates(self, name: str, numbers: Sequence[int]) -> tuple[list[Measured], np.ndarray]:
-        """Also their mean scores."""
-        keys, summed = [self._key(name, number) for number in numbers], self._load(name, "sum")
-        if not summed or not set(summed["keys"].tolist()) <= set(keys):
+    def replicate(self, name: str, number: int) -> Measured:
+        return self._known(name, number) or self._measure(name, number, self._scores(name, number))
+
+    def replicates(self, name: str, ended: Mapping[int, Outcome]) -> tuple[dict[int, Measured], np.ndarray]:
+        """Those that have not failed, and their mean scores."""
+        keys = {i: self._key(name, i) for i, outcome in ended.items() if outcome.failure is None}
+        summed, found = self._load(name, "sum"), {}
+        if not summed or not set(summed["keys"]) <= set(keys.values()):
             summed = {"keys": np.array([], str), "sum": np.zeros(self.frames.labels.shape)}
-        included, found = set(summed["keys"].tolist()), []
-        for number, key in zip(numbers, keys, strict=True):
+        for number, key in keys.items():
             measured = self._known(name, number)
-            if measured is None or key not in included:
+            if key not in summed["keys"]:
                 scores = self._scores(name, number)
-                summed["sum"] += scores * (key not in included)
-                measured = measured or self._measure_and_keep(name, number, scores)
-            found.append(measured)
-        if included != set(keys):
-            self._save(name, "sum", keys=np.array(keys), sum=summed["sum"])
-        return found, (summed["sum"] / len(keys)).astype(np.float32)
+                summed["sum"] += scores
+                measured = measured or self._measure(name, number, scores)
+            found[number] = (measured or self.replicate(name, number)).with_digits_of(ended[number])
+        if len(summed["keys"]) < len(keys):
+            self._save(name, "sum", keys=np.array(list(keys.values())), sum=summed["sum"])
+        return found, (summed["sum"] / max(1, len(keys))).astype(np.float32)
 
     def shifted(self, name: str, mean: np.ndarray) -> np.ndarray:
         """`shifted_values` of a variant's mean scores. Those vary more under a shift than the mean of its metrics."""
-        groups = self._run.classes(name).groups
-        key, kept = (
-            self._digest(groups, hashlib.sha256(mean.tobytes()).hexdigest()),
-            self._load(name, "shifted"),
-        )
+        key = self._digest(self._run.classes(name).groups, hashlib.sha256(mean.tobytes()).hexdigest())
+        kept = self._load(name, "shifted")
         if kept.get("key") != key:
-            kept = {
-                "key": np.array(key),
-                "values": shifted_values(
-                    mean, self.frames.labels, groups, self.videos, self.pooling, self._order
-                ),
-            }
+            kept = {"key": np.array(key), "values": shifted_values(mean, self.truth(name), self._order)}
             self._save(name, "shifted", **kept)
         return kept["values"]
 
@@ -106,38 +137,14 @@ class Measurer:
         kept = self._load(name, str(number))
         return Measured(**kept) if kept.pop("key", None) == self._key(name, number) else None
 
-    def _measure_and_keep(self, name: str, number: int, scores: np.ndarray) -> Measured:
-        measured = self._measure(scores, self._run.classes(name).groups)
+    def _measure(self, name: str, number: int, scores: np.ndarray) -> Measured:
+        measured = measure(scores, self.truth(name), self.blocks)
         self._save(name, str(number), key=np.array(self._key(name, number)), **measured._asdict())
         return measured
 
-    def _measure(self, scores: np.ndarray, groups: Sequence[str]) -> Measured:
-        truth, batch = self.frames.labels, torch.from_numpy(scores)[None]
-        labels, support = torch.from_numpy(truth.astype(np.uint8)), truth.sum(0)
-        counts, folds = count_all(batch, labels, groups, self.videos, self.pooling), self.pooling.folds
-        values = every_metric(counts, groups, self.videos, self.pooling)[0]
-        # A class is in one group, so the sum over those before `all` is its own group's count.
-        correct, picked = (one[0, :-1].sum(0).numpy() for one in (counts.top_k.correct, counts.top_k.picked))
-        f1 = np.divide(2 * correct, picked + support, out=np.full(len(groups), np.nan), where=support > 0)
-        class_values = np.stack([counts.auroc[0].numpy(), f1, counts.average_precision[0].numpy()])
-        means = [EVERY_METRIC.index(metric) for metric in CLASS_METRICS.values()]
-        class_values[np.isnan(values[np.ix_(membership(groups).argmax(0), means)]).T] = np.nan
-        video_ap = np.empty((0, len(groups))) if self.videos is None else counts.video_precision[0].numpy()
-        left_out, class_left_out = without_each_block(scores, truth, groups, self.blocks, video_ap, folds)
-        of_each_model = [scores] if folds is None else [scores[folds == fold] for fold in np.unique(folds)]
-        return Measured(
-            values=values,
-            left_out=left_out,
-            class_values=class_values,
-            class_left_out=class_left_out,
-            video_ap=video_ap,
-            is_constant=np.array(any(map(is_constant, of_each_model))),
-        )
-
     def _key(self, name: str, number: int) -> str:
-        return self._digest(
-            self._run.classes(name).groups, number, file_state(self._run.replicate(name, number).scores)
-        )
+        state = file_state(self._run.replicate(name, number).scores)
+        return self._digest(self._run.classes(name).groups, number, state)
 
     def _digest(self, *facts: object) -> str:
         return hashlib.sha256(repr((VERSION, self._frames_key, facts)).encode()).hexdigest()
@@ -155,8 +162,6 @@ class Measurer:
         return {}
 
     def _save(self, name: str, what: str, **arrays: np.ndarray) -> None:
-        with (
-            contextlib.suppress(OSError),
-            whole_file(self._path(name, what)) as partial,
-        ):  # we may only read there
+        """The folder may be one that we can only read."""
+        with contextlib.suppress(OSError), whole_file(self._path(name, what)) as partial:
             np.savez(partial, **arrays)  # type: ignore[arg-type]

@@ -11,21 +11,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
-from endoshot.engine.metrics import ONE_MODEL, Pooling, evaluate_pooled, named_values
+from endoshot.engine.metrics import ONE_MODEL, Pooling
 from endoshot.engine.run.folder import ALTERED, TEST_FRAMES, Parts, Run, VariantRecord, open_run
-from endoshot.engine.run.replicate import Outcome, ReplicateFolder
+from endoshot.engine.run.replicate import ReplicateFolder
 from endoshot.engine.run.validation import choose_variant, decided
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import file_state, write_json, write_text
-from endoshot.loaders.tables.frame_order import video_numbers
 from endoshot.loaders.tables.frames import Frames, join_frames, write_frames
 from endoshot.loaders.tables.scores import write_scores
 
 SOURCES = ".sources"
-ONE_CLASS = "has only one class"  # in a stored warning
-VERSION = 2  # raise it when the metrics of a pooled outcome change
 
 
 def open_parts(run: Run) -> dict[str, Run]:
@@ -53,11 +49,8 @@ def record_pool(folder: Path, parts: Parts) -> Run:
     """Write run.json and the test frames from the parts' own."""
     runs = {name: open_run(folder / name) for name in parts.folders}
     first = next(iter(runs.values()))
-    frames = (
-        join_frames([run.test_frames() for run in runs.values()])
-        if parts.kind == "folds"
-        else first.test_frames()
-    )
+    is_folds = parts.kind == "folds"
+    frames = join_frames([run.test_frames() for run in runs.values()]) if is_folds else first.test_frames()
     names = dict.fromkeys(record.settings.sweep or name for name, record in first.record.variants.items())
     record = replace(
         first.record,
@@ -82,8 +75,6 @@ def pool_scores(run: Run) -> Run:
     pool, by_class = record_pool(run.folder, run.record.parts), run.record.parts.kind == "rotations"
     parts, frames = open_parts(pool), pool.test_frames()
     tested = {part.folder: part.test_frames() for part in parts.values()}
-    labels, videos = torch.from_numpy(frames.labels.astype(np.uint8)), video_numbers(frames)
-    pooling = find_pooling(pool, frames)
     for name, record in pool.record.variants.items():
         # A name may now stand for a variant with fewer replicates.
         for number in itertools.count(record.replicates):
@@ -92,30 +83,24 @@ def pool_scores(run: Run) -> Run:
             shutil.rmtree(surplus)
         chosen = [(part, choose_variant(part, name)) for part in parts.values()]
         for number in range(record.replicates):
-            files, sources = (
-                pool.replicate(name, number),
-                [part.replicate(own, number) for part, own in chosen],
-            )
+            files = pool.replicate(name, number)
+            sources = [part.replicate(own, number) for part, own in chosen]
             outcomes = dict(zip(parts, (source.outcome() for source in sources), strict=True))
             failures = [f"in {part}, {one.failure}" for part, one in outcomes.items() if one and one.failure]
-            origins = [
-                [own, file_state(s.scores).decode()] for (_, own), s in zip(chosen, sources, strict=True)
-            ]
-            state, stamp = json.dumps([VERSION, origins]), files.folder / SOURCES
+            state = json.dumps([[one.folder.parent.name, file_state(one.scores).decode()] for one in sources])
+            stamp = files.folder / SOURCES
             if failures or not all(outcomes.values()):
                 files.reopen()
                 files.scores.unlink(missing_ok=True)
                 if failures:
-                    files.conclude(Outcome(failure=failures[0]))
+                    files.conclude(failure=failures[0])
             elif not (files.outcome() and stamp.exists() and stamp.read_text(errors="replace") == state):
                 files.reopen()
                 tables = [part.scores(own, number, tested[part.folder]) for part, own in chosen]
                 scores = _own_columns(tables) if by_class else np.concatenate(tables)
                 write_scores(files.scores, frames.paths, frames.numbers, record.classes.names, scores)
                 _pool_decisions(files, sources, by_class)
-                batch = torch.from_numpy(scores)[None]
-                [values] = evaluate_pooled(batch, labels, record.classes.groups, videos, pooling)
-                files.conclude(Outcome(metrics=named_values(values)))
+                files.conclude()
                 write_text(stamp, state)
     return pool
 
@@ -151,11 +136,8 @@ def _variant(name: str, runs: dict[str, Run], parts: Parts, tested: int) -> Vari
     ]
     settings, classes = replace(first.settings, sweep=None), first.classes
     if parts.kind == "rotations":
-        settings, classes = (
-            replace(settings, groups={}),
-            replace(classes, groups=("s2",) * len(classes.names)),
-        )
-        warnings = [warning for warning in warnings if ONE_CLASS not in warning]
+        settings = replace(settings, groups={})
+        classes = replace(classes, groups=("s2",) * len(classes.names))
     replicates = min(record.replicates for record in records.values())
     return replace(
         first,

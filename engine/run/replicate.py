@@ -1,7 +1,7 @@
 """The files of one replicate, and whether they are still as it left them.
 
 outcome.json is written last, with a checksum of itself and of each other text file. Format 2 kept seal.json in their
-place. Format 1 kept only the size of the scores, so `results.agrees` checks its outcomes against their scores.
+place. Format 1 kept only the size of the scores, so `Measured.contradicts` checks them against its stored metrics.
 """
 
 import codecs
@@ -12,8 +12,8 @@ import math
 import time
 import zlib
 from collections import namedtuple
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,6 +24,9 @@ from endoshot.loaders.tables.csv_io import write_table
 LOCK = ".lock"  # of the run folder for its own files, and of each replicate's folder
 CLOCK_SECONDS = 2  # a file system's clock may be this coarse, so a younger file can change without its times
 UNREADABLE = (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError)
+
+Metrics = dict[str, dict[str, float | None]]
+"""By group and then by metric; None where undefined."""
 
 if TYPE_CHECKING:  # the columns of the losses are known only when the program runs
 
@@ -50,11 +53,14 @@ def _figure(cell: float | str | None) -> float:
 
 @dataclass(frozen=True)
 class Outcome:
-    """How a replicate ended. `metrics[group][metric]` is None where undefined."""
+    """How a replicate ended."""
 
     failure: str | None = None
     best_epoch: int | None = None
-    metrics: dict[str, dict[str, float | None]] = field(default_factory=dict)
+    metrics: Metrics = field(default_factory=dict)
+    """`Run.outcomes` works them out from the scores. Elsewhere they are only what format 1 or 2 stored."""
+    checksums: dict[str, int] = field(default_factory=dict, compare=False, repr=False)
+    """Of the replicate's other text files, by name. Format 1 has none."""
 
 
 class ReplicateFolder:
@@ -72,23 +78,21 @@ class ReplicateFolder:
         Its weights and validation scores may be gone, and are checked where they are used.
         """
         try:
-            outcome, checksums = self._read_outcome()
+            outcome = self._read_outcome()
         except UNREADABLE:
             return None
-        checksums.pop(self.validation_scores.name, None)
-        return outcome if all(_matches(self.folder / name, crc) for name, crc in checksums.items()) else None
+        needed = outcome.checksums.keys() - {self.validation_scores.name}
+        return (
+            outcome if all(_matches(self.folder / name, outcome.checksums[name]) for name in needed) else None
+        )
 
     def is_damaged(self) -> bool:
         """Whether the replicate once ended, but its results are lost or altered."""
         return self._outcome.exists() and self.outcome() is None
 
-    def checksums(self) -> dict[str, int]:
-        """By file name, of a replicate that has an outcome. Format 1 has none."""
-        return self._read_outcome()[1]
-
     def has_changed(self, path: Path) -> bool:
         """Of a replicate that has an outcome."""
-        checksum = self.checksums().get(path.name)
+        checksum = self._read_outcome().checksums.get(path.name)
         return checksum is not None and not _matches(path, checksum)
 
     def history(self) -> list[Epoch]:
@@ -108,16 +112,16 @@ class ReplicateFolder:
         self._outcome.unlink(missing_ok=True)  # first, as without the seal it would pass for format 1's
         self._seal.unlink(missing_ok=True)
 
-    def conclude(self, outcome: Outcome) -> None:
+    def conclude(self, best_epoch: int | None = None, failure: str | None = None) -> None:
         """Mark the replicate as ended, once all its other files are written. Its checkpoint then goes."""
         covered = self.scores, self.validation_scores, self.validation, self.decisions, self._history
-        checksums = {path.name: _file_checksum(path) for path in covered if path.exists()}
-        content = asdict(outcome) | {"checksums": checksums}
+        checksums = {path.name: _digest(path).checksum for path in covered if path.exists()}
+        content = {"failure": failure, "best_epoch": best_epoch, "checksums": checksums}
         write_json(self._outcome, content | {"checksum": zlib.crc32(json.dumps(content).encode())})
         self.checkpoint.unlink(missing_ok=True)
 
-    def _read_outcome(self) -> tuple[Outcome, dict[str, int]]:
-        """With the other files' checksums. Raises one of UNREADABLE unless outcome.json is there and valid."""
+    def _read_outcome(self) -> Outcome:
+        """Raises one of UNREADABLE unless outcome.json is there and valid."""
         content = json.loads(self._outcome.read_bytes())
         if "checksum" in content:
             is_valid = content.pop("checksum") == zlib.crc32(json.dumps(content).encode())
@@ -132,10 +136,10 @@ class ReplicateFolder:
             del content["sizes"]
         else:
             checksums, sizes = {}, content.pop("sizes")
-            is_valid = content["failure"] is not None or _plain_size(self.scores) == sizes[self.scores.name]
+            is_valid = content["failure"] is not None or _digest(self.scores).size == sizes[self.scores.name]
         if not is_valid:
             raise ValueError(f"{self.folder} is damaged")
-        return Outcome(**content), checksums
+        return Outcome(**content, checksums=checksums)
 
 
 def _plain(name: str, content: bytes) -> bytes:
@@ -146,31 +150,27 @@ def _plain(name: str, content: bytes) -> bytes:
     return b"\n".join([*lines, b""])
 
 
-def _once_per_state(measure: Callable[[Path], int]) -> Callable[[Path], int]:
-    """A report asks about each replicate several times, and its scores may take many megabytes."""
-    cached = functools.lru_cache(1 << 14)(lambda path, state: measure(path))
-
-    def lookup(path: Path) -> int:
-        settled = time.time() - path.stat().st_ctime > CLOCK_SECONDS
-        return cached(path.absolute(), file_state(path)) if settled else measure(path)
-
-    return lookup
-
-
-@_once_per_state
-def _file_checksum(path: Path) -> int:
-    return zlib.crc32(_plain(path.name, path.read_bytes()))
-
-
-@_once_per_state
-def _plain_size(path: Path) -> int:
+class _Digest(NamedTuple):
+    checksum: int
+    size: int
     """Zeroed bytes do not count."""
+
+
+def _digest(path: Path) -> _Digest:
+    """Cached, as a report asks about each replicate several times, and its scores may take many megabytes."""
+    is_settled = time.time() - path.stat().st_ctime > CLOCK_SECONDS
+    read = _read_digest if is_settled else _read_digest.__wrapped__
+    return read(path.absolute(), file_state(path))
+
+
+@functools.lru_cache(1 << 14)
+def _read_digest(path: Path, state: bytes) -> _Digest:
     content = _plain(path.name, path.read_bytes())
-    return len(content) - content.count(0)
+    return _Digest(zlib.crc32(content), len(content) - content.count(0))
 
 
 def _matches(path: Path, checksum: int) -> bool:
     try:
-        return _file_checksum(path) == checksum
+        return _digest(path).checksum == checksum
     except FileNotFoundError:
         return False

@@ -40,14 +40,8 @@ def status(folder: Path | str) -> list[ReplicateStatus]:
             state = "failed" if failure else "done" if outcome else "running" if held else "left"
             kept = (0, 0) if outcome else _kept(files.checkpoint)
             epoch = kept[0] if state == "left" else len(files.history())
-            facts = (
-                epoch,
-                record.settings.trained_epochs,
-                failure,
-                kept,
-                state == "left" and files.is_damaged(),
-            )
-            found.append(ReplicateStatus(variant, replicate, state, *facts))
+            is_damaged, epochs = state == "left" and files.is_damaged(), record.settings.trained_epochs
+            found.append(ReplicateStatus(variant, replicate, state, epoch, epochs, failure, kept, is_damaged))
     return found
 
 

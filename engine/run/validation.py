@@ -5,13 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from endoshot.engine.metrics import evaluate_all, named_values
+from endoshot.engine.metrics import GroundTruth, named_values
 from endoshot.engine.metrics.decisions import choose_thresholds
 from endoshot.engine.run.folder import Record, Run, joined
-from endoshot.engine.run.replicate import ReplicateFolder
-from endoshot.engine.settings import Settings
+from endoshot.engine.run.replicate import Metrics, ReplicateFolder
+from endoshot.engine.settings import Settings, suggestion
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import write_json
 from endoshot.loaders.tables.classes import Classes
@@ -26,7 +25,7 @@ class Candidate(NamedTuple):
     """A variant of a sweep, with each finished replicate's validation metrics."""
 
     name: str
-    metrics: list[dict[str, dict[str, float | None]]]
+    metrics: list[Metrics]
 
     def sample(self, group: str, metric: str) -> np.ndarray:
         return np.array([one[group][metric] for one in self.metrics], float)
@@ -43,22 +42,16 @@ def keep_validation(
     """Write the validation scores and metrics, and how the thresholds that they give do on the test frames."""
     write_scores(files.validation_scores, frames.paths, frames.numbers, classes.names, scores)
     used = np.array(classes.groups) != "s2"
-    operands = (
-        np.ascontiguousarray(scores[None, :, used]),
-        np.ascontiguousarray(frames.labels[:, used], np.uint8),
-    )
     groups = [group for group in classes.groups if group != "s2"]
-    values = evaluate_all(
-        torch.from_numpy(operands[0]), torch.from_numpy(operands[1]), groups, video_numbers(frames)
-    )
-    write_json(files.validation, named_values(values[0]))
+    truth = GroundTruth(frames.labels[:, used], groups, video_numbers(frames))
+    write_json(files.validation, named_values(truth.evaluate(scores[None, :, used])[0]))
     thresholds, _ = choose_thresholds(scores, frames.labels, classes.groups)
     picks = test_scores >= thresholds
     counts = {"correct": (picks & test.labels).sum(0).tolist(), "picked": picks.sum(0).tolist()}
     write_json(files.decisions, {"thresholds": thresholds.tolist(), **counts})
 
 
-def validation_metrics(files: ReplicateFolder) -> dict[str, dict[str, float | None]] | None:
+def validation_metrics(files: ReplicateFolder) -> Metrics | None:
     try:
         return dict(json.loads(files.validation.read_bytes()))
     except (FileNotFoundError, ValueError):
@@ -133,7 +126,7 @@ def ranked_sweeps(run: Run) -> dict[str, list[Candidate]]:
     }
 
 
-def chosen_variants(run: Run) -> dict[str, str]:
+def _chosen_variants(run: Run) -> dict[str, str]:
     """The one variant that each name stands for: for a sweep, its winner."""
     winners = {sweep: ranked[0].name for sweep, ranked in ranked_sweeps(run).items()}
     return {name: winners.get(name, name) for name in meanings(run)}
@@ -141,7 +134,7 @@ def chosen_variants(run: Run) -> dict[str, str]:
 
 def losers(run: Run) -> dict[str, str]:
     """The variants whose test figures are not shown unasked, each with the reason."""
-    chosen, current = chosen_variants(run).values(), set().union(*meanings(run).values())
+    chosen, current = _chosen_variants(run).values(), set().union(*meanings(run).values())
     return {
         name: "it lost its sweep on validation" if name in current else "a later command replaced it"
         for name in run.record.variants
@@ -150,8 +143,13 @@ def losers(run: Run) -> dict[str, str]:
 
 
 def choose_variant(run: Run, name: str | None) -> str:
-    """As `Run.choose_variant`, where a sweep counts as one variant: its winner."""
-    chosen = chosen_variants(run)
+    """`name`; or without one the only variant, or else the paper's best. A sweep stands for its winner."""
+    chosen, names = _chosen_variants(run), list(run.record.variants)
     if name is None and len(chosen) == 1:
         return next(iter(chosen.values()))
-    return chosen.get(name or Settings().name) or run.choose_variant(name)
+    wanted = name or Settings().name
+    if wanted in chosen or wanted in names:
+        return chosen.get(wanted, wanted)
+    if name is None:
+        raise InputError(f"{run.folder} holds {', '.join(names)}: choose one with --variant")
+    raise InputError(f"{run.folder} has no variant {name!r}; {suggestion(name, names)}")

@@ -88,8 +88,8 @@ def _finish(lane: Lane, job: Job, writer: ReplicateWriter, saver: Saver) -> Work
     kept = download(kept)
     yield Yield.DRAIN
     if kept["test"].isfinite().all():
-        weights, evaluate = buffers.named(kept["p"], kept["s"]), lane.backend.evaluate_all
-        writer.finish(job, int(kept["epoch"]), weights, kept["test"], kept["validation"], evaluate)
+        weights = buffers.named(kept["p"], kept["s"])
+        writer.finish(job, int(kept["epoch"]), weights, kept["test"], kept["validation"])
     else:
         writer.fail(job, "its test scores are not finite")
     writer.release_when_written(size)

@@ -140,7 +140,7 @@ def conclude_run(out: Path) -> Run:
     with lock_run(out):
         run = open_run(out)
         ended: object = {
-            name: {i: vars(o) for i, o in run.outcomes(name).items()} for name in run.record.variants
+            name: {i: vars(o) for i, o in run.ended(name).items()} for name in run.record.variants
         }
         if run.record.parts:
             ended = [vars(one) for one in status(out)]

@@ -34,10 +34,10 @@ from endoshot.engine.plan.stores import Opened
 from endoshot.engine.run.folder import RECORD, Run, lock_run
 from endoshot.engine.run.pooling import record_pool
 from endoshot.engine.run.replicate import LOCK
-from endoshot.engine.run.tensorboard import require_tensorboard
 from endoshot.engine.run.untrained import clear_if_untrained, is_untrained
 from endoshot.engine.settings import Options, Settings
 from endoshot.engine.train.record import record_run
+from endoshot.engine.train.tensorboard import require_tensorboard
 from endoshot.loaders.common.errors import InputError, refuse
 from endoshot.loaders.common.files import remove_partials
 from endoshot.loaders.common.locks import require_locks

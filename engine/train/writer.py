@@ -1,4 +1,4 @@
-"""Claims replicates, and measures and writes them on a thread of its own, so that no lane waits for that.
+"""Claims replicates, and writes them on a thread of its own, so that no lane waits for that.
 
 A replicate belongs to whichever process holds its lock. The system releases the lock when that process dies, so
 ranks, and two runs started on one folder, share the work with no other coordination.
@@ -10,27 +10,22 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from endoshot.engine.backbones.base import Tensors
-from endoshot.engine.metrics import named_values
 from endoshot.engine.plan.jobs import Job
 from endoshot.engine.run.checkpoints import Begun, layout_digest, read_checkpoint, write_checkpoint
 from endoshot.engine.run.folder import FORMAT, Run, open_run
 from endoshot.engine.run.measured import CONSTANT, Measurer, is_constant
 from endoshot.engine.run.replicate import Epoch, Outcome, ReplicateFolder
-from endoshot.engine.run.results import agrees
 from endoshot.engine.run.tensor_files import read_tensors, write_tensors
-from endoshot.engine.run.tensorboard import write_curves
 from endoshot.engine.run.validation import keep_validation
+from endoshot.engine.train.tensorboard import write_curves
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import remove_partials
 from endoshot.loaders.common.locks import Lock, try_lock
 from endoshot.loaders.common.log import log
-from endoshot.loaders.tables.frame_order import video_numbers
-from endoshot.loaders.tables.frames import Frames
 from endoshot.loaders.tables.scores import write_scores
 
 BACKLOG_BYTES = 1 << 29  # of weights between the lanes and the disk, which a GPU needs pinned
@@ -47,7 +42,6 @@ class ReplicateWriter:
         self._run, self._tensorboard = run, tensorboard
         self._part = functools.cache(lambda part: open_run(run.folder / part) if part else run)
         self._test = functools.cache(lambda part: self._part(part).test_frames())
-        self._videos = functools.cache(lambda part: video_numbers(self._test(part)))
         self._measurer = functools.cache(lambda part: Measurer(self._part(part)))
         self._validated = functools.cache(lambda part, name: self._part(part).validation_frames(name))
         self._thread = ThreadPoolExecutor(1, "replicate writer")
@@ -102,12 +96,12 @@ class ReplicateWriter:
     def _is_whole(self, job: Job, outcome: Outcome) -> bool:
         """Weights and validation scores may have been deleted, but not damaged."""
         files = self.folder(job)
-        measurer = None if files.checksums() else self._measurer(job.variant.part)
         try:
             if files.weights.exists():
                 read_tensors(files.weights)
-            if measurer:
-                return agrees(outcome, measurer.replicate(job.variant.name, job.replicate))
+            if not outcome.checksums:
+                measured = self._measurer(job.variant.part).replicate(job.variant.name, job.replicate)
+                return not measured.contradicts(outcome)
             return not (files.validation_scores.exists() and files.has_changed(files.validation_scores))
         except InputError:
             return False
@@ -152,19 +146,9 @@ class ReplicateWriter:
     def fail(self, job: Job, cause: str) -> None:
         log.warning(f"Replicate {job.place} failed: {cause}")
         self._write_history(job)
-        self._later(lambda: self._conclude(job, Outcome(failure=cause)))
+        self._later(lambda: self._conclude(job, failure=cause))
 
-    def finish(
-        self,
-        job: Job,
-        epoch: int,
-        weights: Tensors,
-        scores: Tensor,
-        validation: Tensor,
-        evaluate: Callable[..., np.ndarray],
-    ) -> None:
-        """`evaluate` is the back end's `evaluate_all`."""
-
+    def finish(self, job: Job, epoch: int, weights: Tensors, scores: Tensor, validation: Tensor) -> None:
         def write() -> None:
             files, (vectors, normalization) = self.folder(job), job.class_vectors()
             text = {
@@ -175,16 +159,12 @@ class ReplicateWriter:
             tensors = weights | {name: torch.tensor(array) for name, array in text.items()}
             part, name, classes = job.variant.part, job.variant.name, job.variant.classes
             write_tensors(files.weights, tensors, {"format": str(FORMAT)})
-            test: Frames = self._test(part)
-            write_scores(files.scores, test.paths, test.numbers, classes.names, scores.numpy())
-            keep_validation(
-                files, classes, self._validated(part, name), validation.numpy(), test, scores.numpy()
-            )
-            if is_constant(scores.numpy()):
+            test, validated, values = self._test(part), self._validated(part, name), scores.numpy()
+            write_scores(files.scores, test.paths, test.numbers, classes.names, values)
+            keep_validation(files, classes, validated, validation.numpy(), test, values)
+            if is_constant(values):
                 log.warning(f"Warning: replicate {job.place} {CONSTANT}")
-            truth = torch.from_numpy(test.labels).to(torch.uint8)
-            [metrics] = evaluate(scores[None], truth, classes.groups, self._videos(part))
-            self._conclude(job, Outcome(best_epoch=epoch, metrics=named_values(metrics)))
+            self._conclude(job, best_epoch=epoch)
 
         self._write_history(job)
         self._later(write)
@@ -201,8 +181,8 @@ class ReplicateWriter:
         while self._locks:
             self._locks.popitem()[1].close()
 
-    def _conclude(self, job: Job, outcome: Outcome) -> None:
-        self.folder(job).conclude(outcome)
+    def _conclude(self, job: Job, best_epoch: int | None = None, failure: str | None = None) -> None:
+        self.folder(job).conclude(best_epoch, failure)
         self._ended.add(job)
         self._locks.pop(job).close()
 

@@ -18,7 +18,7 @@ from tiny import Tiny, contents, read_csv, read_matrix, write_csv
 import endoshot
 from endoshot.engine.cli import main
 from endoshot.engine.report.caveats import find_warnings
-from endoshot.engine.report.evidence import gather
+from endoshot.engine.report.data import gather
 from endoshot.engine.run.folder import FORMAT
 
 FORMATS = (1, 2)

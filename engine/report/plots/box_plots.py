@@ -6,16 +6,15 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from endoshot.engine.metrics import METRIC_TABLE
-from endoshot.engine.report.evidence import Evidence
+from endoshot.engine.report.data import ReportData
 from endoshot.engine.report.plots.drawing import (
+    CHANCE_LINE,
     GREY,
     INK,
-    add_legend,
-    new_figure,
+    figure_with_legend,
     tidy,
     variant_colours,
     variant_label,
@@ -24,20 +23,18 @@ from endoshot.engine.report.wording import METRIC_TITLES
 
 SLOT = 0.8  # of the distance between groups
 MARGIN = 6  # points above and below the data
-LEGEND_COLUMNS = 3
-CHANCE_DASHES = (0, (3, 1.5))
 
 
-def box_plots(evidence: Evidence) -> Figure | None:
-    variants, colours = evidence.paper_pair or evidence.scored, variant_colours(evidence)
+def box_plots(data: ReportData) -> Figure | None:
+    variants, colours = data.paper_pair or data.scored, variant_colours(data)
     if not variants:
         return None
-    metrics = [
-        m for m in evidence.metrics if METRIC_TABLE[m].within != "frame" or not evidence.pooling.is_rotated
-    ]
+    metrics = [m for m in data.metrics if METRIC_TABLE[m].within != "frame" or not data.pooling.is_rotated]
     rows = math.ceil(len(metrics) / 2)
-    figure = new_figure(2.7 * rows + 0.22 * math.ceil((len(variants) + 1) / LEGEND_COLUMNS))
-    groups, width = evidence.columns, SLOT / len(variants)
+    handles = [Patch(facecolor=to_rgba(colours[v], 0.3), edgecolor=colours[v]) for v in variants]
+    labels = [f"{variant_label(data, v)} (n = {len(v.finished)})" for v in variants]
+    figure = figure_with_legend(2.7 * rows, handles, labels)
+    groups, width = data.columns, SLOT / len(variants)
     panels = list(figure.subplots(rows, 2, gridspec_kw={"hspace": 0.06, "wspace": 0.04}).flat)
     if len(metrics) % 2:
         panels.pop().remove()
@@ -50,8 +47,7 @@ def box_plots(evidence: Evidence) -> Figure | None:
                     _box(axes, values, left + width / 2, min(0.75 * width, 0.34), colours[variant])
                     drawn = True
                 if (chance := variant.chance_of(group, metric)) is not None:
-                    level = [chance * 100] * 2
-                    axes.plot([left, left + width], level, color=INK, linewidth=1, linestyle=CHANCE_DASHES)
+                    axes.plot([left, left + width], [chance * 100] * 2, **CHANCE_LINE)
             if not drawn:
                 middle = axes.get_xaxis_transform()
                 axes.text(g, 0.5, "undefined", transform=middle, ha="center", fontsize=8, color=GREY)
@@ -62,11 +58,6 @@ def box_plots(evidence: Evidence) -> Figure | None:
         axes.set_xlim(-0.55, len(groups) - 0.45)
         axes.set_title(f"{METRIC_TITLES[metric]} (%)", fontsize=10, loc="left", color=INK)
         tidy(axes)
-
-    handles = [Patch(facecolor=to_rgba(colours[v], 0.3), edgecolor=colours[v]) for v in variants]
-    labels = [f"{variant_label(evidence, v)} (n = {len(v.finished)})" for v in variants]
-    chance_line = Line2D([], [], color=INK, linewidth=1, linestyle=CHANCE_DASHES)
-    add_legend(figure, [*handles, chance_line], [*labels, "chance"], LEGEND_COLUMNS)
     return figure
 
 

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
-from endoshot.engine.report.evidence import Evidence, Results
+from endoshot.engine.report.data import Method, ReportData
 from endoshot.engine.report.plots.drawing import INK, class_label, new_figure, variant_label
 from endoshot.engine.report.wording import MINUS
 from endoshot.loaders.common.errors import listed
@@ -19,16 +19,16 @@ NAMED_CLASSES, NUMBERED_CLASSES = 32, 10  # beyond these, names and figures no l
 class Cosines(NamedTuple):
     """One set of class vectors, and the variants that use it."""
 
-    variants: list[Results]
+    variants: list[Method]
     kind: str
     before: np.ndarray
     after: np.ndarray
 
 
-def find_cosines(evidence: Evidence) -> list[Cosines]:
+def find_cosines(data: ReportData) -> list[Cosines]:
     """The z-score is fitted as in training. A `raw` variant is shown with what `zscore` would give."""
     found: dict[tuple[str, bytes, bytes], Cosines] = {}
-    for variant in evidence.variants:
+    for variant in data.variants:
         settings, vectors = variant.record.settings, variant.vectors
         if vectors is None:
             continue
@@ -42,18 +42,18 @@ def find_cosines(evidence: Evidence) -> list[Cosines]:
     return list(found.values())
 
 
-def cosine_figure(evidence: Evidence) -> Figure | None:
-    sets = find_cosines(evidence)
+def cosine_figure(data: ReportData) -> Figure | None:
+    sets = find_cosines(data)
     if not sets:
         return None
     figure = new_figure(4.0 * len(sets))
     for panel, cosines in zip(figure.subfigures(len(sets), squeeze=False).flat, sets, strict=True):
-        users = listed((variant_label(evidence, variant) for variant in cosines.variants), 3)
+        users = listed((variant_label(data, variant) for variant in cosines.variants), 3)
         panel.suptitle(f"Class vectors of {users}", fontsize=10, color=INK)
         pair = panel.subplots(1, 2)
-        _matrix(pair[0], evidence, cosines.before, "As encoded")
+        _matrix(pair[0], data, cosines.before, "As encoded")
         after = "Z-scored" + (" within each vector" if cosines.kind == "zscore-vector" else "")
-        bar = panel.colorbar(_matrix(pair[1], evidence, cosines.after, after), ax=pair, shrink=0.8, aspect=28)
+        bar = panel.colorbar(_matrix(pair[1], data, cosines.after, after), ax=pair, shrink=0.8, aspect=28)
         bar.set_ticks([-1, -0.5, 0, 0.5, 1])
         bar.ax.tick_params(labelsize=8, length=2)
         bar.outline.set_visible(False)
@@ -67,7 +67,7 @@ def _cosines(vectors: np.ndarray) -> np.ndarray:
     return np.asarray(units @ units.T)
 
 
-def _matrix(axes: Axes, evidence: Evidence, cosines: np.ndarray, title: str) -> AxesImage:
+def _matrix(axes: Axes, data: ReportData, cosines: np.ndarray, title: str) -> AxesImage:
     count = len(cosines)
     edges = (0.5, count + 0.5, count + 0.5, 0.5)
     image = axes.imshow(cosines, cmap="RdBu_r", vmin=-1, vmax=1, extent=edges, interpolation="nearest")
@@ -77,7 +77,7 @@ def _matrix(axes: Axes, evidence: Evidence, cosines: np.ndarray, title: str) -> 
     axes.spines[:].set_visible(False)
     axes.tick_params(length=0, labelsize=8 if count <= 16 or count > NAMED_CLASSES else 5.5)
     if count <= NAMED_CLASSES:
-        names = [class_label(evidence, c) for c in range(count)]
+        names = [class_label(data, c) for c in range(count)]
         axes.set_xticks(range(1, count + 1), names, rotation=45, ha="right", rotation_mode="anchor")
         axes.set_yticks(range(1, count + 1), names)
     else:

@@ -5,14 +5,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from endoshot.engine.model.losses import LOSS_TABLE, loss_title
-from endoshot.engine.report.evidence import Evidence
+from endoshot.engine.report.data import ReportData
 from endoshot.engine.report.plots.drawing import INK, new_figure, tidy, variant_colours, variant_label
 
 PANELS = {name: loss.title for name, loss in LOSS_TABLE.items()} | {"val_macro_f1": "Validation macro-F1 (%)"}
 
 
-def curves(evidence: Evidence) -> Figure | None:
-    variants, colours = [v for v in evidence.variants if v.histories], variant_colours(evidence)
+def curves(data: ReportData) -> Figure | None:
+    variants, colours = [v for v in data.variants if v.histories], variant_colours(data)
     if not variants:
         return None
     figure = new_figure(0.6 + 1.55 * len(variants))
@@ -45,7 +45,7 @@ def curves(evidence: Evidence) -> Figure | None:
                 axes.set_title(titles[0], fontsize=9, loc="left", color=INK)
             if variant is variants[-1]:
                 axes.set_xlabel("Epoch", fontsize=8)
-        label = variant_label(evidence, variant)
+        label = variant_label(data, variant)
         row[0].set_ylabel(label, fontsize=9 if len(label) <= 20 else 6.5, color=colours[variant])
     figure.align_ylabels(grid[:, 0])
     return figure

@@ -1,8 +1,10 @@
 """What the figures share: colours, plain axes, names kept as text, and saving."""
 
+import math
 from collections.abc import Sequence
 from itertools import cycle
 from pathlib import Path
+from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.artist import Artist
@@ -11,9 +13,10 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.lines import Line2D
 from matplotlib.text import Text
 
-from endoshot.engine.report.evidence import BASELINE, BEST, Evidence, Results
+from endoshot.engine.report.data import BASELINE, BEST, Method, ReportData
 from endoshot.loaders.common.files import whole_file
 
 WIDTH, DPI = 9.0, 300  # inches
@@ -21,12 +24,16 @@ INK, GREY, FAINT = "#1c2430", "#667085", "#e4e7ec"
 PAPER_COLOURS = {BASELINE: "#2563b8", BEST: "#cf3a32"}
 OTHER_COLOURS = ("#c27a00", "#0d8a7c", "#7a52b3", "#5b6b7f", "#b8478f", "#6b8a14", "#8a5a3c", "#1c9cc4")
 NAME_LENGTH = 28
+LEGEND_COLUMNS = 3
+CHANCE_LINE: dict[str, Any] = {"color": INK, "linewidth": 1, "linestyle": (0, (3, 1.5))}
 
 
-def variant_colours(evidence: Evidence) -> dict[Results, str]:
-    paper = {evidence.paper_variant(name): colour for name, colour in PAPER_COLOURS.items()}
+def variant_colours(data: ReportData) -> dict[Method, str]:
+    paper: dict[Method | None, str] = {
+        data.paper_variant(name): colour for name, colour in PAPER_COLOURS.items()
+    }
     others = cycle(OTHER_COLOURS)
-    return {variant: paper.get(variant) or next(others) for variant in evidence.methods}
+    return {variant: paper.get(variant) or next(others) for variant in data.methods}
 
 
 def new_figure(height: float) -> Figure:
@@ -52,21 +59,30 @@ def drawable(name: str, otherwise: str) -> str:
     return name if len(name) <= NAME_LENGTH else f"{name[: half - 1]}…{name[-half:]}"
 
 
-def variant_label(evidence: Evidence, variant: Results) -> str:
-    return drawable(variant.name, f"variant {evidence.methods.index(variant) + 1}")
+def variant_label(data: ReportData, variant: Method) -> str:
+    return drawable(variant.name, f"variant {data.methods.index(variant) + 1}")
 
 
-def class_label(evidence: Evidence, column: int) -> str:
-    return drawable(evidence.variants[0].record.classes.names[column], f"class {column + 1}")
+def class_label(data: ReportData, column: int) -> str:
+    return drawable(data.variants[0].record.classes.names[column], f"class {column + 1}")
 
 
-def add_legend(figure: Figure, handles: Sequence[Artist], labels: Sequence[str], columns: int) -> None:
+def figure_with_legend(height: float, handles: Sequence[Artist], labels: Sequence[str]) -> Figure:
+    """The legend adds to `height`, and ends with the line of chance."""
+    handles, labels = [*handles, Line2D([], [], **CHANCE_LINE)], [*labels, "chance"]
+    figure = new_figure(height + 0.22 * math.ceil(len(handles) / LEGEND_COLUMNS))
     legend = figure.legend(
-        handles, ["-"] * len(handles), loc="outside upper center", ncols=columns, frameon=False, fontsize=9
+        handles,
+        ["-"] * len(handles),
+        loc="outside upper center",
+        ncols=LEGEND_COLUMNS,
+        frameon=False,
+        fontsize=9,
     )
     # Set afterwards, because some releases of matplotlib drop a label that begins with an underscore.
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set_text(label)
+    return figure
 
 
 def save_picture(figure: Figure, path: Path) -> None:

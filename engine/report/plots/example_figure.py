@@ -3,7 +3,7 @@
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from endoshot.engine.report.evidence import Evidence
+from endoshot.engine.report.data import ReportData
 from endoshot.engine.report.examples import Example
 from endoshot.engine.report.plots.drawing import (
     FAINT,
@@ -24,16 +24,16 @@ LISTED_CLASSES = 6
 Line = tuple[str, str, str]  # text, colour, weight
 
 
-def example_figure(evidence: Evidence, examples: list[Example]) -> Figure | None:
+def example_figure(data: ReportData, examples: list[Example]) -> Figure | None:
     if not examples:
         return None
-    columns = [_lines(evidence, example) for example in examples]
+    columns = [_lines(data, example) for example in examples]
     aspect = max((e.picture.height / e.picture.width for e in examples if e.picture), default=0.6)
     lines, pictures = max(1, *map(len, columns)), min(aspect, 1) * (WIDTH / len(examples) - 0.1)
     figure = new_figure(0.5 + pictures + LINE * lines)
     grid = figure.subplots(2, len(examples), height_ratios=[pictures, LINE * lines])
     for example, column, top, bottom in zip(examples, columns, *grid, strict=True):
-        _picture(top, example, [variant_label(evidence, variant) for variant in evidence.featured])
+        _picture(top, example, [variant_label(data, variant) for variant in data.featured])
         bottom.set_ylim(lines, 0)
         bottom.set_axis_off()
         for y, (text, colour, weight) in enumerate(column):
@@ -53,18 +53,16 @@ def _picture(axes: Axes, example: Example, names: list[str]) -> None:
         axes.text(0.5, 0.5, text, ha="center", va="center", fontsize=9, color=GREY)
 
 
-def _lines(evidence: Evidence, example: Example) -> list[Line]:
+def _lines(data: ReportData, example: Example) -> list[Line]:
     if not example.count:
         return []
-    colours = variant_colours(evidence)
+    colours = variant_colours(data)
     lines: list[Line] = [("Truth", INK, "bold")]
-    lines += _cut([(class_label(evidence, c), INK, "normal") for c in example.truth])
-    for variant, picks in zip(evidence.featured, example.picks, strict=True):
+    lines += _cut([(class_label(data, c), INK, "normal") for c in example.truth])
+    for variant, picks in zip(data.featured, example.picks, strict=True):
         marked = [("✓", RIGHT, c) if c in example.truth else ("✗", WRONG, c) for c in picks]
-        lines += [(variant_label(evidence, variant), colours[variant], "bold")]
-        lines += _cut(
-            [(f"{mark} {class_label(evidence, c)}", colour, "normal") for mark, colour, c in marked]
-        )
+        lines += [(variant_label(data, variant), colours[variant], "bold")]
+        lines += _cut([(f"{mark} {class_label(data, c)}", colour, "normal") for mark, colour, c in marked])
     return lines
 
 

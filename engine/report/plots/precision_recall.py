@@ -6,13 +6,12 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from endoshot.engine.report.evidence import Evidence
-from endoshot.engine.report.plots.box_plots import CHANCE_DASHES, LEGEND_COLUMNS
+from endoshot.engine.report.data import ReportData
 from endoshot.engine.report.plots.drawing import (
+    CHANCE_LINE,
     INK,
-    add_legend,
     class_label,
-    new_figure,
+    figure_with_legend,
     tidy,
     variant_colours,
     variant_label,
@@ -32,38 +31,28 @@ def curve(scores: np.ndarray, present: np.ndarray, folds: list[np.ndarray]) -> n
     return np.asarray(np.mean(curves, 0))
 
 
-def precision_recall(evidence: Evidence) -> Figure | None:
-    if evidence.frames is None or not evidence.scored or not evidence.frames.labels.any():
+def precision_recall(data: ReportData) -> Figure | None:
+    truth, colours = data.frames.labels, variant_colours(data)
+    if not data.scored or not truth.any():
         return None
-    truth, colours, groups = (
-        evidence.frames.labels,
-        variant_colours(evidence),
-        evidence.scored[0].record.classes.groups,
-    )
+    groups, present = data.scored[0].record.classes.groups, np.flatnonzero(truth.any(0)).tolist()
     # Of many classes, the unseen ones first.
-    shown = sorted(
-        sorted(np.flatnonzero(truth.any(0)).tolist(), key=lambda c: groups[c] == "seen")[:MOST_CLASSES]
-    )
+    shown = sorted(sorted(present, key=lambda c: groups[c] == "seen")[:MOST_CLASSES])
     rows = math.ceil(len(shown) / COLUMNS)
-    figure = new_figure(0.2 + 2.0 * rows + 0.22 * math.ceil((len(evidence.scored) + 1) / LEGEND_COLUMNS))
-    numbers = np.zeros(len(truth), int) if evidence.pooling.folds is None else evidence.pooling.folds
+    lines = [Line2D([], [], color=colours[variant]) for variant in data.scored]
+    figure = figure_with_legend(0.2 + 2.0 * rows, lines, [variant_label(data, v) for v in data.scored])
+    numbers = np.zeros(len(truth), int) if data.pooling.folds is None else data.pooling.folds
     for place, c in enumerate(shown):
         folds = [numbers == fold for fold in np.unique(numbers[truth[:, c]])]
         axes = figure.add_subplot(rows, COLUMNS, place + 1)
-        for variant in evidence.scored:
-            assert variant.mean_scores is not None
+        for variant in data.scored:
             precision = curve(variant.mean_scores[:, c], truth[:, c], folds)
             axes.plot(100 * RECALLS, 100 * precision, color=colours[variant], linewidth=1.1)
         share = np.mean([truth[own, c].mean() for own in folds])
-        axes.axhline(100 * share, color=INK, linewidth=1, linestyle=CHANCE_DASHES)
+        axes.axhline(100 * share, **CHANCE_LINE)
         axes.set(xlim=(0, 100), ylim=(0, 102))
-        axes.set_title(f"{class_label(evidence, c)} ({groups[c]})", fontsize=9, loc="left", color=INK)
+        axes.set_title(f"{class_label(data, c)} ({groups[c]})", fontsize=9, loc="left", color=INK)
         axes.set_xlabel("Recall (%)", fontsize=8)
         axes.set_ylabel("" if place % COLUMNS else "Precision (%)", fontsize=8)
         tidy(axes)
-    lines = [Line2D([], [], color=colours[variant]) for variant in evidence.scored]
-    lines.append(Line2D([], [], color=INK, linewidth=1, linestyle=CHANCE_DASHES))
-    add_legend(
-        figure, lines, [*(variant_label(evidence, v) for v in evidence.scored), "chance"], LEGEND_COLUMNS
-    )
     return figure

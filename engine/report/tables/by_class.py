@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from endoshot.engine.metrics import METRIC_TABLE
-from endoshot.engine.report.evidence import Evidence, Results, by_grouping
+from endoshot.engine.report.data import ReportData, by_grouping
 from endoshot.engine.report.tables.by_group import MEANS_NOTE
 from endoshot.engine.report.tables.layout import (
     Cell,
@@ -11,9 +10,8 @@ from endoshot.engine.report.tables.layout import (
     Table,
     estimate_cell,
     estimate_record,
-    videos_record,
+    percent_cell,
 )
-from endoshot.engine.report.wording import percent
 from endoshot.loaders.common.errors import listed
 from endoshot.loaders.tables.frames import video_name
 
@@ -30,57 +28,48 @@ TITLES = {
 }
 
 
-def class_table(metric: str, evidence: Evidence) -> Table | None:
+def class_table(metric: str, data: ReportData) -> Table | None:
     """`metric` is a key of CLASS_METRICS. Variants that group the classes alike share a block of rows."""
-    if evidence.frames is None or not evidence.scored or (metric == "f1" and evidence.pooling.is_rotated):
+    if not data.scored or (metric == "f1" and data.pooling.is_rotated):
         return None
     title, remark = TITLES[metric]
-    names = [variant.name for variant in evidence.scored]
+    names = [variant.name for variant in data.scored]
     note = f"{MEANS_NOTE} Support is the number of test frames that show the class. {remark}"
-    if metric != "f1" and evidence.pooling.folds is not None:
+    if metric != "f1" and data.pooling.folds is not None:
         note += " It is taken within each fold, and averaged over the folds that define it."
     table = Table(title, note, ["Class", "Group", "Support", "Chance", *names])
-    support = evidence.frames.labels.sum(0).tolist()
-    for alike in (blocks := by_grouping(evidence.scored)):
+    support = data.frames.labels.sum(0).tolist()
+    for alike in (blocks := by_grouping(data.scored)):
         if len(blocks) > 1:
             table.rows.append(Row(f"As grouped in {listed(v.name for v in alike)}", kind="heading"))
         classes, estimates = alike[0].record.classes, {v: v.class_estimates(metric) for v in alike}
         for c, (name, group) in enumerate(zip(classes.names, classes.groups, strict=True)):
             results = {variant: own[c] for variant, own in estimates.items()}
-            chance = None if results[alike[0]].mean is None else _chance(evidence, alike[0], metric, c)
-            cells = [Cell(group), Cell(f"{support[c]:,}"), Cell("" if chance is None else percent(chance))]
-            cells += [estimate_cell(results[v]) if v in results else Cell("") for v in evidence.scored]
+            chance = (
+                None if results[alike[0]].mean is None else float(alike[0].chance.class_levels[metric][c])
+            )
+            cells = [Cell(group), Cell(f"{support[c]:,}"), percent_cell(chance)]
+            cells += [estimate_cell(results[v]) if v in results else Cell("") for v in data.scored]
             table.rows.append(Row(name, tuple(cells)))
             table.records += [
                 {"variant": variant.name, "class": name, "group": group, "support": support[c]}
-                | estimate_record(result)
-                | {"chance": chance}
-                | videos_record(result)
+                | estimate_record(result, chance=chance)
                 for variant, result in results.items()
             ]
     return table
 
 
-def video_records(evidence: Evidence) -> list[dict[str, object]]:
+def video_records(data: ReportData) -> list[dict[str, object]]:
     """The mean over replicates of each class's average precision, in each video that shows it."""
-    frames, records = evidence.frames, list[dict[str, object]]()
-    if frames is None or evidence.videos is None:
-        return records
-    videos = [video_name(frames, row) for row in np.unique(evidence.videos, return_index=True)[1].tolist()]
-    for variant in evidence.scored:
-        means, names = np.mean([one.video_ap for one in variant.measured], 0), variant.record.classes.names
+    if data.videos is None:
+        return []
+    records: list[dict[str, object]] = []
+    videos = [video_name(data.frames, row) for row in np.unique(data.videos, return_index=True)[1].tolist()]
+    for variant in data.scored:
+        means = np.mean([one.video_ap for one in variant.measured.values()], 0)
+        names = variant.record.classes.names
         records += [
             {"variant": variant.name, "video": videos[v], "class": names[c], "mean": float(means[v, c])}
             for v, c in np.argwhere(~np.isnan(means)).tolist()
         ]
     return records
-
-
-def _chance(evidence: Evidence, variant: Results, metric: str, column: int) -> float:
-    assert variant.chance is not None and evidence.frames is not None
-    if metric == "ap":
-        truth, mean_ap = evidence.frames.labels[:, [column]], METRIC_TABLE["map"]
-        return mean_ap.chance(
-            truth, np.array([True]), *mean_ap.parts(len(truth), None, evidence.pooling) or ()
-        )
-    return 0.5 if metric == "auroc" else float(variant.chance.class_f1[column])

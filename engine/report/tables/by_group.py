@@ -2,7 +2,7 @@
 
 from endoshot.engine.report.chance import Verdict
 from endoshot.engine.report.comparisons import PAPER_TABLES, Comparison
-from endoshot.engine.report.evidence import Evidence, Results, by_grouping
+from endoshot.engine.report.data import ReportData, Results, by_grouping
 from endoshot.engine.report.statistics import CONFIDENCE, FEW_VIDEOS, Estimate
 from endoshot.engine.report.tables.layout import (
     Cell,
@@ -10,18 +10,19 @@ from endoshot.engine.report.tables.layout import (
     Table,
     estimate_cell,
     estimate_record,
-    videos_record,
+    percent_cell,
 )
 from endoshot.engine.report.wording import METRIC_TITLES, MINUS, p_value, percent
 from endoshot.loaders.common.errors import listed
 
 MARKS = {
     Verdict.UNCLEAR: "†",
-    Verdict.BLIND: "‡",
+    Verdict.PRIOR_BASELINE: "‡",
     Verdict.BELOW: "↓",
     Verdict.PARTIAL: "*",
     Verdict.FORCED: "§",
 }
+CHANCE_FIGURES = ("level", "null_range", "prior_baseline")
 NUMBERED_TABLE_METRICS = ("auroc", "accuracy")
 INTERVALS = (
     "Brackets hold the 95 % interval of the mean, over test videos and replicates together; it needs "
@@ -29,27 +30,31 @@ INTERVALS = (
 )
 SPREAD_NOTE = "Mean ± deviation over replicates, in percent."
 MEANS_NOTE = f"{SPREAD_NOTE} {INTERVALS}"
+RANGE_NOTE = (
+    "Shifted in time against the labels, a variant's scores land within its chance range "
+    "at least 95 times in 100."
+)
 
 
-def means_table(evidence: Evidence) -> Table | None:
-    if not evidence.scored:
+def means_table(data: ReportData) -> Table | None:
+    if not data.scored:
         return None
-    table = Table("All variants and metrics", "", ["Variant", "n", *evidence.columns])
-    for metric in evidence.metrics:
+    table = Table("All variants and metrics", "", ["Variant", "n", *data.columns])
+    for metric in data.metrics:
         table.rows.append(Row(METRIC_TITLES[metric], kind="heading"))
-        for alike in by_grouping(evidence.scored):
+        for alike in by_grouping(data.scored):
             for variant in alike:
                 _add_means(table, variant, metric)
             _add_chance(table, alike[0], metric)
-    table.note = MEANS_NOTE + _key(table)
+    table.note = f"{MEANS_NOTE} {RANGE_NOTE}{marks_key(table)}"
     return table
 
 
-def paper_table(number: int, evidence: Evidence, comparisons: list[Comparison]) -> Table | None:
+def paper_table(number: int, data: ReportData, comparisons: list[Comparison]) -> Table | None:
     own = [one for one in comparisons if one.table == number]
     if not own:
         return None
-    table = Table(f"Table {number}. {PAPER_TABLES[number][0]}", "", ["Variant", "n", *evidence.columns])
+    table = Table(f"Table {number}. {PAPER_TABLES[number][0]}", "", ["Variant", "n", *data.columns])
     variants = [variant for one in own for variant in (one.first, one.second)]
     alike = len(by_grouping(variants)) == 1
     for metric in NUMBERED_TABLE_METRICS:
@@ -66,15 +71,15 @@ def paper_table(number: int, evidence: Evidence, comparisons: list[Comparison]) 
     for one in own:
         if one.confounders:
             table.note += f" {one.first.name} and {one.second.name} also differ in {listed(one.confounders)}."
-    table.note += _key(table)
+    table.note += f" {RANGE_NOTE}{marks_key(table)}"
     return table
 
 
-def differences_table(evidence: Evidence, comparisons: list[Comparison]) -> Table | None:
+def differences_table(data: ReportData, comparisons: list[Comparison]) -> Table | None:
     if not comparisons:
         return None
     note = f"Mean ± deviation of the difference over replicates, in points. {INTERVALS} {family_note(comparisons)}"
-    table = Table("Differences between variants", note, ["Metric", "n", *evidence.columns])
+    table = Table("Differences between variants", note, ["Metric", "n", *data.columns])
     for one in comparisons:
         test = "paired by video and replicate" if one.paired else "paired by video only"
         alike = "another method" if one.has_other else "same settings"
@@ -82,7 +87,7 @@ def differences_table(evidence: Evidence, comparisons: list[Comparison]) -> Tabl
         table.rows.append(
             Row(f"{one.second.name} {MINUS} {one.first.name} ({changed}; {test})", kind="heading")
         )
-        for metric in evidence.metrics:
+        for metric in data.metrics:
             _add_difference(table, METRIC_TITLES[metric], one, metric, "value")
     return table
 
@@ -104,6 +109,7 @@ def difference_cell(comparison: Comparison, group: str, metric: str) -> Cell:
 
 def _add_difference(table: Table, label: str, comparison: Comparison, metric: str, kind: str) -> None:
     first, second = comparison.first, comparison.second
+    test = "paired" if comparison.paired else "welch"
     sizes = f"{len(first.finished)}, {len(second.finished)}"
     cells = [Cell(str(len(comparison.pairs)) if comparison.paired else sizes)]
     for group in table.header[2:]:
@@ -112,10 +118,7 @@ def _add_difference(table: Table, label: str, comparison: Comparison, metric: st
         adjusted = comparison.adjusted.get((group, metric))
         table.records.append(
             {"variant": second.name, "minus": first.name, "group": group, "metric": metric}
-            | estimate_record(difference)
-            | {"test": "paired" if comparison.paired else "welch", "p": difference.p}
-            | {"p_holm": adjusted}
-            | videos_record(difference)
+            | estimate_record(difference, test=test, p=difference.p, p_holm=adjusted)
             | {"videos_p": difference.p, "videos_p_holm": adjusted}
         )
     table.rows.append(Row(label, tuple(cells), kind))
@@ -126,31 +129,23 @@ def _add_means(table: Table, variant: Results, metric: str) -> None:
     for group in table.header[2:]:
         result, verdict = variant.estimate(group, metric), variant.verdict(group, metric)
         cell = estimate_cell(result)._replace(mark=MARKS.get(verdict, ""))
-        level = variant.chance_of(group, metric)
-        if level is not None and (reach := variant.chance_of(group, metric, "luck")) is not None:
+        level, reach, prior = (variant.chance_of(group, metric, kind) for kind in CHANCE_FIGURES)
+        if level is not None and reach is not None:
             span = f"chance [{percent(max(0, level - reach))}, {percent(min(1, level + reach))}]"
             cell = cell._replace(below=(*cell.below, span))
         cells.append(cell if variant.has(group) else Cell("no classes"))
         table.records.append(
             {"variant": variant.name, "group": group, "metric": metric}
-            | estimate_record(result)
-            | {"chance": variant.chance_of(group, metric)}
-            | {"luck": variant.chance_of(group, metric, "luck")}
-            | {"fixed_ranking": variant.chance_of(group, metric, "blind"), "verdict": verdict}
-            | videos_record(result)
+            | estimate_record(result, chance=level, luck=reach, fixed_ranking=prior, verdict=verdict)
         )
     table.rows.append(Row(variant.name, tuple(cells)))
 
 
 def _add_chance(table: Table, variant: Results, metric: str) -> None:
-    chance, ranking = [Cell("")], [Cell("")]
-    for group in table.header[2:]:
-        level, fixed = (variant.chance_of(group, metric, kind) for kind in ("level", "blind"))
-        chance.append(Cell("" if level is None else percent(level)))
-        ranking.append(Cell("" if fixed is None else percent(fixed)))
-    for label, cells in (("chance level", chance), ("fixed ranking", ranking)):
+    for label, kind in (("chance level", "level"), ("fixed ranking", "prior_baseline")):
+        cells = [percent_cell(variant.chance_of(group, metric, kind)) for group in table.header[2:]]
         if any(cell.text for cell in cells):
-            table.rows.append(Row(label, tuple(cells), "chance"))
+            table.rows.append(Row(label, (Cell(""), *cells), "chance"))
 
 
 def family_note(comparisons: list[Comparison]) -> str:
@@ -165,9 +160,3 @@ def family_note(comparisons: list[Comparison]) -> str:
 def marks_key(table: Table) -> str:
     used = {cell.mark for row in table.rows for cell in row.cells}
     return "".join(f" {mark} {verdict.capitalize()}." for verdict, mark in MARKS.items() if mark in used)
-
-
-def _key(table: Table) -> str:
-    return (
-        " Shifted in time against the labels, a variant's scores land within its chance range at least 95 times in 100."
-    ) + marks_key(table)

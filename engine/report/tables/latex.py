@@ -46,13 +46,13 @@ def escape(text: str) -> str:
     return text.translate(ESCAPES)
 
 
-def format_latex(table: Table, label: str = "") -> str:
+def format_latex(table: Table, label: str) -> str:
     columns = len(table.header)
     layout = "l" + "r" * (columns - 1)
     characters = _characters(table) if columns <= WIDE else math.inf
     size = next(command for most, command in SIZES if characters <= most)
     caption = rf"\caption{{{escape(table.title.rpartition('. ')[2])}. {escape(table.note)}}}"
-    caption += rf"\label{{tab:{label}}}" * bool(label)
+    caption += rf"\label{{tab:{label}}}"
     head = [r"\toprule", " & ".join(map(_heading, table.header)) + r" \\"]
     if table.rows[0].kind != "heading":
         head.append(r"\midrule")

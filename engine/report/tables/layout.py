@@ -35,6 +35,10 @@ class Table:
     """The rows of the CSV file, which has a column for every key. Figures are fractions."""
 
 
+def percent_cell(fraction: float | None) -> Cell:
+    return Cell("" if fraction is None else percent(fraction))
+
+
 def spread_cell(result: Estimate, signed: bool = False) -> Cell:
     return Cell("undefined") if result.mean is None else Cell(percent(result.mean, signed), spread(result))
 
@@ -46,13 +50,10 @@ def estimate_cell(result: Estimate, signed: bool = False) -> Cell:
 
 
 def spread_record(result: Estimate) -> dict[str, object]:
-    return {"replicates": result.n, "mean": result.mean, "deviation": result.deviation}
+    return {"replicates": result.n, "mean": result.mean, "deviation": result.std}
 
 
-def estimate_record(result: Estimate) -> dict[str, object]:
-    return spread_record(result) | {"low": result.low, "high": result.high}
-
-
-def videos_record(result: Estimate) -> dict[str, object]:
-    """The same interval, under the names that say what it covers."""
-    return {"videos_low": result.low, "videos_high": result.high}
+def estimate_record(result: Estimate, **more: object) -> dict[str, object]:
+    """The interval comes twice: the second time, after `more`, under names that say what it covers."""
+    low, high = result.low, result.high
+    return spread_record(result) | {"low": low, "high": high, **more, "videos_low": low, "videos_high": high}

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from endoshot.engine.metrics import EVERY_GROUP, EVERY_METRIC, every_membership
-from endoshot.engine.report.evidence import Evidence, Results
+from endoshot.engine.metrics import every_membership, place
+from endoshot.engine.report.data import ReportData, Results
 from endoshot.engine.report.statistics import estimate
 from endoshot.engine.report.tables.by_group import MARKS, SPREAD_NOTE, marks_key
-from endoshot.engine.report.tables.layout import Cell, Row, Table, spread_cell, spread_record
+from endoshot.engine.report.tables.layout import Cell, Row, Table, percent_cell, spread_cell, spread_record
 from endoshot.engine.report.wording import METRIC_TITLES, percent, spread
+from endoshot.engine.run.measured import Measurer
 from endoshot.engine.run.pooling import open_parts
-from endoshot.engine.run.results import every_value
 from endoshot.engine.run.validation import RANKED_BY, choose_variant, ranked_sweeps
 from endoshot.loaders.tables.classes import GROUPS
 
@@ -24,12 +24,12 @@ def _columns(groups: list[str]) -> list[tuple[str, str]]:
     return [*((group, "auroc") for group in groups), ("all", "map"), ("all", "video_map")]
 
 
-def compact_table(evidence: Evidence) -> Table | None:
-    columns = [one for one in _columns(evidence.groups) if any(v.estimate(*one).n for v in evidence.scored)]
+def compact_table(data: ReportData) -> Table | None:
+    columns = [one for one in _columns(data.groups) if any(v.estimate(*one).n for v in data.scored)]
     if not columns:
         return None
     table = Table("Methods against metrics", "", ["Method", *(_title(*column) for column in columns)])
-    for variant in evidence.scored:
+    for variant in data.scored:
         table.rows.append(Row(variant.name, tuple(_compact_cell(variant, *column) for column in columns)))
         table.records.append(
             {"method": variant.name} | {f"{m}_{g}": variant.estimate(g, m).mean for g, m in columns}
@@ -53,31 +53,27 @@ def _compact_cell(variant: Results, group: str, metric: str) -> Cell:
     return Cell(percent(result.mean), reach, mark=MARKS.get(variant.verdict(group, metric), ""))
 
 
-def decisions_table(evidence: Evidence) -> Table | None:
-    variants = [variant for variant in evidence.scored if len(variant.decided_f1)]
-    if not variants or evidence.frames is None:
+def decisions_table(data: ReportData) -> Table | None:
+    variants = [variant for variant in data.scored if len(variant.decided_f1)]
+    if not variants:
         return None
-    groups = [group for group in evidence.columns if group != "harmonic"]
+    groups = [group for group in data.columns if group != "harmonic"]
     note = (
         f"{SPREAD_NOTE} Macro-F1 of deciding on each class alone, without knowing how many a frame shows. A class's "
         "threshold has the best F1 on the validation frames; the classes that those lack share one. There is no "
         "interval, as the decisions are not counted by video."
     )
-    table, share = (
-        Table("F1 at thresholds chosen on validation", note, ["Variant", "n", *groups]),
-        evidence.frames.labels.mean(0),
-    )
+    table = Table("F1 at thresholds chosen on validation", note, ["Variant", "n", *groups])
+    share = data.frames.labels.mean(0)
     for variant in variants:
-        members = dict(
-            zip((*GROUPS, "all"), every_membership(variant.record.classes.groups) & (share > 0), strict=True)
-        )
+        members = every_membership(variant.record.classes.groups) & (share > 0)
         cells, always = [Cell(str(len(variant.decided_f1)))], [Cell("")]
         for group in groups:
-            own = members[group]
+            own = members[(*GROUPS, "all").index(group)]
             result = estimate(variant.decided_f1[:, own].mean(1) if own.any() else np.empty(0))
             level = float((2 * share / (1 + share))[own].mean()) if own.any() else None
             cells.append(spread_cell(result))
-            always.append(Cell("" if level is None else percent(level)))
+            always.append(percent_cell(level))
             table.records.append(
                 {"variant": variant.name, "group": group} | spread_record(result) | {"always_present": level}
             )
@@ -88,15 +84,15 @@ def decisions_table(evidence: Evidence) -> Table | None:
     return table
 
 
-def sweeps_table(evidence: Evidence) -> Table | None:
-    sweeps = ranked_sweeps(evidence.run)
+def sweeps_table(data: ReportData) -> Table | None:
+    sweeps = ranked_sweeps(data.run)
     if not sweeps:
         return None
     note = (
         f"{SPREAD_NOTE} These are validation figures, over the seen and s1 classes; the first column ranks. They "
         "made the choice, so they get no interval."
     )
-    if evidence.withheld:
+    if data.withheld:
         note += " Test figures are given for each winner alone; report --all-variants gives the others'."
     table = Table(
         "Sweeps, ranked on validation", note, ["Variant", "n", *(_title(*one) for one in SWEEP_COLUMNS)]
@@ -115,9 +111,9 @@ def sweeps_table(evidence: Evidence) -> Table | None:
     return table
 
 
-def parts_table(evidence: Evidence) -> Table | None:
-    parts, pool = open_parts(evidence.run), evidence.run.record.parts
-    variants = [variant for variant in evidence.variants if variant.finished]
+def parts_table(data: ReportData) -> Table | None:
+    parts, pool = open_parts(data.run), data.run.record.parts
+    variants = [variant for variant in data.variants if variant.finished]
     if pool is None or not variants:
         return None
     columns, names = _columns([*GROUPS, "harmonic"]), variants[0].record.classes.names
@@ -128,13 +124,11 @@ def parts_table(evidence: Evidence) -> Table | None:
     for variant in variants:
         table.rows.append(Row(variant.name, kind="heading"))
         rows = {}
-        for place, (folder, part) in enumerate(parts.items()):
-            values = every_value(part, choose_variant(part, variant.name)).values()
-            label = f"{folder} ({names[place]})" if pool.kind == "rotations" else folder
-            rows[label] = [
-                estimate(np.array([one[EVERY_GROUP.index(g), EVERY_METRIC.index(m)] for one in values]))
-                for g, m in columns
-            ]
+        for turn, (folder, part) in enumerate(parts.items()):
+            own = choose_variant(part, variant.name)
+            measured = Measurer(part).replicates(own, part.ended(own))[0].values()
+            label = f"{folder} ({names[turn]})" if pool.kind == "rotations" else folder
+            rows[label] = [estimate(np.array([one.values[place(*c)] for one in measured])) for c in columns]
         if pool.kind == "rotations":  # the mean over folds is the main result, which takes it class by class
             rows["mean"] = [
                 estimate(np.array([one.mean for one in column], float))
@@ -143,14 +137,8 @@ def parts_table(evidence: Evidence) -> Table | None:
         for label, results in rows.items():
             table.rows.append(Row(label, tuple(map(spread_cell, results))))
             table.records += [
-                {
-                    "variant": variant.name,
-                    "part": label,
-                    "group": g,
-                    "metric": m,
-                    "mean": one.mean,
-                    "deviation": one.deviation,
-                }
+                {"variant": variant.name, "part": label, "group": g, "metric": m}
+                | {"mean": one.mean, "deviation": one.std}
                 for (g, m), one in zip(columns, results, strict=True)
             ]
     return table

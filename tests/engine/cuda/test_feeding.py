@@ -80,7 +80,7 @@ def test_no_epoch_or_replicate_holds_up_the_feeding_thread(tiny, heads, tmp_path
 
     def feed(*arguments):
         with monkeypatch.context() as patch:
-            for module, name in ((lane, "draw_weights"), (loop, "training_plan"), (writer, "named_values")):
+            for module, name in ((lane, "draw_weights"), (loop, "training_plan"), (writer, "write_scores")):
                 patch.setattr(module, name, on_feeder(getattr(module, name)))
             interleave(*arguments)
 

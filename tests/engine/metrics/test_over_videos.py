@@ -8,7 +8,7 @@ import pytest
 import torch
 from sklearn.metrics import f1_score
 
-from endoshot.engine.metrics import EVERY_GROUP, EVERY_METRIC, ONE_MODEL, evaluate, evaluate_all, reference
+from endoshot.engine.metrics import EVERY_GROUP, EVERY_METRIC, GroundTruth, evaluate, evaluate_all, reference
 from endoshot.engine.metrics.decisions import best_threshold, choose_thresholds
 from endoshot.engine.metrics.left_out import without_each_block
 from endoshot.engine.report.chance import every_chance
@@ -56,7 +56,7 @@ def test_the_chance_level_of_map_is_the_mean_over_every_order():
     every = np.array(list(itertools.permutations(range(6))))[..., None]
     expected = evaluate_all(*operands(every, truth), ("seen",), videos).mean(0)
     np.testing.assert_allclose(
-        every_chance(truth, ("seen",), videos, ONE_MODEL).level[0, -2:], expected[0, -2:]
+        every_chance(GroundTruth(truth, ("seen",), videos)).level[0, -2:], expected[0, -2:]
     )
 
 
@@ -64,7 +64,7 @@ def test_the_chance_level_of_map_is_the_mean_over_every_order():
 def test_leaving_a_block_out_equals_scoring_the_rest(data, count):
     scores, truth, videos = data
     table = average_precision(*operands(scores, truth), torch.from_numpy(videos))[0].numpy()
-    found, _ = without_each_block(scores[0], truth, GROUPS, videos % count, table, None)
+    found, _ = without_each_block(scores[0], GroundTruth(truth, GROUPS), videos % count, table)
     for block in range(count):
         rest = videos % count != block
         numbers = np.unique(videos[rest], return_inverse=True)[1]

@@ -13,7 +13,7 @@ from tiny_models import DEVIATION, MEAN
 import endoshot
 from endoshot import InputError, Settings
 from endoshot.engine.report.caveats import find_warnings
-from endoshot.engine.report.evidence import gather
+from endoshot.engine.report.data import gather
 from endoshot.loaders import vectors
 from endoshot.loaders.common.checksum import append_checksum
 from endoshot.loaders.common.files import cache_dir, whole_file

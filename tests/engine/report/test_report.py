@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from fabricated_runs import NAMES, fail, finished_run, random_truth, start_run
+from fabricated_runs import NAMES, begun_run, fail, finished_run, random_truth
 from PIL import Image
 
 from endoshot.engine.cli import main
@@ -114,7 +114,7 @@ def test_the_title_says_that_videos_are_shared(study, tmp_path):
     def titles(folder):
         return re.findall(r"<(?:title|h1)>(.*)</", (folder / "report.html").read_text(encoding="utf-8"))
 
-    write_report(start_run(tmp_path / "run", shared_videos=True).folder)
+    write_report(begun_run(tmp_path / "run", shared_videos=True).folder)
     assert ["videos shared between splits" in title for title in titles(tmp_path / "run")] == [True, True]
     assert titles(study.folder) == ["run: endoshot report", "run"]
 
@@ -185,7 +185,7 @@ def test_a_case_with_no_example_says_so(tmp_path):
 
 
 def test_a_run_that_has_only_begun(tmp_path):
-    run = start_run(tmp_path / "run", {"a": Settings(), "b": replace(Settings(), margin=0.1)})
+    run = begun_run(tmp_path / "run", {"a": Settings(), "b": replace(Settings(), margin=0.1)})
     (run.folder / "report").mkdir()
     (run.folder / "report/means.csv").write_text("of replicates that were deleted")
     text = words(write_report(run.folder))

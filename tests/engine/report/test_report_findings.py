@@ -5,7 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from fabricated_runs import add_data, fail, finish, finished_run, random_truth, run_over_folds, start_run
+from fabricated_runs import (
+    add_data,
+    begun_run,
+    fail,
+    finish,
+    finished_run,
+    random_truth,
+    run_over_folds,
+    start_run,
+    store_metrics,
+)
 from sklearn.metrics import roc_auc_score
 from tiny import read_csv
 
@@ -13,7 +23,7 @@ from endoshot.engine.cli import main
 from endoshot.engine.report.caveats import find_warnings
 from endoshot.engine.report.chance import Verdict
 from endoshot.engine.report.comparisons import compare
-from endoshot.engine.report.evidence import gather
+from endoshot.engine.report.data import gather
 from endoshot.engine.report.examples import find_examples
 from endoshot.engine.report.method_notes import method_notes
 from endoshot.engine.report.plots.cosines import find_cosines
@@ -31,8 +41,8 @@ LABELS_RAW = replace(BASE, embedding="labels", normalize="raw")
 
 
 def warnings_of(run):
-    evidence = gather(run.folder)
-    return {caveat.title: caveat.items for caveat in find_warnings(evidence, compare(evidence))}
+    report = gather(run.folder)
+    return {caveat.title: caveat.items for caveat in find_warnings(report, compare(report))}
 
 
 def test_class_figures_are_those_behind_the_group_figures(tmp_path):
@@ -58,7 +68,7 @@ def test_pairs_go_by_replicate_number(tmp_path):
     fail(run, "b", 3)
     [comparison] = compare(gather(run.folder))
     a, b = ([scores[name][i].metrics["s2"]["auroc"] for i in (1, 2, 4)] for name in "ab")
-    assert comparison.differences["s2", "auroc"].deviation == pytest.approx(np.subtract(b, a).std(ddof=1))
+    assert comparison.differences["s2", "auroc"].std == pytest.approx(np.subtract(b, a).std(ddof=1))
     found = warnings_of(run)
     assert [item[:21] for item in found["Failed replicates"]] == [
         "a: replicate 0 failed",
@@ -75,8 +85,8 @@ def test_custom_variants_are_compared_with_the_first(tmp_path):
         "control": replace(BASE, shuffle_text=True, epochs=3),
     }
     run = finished_run(tmp_path / "run", variants, pictures=False)
-    evidence = gather(run.folder)
-    seed, swap, control = comparisons = compare(evidence)
+    report = gather(run.folder)
+    seed, swap, control = comparisons = compare(report)
     assert [(one.first.name, one.second.name) for one in comparisons] == [
         ("first", n) for n in list(variants)[1:]
     ]
@@ -87,7 +97,7 @@ def test_custom_variants_are_compared_with_the_first(tmp_path):
     assert control.paired and control.changed == ["epochs", "shuffle_text"]
     assert swap.second.chance_of("s2", "accuracy") < swap.first.chance_of("s2", "accuracy")
     assert "group the classes differently" in warnings_of(run)["Comparisons to read with care"][0]
-    assert method_notes(evidence)["Shuffled text"][0].startswith("control: ")
+    assert method_notes(report)["Shuffled text"][0].startswith("control: ")
 
 
 @pytest.mark.usefixtures("no_report")
@@ -98,30 +108,26 @@ def test_a_stored_100_percent_of_a_group_of_one_class_is_printed_nowhere(tmp_pat
         for group, metric in forced:  # as earlier releases wrote them
             outcome.metrics[group][metric] = 1.0 if group == "s1" else 0.7
         write_json(run.replicate("a", number).validation, outcome.metrics)
-        run.replicate("a", number).conclude(outcome)
-    found, evidence = warnings_of(run), gather(run.folder)
+        store_metrics(run.replicate("a", number), outcome.metrics)
+    found, report = warnings_of(run), gather(run.folder)
     assert found["Figures that would be 100 % for any scores"] == [
         "s1 has one class, SpecimenBag: Accuracy, Macro-F1"
     ]
     assert "Scores and stored metrics disagree" not in found
-    means = {(row["group"], row["metric"]): row for row in means_table(evidence).records}
+    means = {(row["group"], row["metric"]): row for row in means_table(report).records}
     assert [key for key, row in means.items() if row["mean"] is row["chance"] is None] == sorted(
         forced, key=lambda key: key[1]
     )
     assert means["s1", "accuracy"]["verdict"] == Verdict.FORCED
-    assert [row["class"] for row in class_table("f1", evidence).records if row["mean"] is None] == [
+    assert [row["class"] for row in class_table("f1", report).records if row["mean"] is None] == [
         "SpecimenBag"
     ]
-    for _ in ("with the test frames", "from the outcomes alone"):
-        assert main(["report", str(run.folder)]) == 0
-        for name in ("results.csv", "validation.csv"):
-            rows = [
-                row
-                for row in read_csv(run.folder / name)
-                if row["group"] != "all" and "map" not in row["metric"]
-            ]
-            assert {(row["group"], row["metric"]) for row in rows if not row["value"]} == set(forced)
-        (run.folder / "test-frames.csv").unlink(missing_ok=True)
+    assert main(["report", str(run.folder)]) == 0
+    for name in ("results.csv", "validation.csv"):
+        rows = [
+            row for row in read_csv(run.folder / name) if row["group"] != "all" and "map" not in row["metric"]
+        ]
+        assert {(row["group"], row["metric"]) for row in rows if not row["value"]} == set(forced)
 
 
 def test_a_sound_run_has_no_warning(tmp_path):
@@ -138,10 +144,10 @@ def test_settings_decide_which_variants_are_the_papers(tmp_path):
         "names": LABELS_RAW,
         "sentences": replace(BASE, normalize="raw", margin=0.5),
     }
-    evidence = gather(finished_run(tmp_path / "run", variants, replicates=2, pictures=False).folder)
-    comparisons = compare(evidence)
-    assert "names and sentences also differ in margin" in paper_table(1, evidence, comparisons).note
-    assert paper_table(2, evidence, comparisons) is None
+    report = gather(finished_run(tmp_path / "run", variants, replicates=2, pictures=False).folder)
+    comparisons = compare(report)
+    assert "names and sentences also differ in margin" in paper_table(1, report, comparisons).note
+    assert paper_table(2, report, comparisons) is None
     assert len(comparisons) == 3
 
 
@@ -180,7 +186,7 @@ def test_thin_data_is_named(tmp_path):
     ],
 )
 def test_the_way_of_unseen_text_into_training_is_stated(tmp_path, changes, expected):
-    run = start_run(tmp_path / "run", {"a": replace(BASE, **changes)})
+    run = begun_run(tmp_path / "run", {"a": replace(BASE, **changes)})
     assert method_notes(gather(run.folder)).get("Unseen text", [None]) == [expected]
 
 
@@ -217,10 +223,10 @@ def test_examples_and_their_kept_pictures(tmp_path):
     assert (only_b.frame, only_b.truth, only_b.picks) == ("2.png", [5], [[1], [5]])
 
     shutil.rmtree(tmp_path / "images")
-    finish(run, "b", 0, np.eye(7)[[0, 2, 5, 5]])
+    finish(run, "b", 0, np.eye(7)[[0, 5, 5, 2]])
     _, _, again, neither = find_examples(gather(run.folder), kept)
     assert (again.frame, again.picture.tobytes()) == ("2.png", only_b.picture.tobytes())
-    assert (neither.frame, neither.picture, neither.problem) == ("1.png", None, "the file is missing")
+    assert (neither.frame, neither.picture, neither.problem) == ("3.png", None, "the file is missing")
 
 
 def test_latex_escapes():

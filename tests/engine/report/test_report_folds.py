@@ -1,11 +1,8 @@
 """With folds, no figure ranks one model's scores against another's."""
 
-import json
-
 import numpy as np
 import pytest
-import torch
-from fabricated_runs import GROUPS, NAMES, drifting, run_over_folds
+from fabricated_runs import GROUPS, NAMES, drifting, run_over_folds, store_metrics
 from scipy import stats
 from sklearn.metrics import average_precision_score, roc_auc_score
 from tiny import read_csv, write_csv
@@ -13,15 +10,14 @@ from tiny import read_csv, write_csv
 import endoshot
 from endoshot import Settings
 from endoshot.engine.cli import main
-from endoshot.engine.metrics import EVERY_METRIC, Pooling, evaluate_pooled, shifted
+from endoshot.engine.metrics import EVERY_METRIC, GroundTruth, Pooling, shifted
 from endoshot.engine.report import chance
 from endoshot.engine.report.caveats import find_warnings
 from endoshot.engine.report.chance import Verdict
 from endoshot.engine.report.comparisons import compare
-from endoshot.engine.report.evidence import gather
+from endoshot.engine.report.data import gather
 from endoshot.engine.report.plots.precision_recall import curve
 from endoshot.engine.run.pooling import open_parts, pool_scores
-from endoshot.engine.run.replicate import Outcome
 
 pytestmark = pytest.mark.filterwarnings("error")
 TWO = {"a": Settings(epochs=1), "b": Settings(epochs=1)}
@@ -33,7 +29,7 @@ FORMULAS = {"auroc": roc_auc_score, "map": average_precision_score}
 @pytest.fixture(autouse=True)
 def few_draws(monkeypatch):
     monkeypatch.setattr(shifted, "SHIFTS", (39, 39))
-    monkeypatch.setattr(chance, "DRAWS", (16, 16))
+    monkeypatch.setattr(chance, "SIMULATIONS", (16, 16))
 
 
 @pytest.fixture
@@ -93,8 +89,8 @@ def test_figures_intervals_and_tests_are_taken_within_each_fold(data, tmp_path):
     difference = interval_by_hand(lambda rows: b(rows) - a(rows), 9)
     assert found("differences", group="s1", metric="auroc") == pytest.approx(difference)
 
-    random = torch.from_numpy(np.random.default_rng(1).random((500, *truth.shape), np.float32))
-    values = evaluate_pooled(random, torch.from_numpy(truth).byte(), GROUPS, None, Pooling(FOLDS))
+    random = np.random.default_rng(1).random((500, *truth.shape), np.float32)
+    values = GroundTruth(truth, GROUPS, None, Pooling(FOLDS)).evaluate(random)
     level = float(row_of("report/means.csv", variant="a", group="s1", metric="map")["chance"])
     simulated = values[:, 1, EVERY_METRIC.index("map")]
     assert level == pytest.approx(simulated.mean(), abs=4 * stats.sem(simulated))
@@ -117,8 +113,8 @@ def test_no_figure_depends_on_the_scale_of_a_fold_s_model(data, tmp_path):
         gather(run_over_folds(tmp_path / name, truth, VIDEOS, FOLDS, own).folder).variants[0]
         for name, own in (("one", scores), ("two", scores * 2.0 ** FOLDS[:, None] - 999 * FOLDS[:, None]))
     )
-    np.testing.assert_array_equal(first.values, second.values)
-    np.testing.assert_array_equal(first.chance.luck, second.chance.luck)
+    np.testing.assert_array_equal(first.measured[0].values, second.measured[0].values)
+    np.testing.assert_array_equal(first.chance.null_range, second.chance.null_range)
     np.testing.assert_array_equal(first.measured[0].left_out, second.measured[0].left_out)
 
 
@@ -131,14 +127,14 @@ def test_the_area_under_a_curve_is_the_average_precision_within_folds(data):
 def test_a_class_that_no_fold_defines_is_left_out_and_named(data, tmp_path):
     truth, scores = data
     truth[:, 3], truth[:, 5], truth[:, 6] = FOLDS == 1, FOLDS == 0, False
-    evidence = gather(run_over_folds(tmp_path / "run", truth, VIDEOS, FOLDS, scores[:1]).folder)
-    [variant] = evidence.variants
+    report = gather(run_over_folds(tmp_path / "run", truth, VIDEOS, FOLDS, scores[:1]).folder)
+    [variant] = report.variants
     assert variant.sample("s1", "auroc")[0] == pytest.approx(by_hand("auroc", truth, scores[0, 0], [4]))
     assert variant.class_estimates("auroc")[3].mean is None
     for group in ("s2", "harmonic"):
         for metric in FORMULAS:
             assert variant.estimate(group, metric).mean is variant.chance_of(group, metric) is None
-    assert {c.title: c.items for c in find_warnings(evidence, [])}["Classes whose AUROC is undefined"] == [
+    assert {c.title: c.items for c in find_warnings(report, [])}["Classes whose AUROC is undefined"] == [
         "in no test frame: Irrigator",
         "in all frames of a fold, or in none: Bipolar, Scissors",
     ]
@@ -152,15 +148,15 @@ def test_a_warning_of_every_fold_is_given_once(data, tmp_path):
     assert pool_scores(run).record.variants["a"].warnings == ["common", "fold-1: own"]
 
 
-def test_a_stored_pool_that_ranked_all_folds_together_is_renewed_and_not_flagged(data, tmp_path, no_report):
+def test_a_stored_pool_that_ranked_all_folds_together_is_measured_again_and_not_flagged(
+    data, tmp_path, no_report
+):
     truth, scores = data
     run = run_over_folds(tmp_path / "run", truth, VIDEOS, FOLDS, scores[:1])
-    files = run.replicate("a", 0)
-    files.conclude(Outcome(metrics={"all": {"auroc": roc_auc_score(truth, scores[0, 0])}}))
-    (files.folder / ".sources").write_text(json.dumps(json.loads((files.folder / ".sources").read_text())[1]))
-    evidence, want = gather(run.folder), by_hand("auroc", truth, scores[0, 0], range(7))
-    assert evidence.variants[0].sample("all", "auroc")[0] == pytest.approx(want)
-    assert not any("disagree" in caveat.title for caveat in find_warnings(evidence, []))
+    store_metrics(run.replicate("a", 0), {"all": {"auroc": roc_auc_score(truth, scores[0, 0])}})
+    report, want = gather(run.folder), by_hand("auroc", truth, scores[0, 0], range(7))
+    assert report.variants[0].sample("all", "auroc")[0] == pytest.approx(want)
+    assert not any("disagree" in caveat.title for caveat in find_warnings(report, []))
     assert main(["report", str(run.folder)]) == 0
     assert endoshot.open_run(run.folder).outcomes("a")[0].metrics["all"]["auroc"] == pytest.approx(want)
 
@@ -178,12 +174,12 @@ def test_on_null_data_intervals_hold_and_tests_and_verdicts_rarely_fire(tmp_path
             + 0.1 * random.normal(size=(3, *truth.shape))
             for _ in TWO
         ]
-        evidence = gather(
+        report = gather(
             run_over_folds(tmp_path / str(trial), truth, videos, videos % folds, scores, TWO).folder
         )
-        [comparison], figures = compare(evidence), [(g, m) for g in ("seen", "s1", "s2") for m in FORMULAS]
+        [comparison], figures = compare(report), [(g, m) for g in ("seen", "s1", "s2") for m in FORMULAS]
         wrong["test"] += [comparison.differences[key].p < 0.05 for key in figures]
-        for variant in evidence.variants:
+        for variant in report.variants:
             groups = [variant.estimate(*key) for key in figures[::2]]
             for kind, own in (("group", groups), ("class", variant.class_estimates("auroc"))):
                 wrong[kind] += [not one.low <= 0.5 <= one.high for one in own if one.low is not None]

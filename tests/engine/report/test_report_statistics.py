@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from endoshot.engine.metrics import ONE_MODEL, evaluate_all
+from endoshot.engine.metrics import GroundTruth, evaluate_all
 from endoshot.engine.report.chance import Verdict, every_chance
 from endoshot.engine.report.statistics import Estimate, estimate, holm
 
@@ -21,7 +21,7 @@ def metrics(scores, truth, groups):
 
 
 def find_chance(truth, groups):
-    return every_chance(truth, groups, None, ONE_MODEL)
+    return every_chance(GroundTruth(truth, groups))
 
 
 def uneven_truth(frames):
@@ -32,7 +32,7 @@ def test_replicates_alone_give_a_spread_and_no_interval():
     assert estimate(np.array([1.0, 2.0, np.nan, 3.0])) == Estimate(3, 2, 1)
     assert estimate(np.array([])) == estimate(np.array([np.nan])) == Estimate()
     assert estimate(np.array([0.6])) == Estimate(1, 0.6)
-    assert estimate(np.array([0.3, 0.1 + 0.2])).deviation == 0  # the spread is rounding alone
+    assert estimate(np.array([0.3, 0.1 + 0.2])).std == 0  # the spread is rounding alone
 
 
 def test_holm_of_known_values():
@@ -54,18 +54,18 @@ def test_chance_and_its_range_agree_with_simulation(frames):
     truth, draws = uneven_truth(frames), 1500
     simulated = metrics(np.random.default_rng(7).random((draws, *truth.shape)), truth, GROUPS)
     chance = find_chance(truth, GROUPS)
-    simulated, level, luck = simulated[:, :4, :4], chance.level[:4, :4], chance.luck[:4, :4]
+    simulated, level, null_range = simulated[:, :4, :4], chance.level[:4, :4], chance.null_range[:4, :4]
     error = np.abs(simulated.mean(0) - level)
     assert (error[:3] < 4 * simulated.std(0)[:3] / draws**0.5).all()
     assert (error[3] < 1 / frames).all()
-    inside = (np.abs(simulated - level) <= luck).mean(0)
+    inside = (np.abs(simulated - level) <= null_range).mean(0)
     assert ((inside > 0.9) & (inside < 0.99)).all()
 
 
 def test_fixed_ranking_is_what_constant_scores_achieve():
     truth = uneven_truth(200)
     expected = metrics(np.tile(truth.sum(0), (1, len(truth), 1)), truth, GROUPS)[0]
-    np.testing.assert_allclose(find_chance(truth, GROUPS).blind[:, 1:3], expected[:, 1:3])
+    np.testing.assert_allclose(find_chance(truth, GROUPS).prior_baseline[:, 1:3], expected[:, 1:3])
 
 
 def test_chance_is_undefined_where_the_metric_is():
@@ -87,7 +87,7 @@ def test_chance_is_undefined_where_the_metric_is():
         (40, [0.57, 0.57, 0.57], AUROC, Verdict.UNCLEAR),
         (600, [0.51], AUROC, Verdict.UNCLEAR),
         (600, [0.90], AUROC, Verdict.UNTESTED),
-        (600, [0.70, 0.71, 0.72], ACCURACY, Verdict.BLIND),
+        (600, [0.70, 0.71, 0.72], ACCURACY, Verdict.PRIOR_BASELINE),
         (600, [0.95, 0.96, 0.97], ACCURACY, Verdict.ABOVE),
     ],
 )

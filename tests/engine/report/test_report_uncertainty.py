@@ -16,12 +16,12 @@ from tiny import read_csv, write_csv
 import endoshot
 from endoshot import InputError, Settings
 from endoshot.engine.cli import main
-from endoshot.engine.metrics import ONE_MODEL, evaluate_all, shifted
+from endoshot.engine.metrics import GroundTruth, evaluate_all, shifted
 from endoshot.engine.metrics.plain import top_k
 from endoshot.engine.report import chance
 from endoshot.engine.report.chance import Verdict, every_chance
 from endoshot.engine.report.comparisons import compare
-from endoshot.engine.report.evidence import gather
+from endoshot.engine.report.data import gather
 from endoshot.engine.report.statistics import Estimate, estimate, holm, over_videos
 from endoshot.engine.report.tables.by_class import class_table
 from endoshot.engine.report.tables.by_group import paper_table
@@ -34,7 +34,7 @@ BASE = Settings(epochs=1)
 @pytest.mark.parametrize("count", [2, 6])
 def test_drifting_scores_rarely_get_a_verdict_and_a_real_effect_does(tmp_path, monkeypatch, count):
     monkeypatch.setattr(shifted, "SHIFTS", (39, 39))
-    monkeypatch.setattr(chance, "DRAWS", (16, 16))
+    monkeypatch.setattr(chance, "SIMULATIONS", (16, 16))
     random, length = np.random.default_rng(count), 360 // count
     videos, verdicts = np.repeat(range(count), length), {0: [], 2: []}
     for trial, effect in enumerate([0] * 30 + [2] * 5):
@@ -53,7 +53,10 @@ def test_the_range_for_independent_frames_would_be_too_narrow_for_drifting_score
     truth, scores = drifting(random, 2, 180) > 0.5, np.stack([drifting(random, 2, 180) for _ in range(50)])
     values = evaluate_all(torch.from_numpy(scores).float(), torch.from_numpy(truth).byte(), GROUPS, videos)
     assert (
-        np.mean(np.abs(values[:, :3, 0] - 0.5) > every_chance(truth, GROUPS, videos, ONE_MODEL).luck[:3, 0])
+        np.mean(
+            np.abs(values[:, :3, 0] - 0.5)
+            > every_chance(GroundTruth(truth, GROUPS, videos)).null_range[:3, 0]
+        )
         > 0.3
     )
 
@@ -72,10 +75,10 @@ def test_what_a_video_does_to_both_variants_cancels_in_their_difference(tmp_path
     truth = random.random((480, 7)) < 0.3
     shared = truth * np.linspace(0, 3, 8)[videos, None] + random.normal(size=truth.shape)
     scores = [shared + lead * truth + 0.05 * random.normal(size=(3, 480, 7)) for lead in (0, 0.3)]
-    evidence = gather(run_on(tmp_path / "run", truth, videos, scores, {"a": BASE, "b": BASE}).folder)
-    first, second = (variant.estimate("s2", "auroc") for variant in evidence.variants)
-    [comparison] = compare(evidence)
-    assert first.mean + 3 * first.deviation < second.mean < first.high
+    report = gather(run_on(tmp_path / "run", truth, videos, scores, {"a": BASE, "b": BASE}).folder)
+    first, second = (variant.estimate("s2", "auroc") for variant in report.variants)
+    [comparison] = compare(report)
+    assert first.mean + 3 * first.std < second.mean < first.high
     assert comparison.differences["s2", "auroc"].low > 0
     assert comparison.adjusted["s2", "auroc"] < 0.05
 
@@ -86,8 +89,8 @@ def test_holm_s_family_is_one_metric_of_one_table(tmp_path):
         size=(4, 2, 120, 7)
     )
     variants = {name: paper_variants(BASE)[name] for name in names}
-    evidence = gather(run_on(tmp_path / "run", truth, np.arange(120) % 6, scores, variants).folder)
-    records = paper_table(2, evidence, compare(evidence)).records
+    report = gather(run_on(tmp_path / "run", truth, np.arange(120) % 6, scores, variants).folder)
+    records = paper_table(2, report, compare(report)).records
     family = [row for row in records if "minus" in row and row["metric"] == "auroc"]
     assert len(family) == 10
     assert [row["p_holm"] for row in family] == holm([row["p"] for row in family])
@@ -104,12 +107,12 @@ def test_a_class_s_interval_covers_its_own_videos_or_says_why_not(tmp_path):
     truth, videos = random_truth(), np.arange(120) % 6
     truth[videos > 3, 0] = False
     scores = truth + np.random.default_rng(0).normal(size=truth.shape)
-    evidence = gather(run_on(tmp_path / "run", truth, videos, [[scores]]).folder)
+    report = gather(run_on(tmp_path / "run", truth, videos, [[scores]]).folder)
     picks = top_k(scores[:, :3], truth[:, :3])[:, 1]
     for metric, formula, given in [("auroc", roc_auc_score, scores[:, 1]), ("f1", f1_score, picks)]:
         left_out = [formula(truth[videos != v, 1], given[videos != v]) for v in range(6)]
         want = stats.t.interval(0.95, 5, formula(truth[:, 1], given), (5 * np.var(left_out)) ** 0.5)
-        table = class_table(metric, evidence)
+        table = class_table(metric, report)
         assert (table.records[1]["low"], table.records[1]["high"]) == pytest.approx(want)
         assert table.records[0]["low"] is None and table.rows[0].cells[-1].below == ("too few videos",)
 
@@ -136,7 +139,7 @@ def test_scores_are_read_once_and_again_only_when_they_change(tmp_path, monkeypa
     [before] = gather(run.folder).variants
     [again] = gather(run.folder).variants
     assert read == [0, 1, 2]
-    np.testing.assert_array_equal(again.chance.luck, before.chance.luck)
+    np.testing.assert_array_equal(again.chance.null_range, before.chance.null_range)
 
     run.record.variants["phrases-zscore"].replicates = 4
     run.save()

@@ -4,13 +4,14 @@ import shutil
 
 import numpy as np
 import pytest
+from sklearn.metrics import roc_auc_score
 from tiny import contents, make_tiny, numbers_of, read_csv, write_csv
 
 import endoshot
 from endoshot.engine.cli import main
 from endoshot.engine.report.caveats import find_warnings
 from endoshot.engine.report.comparisons import compare
-from endoshot.engine.report.evidence import gather
+from endoshot.engine.report.data import gather
 
 pytestmark = pytest.mark.usefixtures("no_report")
 VARIANT, SETTINGS = "phrases-zscore", {"epochs": 3, "replicates": 3}
@@ -21,7 +22,7 @@ def original(tmp_path_factory):
     folder = tmp_path_factory.mktemp("original")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ENDOSHOT_CACHE", str(folder / "cache"))
-        patch.setattr("endoshot.engine.report.write_report", lambda folder: None)
+        patch.setattr("endoshot.engine.report.write_report", lambda *arguments: None)
         tiny = make_tiny(folder / "data")
         return tiny, tiny.train(folder / "run", **SETTINGS).folder
 
@@ -38,14 +39,14 @@ def reported(folder):
         variant.class_sample("auroc"),
         variant.class_sample("f1"),
         variant.decided_f1,
-        variant.chance.luck,
+        variant.chance.null_range,
     )
     return read_csv(folder / "results.csv"), [array.tobytes() for array in arrays]
 
 
 def warnings_of(folder):
-    evidence = gather(folder)
-    return {caveat.title: caveat.items for caveat in find_warnings(evidence, compare(evidence))}
+    report = gather(folder)
+    return {caveat.title: caveat.items for caveat in find_warnings(report, compare(report))}
 
 
 def sort(path):
@@ -65,6 +66,10 @@ def flip_a_digit(path):
     content = bytearray(path.read_bytes())
     content[content.index(b"0.", len(content) // 8) + 2] ^= 1
     path.write_bytes(content)
+
+
+def change_the_epoch(path):
+    path.write_text(path.read_text().replace('"best_epoch": ', '"best_epoch": 1'))
 
 
 def zero_a_block(path):
@@ -118,7 +123,7 @@ def test_the_results_stay_and_nothing_is_trained_again(original, run, capsys, pa
     [
         ("scores.csv", flip_a_digit),
         ("scores.csv", zero_a_block),
-        ("outcome.json", flip_a_digit),
+        ("outcome.json", change_the_epoch),
         ("outcome.json", zero_a_block),
         ("validation.json", flip_a_digit),
         ("decisions.json", swap_two_lines),
@@ -172,6 +177,22 @@ def test_altered_test_frames_are_refused_and_restored(original, run, capsys, col
     assert "are not those that the run was scored on" in capsys.readouterr().err
     original[0].train(run, **SETTINGS)
     assert reported(run) == reported(original[1])
+
+
+def test_lost_test_frames_are_named_and_restored(original, run, capsys):
+    (run / "test-frames.csv").unlink()
+    assert main(["report", str(run)]) == 2
+    assert "test-frames.csv is missing: repeat the run's command" in capsys.readouterr().err
+    original[0].train(run, **SETTINGS)
+    assert "Trained on" not in capsys.readouterr().err
+    assert reported(run) == reported(original[1])
+
+
+def test_an_outcome_s_metrics_come_from_its_scores(run):
+    assert "metrics" not in (run / VARIANT / "01/outcome.json").read_text()
+    opened = endoshot.open_run(run)
+    want = roc_auc_score(opened.test_frames().labels, opened.scores(VARIANT, 1))
+    assert opened.outcomes(VARIANT)[1].metrics["all"]["auroc"] == pytest.approx(want)
 
 
 def test_thresholds_are_not_chosen_on_altered_validation_frames(original, run):

@@ -13,7 +13,7 @@ from tiny import GROUPS, NAMES, numbers_of, read_csv, read_matrix, write_csv
 import endoshot
 from endoshot import InputError
 from endoshot.engine.cli import main
-from endoshot.engine.report.evidence import gather
+from endoshot.engine.report.data import gather
 from endoshot.engine.report.examples import find_examples
 from endoshot.engine.report.method_notes import method_notes
 from endoshot.engine.report.tables.by_class import class_table
@@ -98,7 +98,7 @@ def test_folds_test_each_video_once_share_lanes_and_are_pooled(data, tmp_path, m
             for r in all_rows
         ]
     )
-    monkeypatch.setattr("endoshot.engine.report.write_report", lambda folder: None)
+    monkeypatch.setattr("endoshot.engine.report.write_report", lambda *arguments: None)
     assert numbers_of(data.train(tmp_path / "alone", **data.more).folder) == numbers_of(fold)
 
 
@@ -167,8 +167,8 @@ class TestWithoutReport:
         assert (
             ("s2", "accuracy") not in defined(turn.folder) > {("seen", "accuracy"), ("s2", "strict_accuracy")}
         )
-        evidence = gather(run.folder)
-        assert class_table("f1", evidence) is None and find_examples(evidence, tmp_path) == []
+        report = gather(run.folder)
+        assert class_table("f1", report) is None and find_examples(report, tmp_path) == []
 
     def test_a_sweep_over_folds_and_rotations_is_decided_within_each(self, data, tmp_path):
         base = data.settings(**data.more, sweep="tuned", epochs=1)

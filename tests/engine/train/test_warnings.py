@@ -7,7 +7,7 @@ from tiny import read_csv, write_csv
 
 from endoshot.engine.cli import main
 from endoshot.engine.report.caveats import find_warnings
-from endoshot.engine.report.evidence import gather
+from endoshot.engine.report.data import gather
 
 pytestmark = pytest.mark.usefixtures("no_report")
 SIGN = "the same scores, so"

@@ -1,0 +1,227 @@
+"""All that the report says about a run, read once so that a run still going gives one consistent picture."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from endoshot.engine.metrics import CLASS_METRICS, EVERY_METRIC, Pooling, every_membership, place
+from endoshot.engine.metrics.shifted import reach
+from endoshot.engine.report.chance import Chance, Verdict, every_chance
+from endoshot.engine.report.statistics import Estimate, estimate, over_videos
+from endoshot.engine.run.folder import Run, VariantRecord, open_run
+from endoshot.engine.run.measured import Measured, Measurer
+from endoshot.engine.run.replicate import Epoch, Outcome
+from endoshot.engine.run.validation import decided, losers
+from endoshot.engine.settings import Settings
+from endoshot.loaders.common.errors import InputError, listed
+from endoshot.loaders.tables.classes import GROUPS
+from endoshot.loaders.tables.frames import Frames
+
+BASELINE, BEST = "labels-raw", "phrases-zscore"
+
+
+@dataclass(eq=False)
+class Method:
+    """One variant, or another method."""
+
+    name: str
+    record: VariantRecord
+    is_other: bool
+    """Whether it came through `score --into`; its record's settings then mean nothing."""
+    finished: dict[int, Outcome]
+    failures: dict[int, str]
+    damaged: list[int]
+    histories: dict[int, list[Epoch]]
+    vectors: np.ndarray | None
+    """The class vectors, unless their file is lost or damaged."""
+
+    def members(self, group: str) -> list[str]:
+        """The names of a group's classes."""
+        classes = self.record.classes
+        return [name for name, own in zip(classes.names, classes.groups, strict=True) if own == group]
+
+    def has(self, group: str) -> bool:
+        return group in ("harmonic", "all") or group in self.record.classes.groups
+
+
+@dataclass(eq=False)
+class Results(Method):
+    """A method whose test figures are shown. Samples have a row for each finished replicate, and NaN if undefined."""
+
+    measured: dict[int, Measured]
+    mean_scores: np.ndarray
+    chance: Chance
+    decided_f1: np.ndarray
+    """`[replicates that have thresholds, classes]`"""
+    showing: dict[str, int]
+    """How many blocks of test videos show each group."""
+    showing_class: list[int]
+
+    def sample(self, group: str, metric: str) -> np.ndarray:
+        return np.array([one.values[place(group, metric)] for one in self.measured.values()])
+
+    def left_out(self, group: str, metric: str) -> np.ndarray:
+        """`[finished, blocks]`: the figure without each block of videos."""
+        return np.stack([one.left_out[:, *place(group, metric)] for one in self.measured.values()])
+
+    def estimate(self, group: str, metric: str) -> Estimate:
+        result = estimate(self.sample(group, metric))
+        return over_videos(result, self.left_out(group, metric).mean(0), self.showing[group])
+
+    def class_sample(self, metric: str) -> np.ndarray:
+        """`[finished, classes]`, for one of CLASS_METRICS."""
+        return np.stack(
+            [one.class_values[list(CLASS_METRICS).index(metric)] for one in self.measured.values()]
+        )
+
+    def class_estimates(self, metric: str) -> list[Estimate]:
+        m, results = list(CLASS_METRICS).index(metric), map(estimate, self.class_sample(metric).T)
+        left_out = np.mean([one.class_left_out[:, m] for one in self.measured.values()], 0)
+        return list(map(over_videos, results, left_out.T, self.showing_class))
+
+    def chance_of(self, group: str, metric: str, kind: str = "level") -> float | None:
+        """The `level`, `null_range` or `prior_baseline` of `Chance`."""
+        value = getattr(self.chance, kind)[place(group, metric)]
+        return None if np.isnan(value) else float(value)
+
+    def verdict(self, group: str, metric: str) -> Verdict:
+        result = self.estimate(group, metric)
+        # Another method's only scores are a fixed figure, where a variant's only replicate is one draw of many.
+        if self.is_other and result.n == 1:
+            result = replace(result, n=2, std=0.0)
+        verdict = self.chance.verdict(result, *place(group, metric))
+        # The seen classes alone can lift the harmonic mean above chance, which would read as transfer.
+        if group == "harmonic" and verdict == Verdict.ABOVE:
+            parts = {self.verdict(part, metric) for part in GROUPS if self.has(part)}
+            return Verdict.PARTIAL if parts & {Verdict.UNCLEAR, Verdict.BELOW} else verdict
+        return verdict
+
+
+@dataclass(eq=False)
+class ReportData:
+    run: Run
+    frames: Frames
+    videos: np.ndarray | None
+    pooling: Pooling
+    methods: list[Method]
+    withheld: set[str]
+    """The variants that lost a sweep or were replaced, whose test figures are not shown."""
+
+    @property
+    def variants(self) -> list[Method]:
+        return [one for one in self.methods if not one.is_other]
+
+    @property
+    def scored(self) -> list[Results]:
+        return [one for one in self.methods if isinstance(one, Results)]
+
+    @property
+    def columns(self) -> list[str]:
+        """`groups`, and `all` if that differs from them."""
+        return [*self.groups, "all"] if len(self.groups) > 1 else self.groups
+
+    @property
+    def metrics(self) -> list[str]:
+        return [metric for metric in EVERY_METRIC if metric != "video_map" or self.videos is not None]
+
+    @property
+    def groups(self) -> list[str]:
+        """The groups that have classes in some variant, and `harmonic` if there is more than one."""
+        used = [group for group in GROUPS if any(variant.has(group) for variant in self.variants)]
+        return [*used, "harmonic"] if len(used) > 1 else used
+
+    def paper_variant(self, name: str) -> Results | None:
+        """The scored variant that plays the paper's `name`. Settings decide; the name breaks a tie."""
+        fitting = [v for v in self.scored if v.record.settings.name == name and not v.is_other]
+        fitting = [v for v in fitting if not v.record.settings.shuffle_text]
+        return min(fitting, key=lambda variant: variant.name != name, default=None)
+
+    @property
+    def paper_pair(self) -> list[Results]:
+        """The two variants of the paper's Figures 5 and 6, or none if either is missing."""
+        baseline, best = self.paper_variant(BASELINE), self.paper_variant(BEST)
+        return [baseline, best] if baseline and best else []
+
+    @property
+    def featured(self) -> list[Results]:
+        return self.paper_pair or self.scored[:2]
+
+
+AnyMethod = TypeVar("AnyMethod", bound=Method)
+
+
+def by_grouping(variants: list[Results]) -> list[list[Results]]:
+    """Variants that put every class in the same group, and so share their chance levels."""
+    found: dict[tuple[str, ...], list[Results]] = {}
+    for variant in variants:
+        found.setdefault(variant.record.classes.groups, []).append(variant)
+    return list(found.values())
+
+
+def merged(variants: Sequence[AnyMethod], finding: Callable[[AnyMethod], Iterable[str]]) -> list[str]:
+    """Each finding once, with the variants that it holds for unless that is all of them."""
+    holders: dict[str, list[str]] = {}
+    for variant in variants:
+        for text in dict.fromkeys(finding(variant)):
+            holders.setdefault(text, []).append(variant.name)
+    return [text if len(own) == len(variants) else f"{listed(own)}: {text}" for text, own in holders.items()]
+
+
+def gather(folder: Path | str, all_variants: bool = False) -> ReportData:
+    """Read a run folder, holding one replicate's scores at a time."""
+    run = open_run(folder)
+    measurer, withheld = Measurer(run), set() if all_variants else set(losers(run))
+    records = run.record.variants | {
+        name: VariantRecord(Settings(), run.classes(name), replicates, {}, {}, [], None)
+        for name, replicates in run.other_methods().items()
+    }
+    methods, chances = [], {}
+    for name, record in records.items():
+        method, groups = _read_method(run, name, record), record.classes.groups
+        if method.finished and name not in withheld:
+            if groups not in chances:
+                chances[groups] = every_chance(measurer.truth(name))
+            method = _with_results(run, method, measurer, chances[groups])
+        methods.append(method)
+    return ReportData(run, measurer.frames, measurer.videos, measurer.pooling, methods, withheld)
+
+
+def _read_method(run: Run, name: str, record: VariantRecord) -> Method:
+    ended, folders = run.ended(name), {i: run.replicate(name, i) for i in range(record.replicates)}
+    vectors = None
+    with contextlib.suppress(FileNotFoundError, InputError):
+        vectors = run.vectors(name)
+    return Method(
+        name=name,
+        record=record,
+        is_other=name not in run.record.variants,
+        finished={i: outcome for i, outcome in ended.items() if outcome.failure is None},
+        failures={i: outcome.failure for i, outcome in ended.items() if outcome.failure is not None},
+        damaged=[i for i, files in folders.items() if i not in ended and files.is_damaged()],
+        histories={i: history for i, files in folders.items() if (history := files.history())},
+        vectors=vectors,
+    )
+
+
+def _with_results(run: Run, method: Method, measurer: Measurer, chance: Chance) -> Results:
+    truth, groups = measurer.frames.labels, method.record.classes.groups
+    measured, mean_scores = measurer.replicates(method.name, method.finished)
+    shifted = reach(measurer.shifted(method.name, mean_scores), chance.level)
+    members = zip((*GROUPS, "all"), every_membership(groups), strict=True)
+    showing = {group: len(np.unique(measurer.blocks[truth[:, own].any(1)])) for group, own in members}
+    counts = [found for i in measured if (found := decided(run.replicate(method.name, i))) is not None]
+    return Results(
+        **vars(method),
+        measured=measured,
+        mean_scores=mean_scores,
+        chance=replace(chance, null_range=np.fmax(chance.null_range, shifted)),
+        decided_f1=np.array(
+            [2 * correct / np.maximum(picked + truth.sum(0), 1) for correct, picked in counts]
+        ),
+        showing=showing | {"harmonic": min(showing[group] for group in groups)},
+        showing_class=[len(np.unique(measurer.blocks[shown])) for shown in truth.T],
+    )
