@@ -5,8 +5,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 LEVELS = [  # each may import from the levels above its own
-    "loaders kernels",
-    "errors notices text_tables backbones metrics synthetic",
+    "loaders kernels errors",
+    "text_tables backbones metrics synthetic",
     "engine settings",
     "variants model",
     "run",
