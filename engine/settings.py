@@ -78,6 +78,14 @@ def declare(default: Any, text: str, **rules: Any) -> Any:
     return field(default=default, metadata={"help": text, **rules})
 
 
+def loss_weight(default: float, text: str, trains: str) -> Any:
+    """The setting `NAME_weight`, which declares the loss term NAME. model/method.py has the formulas.
+
+    Under `--optimizer split` the term `trains` one side: `visual`, which includes the backbone, or `semantic`.
+    """
+    return declare(default, text, within=(0, math.inf), trains=trains)
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -173,9 +181,9 @@ class Settings:
     lr: float = declare(1e-4, "peak learning rate of the one-cycle schedule", within=(0, math.inf))
     weight_decay: float = declare(1e-5, "L2 weight decay", within=(0, math.inf))
     margin: float = declare(0.3, "margin of the ranking loss", within=(0, math.inf))
-    ranking_weight: float = declare(1.0, "weight of --loss", within=(0, math.inf))
-    alignment_weight: float = declare(0.01, "weight of the alignment loss", within=(0, math.inf))
-    consistency_weight: float = declare(0.01, "weight of the consistency loss", within=(0, math.inf))
+    ranking_weight: float = loss_weight(1.0, "weight of --loss", trains="visual")
+    alignment_weight: float = loss_weight(0.01, "weight of the alignment loss", trains="visual")
+    consistency_weight: float = loss_weight(0.01, "weight of the consistency loss", trains="semantic")
     seed: int = declare(
         0, "with a replicate's number, decides all that is random in it", within=(0, 2**63 - 1)
     )
@@ -294,6 +302,22 @@ class Settings:
         """Unless `is_pretrained`: see `model.design`."""
         return find_backbone(self.backbone)
 
+    @property
+    def loss_weights(self) -> list[float]:
+        return [float(getattr(self, f"{name}_weight")) for name in LOSSES]
+
+    def loss_title(self, name: str) -> str:
+        """The term `ranking` holds whichever --loss was chosen."""
+        return LOSS_CHOICES.get(self.loss, "Own loss") if name == "ranking" else f"{name.capitalize()} loss"
+
+
+LOSS_SIDES = {
+    setting.name.removesuffix("_weight"): setting.metadata["trains"]
+    for setting in fields(Settings)
+    if "trains" in setting.metadata
+}
+LOSSES = tuple(LOSS_SIDES)  # the history's columns and the curves follow from these
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -301,7 +325,7 @@ class Options:
 
     replicates: int = declare(25, "bootstrap replicates per variant", within=(1, 10_000))
     folds: int = declare(
-        0, "cross-validate by video, or by the table's column `fold`", within=(0, 100), metavar="K"
+        0, "cross-validate by video, or by the table's column `fold`; 0: none", within=(0, 100), metavar="K"
     )
     rotate_unseen: bool = declare(False, "let each class take its turn as s2")
     allow_shared_videos: bool = declare(False, "let a video lie in two splits, which flatters the results")

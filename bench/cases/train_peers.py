@@ -19,7 +19,6 @@ from endoshot.bench.timing.trials import Figure, Trial, Trials, all_within, with
 from endoshot.engine.device.machine import Compute
 from endoshot.engine.lanes.device_data import Data
 from endoshot.engine.model.heads import MLP
-from endoshot.engine.model.losses import loss_weights
 from endoshot.engine.model.method import HEAD_WIDTHS
 from endoshot.engine.model.weights import draw_weights, flat_layouts
 from endoshot.engine.plan.jobs import Job, Variant
@@ -106,7 +105,7 @@ class Trainer:
         if name == COMPILED_PEER:
             self.losses = torch.compile(self.model, mode="reduce-overhead" if device.type == "cuda" else None)
         self.mean, self.deviation = torch.tensor([MEAN, DEVIATION], device=device)[:, :, None, None]
-        self.weights = torch.tensor(loss_weights(settings), device=device)
+        self.weights = torch.tensor(settings.loss_weights, device=device)
         plan = training_plan(variant.selection.train, settings, 0, 1)
         self.batches = cycle(torch.from_numpy(plan[..., 0]).to(device))
         self.scored = torch.arange(settings.batch_size, device=device)

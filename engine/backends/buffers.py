@@ -7,8 +7,8 @@ from torch import Tensor
 
 from endoshot.engine.backbones.base import Operands, in_backbone
 from endoshot.engine.device.machine import Compute
-from endoshot.engine.model.losses import LOSSES
 from endoshot.engine.plan.jobs import LaneShape
+from endoshot.engine.settings import LOSSES
 
 F1_TIE = 1e-12  # equal fractions that were summed in another order
 

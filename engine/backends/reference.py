@@ -10,13 +10,12 @@ from endoshot.engine.backends.bound_head import BoundHead
 from endoshot.engine.backends.buffers import Buffers
 from endoshot.engine.metrics import reference as metrics_reference
 from endoshot.engine.model.heads import Head
-from endoshot.engine.model.losses import LOSS_TABLE
 from endoshot.engine.plan.jobs import LaneShape
-from endoshot.engine.settings import Settings
+from endoshot.engine.settings import LOSS_SIDES, Settings
 
 
 def _losses_of(side: str) -> list[int]:
-    return [place for place, loss in enumerate(LOSS_TABLE.values()) if loss.side == side]
+    return [place for place, trained in enumerate(LOSS_SIDES.values()) if trained == side]
 
 
 class ReferenceBackend:
@@ -35,7 +34,7 @@ class ReferenceBackend:
         buffers = self._buffers
         semantic = [name for name in self._named if name.startswith("semantic.")]
         visual = [name for name in self._named if name not in semantic]
-        sides = [(visual + semantic, list(range(len(LOSS_TABLE))))]
+        sides = [(visual + semantic, list(range(len(LOSS_SIDES))))]
         if settings.optimizer == "split" and semantic:
             sides = [(visual, _losses_of("visual")), (semantic, _losses_of("semantic"))]
         first, second = (

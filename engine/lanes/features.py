@@ -8,7 +8,6 @@ import torch
 from endoshot.engine.lanes.lane import Lane, Start
 from endoshot.engine.lanes.streams import Step, Work, Yield
 from endoshot.engine.model.heads import ADAPTER_MEAN
-from endoshot.engine.model.losses import loss_weights
 from endoshot.kernels.heads import Objective, head_steps
 
 FRAMES_A_TURN = 1024
@@ -40,7 +39,7 @@ class NativeLane(FeatureLane):
         split = settings.optimizer == "split"
         head, loss = self.shape.head.native_step, self.shape.loss.native_step
         assert head and loss
-        self._objective = Objective(loss, settings.margin, loss_weights(settings), split)
+        self._objective = Objective(loss, settings.margin, settings.loss_weights, split)
         self._adapter_mean = self.backend.head.tensors[ADAPTER_MEAN] if head == "adapter" else None
 
     def train(self, plan: np.ndarray, loss_sums: Sequence[float] = ()) -> Work:

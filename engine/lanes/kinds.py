@@ -4,8 +4,8 @@ from endoshot.engine.device.machine import Compute
 from endoshot.engine.lanes.device_data import Data
 from endoshot.engine.lanes.features import FeatureLane, NativeLane
 from endoshot.engine.lanes.lane import Lane
-from endoshot.engine.model.losses import LOSSES
 from endoshot.engine.plan.jobs import LaneShape
+from endoshot.engine.settings import LOSSES
 from endoshot.kernels.heads import TERMS
 
 

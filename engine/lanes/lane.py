@@ -14,7 +14,6 @@ from endoshot.engine.backends.buffers import Buffers
 from endoshot.engine.device.machine import Compute
 from endoshot.engine.lanes.device_data import Data, on_device, staged, upload
 from endoshot.engine.lanes.streams import Step, Stream, Task, Work, Yield, make_stream
-from endoshot.engine.model.losses import loss_weights
 from endoshot.engine.model.weights import draw_weights
 from endoshot.engine.plan.jobs import Job, LaneShape
 from endoshot.engine.plan.sampling import PLAN_COLUMNS, scoring_plan
@@ -102,7 +101,7 @@ class Lane:
             (b.schedule[:scheduled], one_cycle_schedule(scheduled, settings.lr, settings.weight_decay)),
             (b.margin, torch.tensor(settings.margin)),
             (b.split, torch.tensor(settings.optimizer == "split")),
-            (b.loss_weights, torch.tensor(loss_weights(settings))),
+            (b.loss_weights, torch.tensor(settings.loss_weights)),
             (b.vectors, torch.as_tensor(vectors)),
             (b.training_vectors, torch.as_tensor(vectors[variant.training_classes])),
             (b.seen, torch.as_tensor(variant.columns("seen"))),

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from endoshot.engine.model.losses import LOSSES
+from endoshot.engine.settings import LOSSES
 
 HEAD_WIDTHS = {0: 512, 2: 256, 4: 128}  # by place in an nn.Sequential with ReLU between
 

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from endoshot.engine.model.losses import LOSSES
+from endoshot.engine.settings import LOSSES
 from endoshot.loaders.common.files import file_state, write_json
 from endoshot.loaders.tables.csv_io import write_table
 

@@ -5,8 +5,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from endoshot.engine.model.losses import LOSSES
 from endoshot.engine.run.replicate import Epoch
+from endoshot.engine.settings import LOSSES
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import whole_file
 

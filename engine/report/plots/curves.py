@@ -4,11 +4,11 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from endoshot.engine.model.losses import LOSS_TABLE, loss_title
 from endoshot.engine.report.data import ReportData
 from endoshot.engine.report.plots.drawing import INK, new_figure, tidy, variant_colours, variant_label
+from endoshot.engine.settings import LOSSES
 
-PANELS = {name: loss.title for name, loss in LOSS_TABLE.items()} | {"val_macro_f1": "Validation macro-F1 (%)"}
+PANELS = (*LOSSES, "val_macro_f1")
 
 
 def curves(data: ReportData) -> Figure | None:
@@ -16,12 +16,10 @@ def curves(data: ReportData) -> Figure | None:
     if not variants:
         return None
     figure = new_figure(0.6 + 1.55 * len(variants))
-    grid = figure.subplots(
-        len(variants), len(PANELS), squeeze=False, width_ratios=[1] * len(LOSS_TABLE) + [1.4]
-    )
+    grid = figure.subplots(len(variants), len(PANELS), squeeze=False, width_ratios=[1] * len(LOSSES) + [1.4])
     for row, variant in zip(grid, variants, strict=True):
         opacity = max(0.25, len(variant.histories) ** -0.4)
-        for axes, (column, title) in zip(row, PANELS.items(), strict=True):
+        for axes, column in zip(row, PANELS, strict=True):
             validation = column == "val_macro_f1"
             for replicate, history in variant.histories.items():
                 epochs = np.array([epoch.epoch for epoch in history])
@@ -39,7 +37,8 @@ def curves(data: ReportData) -> Figure | None:
             axes.ticklabel_format(axis="y", useOffset=False)
             tidy(axes)
             titles = [
-                title if validation else loss_title(column, v.record.settings) for v in (variant, *variants)
+                "Validation macro-F1 (%)" if validation else v.record.settings.loss_title(column)
+                for v in (variant, *variants)
             ]
             if variant is variants[0] or len(set(titles)) > 1:
                 axes.set_title(titles[0], fontsize=9, loc="left", color=INK)
