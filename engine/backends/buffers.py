@@ -5,7 +5,7 @@ import copy
 import torch
 from torch import Tensor
 
-from endoshot.engine.backbones.base import Operands, in_backbone
+from endoshot.engine.backbones.base import Operands
 from endoshot.engine.device.machine import Compute
 from endoshot.engine.plan.jobs import LaneShape
 from endoshot.engine.settings import LOSSES
@@ -102,6 +102,3 @@ class Buffers:
     def named(self, parameters: Tensor, statistics: Tensor) -> dict[str, Tensor]:
         """Views of two flat buffers under the names of a state dict."""
         return self.layout.views(parameters) | self.statistics_layout.views(statistics)
-
-    def heads(self, flat: Tensor) -> dict[str, Tensor]:
-        return {name: view for name, view in self.layout.views(flat).items() if not in_backbone(name)}

@@ -6,11 +6,11 @@ from torch import Tensor
 from endoshot.engine.backbones.base import PREFIX, in_backbone
 from endoshot.engine.backends.buffers import Buffers
 from endoshot.engine.backends.torch_compile import compiled
-from endoshot.engine.plan.jobs import LaneShape
 
 
 class CompiledBackbone:
-    def __init__(self, shape: LaneShape, buffers: Buffers) -> None:
+    def __init__(self, buffers: Buffers) -> None:
+        shape = buffers.shape
         self._images, self._features = buffers.images, shape.backbone.features
         # The module updates copies of the running statistics. Given inputs that it mutates and that share one
         # storage, the compiler would check every pair of them for overlap.

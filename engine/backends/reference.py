@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from endoshot.engine.backbones.base import PREFIX
-from endoshot.engine.backends.bound_head import BoundHead
+from endoshot.engine.backends.base import Backend
 from endoshot.engine.backends.buffers import Buffers
 from endoshot.engine.metrics import reference as metrics_reference
 from endoshot.engine.model.heads import Head
-from endoshot.engine.plan.jobs import LaneShape
 from endoshot.engine.settings import LOSS_SIDES, Settings
 
 
@@ -18,15 +17,15 @@ def _losses_of(side: str) -> list[int]:
     return [place for place, trained in enumerate(LOSS_SIDES.values()) if trained == side]
 
 
-class ReferenceBackend:
+class ReferenceBackend(Backend):
     capturable = False
     macro_f1 = staticmethod(metrics_reference.macro_f1)
 
-    def __init__(self, shape: LaneShape, buffers: Buffers) -> None:
-        self._buffers = buffers
+    def __init__(self, buffers: Buffers) -> None:
+        shape = buffers.shape
+        super().__init__(buffers, Head.losses, shape.loss.function(reference=True))
         self._backbone = shape.backbone.module_over(buffers.named(buffers.parameters, buffers.statistics))
-        self.head = BoundHead(buffers, reference=True, formula=Head.losses)
-        self._named = dict(self._backbone.named_parameters(prefix=PREFIX)) | self.head.parameters
+        self._named = dict(self._backbone.named_parameters(prefix=PREFIX)) | self._head_parameters
         self._named = {name: tensor for name, tensor in self._named.items() if tensor.requires_grad}
 
     def restart(self, settings: Settings, step: int) -> None:
@@ -37,10 +36,7 @@ class ReferenceBackend:
         sides = [(visual + semantic, list(range(len(LOSS_SIDES))))]
         if settings.optimizer == "split" and semantic:
             sides = [(visual, _losses_of("visual")), (semantic, _losses_of("semantic"))]
-        first, second = (
-            buffers.layout.views(buffers.first_moment),
-            buffers.layout.views(buffers.second_moment),
-        )
+        first, second = map(buffers.layout.views, (buffers.first_moment, buffers.second_moment))
         self._sides = []
         for names, terms in sides if self._named else []:
             parameters = [self._named[name] for name in names]
@@ -61,7 +57,7 @@ class ReferenceBackend:
     def learn(self, frames: Tensor, plan: Tensor, truth: Tensor) -> Tensor:
         buffers = self._buffers
         no_stop = torch.zeros_like(buffers.split)
-        parts = self.head.losses(self._features(frames, plan, training=True), truth, no_stop)
+        parts = self._losses(self._features(frames, plan, training=True), truth, no_stop)
         weighted = parts * buffers.loss_weights
         for parameters, terms, adam, _ in self._sides:
             weighted[terms].sum().backward(inputs=parameters, retain_graph=adam is not self._sides[-1][2])
@@ -70,10 +66,6 @@ class ReferenceBackend:
             adam.zero_grad()
             cycle.step()
         return parts.detach()
-
-    @torch.no_grad()
-    def score(self, frames: Tensor, plan: Tensor) -> Tensor:
-        return self.head.scores(self._features(frames, plan, training=False))
 
     def _features(self, frames: Tensor, plan: Tensor, training: bool) -> Tensor:
         backbone, batch = self._buffers.shape.backbone, self._buffers.images

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from endoshot.engine.lanes.lane import Lane, Start
-from endoshot.engine.lanes.streams import Step, Work, Yield
+from endoshot.engine.lanes.streams import Work, Yield
 from endoshot.engine.model.heads import ADAPTER_MEAN
 from endoshot.kernels.heads import Objective, head_steps
 
@@ -19,15 +19,12 @@ class FeatureLane(Lane):
     def score(self, frames: np.ndarray) -> Work:
         for start in range(0, len(frames), FRAMES_A_TURN):
             features = self.data.features(frames[start : start + FRAMES_A_TURN])
-            self.scores(len(frames))[start : start + FRAMES_A_TURN] = self.backend.head.scores(features)
+            self.scores(len(frames))[start : start + FRAMES_A_TURN] = self.backend.score_features(features)
             yield Yield.QUEUED
 
     def store_rows(self, plan: np.ndarray) -> np.ndarray:
         """Flipped frames follow all the others in the store."""
         return plan[..., 0] + plan[..., 5] * len(self.data.labels)
-
-    def _capture_scoring(self) -> Step | None:
-        return None
 
 
 class NativeLane(FeatureLane):
@@ -40,7 +37,7 @@ class NativeLane(FeatureLane):
         head, loss = self.shape.head.native_step, self.shape.loss.native_step
         assert head and loss
         self._objective = Objective(loss, settings.margin, settings.loss_weights, split)
-        self._adapter_mean = self.backend.head.tensors[ADAPTER_MEAN] if head == "adapter" else None
+        self._adapter_mean = self.backend.head_tensors[ADAPTER_MEAN] if head == "adapter" else None
 
     def train(self, plan: np.ndarray, loss_sums: Sequence[float] = ()) -> Work:
         b, steps = self.buffers, max(1, FRAMES_A_TURN // self.shape.batch)

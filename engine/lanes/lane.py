@@ -56,7 +56,7 @@ class Lane:
         self.stream = stream or make_stream(compute)
         with self.stream.current():
             self.buffers = buffers = buffers or Buffers(shape, compute)
-            self.backend = make_backend(shape, compute, buffers)
+            self.backend = make_backend(buffers, compute)
             batches = -(-shape.scored // shape.batch)
             self._scores = buffers.parameters.new_zeros(batches, shape.batch, shape.classes)
             # A plan's extra column is the row of the labels, which differs from that of the pixels when streaming.
@@ -71,7 +71,8 @@ class Lane:
                 self._load(scoring_plan(np.zeros(shape.batch, np.int64), shape.batch, shape.size))
                 if trains:
                     self._learn = self.stream.capture(self._learn_batch, self._rewind)
-                self._score = self._capture_scoring()
+                if not shape.backbone.frozen:  # features are scored many batches at once
+                    self._score = self.stream.capture(self._score_batch, self._rewind)
 
     def reset(self, job: Job, state: Tensors | None = None) -> None:
         """Take on a job, from its start or from a checkpoint's state."""
@@ -175,9 +176,6 @@ class Lane:
             upload(self.buffers.loss_sums, np.array(loss_sums))
         else:
             self.buffers.loss_sums.zero_()
-
-    def _capture_scoring(self) -> Step | None:
-        return self.stream.capture(self._score_batch, self._rewind)
 
     def _follow(self, plan: np.ndarray, step: Step) -> Work:
         self._load(plan)
