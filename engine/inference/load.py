@@ -9,8 +9,8 @@ from torch import Tensor
 from endoshot.engine.inference.added_classes import encode_added, kept_classes
 from endoshot.engine.model.criteria import RANKING
 from endoshot.engine.model.design import Design, backbone_of
-from endoshot.engine.model.own_head import find_head
 from endoshot.engine.model.source_digest import is_comparable, same_source
+from endoshot.engine.model.user_code import find_head
 from endoshot.engine.model.weights import flat_layouts
 from endoshot.engine.plan.inputs import encoder_of
 from endoshot.engine.run.folder import Run, VariantRecord

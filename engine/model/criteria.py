@@ -7,11 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from endoshot.engine.model.source_digest import source_digest
-from endoshot.engine.model.user_code import find_code, trying
 from endoshot.kernels.heads import FOCUS, LOGIT_SCALE, SHIFT
 from endoshot.kernels.ranking import ranking_loss, ranking_loss_reference, ranking_losses
-from endoshot.loaders.common.errors import InputError
 
 MainLoss = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From scores [B, S], uint8 truth [B, S] and the margin to one number."""
@@ -60,22 +57,6 @@ class Ranking(Criterion):
         return ranking_losses
 
 
-class OwnCriterion(Criterion):
-    """A user's, whose formula takes scores and float truth."""
-
-    def function(self, reference: bool) -> MainLoss:
-        return lambda scores, truth, margin: self.formula(scores, truth.to(scores.dtype))
-
-    def check(self, batch: int, seen: int) -> None:
-        scores = torch.linspace(-0.5, 0.5, batch * seen).view(batch, seen).requires_grad_()
-        with trying(self.name, "--loss"), torch.enable_grad():
-            value = self.formula(scores, F.one_hot(torch.arange(batch) % seen, seen).float())
-            if not (isinstance(value, Tensor) and value.dim() == 0 and value.requires_grad):
-                raise InputError(
-                    f"--loss {self.name}: called with scores and truth, it must give one number that has a gradient"
-                )
-
-
 RANKING = Ranking("ranking", ranking_loss_reference, native_step="ranking")
 CRITERIA = {
     criterion.name: criterion
@@ -85,10 +66,3 @@ CRITERIA = {
         Criterion("asl", asymmetric_loss, native_step="asl"),
     )
 }
-
-
-def find_criterion(name: str) -> Criterion:
-    if name in CRITERIA:
-        return CRITERIA[name]
-    own = find_code(name, "--loss")
-    return OwnCriterion(str(name), own, digest=source_digest(own, name))

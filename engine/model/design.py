@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from endoshot.engine.backbones.base import Backbone
-from endoshot.engine.model.criteria import Criterion, find_criterion
+from endoshot.engine.model.criteria import Criterion
 from endoshot.engine.model.heads import Head
-from endoshot.engine.model.own_head import find_head
+from endoshot.engine.model.user_code import find_criterion, find_head
 from endoshot.engine.settings import Settings
 from endoshot.loaders.pretrained import Pretrained
 

@@ -134,7 +134,7 @@ class PaperHeads(CosineHead):
         return _layers("visual", widths.features, last) | _layers("semantic", widths.vectors, last), {}
 
     def embed(self, tensors: Heads, features: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
-        return method.paper_heads(tensors, features, vectors)
+        return method.head(tensors, "visual", features), method.head(tensors, "semantic", vectors)
 
 
 def adapter_input(tensors: Heads, features: Tensor) -> Tensor:
@@ -164,9 +164,8 @@ class Adapter(CosineHead):
         total = np.zeros(features.shape[1])
         for start in range(0, len(train), MEAN_ROWS):
             some = torch.from_numpy(features[train[start : start + MEAN_ROWS]]).float()
-            total += (
-                F.normalize(some, dim=1).numpy().sum(0, np.float64)
-            )  # NumPy's sum does not depend on threads
+            # NumPy's sum does not depend on threads.
+            total += F.normalize(some, dim=1).numpy().sum(0, np.float64)
         return {ADAPTER_MEAN: torch.from_numpy(total / len(train)).float()}
 
     def checking_weights(self, widths: Widths) -> Tensors:

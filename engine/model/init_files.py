@@ -1,6 +1,5 @@
 """A backbone's tensors from the file given to --init, however its training program wrapped them."""
 
-import pickle
 import re
 import warnings
 import zipfile
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -29,12 +27,8 @@ DICTIONARIES = (  # of settings, as Lightning saves them. Each is built as a pla
     *(f"{package}.utilities.parsing.AttributeDict" for package in ("pytorch_lightning", "lightning.pytorch")),
     *(f"{package}.utilities.data.AttributeDict" for package in ("lightning_fabric", "lightning.fabric")),
 )
-USUAL_PLACES = (
-    "state_dict.",
-    "state_dict.module.",
-    "",
-    "module.",
-)  # taken first, if a file has several networks
+# Taken first, if a file has several networks.
+USUAL_PLACES = ("state_dict.", "state_dict.module.", "", "module.")
 DEEPEST = 6
 
 
@@ -116,15 +110,7 @@ def _load(path: Path) -> Any:
         stand_ins += [(OrderedDict, name) for name in DICTIONARIES]
         with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True)
-    except (
-        SafetensorError,
-        pickle.UnpicklingError,
-        RuntimeError,
-        EOFError,
-        LookupError,
-        ValueError,
-        OSError,
-    ) as error:
+    except Exception as error:  # a file of another kind can make the readers fail in any way
         if named := re.search(r"GLOBAL (\S+)", str(error)):
             cause = f"it holds a pickled {named[1]}, and unpickling could run any code. {SAVE_IT}"
         elif "TorchScript" in str(error):

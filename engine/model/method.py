@@ -25,10 +25,6 @@ def head(heads: Heads, name: str, x: Tensor) -> Tensor:
     return x
 
 
-def paper_heads(heads: Heads, features: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
-    return head(heads, "visual", features), head(heads, "semantic", vectors)
-
-
 def cosines(a: Tensor, b: Tensor) -> Tensor:
     """Of mapped frames and mapped classes, these are the scores."""
     return F.normalize(a, dim=1) @ F.normalize(b, dim=1).T

@@ -18,8 +18,8 @@ import endoshot
 from endoshot import InputError
 from endoshot.engine.cli import main
 from endoshot.engine.model.criteria import asymmetric_loss, bce_loss
-from endoshot.engine.model.own_head import find_head
 from endoshot.engine.model.source_digest import source_digest
+from endoshot.engine.model.user_code import find_head
 
 pytestmark = pytest.mark.usefixtures("no_report")
 VARIANT = "phrases-zscore"
