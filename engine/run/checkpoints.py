@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from endoshot.engine.backbones.base import Backbone, Tensors
-from endoshot.engine.model.heads import MLP, Head
+from endoshot.engine.model.heads import Head
 from endoshot.engine.model.weights import flat_layouts
 from endoshot.engine.run.folder import FORMAT
 from endoshot.engine.run.replicate import Epoch, epoch_from
@@ -43,7 +43,7 @@ class Begun(NamedTuple):
 
 
 @functools.cache
-def layout_digest(backbone: Backbone, head: Head = MLP, width: int = 1) -> str:
+def layout_digest(backbone: Backbone, head: Head, width: int) -> str:
     """Of each tensor's name, place, shape and order in memory. The buffers' sizes show the class vectors' width."""
     places = [
         [name, view.storage_offset(), view.shape, view.stride()]

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from endoshot.engine.backbones import PAPER_BACKBONE, find_backbone
 from endoshot.engine.backbones.base import Backbone, FusedBackbone
 from endoshot.engine.device.machine import Compute
 from endoshot.kernels.adam import adam_step, adam_step_reference, one_cycle_schedule
@@ -39,8 +38,8 @@ class Check(NamedTuple):
         return f"{self.name} ({self.tensor})" if self.tensor else self.name
 
 
-def check_kernels(compute: Compute, backbone: Backbone | None = None) -> Iterator[Check]:
-    """The kernels that `compiled` and `fused` share, and for `fused` the backbone's (by default the paper's)."""
+def check_kernels(compute: Compute, backbone: Backbone) -> Iterator[Check]:
+    """The kernels that `compiled` and `fused` share, and for `fused` the backbone's."""
     random, remedy = torch.Generator().manual_seed(0), "--backend reference"
 
     def draw(*shape: int) -> Tensor:
@@ -75,7 +74,6 @@ def check_kernels(compute: Compute, backbone: Backbone | None = None) -> Iterato
     gather_reference(frames, plan, want)
     yield Check("gather and augment", relative_error(got, want), ROUNDING[compute.precision], remedy)
 
-    backbone = backbone or find_backbone(PAPER_BACKBONE)
     if compute.backend == "fused" and isinstance(backbone, FusedBackbone):
         errors = backbone.kernel_errors(compute.device, compute.dtype, compute.threads, compute.tiles)
         for name, error, tensor in errors:

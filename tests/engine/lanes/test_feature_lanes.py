@@ -184,8 +184,8 @@ def test_an_added_head_or_loss_trains_by_its_own_formula(added, changes):
 
 
 def test_a_head_whose_score_is_no_cosine_trains_and_predicts(added, no_report, tiny, tmp_path):
-    rows, file = read_csv(tiny.frames), tmp_path / "f.npy"
-    np.save(file, features := np.random.default_rng(0).standard_normal((len(rows), 12)))
+    rows, file = read_csv(tiny.frames), tiny.random_features(12)
+    features = np.load(file)
     run = tiny.train(tmp_path / "run", backbone=file, head="bilinear", loss="hinge", replicates=1)
     files, tested = run.replicate("phrases-zscore", 0), [row["split"] == "test" for row in rows]
     kept = load_file(files.weights)
@@ -236,9 +236,8 @@ def test_the_self_check_catches_a_stack_that_loses_a_gradient(monkeypatch):
 @pytest.mark.simulated_cuda
 def test_a_stack_resumes_jobs_that_are_at_different_epochs(no_report, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(steps, "RACE_STEPS", 2)
-    np.save(tmp_path / "f.npy", np.random.default_rng(0).standard_normal((len(read_csv(tiny.frames)), 24)))
     changes = {
-        "backbone": tmp_path / "f.npy",
+        "backbone": tiny.random_features(24),
         "epochs": 4,
         "replicates": 5,
         "concurrency": 3,
@@ -266,8 +265,7 @@ def test_a_stack_resumes_jobs_that_are_at_different_epochs(no_report, tiny, tmp_
 def test_heads_that_are_asked_to_stop_go_on_to_the_same_bits(no_report, tiny, tmp_path, monkeypatch, request):
     """The C++ lane saves within its epoch."""
     monkeypatch.setattr("endoshot.engine.lanes.features.FRAMES_A_TURN", 16)
-    np.save(tmp_path / "f.npy", np.random.default_rng(0).standard_normal((len(read_csv(tiny.frames)), 24)))
-    changes = {"backbone": tmp_path / "f.npy", "epochs": 4, "replicates": 3, "concurrency": 1}
+    changes = {"backbone": tiny.random_features(24), "epochs": 4, "replicates": 3, "concurrency": 1}
     tiny.train(tmp_path / "whole", **changes)
     step, turns = Progress.step, itertools.count(1)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from tiny import contents, read_csv, read_matrix
+from tiny import contents, read_matrix
 
 import endoshot
 from endoshot.engine.lanes.lane import Lane
@@ -20,9 +20,8 @@ def add_a_step(monkeypatch):
 
 
 @pytest.fixture
-def features(tiny, tmp_path):
-    np.save(tmp_path / "f.npy", np.random.default_rng(0).standard_normal((len(read_csv(tiny.frames)), 24)))
-    return tmp_path / "f.npy"
+def features(tiny):
+    return tiny.random_features(24)
 
 
 def test_stored_and_pooled_scores_are_the_final_ones(tiny, features, tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ import torch
 from endoshot import InputError
 from endoshot.engine.backbones import DENSENETS, find_backbone
 from endoshot.engine.backbones.densenet import DenseNet
+from endoshot.engine.model.heads import MLP
 from endoshot.engine.run.checkpoints import RELEASED_LAYOUTS, layout_digest, read_checkpoint, write_checkpoint
 from endoshot.engine.run.replicate import Epoch, ReplicateFolder
 from endoshot.engine.run.tensor_files import write_tensors
@@ -23,7 +24,7 @@ class Reordered(DenseNet):
 
 def test_the_released_checkpoints_have_todays_layouts():
     """If this fails, released checkpoints need a migration: do not change the digests."""
-    assert tuple(layout_digest(find_backbone(name)) for name in DENSENETS) == RELEASED_LAYOUTS
+    assert tuple(layout_digest(find_backbone(name), MLP, 1) for name in DENSENETS) == RELEASED_LAYOUTS
 
 
 @pytest.mark.parametrize("released", [False, True])
@@ -32,11 +33,11 @@ def test_a_checkpoint_opens_only_in_its_own_layout(tmp_path, released):
     if released:
         write_tensors(path, STATE, {"format": "1", "job": "v/00", "history": json.dumps(HISTORY)})
     else:
-        write_checkpoint(path, "v/00", layout_digest(SMALL), STATE, HISTORY)
-    state, history = read_checkpoint(path, "v/00", layout_digest(SMALL), STATE)
+        write_checkpoint(path, "v/00", layout_digest(SMALL, MLP, 1), STATE, HISTORY)
+    state, history = read_checkpoint(path, "v/00", layout_digest(SMALL, MLP, 1), STATE)
     assert (state["parameters"].tolist(), history) == ([0, 1, 2, 3], HISTORY)
     with pytest.raises(InputError, match="another order"):
-        read_checkpoint(path, "v/00", layout_digest(Reordered(SMALL.name, SMALL.layers)), STATE)
+        read_checkpoint(path, "v/00", layout_digest(Reordered(SMALL.name, SMALL.layers), MLP, 1), STATE)
 
 
 def test_a_history_is_read_by_the_names_of_its_columns(tmp_path):

@@ -233,4 +233,6 @@ def test_each_kernel_check_catches_its_kernel(monkeypatch, kernel, spoil, name):
         return result
 
     monkeypatch.setattr(kernel_checks, kernel, spoilt)
-    assert failures(kernel_checks.check_kernels(replace(FUSED, backend="compiled"))) == [name]
+    assert failures(kernel_checks.check_kernels(replace(FUSED, backend="compiled"), Settings().network)) == [
+        name
+    ]
