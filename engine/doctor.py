@@ -3,10 +3,8 @@
 import math
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +16,7 @@ from endoshot.engine.configure.capacity import MOST_LANES
 from endoshot.engine.configure.for_training import Rates, time_lanes
 from endoshot.engine.configure.tiles import with_tiles
 from endoshot.engine.device import isolation
+from endoshot.engine.device.child import cause
 from endoshot.engine.device.driver import find_driver
 from endoshot.engine.device.machine import (
     Compute,
@@ -94,21 +93,20 @@ def _guarded(part: str, remedy: str, checks: Callable[[], Iterator[Check]]) -> I
         for check in checks():
             yield Check(f"{part}: {check.title}", check.error, check.bound, check.remedy)
     except Exception as error:  # whatever stops a part is a finding, and the others are still checked
-        yield Check(f"{part}: {isolation.cause(error)}", math.inf, 0, remedy)
+        yield Check(f"{part}: {cause(error)}", math.inf, 0, remedy)
 
 
 def _check_isolated(compute: Compute, rates: dict[str, Rates] | None) -> Iterator[Check]:
     timed = rates is not None and isolation.needs_child(compute.device)
-    details = {"settings": asdict(_checked(compute.device)), "timed": timed}
-    for kind, content in isolation.isolated(_check_backend, compute, details):
-        if kind == "check":
-            yield Check(*content)
+    task = partial(_check_backend, settings=_checked(compute.device), timed=timed)
+    for found in isolation.isolated(task, compute):
+        if isinstance(found, Check):
+            yield found
         elif rates is not None:
-            rates[compute.backend] = dict(content)
+            rates[compute.backend] = found
 
 
-def _check_backend(request: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    compute, settings = isolation.requested_compute(request), Settings(**request["settings"])
+def _check_backend(compute: Compute, settings: Settings, timed: bool) -> Iterator[Check | Rates]:
     variant, data = random_task(settings, compute.device, 4 * settings.batch_size, settings.batch_size)
     lanes: list[Lane] = []
 
@@ -128,10 +126,10 @@ def _check_backend(request: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         passed = True
         for check in checks(with_tiles(compute, variant.shape)):
             passed &= check.passed
-            yield "check", (check.title, check.error, check.bound, check.remedy)
-        if passed and request["timed"]:
+            yield check
+        if passed and timed:
             del lanes[1:]
-            yield "rates", list(time_lanes(lanes, variant, data, MOST_LANES).items())
+            yield time_lanes(lanes, variant, data, MOST_LANES)
 
 
 def _check_dali(gpu: int | None) -> Iterator[Check]:

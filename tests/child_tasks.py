@@ -16,7 +16,7 @@ def talk(request):
     yield os.getpid()
 
 
-def crash(request):
+def crash():
     yield "before"
     os.write(2, b"an illegal memory access\n")
     abort()
@@ -27,18 +27,18 @@ def abort(*_):
     os.abort()
 
 
-def hang(request):
+def hang(compute=None):
     yield os.getpid()
     ctypes.PyDLL(None).sleep(600)  # holds the interpreter lock
 
 
-def refuse_other_processes(request):
-    if os.getpid() != request["parent"]:
+def refuse_other_processes(compute, parent):
+    if os.getpid() != parent:
         raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
     yield "here"
 
 
-def run_out_of_memory(request):
+def run_out_of_memory(compute):
     import torch
 
     yield "before"

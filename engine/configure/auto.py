@@ -7,7 +7,7 @@ import torch
 
 from endoshot.engine.backbones.base import Backbone, FusedBackbone
 from endoshot.engine.configure.build import release_memory
-from endoshot.engine.device.isolation import cause
+from endoshot.engine.device.child import cause
 from endoshot.engine.device.machine import find_precision, hardware
 from endoshot.engine.device.tuning_cache import remembered
 from endoshot.engine.errors import FaultyPathError
@@ -90,7 +90,7 @@ def precision_for_stores(options: Options, device: torch.device, backbones: Sequ
     return choose_precision(options.precision, device, options.backend, leading)
 
 
-def first_sound(backends: Sequence[str], attempt: Callable[[str], T], no_room: InputError, note: Note) -> T:
+def first_valid(backends: Sequence[str], attempt: Callable[[str], T], no_room: InputError, note: Note) -> T:
     """What `attempt` gives for the first back end that it does not fail on. A failure is never remembered."""
     faults = []
     for backend in backends:

@@ -1,17 +1,16 @@
-"""Building the lanes for one shape: as many as fit, and on a GPU only after they have proved right."""
+"""Building the lanes for one shape: as many as fit, and on a GPU only after their self-checks."""
 
 import gc
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 
 from endoshot.engine.configure.capacity import lane_bytes
 from endoshot.engine.device.machine import Compute, free_memory
 from endoshot.engine.device.tuning_cache import recalled, remember
 from endoshot.engine.errors import FaultyPathError
-from endoshot.engine.lanes.device_data import Data, place_data
+from endoshot.engine.lanes.device_data import Data
 from endoshot.engine.lanes.kinds import is_stacked, make_lane
 from endoshot.engine.lanes.lane import Lane
 from endoshot.engine.lanes.stack import stacked_lanes
@@ -31,7 +30,7 @@ from endoshot.loaders.common.log import Note, log
 LANES_BESIDE_STORE = 4  # streaming the frames costs less than training on fewer lanes than this
 
 
-def insist(checks: Iterable[Check]) -> None:
+def require(checks: Iterable[Check]) -> None:
     for check in checks:
         if not check.passed:
             raise FaultyPathError(
@@ -55,15 +54,9 @@ def release_memory() -> None:
 
 
 def must_stream(store_bytes: int, shape: LaneShape, compute: Compute, lanes: int) -> bool:
+    """Whether the store would leave too little of the GPU for the lanes."""
     needed = store_bytes + min(lanes, LANES_BESIDE_STORE) * lane_bytes(shape, compute)
     return compute.device.type == "cuda" and needed > free_memory(compute.device)
-
-
-def place_store(
-    pixels: np.ndarray, labels: np.ndarray, shape: LaneShape, compute: Compute, lanes: int
-) -> Data:
-    """Resident if the store leaves room for the lanes, and streamed if not."""
-    return place_data(pixels, labels, compute.device, must_stream(pixels.nbytes, shape, compute, lanes))
 
 
 def add_lanes(
@@ -89,97 +82,81 @@ def add_lanes(
 
 def configuration(compute: Compute, shape: LaneShape) -> list[Any]:
     """What decides the kernels that a lane launches. The length of a run does not."""
-    return [compute.backend, compute.precision, shape._replace(steps=0, epochs=0, scored=0).to_json()]
-
-
-def shape_for_trial(shape: LaneShape) -> LaneShape | dict[str, Any]:
-    """A user's code may exist in this process alone, so its trial runs here and takes the shape itself."""
-    return shape if shape.design.sources else shape.to_json()
-
-
-def requested_shape(request: dict[str, Any]) -> LaneShape:
-    shape = request["shape"]
-    return shape if isinstance(shape, LaneShape) else LaneShape.from_json(shape)
+    sizes = shape._replace(steps=0, epochs=0, scored=0)._asdict()
+    names = {"backbone": repr(shape.backbone), "head": shape.head.name, "loss": shape.loss.name}
+    return [compute.backend, compute.precision, sizes | names | shape.design.sources]
 
 
 def has_passed(compute: Compute, shape: LaneShape, lanes: int = 0) -> bool:
     """Whether this configuration has agreed with the reference here, and then run on so many lanes at once."""
-    trial = recalled("trials", compute.device, configuration(compute, shape))
-    return trial is not None and trial["lanes"] >= lanes
+    passed = recalled("passes", compute.device, configuration(compute, shape))
+    return passed is not None and passed["lanes"] >= lanes
 
 
 def mark_passed(compute: Compute, shape: LaneShape, lanes: int = 0) -> None:
     if not has_passed(compute, shape, lanes):
-        remember("trials", compute.device, configuration(compute, shape), {"lanes": lanes})
+        remember("passes", compute.device, configuration(compute, shape), {"lanes": lanes})
 
 
-def first_lane(variant: Variant, compute: Compute, data: Data, note: Note | None = None) -> Lane:
-    """On a GPU, raises FaultyPathError unless the kernels and a whole step agree with the reference.
-
-    That is not repeated for a configuration that has passed its trial. `note` hears what the run should record.
-    """
-    return _first_lanes(variant, compute, data, 1, note)[0]
-
-
-def _first_lanes(variant: Variant, compute: Compute, data: Data, count: int, note: Note | None) -> list[Lane]:
-    """`first_lane`; or all `count`, if they are stacked."""
-    if not variant.shape.head.trains:
-        return [make_lane(variant.shape, compute, data)]
-    stock, compared = None, False
-    if needs_proof(compute) and not has_passed(compute, variant.shape):
-        log.info("Compiling the kernels and checking each against its reference")
-        insist(check_kernels(compute, variant.shape.backbone))
-        log.info("Taking one step of the reference, to check a whole step against")
-        try:
-            if variant.shape.size < least_checked_size(variant.shape):
-                insist(check_enlarged_step(variant.shape, compute))
-            else:
-                stock = stock_step(variant, compute, data)
-            compared = True
-        except torch.OutOfMemoryError:
-            (note or log.warning)(
-                "The reference does not fit into memory at this size, so only single kernels are checked against it"
-            )
-        release_memory()
-    if compute.backend == "compiled":
-        log.info(
-            "Compiling the network. That takes minutes the first time, and comes from the cache afterwards."
-        )
-    elif needs_proof(compute):
-        log.info("Compiling the step, or loading it from the cache, and capturing its graphs")
-    if is_stacked(variant.shape, compute):
-        lanes: list[Lane] = [*stacked_lanes(variant.shape, compute, data, count)]
-    else:
-        lanes = [make_lane(variant.shape, compute, data)]
-    if compute.device.type == "cuda" and lanes[-1].backend.capturable and not lanes[-1].trains_in_graph:
-        culprit = " or ".join(f"--{setting}" for setting in variant.shape.design.sources) or "the step"
-        (note or log.warning)(
-            f"Training without a CUDA graph, which is slower: {culprit} waits for the GPU, as .item() or "
-            "indexing with a mask does"
-        )
-    if stock is not None:
-        insist(check_step(lanes[-1], variant, *stock))
-    if needs_proof(compute):
-        insist(check_replay(lanes[-1], variant))
-    if compared:
-        mark_passed(compute, variant.shape)
-    return lanes
-
-
-def needs_proof(compute: Compute) -> bool:
+def needs_self_check(compute: Compute) -> bool:
     return compute.device.type == "cuda" and compute.backend != "reference"
 
 
 def build_lanes(
-    variant: Variant, compute: Compute, data: Data, count: int, note: Note | None = None
+    variant: Variant, compute: Compute, data: Data, count: int, note: Note = log.warning
 ) -> list[Lane]:
-    lanes = _first_lanes(variant, compute, data, count, note)
-    proves = needs_proof(compute) and variant.shape.head.trains
-    if proves and count > 1:
+    """Up to `count` lanes. On a GPU, raises FaultyPathError unless they pass the self-checks.
+
+    Those against the reference are not repeated for a configuration that has passed. `note` hears what the run
+    should record.
+    """
+    shape = variant.shape
+    checked = needs_self_check(compute) and shape.head.trains
+    lanes = _first_lanes(variant, compute, data, count, note) if shape.head.trains else []
+    if checked and count > 1:
         log.info(f"Capturing {count} lanes, and checking them at once against in turn")
-    if not add_lanes(lanes, count, variant.shape, compute, data):
-        (note or log.warning)(f"Out of memory: lowering the concurrency from {count} to {len(lanes)}")
-    if proves:
-        insist(check_concurrency(lanes, variant))
-        log.info(f"The {compute.backend} back end agrees with the reference, and its lanes with a serial run")
+    if not add_lanes(lanes, count, shape, compute, data):
+        note(f"Out of memory: lowering the concurrency from {count} to {len(lanes)}")
+    if checked:
+        require(check_concurrency(lanes, variant))
+        log.info(f"The {compute.backend} back end has passed its self-checks with {len(lanes)} lane(s)")
+    return lanes
+
+
+def _first_lanes(variant: Variant, compute: Compute, data: Data, count: int, note: Note) -> list[Lane]:
+    """One lane, or all `count` if they are stacked, with the self-checks that need no second."""
+    shape, stock, compared = variant.shape, None, False
+    if needs_self_check(compute) and not has_passed(compute, shape):
+        log.info("Compiling the kernels and checking each against its reference")
+        require(check_kernels(compute, shape.backbone))
+        log.info("Taking one step of the reference, to check a whole step against")
+        try:
+            if shape.size < least_checked_size(shape):
+                require(check_enlarged_step(shape, compute))
+            else:
+                stock = stock_step(variant, compute, data)
+            compared = True
+        except torch.OutOfMemoryError:
+            note("The reference does not fit into memory at this size, so only single kernels are checked")
+        release_memory()
+    if compute.backend == "compiled":
+        log.info("Compiling the network. That takes minutes the first time, and is then cached.")
+    elif needs_self_check(compute):
+        log.info("Compiling the step, or loading it from the cache, and capturing its graphs")
+    if is_stacked(shape, compute):
+        lanes: list[Lane] = [*stacked_lanes(shape, compute, data, count)]
+    else:
+        lanes = [make_lane(shape, compute, data)]
+    if compute.device.type == "cuda" and lanes[-1].backend.capturable and not lanes[-1].trains_in_graph:
+        culprit = " or ".join(f"--{setting}" for setting in shape.design.sources) or "the step"
+        note(
+            f"Training without a CUDA graph, which is slower: {culprit} waits for the GPU, as .item() or "
+            "indexing with a mask does"
+        )
+    if stock is not None:
+        require(check_step(lanes[-1], variant, *stock))
+    if needs_self_check(compute):
+        require(check_replay(lanes[-1], variant))
+    if compared:
+        mark_passed(compute, shape)
     return lanes

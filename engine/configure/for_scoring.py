@@ -1,23 +1,16 @@
 """The configuration with which a trained run scores new frames."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from endoshot.engine.configure.auto import candidate_backends, choose_precision, first_sound
-from endoshot.engine.configure.build import (
-    has_passed,
-    insist,
-    mark_passed,
-    needs_proof,
-    requested_shape,
-    shape_for_trial,
-    too_large,
-)
+from endoshot.engine.configure.auto import candidate_backends, choose_precision, first_valid
+from endoshot.engine.configure.build import has_passed, mark_passed, needs_self_check, require, too_large
 from endoshot.engine.configure.tiles import with_tiles
-from endoshot.engine.device.isolation import isolated, requested_compute
+from endoshot.engine.device.isolation import isolated
 from endoshot.engine.device.machine import Compute, computing, takes_bf16, usable_cores
 from endoshot.engine.lanes.device_data import place_data
 from endoshot.engine.lanes.lane import Lane
@@ -41,12 +34,10 @@ def choose_for_scoring(
         precision = choose_precision(wanted, device, backend, shape.backbone)
         compute = Compute(device, backend, precision, threads)
         # Behind a frozen backbone, scoring is stock PyTorch on every back end.
-        if needs_proof(compute) and not shape.backbone.frozen and not has_passed(compute, shape):
-            log.info(
-                f"Trying the {backend} back end for scoring, in a process of its own. A pass is remembered."
-            )
-            details = {"shape": shape_for_trial(shape._replace(scored=shape.batch))}
-            list(isolated(_trial, compute, details, bool(shape.design.sources)))
+        if needs_self_check(compute) and not shape.backbone.frozen and not has_passed(compute, shape):
+            log.info(f"Checking the {backend} back end for scoring in a dry run. A pass is remembered.")
+            task = partial(_dry_run, shape=shape._replace(scored=shape.batch))
+            list(isolated(task, compute, here=bool(shape.design.sources)))
             mark_passed(compute, shape)
         return compute
 
@@ -54,18 +45,17 @@ def choose_for_scoring(
     backends = candidate_backends(options.backend, device, [shape.backbone], first)
     if device.type == "cpu":
         return attempt(backends[0])
-    return first_sound(backends, attempt, too_large(shape, device), log.warning)
+    return first_valid(backends, attempt, too_large(shape, device), log.warning)
 
 
-def _trial(request: dict[str, Any]) -> Iterator[None]:
+def _dry_run(compute: Compute, shape: LaneShape) -> Iterator[None]:
     """Tune the tiles, check each kernel, and score one batch."""
-    compute, shape = requested_compute(request), requested_shape(request)
     pixels = np.zeros((shape.batch, shape.size, shape.size, 3), np.uint8)
     data = place_data(pixels, np.zeros((0, 0), bool), compute.device)
     with computing(compute.threads):
         compute = with_tiles(compute, shape)
         log.info("Compiling the kernels and checking each against its reference")
-        insist(check_kernels(compute, shape.backbone))
+        require(check_kernels(compute, shape.backbone))
         lane = Lane(shape, compute, data, trains=False)
         interleave([(lane.stream, lane.score(np.arange(shape.batch)))])
     yield

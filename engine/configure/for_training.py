@@ -2,38 +2,29 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
-from endoshot.engine.configure.auto import candidate_backends, choose_precision, first_sound
+from endoshot.engine.configure.auto import candidate_backends, choose_precision, first_valid
 from endoshot.engine.configure.build import (
     add_lanes,
     build_lanes,
     configuration,
-    first_lane,
     has_passed,
-    insist,
     mark_passed,
     must_stream,
-    needs_proof,
-    requested_shape,
-    shape_for_trial,
+    needs_self_check,
+    require,
     too_large,
 )
 from endoshot.engine.configure.capacity import MOST_LANES, lane_bytes, quickest_lanes, threads_per_replicate
 from endoshot.engine.configure.tiles import with_tiles
-from endoshot.engine.device.isolation import isolated, requested_compute
-from endoshot.engine.device.machine import (
-    Compute,
-    computing,
-    find_rank,
-    free_memory,
-    usable_cores,
-)
+from endoshot.engine.device.isolation import isolated
+from endoshot.engine.device.machine import Compute, computing, find_rank, free_memory, usable_cores
 from endoshot.engine.device.tuning_cache import remembered
 from endoshot.engine.lanes.device_data import Data
 from endoshot.engine.lanes.dry_run import frames_per_second, task_like
@@ -46,20 +37,17 @@ from endoshot.kernels.processor import has_bf16_instructions
 from endoshot.loaders.common.log import Note, log
 
 Rates = dict[int, float]  # frames/s by number of lanes
-TRIAL_SECONDS = 1.0
+TIMED_SECONDS = 1.0
 WORTHWHILE = 1.03  # more lanes must gain this much over fewer
 
 
 def check_room(options: Options, device: torch.device, shape: LaneShape) -> None:
     """Refuse, before the frames are decoded, a shape of which not one lane can fit. It errs towards going on."""
     backend = candidate_backends(options.backend, device, [shape.backbone])[0]
-    may_halve = device.type == "cuda" or has_bf16_instructions()
+    on_gpu = device.type == "cuda"
+    may_halve = on_gpu or has_bf16_instructions()
     precision = options.precision if options.precision != AUTO else "bf16" if may_halve else "fp32"
-    room = (
-        torch.cuda.get_device_properties(device).total_memory
-        if device.type == "cuda"
-        else free_memory(device)
-    )
+    room = torch.cuda.get_device_properties(device).total_memory if on_gpu else free_memory(device)
     if lane_bytes(shape, Compute(device, backend, precision, 1)) > room:
         raise too_large(shape, device)
 
@@ -89,59 +77,50 @@ def choose_on_cpu(options: Options, shapes: list[LaneShape], jobs: int) -> tuple
 
 
 def choose_on_gpu(
-    options: Options,
-    device: torch.device,
-    variant: Variant,
-    pixels: np.ndarray,
-    labels: np.ndarray,
-    jobs: int,
-    note: Note | None = None,
-    others: Sequence[LaneShape] = (),
+    options: Options, device: torch.device, shapes: list[LaneShape], store_bytes: int, jobs: int, note: Note
 ) -> tuple[Compute, int]:
-    """The first back end that passes its trials, and the number of lanes that finishes `jobs` first.
+    """The first back end that passes its dry runs, and the number of lanes that finishes `jobs` first.
 
-    `variant` is the largest, and `others` holds the shape of each other one. Trials run on random frames and
-    labels, with room left for `pixels`. `note` hears what the run should record.
+    `shapes` has each variant's, the largest first. Dry runs use random frames and labels, and leave room for that
+    variant's store. `note` hears what the run should record.
     """
-    shares = Counter([variant.shape, *others])
+    shares = Counter(shapes)
+    largest, *others = shares
     counts = [math.ceil(jobs * share / shares.total()) for share in shares.values()]
     most = min(max(counts), MOST_LANES if options.concurrency == AUTO else int(options.concurrency))
     sweep = options.concurrency == AUTO and most > 1
     threads = min(4, usable_cores()) if options.threads == AUTO else int(options.threads)
 
     def attempt(backend: str) -> tuple[Compute, int]:
-        precision = choose_precision(options.precision, device, backend, variant.shape.backbone)
+        precision = choose_precision(options.precision, device, backend, largest.backbone)
         compute = Compute(device, backend, precision, threads)
         lanes = most
-        if rates := _tried(compute, variant.shape, pixels.nbytes, most, sweep):
+        if rates := _dry_run_once(compute, largest, store_bytes, most, sweep):
             lanes = quickest_lanes(rates, counts, WORTHWHILE)
             timed = ", ".join(f"{rate:,.0f} with {count}" for count, rate in rates.items())
-            log.info(
-                f"Taking {backend} with {lanes} lanes for {jobs} replicates (frames/s in its trial: {timed})"
-            )
-        for shape in list(shares)[1:]:
-            _tried(compute, shape, 0, lanes, False)
-        return with_tiles(compute, variant.shape), lanes
+            log.info(f"Taking {backend} with {lanes} lanes for {jobs} replicates (frames/s: {timed})")
+        for shape in others:
+            _dry_run_once(compute, shape, store_bytes=0, most=lanes, sweep=False)
+        return with_tiles(compute, largest), lanes
 
     backends = candidate_backends(options.backend, device, [shape.backbone for shape in shares])
-    return first_sound(backends, attempt, too_large(variant.shape, device), note or log.warning)
+    return first_valid(backends, attempt, too_large(largest, device), note)
 
 
-def _tried(compute: Compute, shape: LaneShape, store_bytes: int, most: int, sweep: bool) -> Rates:
-    """The rates of a sweep, or else none. Raises unless the configuration passes its trial, or has before."""
-    compute, own_code = compute.for_lanes(shape.backbone), bool(shape.design.sources)
+def _dry_run_once(compute: Compute, shape: LaneShape, store_bytes: int, most: int, sweep: bool) -> Rates:
+    """The rates of a sweep, or else none. Raises unless the configuration passes its dry run, or has before."""
+    compute = compute.for_lanes(shape.backbone)
     sweep = sweep and not is_stacked(shape, compute)  # a stack launches no more for more lanes
     if not shape.head.trains or (not sweep and has_passed(compute, shape, most)):
         return {}
     streamed = must_stream(store_bytes, shape, compute, most)
     reserved = 0 if streamed else store_bytes
-    details = {"shape": shape_for_trial(shape), "most": most, "sweep": sweep, "streamed": streamed}
 
     def measure() -> dict[str, Any]:
-        where = "" if own_code else ", in a process of its own"
-        log.info(f"Trying the {compute.backend} back end at this size{where}. A pass is remembered.")
-        [rates] = isolated(_trial, compute, details | {"reserved": reserved}, own_code)
-        return {"rates": rates}
+        log.info(f"Checking the {compute.backend} back end at this size in a dry run. A pass is remembered.")
+        task = partial(_dry_run, shape=shape, most=most, sweep=sweep, streamed=streamed, reserved=reserved)
+        [rates] = isolated(task, compute, here=bool(shape.design.sources))
+        return {"rates": list(rates.items())}
 
     # Free memory is part of the question, so that a choice made beside another process does not stick.
     room = round(2 * math.log2(max(1, free_memory(compute.device) - reserved)))
@@ -149,38 +128,32 @@ def _tried(compute: Compute, shape: LaneShape, store_bytes: int, most: int, swee
     return dict(remembered("choices", compute.device, question, measure)["rates"])
 
 
-def _trial(request: dict[str, Any]) -> Iterator[list[tuple[int, float]]]:
+def _dry_run(
+    compute: Compute, *, shape: LaneShape, most: int, sweep: bool, streamed: bool, reserved: int
+) -> Iterator[Rates]:
     """Tune, check and time one configuration. Its tiles and what it compiles stay in the cache."""
-    compute = requested_compute(request)
-    variant, data = task_like(requested_shape(request), compute.device)
-    if request["streamed"]:
+    variant, data = task_like(shape, compute.device)
+    if streamed:
         data = replace(data, pixels=data.pixels.cpu(), streamed=True)
-    store = torch.empty(request["reserved"], dtype=torch.uint8, device=compute.device)
+    store = torch.empty(reserved, dtype=torch.uint8, device=compute.device)
     with computing(compute.threads):  # as in training, or the compiler would trace everything again
         compute = with_tiles(compute, variant.shape)
-        rates = Rates()
-        if is_stacked(variant.shape, compute):
-            lanes = build_lanes(variant, compute, data, request["most"])
-        else:
-            lanes = [first_lane(variant, compute, data)]
-            if request["sweep"]:
-                rates = time_lanes(lanes, variant, data, request["most"])
-            else:
-                add_lanes(lanes, request["most"], variant.shape, compute, data)
-            if needs_proof(compute) and len(lanes) > 1:
-                log.info(f"Checking {len(lanes)} lanes at once against in turn")
-                insist(check_concurrency(lanes, variant))
-    if not needs_proof(compute) or has_passed(compute, variant.shape):
-        mark_passed(compute, variant.shape, len(lanes))
+        lanes = build_lanes(variant, compute, data, 1 if sweep else most)
+        rates = time_lanes(lanes, variant, data, most) if sweep else {}
+        if sweep and needs_self_check(compute) and len(lanes) > 1:
+            log.info(f"Checking {len(lanes)} lanes at once against in turn")
+            require(check_concurrency(lanes, variant))
+    if not needs_self_check(compute) or has_passed(compute, shape):
+        mark_passed(compute, shape, len(lanes))
     del store
-    yield list(rates.items())
+    yield rates
 
 
 def time_lanes(lanes: list[Lane], variant: Variant, data: Data, most: int) -> Rates:
     """Time the first lane, then double `lanes` for as long as that fits and pays."""
     compute, rates, fitted = lanes[0].compute, Rates(), True
     while True:
-        rate = frames_per_second(lanes, Job(variant, 0), TRIAL_SECONDS)
+        rate = frames_per_second(lanes, Job(variant, 0), TIMED_SECONDS)
         log.info(f"{compute.backend} with {len(lanes)} lanes: {rate:,.0f} frames/s")
         pays = rate >= WORTHWHILE * max(rates.values(), default=0)
         rates[len(lanes)] = rate

@@ -1,1 +1,1 @@
-"""The machine: its processor and GPU, child processes for first trials, and what was measured on it."""
+"""The machine: its processor and GPU, child processes for dry runs, and what was measured on it."""

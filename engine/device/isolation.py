@@ -1,12 +1,12 @@
-"""Where a configuration is first tried: on a GPU in a child process, with a time limit."""
+"""Where a configuration has its dry run: on a GPU in a child process, with a time limit."""
 
 import os
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 
-from endoshot.engine.device.child import ChildError, Task, in_child
+from endoshot.engine.device.child import T, in_child
 from endoshot.engine.device.machine import Compute
 from endoshot.engine.errors import FaultyPathError
 from endoshot.loaders.common.errors import InputError
@@ -15,51 +15,34 @@ from endoshot.loaders.common.log import log
 SILENT_SECONDS = {"fused": 600, "compiled": 1800, "reference": 600}  # for one stage, compiling included
 LIMIT_VARIABLE = "ENDOSHOT_TRIAL_SECONDS"
 EXCLUSIVE = "busy or unavailable"  # CUDA's words to a second process on a card in exclusive mode
-LONGEST_CAUSE = 600
+OUT_OF_MEMORY = f"{torch.OutOfMemoryError.__name__}: "
 
 
 def needs_child(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def isolated(task: Task, compute: Compute, details: dict[str, Any], here: bool = False) -> Iterator[Any]:
-    """Yield what `task` yields. Its request holds `details`, and `compute` for `requested_compute`.
-
-    `here` keeps it in this process, for details that no other could be given.
-    """
-    request = details | {
-        "compute": [str(compute.device), compute.backend, compute.precision, compute.threads]
-    }
+def isolated(task: Callable[[Compute], Iterator[T]], compute: Compute, here: bool = False) -> Iterator[T]:
+    """Yield what `task` yields. `here` keeps it in this process, as a user's code may exist in no other."""
     if needs_child(compute.device) and not here:
         try:
-            yield from in_child(task, request, _silence(compute.backend))
+            yield from in_child(partial(_on_device, task, compute), _silence(compute.backend))
             return
-        except ChildError as error:
-            if error.kind == torch.OutOfMemoryError.__name__:
-                raise torch.OutOfMemoryError(str(error)) from None
-            if error.kind == FaultyPathError.__name__:
-                raise FaultyPathError(str(error)) from None
+        except FaultyPathError as error:
+            if str(error).startswith(OUT_OF_MEMORY):
+                raise torch.OutOfMemoryError(str(error).removeprefix(OUT_OF_MEMORY)) from None
             if EXCLUSIVE not in str(error):
                 raise
         log.warning(
-            "This GPU admits one process at a time, so the trial runs in this one, where a crash is final"
+            "This GPU admits one process at a time, so the dry run stays in this one, where a crash is final"
         )
-    yield from task(request)
+    yield from task(compute)
 
 
-def requested_compute(request: dict[str, Any]) -> Compute:
-    device, backend, precision, threads = request["compute"]
-    compute = Compute(torch.device(device), backend, precision, threads)
+def _on_device(task: Callable[[Compute], Iterator[T]], compute: Compute) -> Iterator[T]:
     if compute.device.type == "cuda":
         torch.cuda.set_device(compute.device)
-    return compute
-
-
-def cause(error: Exception) -> str:
-    """Why a trial failed, on one line."""
-    kind = error.kind if isinstance(error, ChildError) else type(error).__name__
-    text = " ".join(str(error).split())[:LONGEST_CAUSE].rstrip(".")
-    return text if kind in ("", FaultyPathError.__name__) else f"{kind}: {text}"
+    return task(compute)
 
 
 def _silence(backend: str) -> int:

@@ -20,7 +20,7 @@ from endoshot.loaders.common.locks import wait_for_lock
 def remembered(
     kind: str, device: torch.device, question: Any, measure: Callable[[], dict[str, Any]]
 ) -> dict[str, Any]:
-    """The cached answer for this model of GPU, driver and versions; measured anew if there is none that is sound.
+    """The cached answer for this model of GPU, driver and versions; measured anew if there is no valid one.
 
     An answer marked `provisional` is not kept.
     """

@@ -140,7 +140,7 @@ def load_inputs(
         drafts[name] = Variant(name, settings, classes[name], unknown, selection, designs[name])
         if settings.head != Settings.head or is_vector_file(settings.encoder):
             drafts[name] = replace(drafts[name], vectors=vectors(name))
-        else:  # an encoder may need a download, which can wait until the frames are known to be sound
+        else:  # an encoder may need a download, which can wait until the frames are known to be valid
             class_texts(classes[name].names, classes[name].phrases, settings.embedding)
         check_shape(drafts[name].shape)
         flipped = selection.train[: 0 if settings.augment == "none" or not settings.trained_epochs else None]

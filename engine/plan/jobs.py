@@ -1,22 +1,19 @@
 """A job is one replicate of one variant, with all that training it needs apart from the pixels."""
 
-from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from endoshot.engine.backbones import find_backbone
 from endoshot.engine.backbones.base import Backbone, Tensors
-from endoshot.engine.backbones.pretrained import pretrained_backbone
-from endoshot.engine.model.criteria import CRITERIA, Criterion
+from endoshot.engine.model.criteria import Criterion
 from endoshot.engine.model.design import Design
-from endoshot.engine.model.heads import HEADS, Head, Widths
+from endoshot.engine.model.heads import Head, Widths
 from endoshot.engine.model.weights import flat_layouts
 from endoshot.engine.plan.protocol import Selection
 from endoshot.engine.plan.sampling import text_order
 from endoshot.engine.settings import Settings
 from endoshot.kernels.layout import Layout
-from endoshot.loaders.pretrained import Pretrained
 from endoshot.loaders.tables.classes import Classes
 from endoshot.loaders.vectors import Normalization, fit_normalization
 
@@ -49,23 +46,6 @@ class LaneShape(NamedTuple):
     @property
     def layouts(self) -> tuple[Layout, Layout]:
         return flat_layouts(self.backbone, self.width, self.head)
-
-    def to_json(self) -> dict[str, Any]:
-        model = self.backbone.pretrained
-        backbone = [asdict(model), not self.backbone.frozen] if model else self.backbone.name
-        names = {"backbone": backbone, "head": self.head.name, "loss": self.loss.name}
-        return self._asdict() | names | self.design.sources
-
-    @staticmethod
-    def from_json(content: dict[str, Any]) -> "LaneShape":
-        """Not for a shape with a user's code in it."""
-        named = content["backbone"]
-        if isinstance(named, str):
-            backbone = find_backbone(named)
-        else:
-            backbone = pretrained_backbone(Pretrained.from_json(named[0]), finetune=named[1])
-        head, loss = HEADS[content["head"]], CRITERIA[content["loss"]]
-        return LaneShape(**content)._replace(backbone=backbone, head=head, loss=loss)
 
 
 @dataclass(frozen=True, eq=False)

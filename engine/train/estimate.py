@@ -9,7 +9,7 @@ from endoshot.engine.lanes.lane import Lane
 from endoshot.engine.plan.jobs import Job
 from endoshot.engine.train.progress import Progress, duration, frames_per_epoch
 
-TRIAL_SECONDS = 1.0
+TIMED_SECONDS = 1.0
 SCORING_COST = 1 / 3  # a forward pass, against a training step
 CHECKPOINT_COPIES = 2 * 4  # weights, best weights and two moments; the old file stays until the new is whole
 SCORE_BYTES = 12
@@ -37,11 +37,11 @@ def time_estimate(
     """
     alike = [job for job in jobs if job.variant.design[:2] == timed.variant.design[:2]]
     share = "" if len(alike) == len(jobs) else f" for the {len(alike)} replicates with this backbone and head"
-    rate = frames_per_second(lanes, timed, TRIAL_SECONDS)
+    rate = frames_per_second(lanes, timed, TIMED_SECONDS)
     frames = 0.0
     for job in alike:
         selection, settings = job.variant.selection, job.variant.settings
         scored = (len(selection.val) + len(selection.test) / settings.epochs) / frames_per_epoch(job)
         pixels = (settings.image_size / timed.variant.settings.image_size) ** 2
         frames += progress.frames_left(job) * (1 + SCORING_COST * scored) * pixels
-    return f"Estimated time: {duration(frames / rate / ranks)}{share}, from a trial at {rate:,.1f} frames/s a rank"
+    return f"Estimated time: {duration(frames / rate / ranks)}{share}, from a dry run at {rate:,.1f} frames/s a rank"

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from endoshot.engine.configure.build import add_lanes, build_lanes, place_store, release_memory, too_large
+from endoshot.engine.configure.build import add_lanes, build_lanes, must_stream, release_memory, too_large
 from endoshot.engine.configure.capacity import lane_bytes, spare_lanes
 from endoshot.engine.configure.tiles import with_tiles
 from endoshot.engine.device.machine import Compute, Rank, free_memory
-from endoshot.engine.lanes.device_data import Data
+from endoshot.engine.lanes.device_data import Data, place_data
 from endoshot.engine.lanes.kinds import how_heads_run, is_stacked
 from endoshot.engine.lanes.lane import Lane
 from endoshot.engine.lanes.streams import Work, Yield, interleave, result_of
@@ -124,7 +124,8 @@ class Pool:
         """The lanes are built for `variant`."""
         compute = with_tiles(self.compute.for_lanes(variant.shape.backbone), variant.shape)
         pixels = self.inputs.store(variant)
-        data = place_store(pixels, self.inputs.frames.labels, variant.shape, compute, len(firsts))
+        streamed = must_stream(pixels.nbytes, variant.shape, compute, len(firsts))
+        data = place_data(pixels, self.inputs.frames.labels, compute.device, streamed)
         self._describe(variant.shape, compute, data)
         spare = self._spare_lanes(firsts, len(waiting))
         lanes = build_lanes(variant, compute, data, len(firsts), self._note)

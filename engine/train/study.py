@@ -121,10 +121,9 @@ def _choose(
     if device.type == "cpu":
         return choose_on_cpu(options, [variant.shape for variant in inputs.variants], jobs)
     stock = Compute(device, "reference", "fp32", 1)
-    largest = max(inputs.variants, key=lambda variant: lane_bytes(variant.shape, stock))
-    pixels = inputs.store(largest)
-    others = [variant.shape for variant in inputs.variants if variant is not largest]
-    return choose_on_gpu(options, device, largest, pixels, inputs.frames.labels, jobs, note, others)
+    variants = sorted(inputs.variants, key=lambda variant: lane_bytes(variant.shape, stock), reverse=True)
+    shapes = [variant.shape for variant in variants]
+    return choose_on_gpu(options, device, shapes, inputs.store(variants[0]).nbytes, jobs, note)
 
 
 def _description(run: Run, inputs: Inputs, options: Options, lanes: int) -> list[str]:

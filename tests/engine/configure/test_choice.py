@@ -26,15 +26,15 @@ SMALL = Settings(backbone="densenet21", image_size=32, batch_size=8, epochs=1)
 
 
 @pytest.fixture
-def proving(monkeypatch):
-    """Make CPU runs prove their fast path first, as GPU runs do."""
+def self_checking(monkeypatch):
+    """Make CPU runs check their fast path first, as GPU runs do."""
     for module in (build, for_training):
-        monkeypatch.setattr(module, "needs_proof", lambda compute: compute.backend != "reference")
+        monkeypatch.setattr(module, "needs_self_check", lambda compute: compute.backend != "reference")
     monkeypatch.setattr(steps, "RACE_STEPS", 3)
 
 
 @pytest.fixture
-def choose(proving, monkeypatch):
+def choose(self_checking, monkeypatch):
     variant, data = random_task(SMALL, CPU, 16, 8, width=8)
     rates = {"fused": {1: 100, 2: 180, 3: 183, 4: 183}, "reference": {1: 20, 2: 20}}
 
@@ -46,7 +46,7 @@ def choose(proving, monkeypatch):
         run.timed, run.said = [], []
         monkeypatch.setattr(for_training, "frames_per_second", rate)
         compute, lanes = for_training.choose_on_gpu(
-            Options(**options), CPU, variant, data.pixels.numpy(), data.labels.numpy(), 25, run.said.append
+            Options(**options), CPU, [variant.shape], data.pixels.nbytes, 25, run.said.append
         )
         return compute.backend, lanes
 
@@ -77,12 +77,12 @@ def limit_lanes(monkeypatch, room):
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
 
 
-def test_fused_is_taken_without_trying_another_and_its_trial_is_remembered(choose, cache, monkeypatch):
+def test_fused_is_taken_without_trying_another_and_its_dry_run_is_remembered(choose, cache, monkeypatch):
     assert choose() == ("fused", 2)
     assert choose.timed == [("fused", 1), ("fused", 2), ("fused", 4)]
     assert (choose(), choose.timed) == (("fused", 2), [])
     assert choose.said == [
-        "Taking fused with 2 lanes for 25 replicates (frames/s in its trial: 100 with 1, 180 with 2, 183 with 4)"
+        "Taking fused with 2 lanes for 25 replicates (frames/s: 100 with 1, 180 with 2, 183 with 4)"
     ]
     assert (choose(backend="fused", concurrency=2), choose.said) == (("fused", 2), [])
 
@@ -92,7 +92,7 @@ def test_fused_is_taken_without_trying_another_and_its_trial_is_remembered(choos
     assert choose() == ("fused", 2)
     assert choose.timed
     assert (choose(backend="fused", concurrency=5), choose.timed) == (("fused", 5), [])
-    assert "Checking 5 lanes at once against in turn" in choose.said
+    assert "Capturing 5 lanes, and checking them at once against in turn" in choose.said
 
 
 def test_a_pass_holds_only_for_its_card_shape_and_precision(monkeypatch):
@@ -132,7 +132,9 @@ def test_the_sweep_ends_where_memory_does(choose, monkeypatch):
     assert any("Out of GPU memory" in line for line in choose.said)
 
 
-def test_a_faulty_path_stops_the_run_and_names_the_way_round(tiny, tmp_path, proving, monkeypatch, capsys):
+def test_a_faulty_path_stops_the_run_and_names_the_way_round(
+    tiny, tmp_path, self_checking, monkeypatch, capsys
+):
     spoil_conv3x3(monkeypatch)
     assert main(tiny.words(tmp_path / "run", "--backend", "fused")) == 1
     assert "Use --backend compiled" in capsys.readouterr().err
@@ -176,7 +178,7 @@ def test_a_size_that_cannot_fit_is_refused():
         for_training.choose_on_cpu(replace(Options(), device="cpu"), [shape], 1)
 
 
-def test_the_doctor_passes_a_sound_machine_and_fails_a_faulty_path(monkeypatch, capsys):
+def test_the_doctor_passes_a_working_machine_and_fails_a_faulty_path(monkeypatch, capsys):
     assert main(["doctor", "--device", "cpu"]) == 0
     assert "3 lanes at once" in capsys.readouterr().out
     spoil_conv3x3(monkeypatch)

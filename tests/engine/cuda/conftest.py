@@ -10,7 +10,7 @@ from endoshot.engine.verify import steps
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path_factory, monkeypatch):
-    """These tests share one, so that each configuration has its trial once."""
+    """These tests share one, so that each configuration has its dry run once."""
     monkeypatch.setenv("ENDOSHOT_CACHE", str(tmp_path_factory.getbasetemp() / "cuda-cache"))
 
 
@@ -29,7 +29,7 @@ def short_checks(monkeypatch, no_report):
 )
 def cuda(request, no_report, monkeypatch):
     """`with cuda():` gives the simulated device, or leaves the real one in place."""
-    # A back end that fails its trial then ends the test with the cause, and no other one is compiled.
+    # A back end that fails its dry run then ends the test with the cause, and no other one is compiled.
     monkeypatch.setattr("endoshot.engine.configure.auto.tries_several", lambda device: False)
     if request.param == "card":
         return nullcontext

@@ -12,8 +12,9 @@ from tiny import numbers_of, read_csv
 
 import endoshot
 from endoshot import Options, Settings
-from endoshot.engine.configure import build, for_training
+from endoshot.engine.configure import for_training
 from endoshot.engine.report import write_report
+from endoshot.engine.train import pool
 from endoshot.engine.train.progress import Progress
 from endoshot.kernels.compare import relative_error
 
@@ -55,7 +56,7 @@ def test_densenet_lanes(cuda, tiny, tmp_path, precision):
 
 @pytest.mark.parametrize("kind", ["densenet", "heads"])
 def test_a_streamed_store(cuda, tiny, heads, tmp_path, monkeypatch, capsys, kind):
-    for module in (build, for_training):
+    for module in (pool, for_training):
         monkeypatch.setattr(module, "must_stream", lambda size, shape, on, lanes: on.device.type == "cuda")
     run = on_both(cuda, heads if kind == "heads" else tiny.train, tmp_path, **DENSENET)
     assert path_of(run)[1] == "fused" and "streamed from the host" in capsys.readouterr().err

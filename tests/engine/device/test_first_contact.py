@@ -1,10 +1,11 @@
-"""A machine's first run: trials in real child processes, a GPU that cannot be used, a DALI that cannot start."""
+"""A machine's first run: dry runs in real child processes, a GPU that cannot be used, a DALI that cannot start."""
 
 import os
 import subprocess
 import sys
 import weakref
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import child_tasks
@@ -19,7 +20,7 @@ from endoshot.engine import doctor
 from endoshot.engine.cli import main
 from endoshot.engine.configure import auto, for_scoring, for_training
 from endoshot.engine.device import driver, isolation
-from endoshot.engine.device.child import ChildError, in_child
+from endoshot.engine.device.child import in_child
 from endoshot.engine.device.machine import Compute, find_device
 from endoshot.engine.errors import FaultyPathError
 from endoshot.engine.train import study
@@ -31,17 +32,25 @@ PATIENT = 300
 
 
 def test_a_child_sends_its_progress_and_results(heard):
-    echo, process = in_child(child_tasks.talk, {"size": [1, 2]}, PATIENT)
+    echo, process = in_child(partial(child_tasks.talk, {"size": [1, 2]}), PATIENT)
     assert echo == {"size": [1, 2]}
     assert heard == ["working", "Warning: a tile was dropped"]
     assert not psutil.pid_exists(process)
 
 
 def test_a_crash_comes_with_its_signal_and_last_words():
-    results = in_child(child_tasks.crash, None, PATIENT)
+    results = in_child(child_tasks.crash, PATIENT)
     assert next(results) == "before"
-    with pytest.raises(ChildError, match=r"crashed \(Abort.*an illegal memory access"):
+    with pytest.raises(FaultyPathError, match=r"crashed \(Abort.*an illegal memory access"):
         next(results)
+
+
+def test_a_child_that_holds_the_interpreter_lock_is_stopped():
+    results = in_child(child_tasks.hang, 3)
+    process = next(results)
+    with pytest.raises(FaultyPathError, match="no progress for 3 s"):
+        next(results)
+    assert not psutil.pid_exists(process)
 
 
 def test_a_child_dies_with_a_parent_that_has_no_main_guard(tmp_path):
@@ -49,7 +58,7 @@ def test_a_child_dies_with_a_parent_that_has_no_main_guard(tmp_path):
     script.write_text(
         f"import sys; sys.path.append({str(Path(child_tasks.__file__).parent)!r})\n"
         "import child_tasks; from endoshot.engine.device.child import in_child\n"
-        f"for process in in_child(child_tasks.hang, None, {PATIENT}): print(process, flush=True)\n"
+        f"for process in in_child(child_tasks.hang, {PATIENT}): print(process, flush=True)\n"
     )
     with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE) as parent:
         child = psutil.Process(int(parent.stdout.readline()))
@@ -72,21 +81,21 @@ def test_a_hang_falls_to_the_next_back_end(children, monkeypatch):
 
     def attempt(backend):
         if backend == "fused":
-            list(isolation.isolated(child_tasks.hang, FUSED, {}))
+            list(isolation.isolated(child_tasks.hang, FUSED))
         return backend
 
-    assert auto.first_sound(auto.GPU_BACKENDS, attempt, InputError(), notes.append) == "compiled"
-    assert notes == ["Not using the fused back end: its trial made no progress for 2 s, and was stopped."]
+    assert auto.first_valid(auto.GPU_BACKENDS, attempt, InputError(), notes.append) == "compiled"
+    assert notes == ["Not using the fused back end: its dry run made no progress for 2 s, and was stopped."]
     assert set(psutil.Process().children()) <= set(before)
     monkeypatch.setenv(isolation.LIMIT_VARIABLE, "soon")
     with pytest.raises(InputError, match="whole number"):
-        auto.first_sound(auto.GPU_BACKENDS, attempt, InputError(), notes.append)
+        auto.first_valid(auto.GPU_BACKENDS, attempt, InputError(), notes.append)
 
 
 def test_a_card_in_exclusive_mode_is_tried_in_this_process(children):
     said = []
     results = isolation.isolated(
-        child_tasks.refuse_other_processes, FUSED, {"parent": os.getpid()}, said.append
+        partial(child_tasks.refuse_other_processes, parent=os.getpid()), FUSED, said.append
     )
     assert list(results) == ["here"]
     assert "one process at a time" in said[0]
@@ -94,10 +103,10 @@ def test_a_card_in_exclusive_mode_is_tried_in_this_process(children):
 
 def test_a_child_out_of_memory_means_a_size_that_does_not_fit(children):
     def attempt(backend):
-        return list(isolation.isolated(child_tasks.run_out_of_memory, FUSED, {}))
+        return list(isolation.isolated(child_tasks.run_out_of_memory, FUSED))
 
     with pytest.raises(InputError, match="no room"):
-        auto.first_sound(["fused"], attempt, InputError("no room"), print)
+        auto.first_valid(["fused"], attempt, InputError("no room"), print)
 
 
 @pytest.fixture
@@ -117,18 +126,18 @@ def test_a_run_outlives_a_crashing_back_end_and_records_it(
 ):
     def as_on_a_gpu(options, device, inputs, jobs, note):
         [variant], [pixels] = inputs.variants, inputs.pixels.values()
-        return for_training.choose_on_gpu(options, device, variant, pixels, inputs.frames.labels, jobs, note)
+        return for_training.choose_on_gpu(options, device, [variant.shape], pixels.nbytes, jobs, note)
 
     monkeypatch.setattr(study, "_choose", as_on_a_gpu)
     with pytest.raises(
-        FaultyPathError, match="the fused back end does not work on this GPU: its trial crashed"
+        FaultyPathError, match="the fused back end does not work on this GPU: its dry run crashed"
     ):
         tiny.train(tmp_path / "run", backend="fused", epochs=1)
     run = tiny.train(tmp_path / "run", epochs=1)
     assert run.record.path["backend"] == "reference"
     assert run.finished("phrases-zscore") == [0, 1]
     [notice] = run.record.notices
-    assert notice.startswith("Not using the fused back end: its trial crashed (Abort")
+    assert notice.startswith("Not using the fused back end: its dry run crashed (Abort")
     shown = capsys.readouterr()
     assert notice in shown.err
     assert "reference with 2 lanes" in shown.out
@@ -141,14 +150,14 @@ def test_the_doctor_outlives_a_crashing_back_end_and_times_the_others(crashing_f
     assert main(["doctor", "--device", "cpu", "--decoder", "pillow"]) == 1
     shown = capsys.readouterr().out
     assert "fused: Adam: ok" in shown
-    assert "fused: its trial crashed" in shown
+    assert "fused: its dry run crashed" in shown
     assert "1 checks failed" in shown
     assert [line.split()[0] for line in shown.splitlines() if " with 1, " in line] == ["reference"]
 
 
 def test_scoring_is_tried_once(tiny, tmp_path, no_report, monkeypatch, capsys):
     run = tiny.train(tmp_path / "run", replicates=1, epochs=1)
-    monkeypatch.setattr(for_scoring, "needs_proof", lambda compute: True)
+    monkeypatch.setattr(for_scoring, "needs_self_check", lambda compute: True)
     for needs_child in (True, False):
         monkeypatch.setattr(isolation, "needs_child", lambda device, answer=needs_child: answer)
         endoshot.predict(run.folder, [tiny.folder / "images" / "test00.png"], options=Options(device="cpu"))

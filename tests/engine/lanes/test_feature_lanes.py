@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pickle
 import signal
 import time
 from dataclasses import replace
@@ -28,7 +29,7 @@ from endoshot.engine.lanes.streams import Yield, interleave
 from endoshot.engine.model.criteria import CRITERIA, Criterion
 from endoshot.engine.model.design import design_of
 from endoshot.engine.model.heads import HEADS, Head, PaperHeads
-from endoshot.engine.plan.jobs import Job, LaneShape
+from endoshot.engine.plan.jobs import Job
 from endoshot.engine.plan.sampling import training_plan
 from endoshot.engine.settings import HEAD_CHOICES, LOSS_CHOICES, HeadChoice
 from endoshot.engine.train.progress import Progress
@@ -217,7 +218,7 @@ def test_a_flip_reads_the_second_half_of_the_store():
 
 def test_a_shape_reaches_a_child_process_whole():
     shape = task(head="adapter", loss="bce")[0].shape
-    assert LaneShape.from_json(shape.to_json()) == shape
+    assert pickle.loads(pickle.dumps(shape)) == shape
 
 
 @pytest.mark.simulated_cuda

@@ -146,7 +146,7 @@ def test_stock_pytorch_keeps_well_within_bounds_on_a_pretrained_resnet(precision
 
 
 def test_frames_too_small_to_judge_are_checked_at_a_larger_size(monkeypatch):
-    monkeypatch.setattr(build, "needs_proof", lambda compute: True)
+    monkeypatch.setattr(build, "needs_self_check", lambda compute: True)
     variant, data = random_task(replace(TINY, batch_size=2), CPU, 4, 2, width=16)
     with monkeypatch.context() as patch:
         adam = fast.adam_step
@@ -154,13 +154,13 @@ def test_frames_too_small_to_judge_are_checked_at_a_larger_size(monkeypatch):
             fast, "adam_step", lambda weights, gradients, *more: adam(weights, 2 * gradients, *more)
         )
         with pytest.raises(FaultyPathError, match="whole step: gradients"):
-            build.first_lane(variant, FUSED, data)
+            build.build_lanes(variant, FUSED, data, 1)
     assert not build.has_passed(FUSED, variant.shape)
-    build.first_lane(variant, FUSED, data)
+    build.build_lanes(variant, FUSED, data, 1)
     assert build.has_passed(FUSED, variant.shape)
 
 
-def test_a_trial_has_the_sizes_of_its_run():
+def test_a_dry_run_has_the_sizes_of_its_run():
     shape = random_task(TINY, CPU, 4, 4)[0].shape._replace(width=5, classes=9, seen=2, training_classes=6)
     assert build.configuration(FUSED, task_like(shape, CPU)[0].shape) == build.configuration(FUSED, shape)
 
