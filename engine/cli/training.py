@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import endoshot
 from endoshot.engine.cli.declared import add_declared, read_declared
 from endoshot.engine.settings import VARIANT_AXES, Options, Settings
-from endoshot.engine.train.showcases import CONTROL, CONTROL_OPTIONS, DEMO, DEMO_OPTIONS
+from endoshot.engine.train.demos import CONTROL, CONTROL_OPTIONS, DEMO, DEMO_OPTIONS
 from endoshot.engine.variants import paper_variants, read_variants
 
 if TYPE_CHECKING:

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from endoshot.engine.run.status import status as status
     from endoshot.engine.settings import Options as Options
     from endoshot.engine.settings import Settings as Settings
-    from endoshot.engine.train.showcases import control as control
-    from endoshot.engine.train.showcases import demo as demo
+    from endoshot.engine.train.demos import control as control
+    from endoshot.engine.train.demos import demo as demo
     from endoshot.engine.train.study import study as study
     from endoshot.engine.train.study import train as train
     from endoshot.engine.variants import paper_variants as paper_variants
@@ -35,7 +35,7 @@ _MODULES = {
     "engine.run.folder": ("open_run",),
     "engine.inference.score": ("score",),
     "engine.settings": ("Options", "Settings"),
-    "engine.train.showcases": ("control", "demo"),
+    "engine.train.demos": ("control", "demo"),
     "engine.run.status": ("status",),
     "engine.train.study": ("study", "train"),
     "engine.variants": ("paper_variants", "read_variants"),
