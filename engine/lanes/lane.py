@@ -1,7 +1,6 @@
 """A lane: the buffers, back end and graphs through which replicates pass, one after another."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +40,8 @@ class Lane:
     """How many steps the last turn of `train` took."""
     pauses = True
     """Whether its state is that of a whole step after each turn of `train`, and so may be saved there."""
+    replays = True
+    """Whether it uses its graphs. The self-checks compare them with the same kernels launched one by one."""
 
     def __init__(
         self,
@@ -122,12 +123,12 @@ class Lane:
     def train(self, plan: np.ndarray, loss_sums: Sequence[float] = ()) -> Work:
         """One step per batch of the plan. Their losses add up in the buffers, from those given or from zero."""
         self._begin_sums(loss_sums)
-        yield from self._follow(plan, self._learn or self._learn_batch)
+        yield from self._follow(plan, self._learn if self._learn and self.replays else self._learn_batch)
 
     def score(self, frames: np.ndarray) -> Work:
         """Score these rows of the store; `scores` then has the result."""
         plan = scoring_plan(frames, self.shape.batch, self.shape.size)
-        yield from self._follow(plan, self._score or self._score_batch)
+        yield from self._follow(plan, self._score if self._score and self.replays else self._score_batch)
 
     def scores(self, count: int) -> Tensor:
         return self._scores.flatten(0, 1)[:count]
@@ -156,16 +157,6 @@ class Lane:
     @property
     def has_graphs(self) -> bool:
         return self.trains_in_graph or self._score is not None
-
-    @contextmanager
-    def without_graphs(self) -> Iterator[None]:
-        """Launch each kernel from Python for a while, to have something to compare the graphs with."""
-        captured = self._learn, self._score
-        self._learn = self._score = None
-        try:
-            yield
-        finally:
-            self._learn, self._score = captured
 
     def store_rows(self, plan: np.ndarray) -> np.ndarray:
         """Where the store holds each planned frame."""

@@ -4,8 +4,7 @@ Each still has a lane, with its own job, epoch and checkpoints, whose buffers ar
 its epoch's plan, or its validation frames, and waits. When all that have work are waiting, the stack does it for all.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -57,11 +56,13 @@ class Stack:
             self._plans, self._cursor = b.step.new_zeros(self._host_plans.shape), b.step.new_zeros(1)
             self._steps: dict[int, int] = {}
             self._validations: dict[tuple[bytes, bytes], _Validation] = {}
+            self._replays = True
             self.replay: Step | None = stream.capture(self._step, self._rewind)
 
-    def hand_in_epoch(self, row: int, plan: np.ndarray) -> None:
+    def hand_in_epoch(self, row: int, plan: np.ndarray, replays: bool) -> None:
         self._host_plans[row, : len(plan)] = plan
         self._steps[row] = len(plan)
+        self._replays = replays
 
     def hand_in_validation(self, row: int, frames: np.ndarray, members: np.ndarray, epoch: int) -> None:
         """Replicates share their validation frames, unless they belong to different folds or groupings."""
@@ -93,7 +94,7 @@ class Stack:
         for step in range(steps):
             if self._data.streamed:
                 b.images.copy_(self._data.features(self._host_plans[:, step, :, 0].ravel()).view_as(b.images))
-            (self.replay or self._step)()
+            (self.replay if self.replay and self._replays else self._step)()
 
     def _step(self) -> None:
         shape, b = self._shape, self.buffers
@@ -138,7 +139,7 @@ class StackedLane(FeatureLane):
         super().__init__(buffers.shape, compute, data, trains=False, stream=slot, buffers=buffers)
 
     def train(self, plan: np.ndarray, loss_sums: Sequence[float] = ()) -> Work:
-        self._stack.hand_in_epoch(self._row, np.stack([self.store_rows(plan), plan[..., 0]], 2))
+        self._stack.hand_in_epoch(self._row, np.stack([self.store_rows(plan), plan[..., 0]], 2), self.replays)
         self.steps_in_turn = 0
         self._slot.wait()
         yield Yield.QUEUED
@@ -153,14 +154,6 @@ class StackedLane(FeatureLane):
     @property
     def trains_in_graph(self) -> bool:
         return self._stack.replay is not None
-
-    @contextmanager
-    def without_graphs(self) -> Iterator[None]:
-        captured, self._stack.replay = self._stack.replay, None
-        try:
-            yield
-        finally:
-            self._stack.replay = captured
 
 
 def stacked_lanes(shape: LaneShape, compute: Compute, data: Data, count: int) -> list[StackedLane]:

@@ -8,9 +8,9 @@ never blocks: it yields what it is waiting for.
 import copy
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
 from typing import Any, Protocol, TypeVar
 
@@ -131,10 +131,8 @@ class CudaStream:
         # Without its device, a thread that pins memory would open the first GPU.
         self._aside = ThreadPoolExecutor(1, "aside", torch.cuda.set_device, (self._device,))
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        with torch.cuda.stream(self._stream):
-            yield
+    def current(self) -> AbstractContextManager[None]:
+        return torch.cuda.stream(self._stream)
 
     def capture(self, step: Step, rewind: Step) -> Step | None:
         for _ in range(WARM_UPS):  # compiling, or choosing a cuDNN algorithm, would fail during capture

@@ -173,8 +173,9 @@ def _worst(checks: Sequence[Check]) -> Check:
 def check_replay(lane: Lane, variant: Variant) -> Iterator[Check]:
     """A lane's graphs against the same kernels launched one by one. A CPU has no graphs."""
     if lane.has_graphs:
-        with lane.without_graphs():
-            launched = _train([lane], variant, [0])
+        lane.replays = False
+        launched = _train([lane], variant, [0])
+        lane.replays = True
         replayed = _train([lane], variant, [0])
         yield _repeats(
             "graph replay against launches", replayed, launched, lane, variant, "--backend reference"
