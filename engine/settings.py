@@ -261,15 +261,6 @@ class Settings:
             return f"--head {self.head} needs a frozen, pretrained --backbone, without --finetune"
         if self.optimizer == "split" and not head_choice(self.head).takes_split:
             return f"--optimizer split needs a visual and a semantic head, which --head {self.head} does not name"
-        if (
-            self.batch_size == 1
-            and not self.is_pretrained
-            and self.image_size < (least := self.network.least_size_alone)
-        ):
-            return (
-                f"--batch-size 1 needs --image-size {least} or more: "
-                "batch norm cannot train on one value per channel"
-            )
         return None
 
     @property

@@ -68,9 +68,8 @@ def find_rank() -> Rank:
     number, world, local_number, node = (
         int(os.environ.get(f"SLURM_{name}", 0)) for name in ("PROCID", "STEP_NUM_TASKS", "LOCALID", "NODEID")
     )
-    counts = re.findall(
-        r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")
-    )  # as 2(x3),1
+    per_node = os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")  # as 2(x3),1
+    counts = re.findall(r"(\d+)(?:\(x(\d+)\))?", per_node)
     tasks = [int(count) for count, nodes in counts for _ in range(int(nodes or 1))]
     return Rank(number, world, local_number, tasks[node] if node < len(tasks) else 1)
 
@@ -123,10 +122,8 @@ def usable_cores() -> int:
     granted, for_task = (
         float(os.environ.get(f"SLURM_CPUS_{name}") or "inf") for name in ("ON_NODE", "PER_TASK")
     )
-    shared, own = (
-        min(psutil.cpu_count(logical=False) or allowed, core_quota(), granted),
-        min(allowed, for_task),
-    )
+    shared = min(psutil.cpu_count(logical=False) or allowed, core_quota(), granted)
+    own = min(allowed, for_task)
     ranks = find_rank().local_world
     # srun binds each task to its own cores, where torchrun's ranks all have the same.
     return max(1, int(min(shared / ranks, own / ranks if _under_torchrun() else own)))

@@ -67,9 +67,8 @@ def _arguments(code: Any) -> list[object]:
 
 def _attributes(instance: object) -> dict[str, object]:
     own = getattr(instance, "__dict__", {})
-    if isinstance(
-        instance, torch.nn.Module
-    ):  # the attributes that every module has vary with torch's version
+    if isinstance(instance, torch.nn.Module):
+        # The attributes that every module has vary with torch's version.
         usual = vars(torch.nn.Module())
         return {key: own[key] for key in own if key not in usual} | instance._modules | instance.state_dict()
     return own

@@ -53,7 +53,7 @@ def resolve_designs(
             )
         if settings.batch_size == 1 and settings.image_size < (least := design.backbone.least_size_alone):
             raise InputError(
-                f"--batch-size 1 needs --image-size {least} or more, for {settings.backbone}'s batch norms"
+                f"--batch-size 1 needs --image-size {least} or more: batch norm cannot train on one value per channel"
             )
         resolved[name] = replace(settings, head=str(settings.head), loss=str(settings.loss))
     return resolved, designs

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from endoshot.engine.backbones.base import Tensors
-from endoshot.engine.model.design import Design, design_of
+from endoshot.engine.model.design import Design
 from endoshot.engine.model.heads import Widths
 from endoshot.engine.model.init_files import read_backbone
 from endoshot.engine.plan.jobs import LaneShape, Variant
@@ -97,18 +97,18 @@ def load_inputs(
     classes: Mapping[str, Classes],
     variants: Mapping[str, Settings],
     options: Options,
+    *,
     gpu: int | None,
     earlier: Run | None,
-    designs: Mapping[str, Design] | None = None,
-    opened: Opened | None = None,
-    check_shape: Callable[[LaneShape], None] = lambda shape: None,
-    first_rules: bool = False,
+    designs: Mapping[str, Design],
+    opened: Opened,
+    check_shape: Callable[[LaneShape], None],
+    first_rules: bool,
 ) -> Inputs:
     """`classes`, `variants` and `designs` are by variant name. See `open_stores` for the others.
 
     `check_shape` may refuse a variant before any frame is decoded. For `first_rules`, see `Record.has_first_rules`.
     """
-    designs = designs or {name: design_of(settings, None) for name, settings in variants.items()}
     kept = {stride: strided(table, stride) for stride in {settings.stride for settings in variants.values()}}
     # Folds keep other rows under a stride, and still share their stores.
     every_row = options.folds > 0 or any(is_feature_file(settings.backbone) for settings in variants.values())
@@ -129,9 +129,9 @@ def load_inputs(
     needs = {}
     for name, settings in variants.items():  # before decoding, which can take long
         selection = select_frames(table, classes[name].groups, kept[settings.stride])
-        _insist(table, classes[name], settings, selection)
+        _require_frames(table, classes[name], settings, selection)
         if not earlier or name not in earlier.record.variants:
-            _insist_on_a_pair(name, classes[name], settings)
+            _require_a_pair(name, classes[name], settings)
             # A rotation pools only its unseen classes.
             if settings.trained_epochs and not options.rotate_unseen:
                 refuse(untrained_class_problems(table, classes[name], selection))
@@ -148,7 +148,7 @@ def load_inputs(
     wanted = {(settings.init, designs[name].backbone) for name, settings in variants.items()}
     inits = {(path, backbone): read_backbone(Path(path), backbone) for path, backbone in wanted if path}
 
-    stores = open_stores(frames, list(needs.values()), options, gpu, opened or Opened())
+    stores = open_stores(frames, list(needs.values()), options, gpu, opened)
     unreadable = dict(stores.unreadable)
     if earlier and earlier.record.skipped and options.skip_unreadable:  # though a later decoder may read them
         began = earlier.record.skipped
@@ -178,7 +178,7 @@ def load_inputs(
         )
         counts = {BY_STRIDE: int((~kept[settings.stride]).sum()), UNREADABLE: int((mask & ~readable).sum())}
         selection.left_out = {reason: n for reason, n in (selection.left_out | counts).items() if n}
-        _insist(frames, classes[name], settings, selection)
+        _require_frames(frames, classes[name], settings, selection)
         design, fitted = designs[name], None
         if design.backbone.frozen and (model := design.backbone.pretrained):
             fitted = design.head.fitted(stores.features[model], selection.train)
@@ -223,7 +223,7 @@ def init_digest(init: Tensors | None) -> str | None:
     return None if init is None else digest(tensor.numpy() for tensor in init.values())
 
 
-def _insist(frames: Frames, classes: Classes, settings: Settings, selection: Selection) -> None:
+def _require_frames(frames: Frames, classes: Classes, settings: Settings, selection: Selection) -> None:
     refuse(selection_problems(frames, classes, selection))
     if len(selection.train) < settings.batch_size:
         raise InputError(
@@ -232,7 +232,7 @@ def _insist(frames: Frames, classes: Classes, settings: Settings, selection: Sel
         )
 
 
-def _insist_on_a_pair(name: str, classes: Classes, settings: Settings) -> None:
+def _require_a_pair(name: str, classes: Classes, settings: Settings) -> None:
     ranks = settings.loss == "ranking" and settings.ranking_weight and settings.trained_epochs
     if ranks and classes.groups.count("seen") == 1:
         raise InputError(

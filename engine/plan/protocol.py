@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from endoshot.engine.run.folder import REPEATS, SHARED
-from endoshot.loaders.common.errors import InputError, listed
+from endoshot.loaders.common.errors import listed
 from endoshot.loaders.tables.classes import GROUPS, Classes
 from endoshot.loaders.tables.frames import SPLITS, Frames, shared_videos, video_name
 
@@ -43,8 +43,6 @@ def strided(frames: Frames, stride: int) -> np.ndarray:
 
     Rows that name no video count as one video, or as one per video file.
     """
-    if stride < 1:
-        raise InputError(f"the stride must be at least 1, not {stride}")
     kept = np.ones(len(frames), bool)
     if stride > 1:
         passed: Counter[str] = Counter()

@@ -49,9 +49,8 @@ def continued_options(run: Run, options: Options, variants: Mapping[str, Setting
     )
     recorded = run.record.variants
     grows = any(name not in recorded or recorded[name].replicates < options.replicates for name in variants)
-    if (
-        began["device"] == "cuda" and options.concurrency == AUTO and not grows
-    ):  # more work may use more lanes
+    # More work may use more lanes.
+    if began["device"] == "cuda" and options.concurrency == AUTO and not grows:
         kept.append("concurrency")
     return replace(options, **{name: began[name] for name in kept})
 
@@ -93,26 +92,20 @@ def compare_crop(run: Run, crop: Crop) -> None:
 def compare_designs(run: Run, designs: Mapping[str, Design]) -> None:
     """A pretrained backbone and a user's code are compared by content."""
     differences = []
-    for name in designs.keys() & run.record.variants.keys():
-        record, now = run.record.variants[name], designs[name].backbone.pretrained
-        if record.pretrained and now and record.pretrained.revision != now.revision:
-            differences.append(f"{name}: {_change('--backbone', record.pretrained, now)}")
-        differences += [
-            f"{name}: the source of {flag(key)} {getattr(record.settings, key)} has changed"
-            for key, digest in designs[name].sources.items()
-            if not same_source(record.sources.get(key, digest), digest)
-        ]
-    for name in designs.keys() - run.record.variants.keys():
-        design = designs[name]
-        for other, record in run.record.variants.items():
+    recorded = run.record.variants
+    for name, design in designs.items():
+        for other in (
+            [name] if name in recorded else recorded
+        ):  # a new variant must agree with all earlier ones
+            record, who = recorded[other], name if other == name else f"{name}, against {other}"
             was, now = record.pretrained, design.backbone.pretrained
-            if was and now and was.name == now.name and was.revision != now.revision:
-                differences.append(f"{name}, against {other}: {_change('--backbone', was, now)}")
+            if was and now and (other == name or was.name == now.name) and was.revision != now.revision:
+                differences.append(f"{who}: {_change('--backbone', was, now)}")
             differences += [
-                f"{name}, against {other}: the source of {flag(key)} {getattr(record.settings, key)} has changed"
+                f"{who}: the source of {flag(key)} {getattr(record.settings, key)} has changed"
                 for key, digest in design.sources.items()
                 if getattr(record.settings, key) == getattr(design, key).name
-                and not same_source(record.sources[key], digest)
+                and not same_source(record.sources.get(key, digest), digest)
             ]
     _refuse(run, sorted(differences))
 
@@ -171,7 +164,9 @@ def _class_changes(was: Classes, now: Classes, with_phrases: bool) -> list[str]:
         start = next((place for place, (a, b) in pairs if a != b), min(len(was.names), len(now.names)))
         what = f"the list of classes from number {start + 1} on" if start else "the list of classes"
         return [_change(what, listed(was.names[start:]) or "empty", listed(now.names[start:]) or "empty")]
-    columns = [("group", was.groups, now.groups)] + [("sentence", was.phrases, now.phrases)] * with_phrases
+    columns = [("group", was.groups, now.groups)]
+    if with_phrases:
+        columns.append(("sentence", was.phrases, now.phrases))
     return [
         _change(f"the {what} of {name}", repr(before), repr(after))
         for what, old, new in columns

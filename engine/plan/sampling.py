@@ -1,4 +1,4 @@
-"""What a replicate draws from its data: the resample, the order, the augmentation and shuffled texts."""
+"""What a replicate draws from its data: the resample, the order, the augmentation and shuffled class vectors."""
 
 import numpy as np
 

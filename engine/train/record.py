@@ -26,7 +26,7 @@ from endoshot.engine.run.folder import (
     vectors_key,
 )
 from endoshot.engine.run.status import status
-from endoshot.engine.run.untrained import REPORTED, clear_if_untrained
+from endoshot.engine.run.untrained import REPORTED
 from endoshot.engine.run.validation import replaced_variants
 from endoshot.engine.settings import Options
 from endoshot.loaders.common.files import remove_partials, whole_file, write_text
@@ -112,9 +112,8 @@ def record_run(
     for variant in inputs.variants:
         remove_partials(out / variant.name)
         write_frames(run.validation_frames_path(variant.name), validated[variant.name], variant.classes)
-        np.save(
-            content := io.BytesIO(), variant.vectors
-        )  # writing to a file, it would not say why that failed
+        content = io.BytesIO()  # writing to a file, NumPy would not say why that failed
+        np.save(content, variant.vectors)
         with whole_file(run.vectors_path(variant.name)) as partial:
             partial.write_bytes(content.getvalue())
     return run
@@ -127,12 +126,6 @@ def record_notice(out: Path, notice: str) -> None:
         if notice not in run.record.notices:
             run.record.notices.append(notice)
             run.save()
-
-
-def withdraw_run(out: Path) -> None:
-    """Remove a run that was refused before its first epoch, so that the folder takes the corrected command."""
-    with lock_run(out):
-        clear_if_untrained(out)
 
 
 def conclude_run(out: Path) -> Run:

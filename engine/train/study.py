@@ -16,10 +16,11 @@ from endoshot.engine.plan.inputs import Inputs
 from endoshot.engine.plan.jobs import Job
 from endoshot.engine.run.command import STUDY_FILE, study_command, study_file
 from endoshot.engine.run.folder import ALIVE, Run, lock_run
+from endoshot.engine.run.untrained import clear_if_untrained
 from endoshot.engine.settings import AUTO, Options, Settings
 from endoshot.engine.train.estimate import disk_estimate
 from endoshot.engine.train.pool import Pool
-from endoshot.engine.train.record import conclude_run, withdraw_run
+from endoshot.engine.train.record import conclude_run
 from endoshot.engine.train.request import Request
 from endoshot.engine.variants import check_names, paper_variants
 from endoshot.loaders.common.errors import InputError
@@ -90,7 +91,8 @@ def study(
                 Pool(runs[-1], inputs, request.options, compute, lanes, rank, estimates).train(jobs)
         except (FaultyPathError, InputError):
             alive.close()
-            withdraw_run(request.out)
+            with lock_run(request.out):  # so that the folder takes the corrected command
+                clear_if_untrained(request.out)
             raise
         return [conclude_run(run.folder) for run in runs][-1]
 

@@ -58,9 +58,9 @@ def choose(self_checking, monkeypatch):
 
 
 def spoil_conv3x3(monkeypatch):
-    sound = NativePrimitives.conv3x3
+    original = NativePrimitives.conv3x3
     monkeypatch.setattr(
-        NativePrimitives, "conv3x3", lambda self, x, norm, w, *more: sound(self, x, norm, w * 1.01, *more)
+        NativePrimitives, "conv3x3", lambda self, x, norm, w, *more: original(self, x, norm, w * 1.01, *more)
     )
 
 

@@ -20,11 +20,11 @@ COMPUTE = Compute(torch.device("cuda", 0), "fused", "fp32", 1)
 
 def during(monkeypatch, owner, name, count):
     """By how much `count()` grows in each call of that function."""
-    sound, grown = getattr(owner, name), []
+    original, grown = getattr(owner, name), []
 
     def counted(*arguments):
         before = count()
-        result = sound(*arguments)
+        result = original(*arguments)
         grown.append(count() - before)
         return result
 
@@ -71,10 +71,10 @@ def test_a_lane_that_waits_for_the_host_lets_the_others_go_on():
 
 @pytest.mark.parametrize("kind", ["densenet", "heads"])
 def test_no_epoch_or_replicate_holds_up_the_feeding_thread(tiny, heads, tmp_path, monkeypatch, kind):
-    def on_feeder(sound):
+    def on_feeder(original):
         def noted(*arguments, **named):
-            threads.setdefault(sound.__name__, set()).add(threading.current_thread())
-            return sound(*arguments, **named)
+            threads.setdefault(original.__name__, set()).add(threading.current_thread())
+            return original(*arguments, **named)
 
         return noted
 

@@ -19,17 +19,17 @@ def leave_a_mask_on_the_host(patch):
 
 
 def read_a_number_in_the_step(patch):
-    sound = stack.adam_step
-    patch.setattr(stack, "adam_step", lambda *arguments: (sound(*arguments), arguments[0].sum().item()))
+    original = stack.adam_step
+    patch.setattr(stack, "adam_step", lambda *arguments: (original(*arguments), arguments[0].sum().item()))
     patch.setattr(streams, "waits_for_device", lambda step: False)
 
 
 def start_before_the_store_is_there(patch):
     def after_late_labels(self, shape, compute, data, *more):
         data.labels.mul_(1)
-        sound(self, shape, compute, data, *more)
+        original(self, shape, compute, data, *more)
 
-    sound = stack.Stack.__init__
+    original = stack.Stack.__init__
     patch.setattr(stack.Stack, "__init__", after_late_labels)
 
 
@@ -44,19 +44,19 @@ def never_drain(patch):
 
 def hand_the_writer_an_unfinished_download(patch):
     def finish(archive, job, epoch, weights, scores, *more):
-        sound(archive, job, epoch, weights, scores.to("cuda").to("cpu", non_blocking=True), *more)
+        original(archive, job, epoch, weights, scores.to("cuda").to("cpu", non_blocking=True), *more)
 
-    sound = ReplicateWriter.finish
+    original = ReplicateWriter.finish
     patch.setattr(ReplicateWriter, "finish", finish)
 
 
 def replace_a_captured_buffer(patch):
     def init(self, shape, compute, data, count, stream):
-        sound(self, shape, compute, data, count, stream)
+        original(self, shape, compute, data, count, stream)
         with stream.current():
             self._cursor = self._cursor.clone()
 
-    sound = stack.Stack.__init__
+    original = stack.Stack.__init__
     patch.setattr(stack.Stack, "__init__", init)
 
 

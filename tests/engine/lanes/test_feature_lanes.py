@@ -225,9 +225,9 @@ def test_a_shape_reaches_a_child_process_whole():
 def test_the_self_check_catches_a_stack_that_loses_a_gradient(monkeypatch):
     def adam(parameters, gradients, *more):
         gradients[:, : 24 * 512].zero_()
-        sound(parameters, gradients, *more)
+        original(parameters, gradients, *more)
 
-    sound = stack.adam_step
+    original = stack.adam_step
     monkeypatch.setattr(stack, "adam_step", adam)
     with pytest.raises(FaultyPathError, match=r"visual\.0\.weight"), simulated_cuda():
         variant, data = task(CUDA, head="adapter")

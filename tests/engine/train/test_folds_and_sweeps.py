@@ -56,8 +56,8 @@ def defined(folder):
 
 
 def test_folds_test_each_video_once_share_lanes_and_are_pooled(data, tmp_path, monkeypatch):
-    built, sound = [], pool.build_lanes
-    monkeypatch.setattr(pool, "build_lanes", lambda *arguments: built.append(1) or sound(*arguments))
+    built, original = [], pool.build_lanes
+    monkeypatch.setattr(pool, "build_lanes", lambda *arguments: built.append(1) or original(*arguments))
     data.edit(lambda rows: [row.pop("split") for row in rows])
     run = data.train(tmp_path / "run", folds=3, **data.more)
     assert len(built) == 1
@@ -172,16 +172,16 @@ class TestWithoutReport:
 
     def test_a_sweep_over_folds_and_rotations_is_decided_within_each(self, data, tmp_path):
         base = data.settings(**data.more, sweep="tuned", epochs=1)
-        variants = {"ruined": replace(base, shuffle_text=True), "sound": base}
+        variants = {"ruined": replace(base, shuffle_text=True), "valid": base}
         options = data.options(folds=2, rotate_unseen=True, replicates=1)
         run = endoshot.study(data.frames, data.classes, tmp_path / "run", variants, options, estimate=False)
         assert list(run.record.variants) == ["tuned"]
-        own = [read_matrix(run.folder / f"fold-{k}/unseen-4/sound/00/scores.csv")[:, 4] for k in range(2)]
+        own = [read_matrix(run.folder / f"fold-{k}/unseen-4/valid/00/scores.csv")[:, 4] for k in range(2)]
         np.testing.assert_allclose(run.scores("tuned", 0)[:, 4], np.concatenate(own), atol=1e-7)
         assert {metric for _, metric in defined(run.folder)} == {"auroc", "map", "video_map"}
         within = [value(run.folder / f"fold-{k}", "s2", "auroc", variant="tuned") for k in range(2)]
         assert value(run.folder, "s2", "auroc", variant="tuned") == pytest.approx(np.mean(within))
-        assert "sound in fold-1/unseen-4," in method_notes(gather(run.folder))["Sweeps"][0]
+        assert "valid in fold-1/unseen-4," in method_notes(gather(run.folder))["Sweeps"][0]
 
     def test_a_name_means_what_the_last_command_made_it(self, data, tmp_path):
         config, out = tmp_path / "v.toml", tmp_path / "run"

@@ -107,7 +107,7 @@ def test_s2_frames_and_withheld_text_have_no_influence(tiny, tmp_path):
 
 
 def test_a_diverging_replicate_fails_and_the_others_go_on(tiny, tmp_path, monkeypatch, capsys):
-    tiny.train(tmp_path / "sound")
+    tiny.train(tmp_path / "valid")
     class_vectors = Job.class_vectors
 
     def poisoned(job):
@@ -117,7 +117,7 @@ def test_a_diverging_replicate_fails_and_the_others_go_on(tiny, tmp_path, monkey
     monkeypatch.setattr(Job, "class_vectors", poisoned)
     assert main(tiny.words(tmp_path / "run", "--concurrency", 1)) == 0
     assert "replicate 0 failed" in capsys.readouterr().out
-    assert scores_of(tmp_path / "run") == scores_of(tmp_path / "sound")
+    assert scores_of(tmp_path / "run") == scores_of(tmp_path / "valid")
     assert {row["value"] for row in read_csv(tmp_path / "run/results.csv") if row["replicate"] == "0"} == {""}
     assert [one.state for one in endoshot.status(tmp_path / "run")] == ["failed", "done"]
     assert main(tiny.words(tmp_path / "all", "--lr", 1e30)) == 1

@@ -1,4 +1,4 @@
-"""Each self-check passes a sound path and catches a planted fault."""
+"""Each self-check passes a valid path and catches a planted fault."""
 
 import itertools
 import math
@@ -225,10 +225,10 @@ def test_a_replay_that_slips_once_fails(lanes, monkeypatch):
     ],
 )
 def test_each_kernel_check_catches_its_kernel(monkeypatch, kernel, spoil, name):
-    sound = getattr(kernel_checks, kernel)
+    original = getattr(kernel_checks, kernel)
 
     def spoilt(*arguments):
-        result = sound(*arguments)
+        result = original(*arguments)
         spoil(result, *arguments)
         return result
 
