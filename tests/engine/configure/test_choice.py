@@ -34,7 +34,7 @@ def self_checking(monkeypatch):
 
 
 @pytest.fixture
-def choose(self_checking, monkeypatch):
+def choose(self_checking, monkeypatch, heard):
     variant, data = random_task(SMALL, CPU, 16, 8, width=8)
     rates = {"fused": {1: 100, 2: 180, 3: 183, 4: 183}, "reference": {1: 20, 2: 20}}
 
@@ -43,7 +43,8 @@ def choose(self_checking, monkeypatch):
             run.timed.append((lanes[0].compute.backend, len(lanes)))
             return rates[lanes[0].compute.backend][len(lanes)]
 
-        run.timed, run.said = [], []
+        run.timed, run.said = [], heard
+        heard.clear()
         monkeypatch.setattr(for_training, "frames_per_second", rate)
         compute, lanes = for_training.choose_on_gpu(
             Options(**options), CPU, [variant.shape], data.pixels.nbytes, 25, run.said.append
