@@ -40,6 +40,12 @@ def cache(tmp_path_factory, monkeypatch):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def no_amx(monkeypatch):
+    """With AMX, a timing would choose the back end, and the tests would differ between processors."""
+    monkeypatch.setattr("endoshot.engine.configure.for_training.has_amx", lambda: False)
+
+
 @pytest.fixture(scope="session")
 def triton_device():
     """Where Triton kernels run: on the GPU if there is one, or else under the interpreter."""

@@ -1,4 +1,4 @@
-"""The configuration and the number of lanes for a study. A GPU's choice is measured and remembered."""
+"""The configuration and the number of lanes for a study. What is measured for that is remembered."""
 
 import math
 from collections import Counter
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from endoshot.engine.backbones.base import FusedBackbone
 from endoshot.engine.configure.auto import candidate_backends, choose_precision, first_valid
 from endoshot.engine.configure.build import (
     add_lanes,
@@ -18,13 +19,22 @@ from endoshot.engine.configure.build import (
     mark_passed,
     must_stream,
     needs_self_check,
+    release_memory,
     require,
     too_large,
 )
 from endoshot.engine.configure.capacity import MOST_LANES, lane_bytes, quickest_lanes, threads_per_replicate
 from endoshot.engine.configure.tiles import with_tiles
 from endoshot.engine.device.isolation import isolated
-from endoshot.engine.device.machine import Compute, computing, find_rank, free_memory, usable_cores
+from endoshot.engine.device.machine import (
+    Compute,
+    computing,
+    find_rank,
+    free_memory,
+    hardware,
+    has_amx,
+    usable_cores,
+)
 from endoshot.engine.device.tuning_cache import remembered
 from endoshot.engine.lanes.device_data import Data
 from endoshot.engine.lanes.dry_run import frames_per_second, task_like
@@ -34,6 +44,7 @@ from endoshot.engine.plan.jobs import Job, LaneShape, Variant
 from endoshot.engine.settings import AUTO, Options
 from endoshot.engine.verify.steps import check_concurrency
 from endoshot.kernels.processor import has_bf16_instructions
+from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.log import Note, log
 
 Rates = dict[int, float]  # frames/s by number of lanes
@@ -54,10 +65,52 @@ def check_room(options: Options, device: torch.device, shape: LaneShape) -> None
 
 def choose_on_cpu(options: Options, shapes: list[LaneShape], jobs: int) -> tuple[Compute, int]:
     """The configuration and the number of lanes."""
-    device, cores = torch.device("cpu"), usable_cores()
+    device = torch.device("cpu")
     backbones = [shape.backbone for shape in shapes]
     backend = candidate_backends(options.backend, device, backbones)[0]
     compute = Compute(device, backend, choose_precision(options.precision, device, backend, backbones[0]), 1)
+    ours = _share_cores(options, compute, shapes, jobs)
+    all_fused = all(isinstance(backbone, FusedBackbone) for backbone in backbones)
+    if not (options.backend == AUTO and options.precision != "fp32" and all_fused and has_amx()):
+        return ours
+    try:  # stock PyTorch uses AMX in bf16, and our kernels do not
+        stock = _share_cores(options, Compute(device, "reference", "bf16", 1), shapes, jobs)
+    except InputError:  # it needs more memory
+        return ours
+    return _faster(ours, stock, max(shapes, key=lambda shape: lane_bytes(shape, compute)))
+
+
+def _faster(ours: tuple[Compute, int], stock: tuple[Compute, int], shape: LaneShape) -> tuple[Compute, int]:
+    """Each is timed with all its lanes at once, as these compete for the memory's bandwidth."""
+    device = torch.device("cpu")
+
+    def rate(compute: Compute, count: int) -> float:
+        def measure() -> dict[str, Any]:
+            log.info(f"This processor has AMX: timing {compute.backend} in {compute.precision}, once")
+            (variant, data), lanes = task_like(shape, device), list[Lane]()
+            with computing(compute.threads):
+                add_lanes(lanes, count, variant.shape, compute, data)
+                return {"rate": frames_per_second(lanes, Job(variant, 0), TIMED_SECONDS)}
+
+        question = [hardware(device)["processor"], configuration(compute, shape), compute.threads, count]
+        found = remembered("choices", device, question, measure)
+        release_memory()
+        return float(found["rate"])
+
+    our_rate, stock_rate = rate(*ours), rate(*stock)
+    compute, lanes = stock if stock_rate > our_rate else ours
+    log.info(
+        f"Taking {compute.backend} in {compute.precision}: on this processor our kernels train {our_rate:,.1f} "
+        f"frames/s, and stock PyTorch with AMX {stock_rate:,.1f}"
+    )
+    return compute, lanes
+
+
+def _share_cores(
+    options: Options, compute: Compute, shapes: list[LaneShape], jobs: int
+) -> tuple[Compute, int]:
+    """`compute` with its threads, and the number of lanes."""
+    device, cores = compute.device, usable_cores()
     largest = max(shapes, key=lambda shape: lane_bytes(shape, compute))
     fitting = free_memory(device) // lane_bytes(largest, compute)
     if not fitting:
@@ -65,7 +118,7 @@ def choose_on_cpu(options: Options, shapes: list[LaneShape], jobs: int) -> tuple
     lanes = min(jobs, fitting, MOST_LANES if options.concurrency == AUTO else int(options.concurrency))
     if options.threads != AUTO:
         threads = int(options.threads)
-    elif all(backbone.frozen for backbone in backbones):
+    elif all(shape.backbone.frozen for shape in shapes):
         threads = 1  # a step of the heads is too small to share
     elif options.concurrency == AUTO:
         threads = threads_per_replicate(cores, jobs, lanes, fitting if find_rank().world == 1 else 0)

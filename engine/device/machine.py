@@ -17,7 +17,7 @@ import endoshot
 from endoshot.engine.backbones.base import Backbone
 from endoshot.engine.device.driver import gpu_problem
 from endoshot.engine.settings import AUTO
-from endoshot.kernels.processor import instruction_set
+from endoshot.kernels.processor import has_bf16_instructions, instruction_set
 from endoshot.loaders.common.cgroups import core_quota, memory_left
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.log import Note, log
@@ -26,6 +26,7 @@ PACKAGES = (
     *("torch", "torchvision", "triton", "numpy", "scikit-learn", "pillow", "av", "sentence-transformers"),
     *("nvidia-dali-cuda120", "nvidia-dali-cuda130", "transformers", "timm"),
 )
+CPUINFO = Path("/proc/cpuinfo")
 MEMORY_SHARE = 0.85  # of what is free; the rest is for libraries' workspaces and for fragmentation
 
 
@@ -152,12 +153,20 @@ def computing(threads: int) -> Iterator[None]:
         cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = before[1]
 
 
+def _cpuinfo(key: str) -> str:
+    """What Linux says of the first core, or nothing."""
+    found = re.search(rf"^{key}\s*:(.*)", CPUINFO.read_text() if CPUINFO.exists() else "", re.MULTILINE)
+    return found[1].strip() if found else ""
+
+
+def has_amx() -> bool:
+    """Whether the processor has Intel's matrix unit for bf16, and ENDOSHOT_INSTRUCTIONS does not rule bf16 out."""
+    return has_bf16_instructions() and "amx_bf16" in _cpuinfo("flags").split()
+
+
 def hardware(device: torch.device) -> dict[str, Any]:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     found = {
-        "processor": models[0] if models else platform.machine(),
+        "processor": _cpuinfo("model name") or platform.machine(),
         "instructions": instruction_set(),
         "cores": usable_cores(),
         "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),
