@@ -92,13 +92,10 @@ def test_a_hang_falls_to_the_next_back_end(children, monkeypatch):
         auto.first_valid(auto.GPU_BACKENDS, attempt, InputError(), notes.append)
 
 
-def test_a_card_in_exclusive_mode_is_tried_in_this_process(children):
-    said = []
-    results = isolation.isolated(
-        partial(child_tasks.refuse_other_processes, parent=os.getpid()), FUSED, said.append
-    )
+def test_a_card_in_exclusive_mode_is_tried_in_this_process(children, heard):
+    results = isolation.isolated(partial(child_tasks.refuse_other_processes, parent=os.getpid()), FUSED)
     assert list(results) == ["here"]
-    assert "one process at a time" in said[0]
+    assert "one process at a time" in heard[0]
 
 
 def test_a_child_out_of_memory_means_a_size_that_does_not_fit(children):
@@ -140,7 +137,7 @@ def test_a_run_outlives_a_crashing_back_end_and_records_it(
     assert notice.startswith("Not using the fused back end: its dry run crashed (Abort")
     shown = capsys.readouterr()
     assert notice in shown.err
-    assert "reference with 2 lanes" in shown.out
+    assert "reference with 2 lanes" in shown.err
 
 
 def test_the_doctor_outlives_a_crashing_back_end_and_times_the_others(crashing_fused, monkeypatch, capsys):
