@@ -17,7 +17,7 @@ import endoshot
 from endoshot.engine.backbones.base import Backbone
 from endoshot.engine.device.driver import gpu_problem
 from endoshot.engine.settings import AUTO
-from endoshot.kernels.processor import instruction_set
+from endoshot.kernels.processor import has_bf16_instructions, instruction_set
 from endoshot.loaders.common.cgroups import core_quota, memory_left
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.log import Note, log
@@ -26,6 +26,7 @@ PACKAGES = (
     *("torch", "torchvision", "triton", "numpy", "scikit-learn", "pillow", "av", "sentence-transformers"),
     *("nvidia-dali-cuda120", "nvidia-dali-cuda130", "transformers", "timm"),
 )
+CPUINFO = Path("/proc/cpuinfo")
 MEMORY_SHARE = 0.85  # of what is free; the rest is for libraries' workspaces and for fragmentation
 
 
@@ -68,9 +69,8 @@ def find_rank() -> Rank:
     number, world, local_number, node = (
         int(os.environ.get(f"SLURM_{name}", 0)) for name in ("PROCID", "STEP_NUM_TASKS", "LOCALID", "NODEID")
     )
-    counts = re.findall(
-        r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")
-    )  # as 2(x3),1
+    per_node = os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")  # as 2(x3),1
+    counts = re.findall(r"(\d+)(?:\(x(\d+)\))?", per_node)
     tasks = [int(count) for count, nodes in counts for _ in range(int(nodes or 1))]
     return Rank(number, world, local_number, tasks[node] if node < len(tasks) else 1)
 
@@ -123,10 +123,8 @@ def usable_cores() -> int:
     granted, for_task = (
         float(os.environ.get(f"SLURM_CPUS_{name}") or "inf") for name in ("ON_NODE", "PER_TASK")
     )
-    shared, own = (
-        min(psutil.cpu_count(logical=False) or allowed, core_quota(), granted),
-        min(allowed, for_task),
-    )
+    shared = min(psutil.cpu_count(logical=False) or allowed, core_quota(), granted)
+    own = min(allowed, for_task)
     ranks = find_rank().local_world
     # srun binds each task to its own cores, where torchrun's ranks all have the same.
     return max(1, int(min(shared / ranks, own / ranks if _under_torchrun() else own)))
@@ -155,12 +153,20 @@ def computing(threads: int) -> Iterator[None]:
         cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = before[1]
 
 
+def _cpuinfo(key: str) -> str:
+    """What Linux says of the first core, or nothing."""
+    found = re.search(rf"^{key}\s*:(.*)", CPUINFO.read_text() if CPUINFO.exists() else "", re.MULTILINE)
+    return found[1].strip() if found else ""
+
+
+def has_amx() -> bool:
+    """Whether the processor has Intel's matrix unit for bf16, and ENDOSHOT_INSTRUCTIONS does not rule bf16 out."""
+    return has_bf16_instructions() and "amx_bf16" in _cpuinfo("flags").split()
+
+
 def hardware(device: torch.device) -> dict[str, Any]:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     found = {
-        "processor": models[0] if models else platform.machine(),
+        "processor": _cpuinfo("model name") or platform.machine(),
         "instructions": instruction_set(),
         "cores": usable_cores(),
         "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),

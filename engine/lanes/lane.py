@@ -1,7 +1,6 @@
 """A lane: the buffers, back end and graphs through which replicates pass, one after another."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +13,6 @@ from endoshot.engine.backends.buffers import Buffers
 from endoshot.engine.device.machine import Compute
 from endoshot.engine.lanes.device_data import Data, on_device, staged, upload
 from endoshot.engine.lanes.streams import Step, Stream, Task, Work, Yield, make_stream
-from endoshot.engine.model.losses import loss_weights
 from endoshot.engine.model.weights import draw_weights
 from endoshot.engine.plan.jobs import Job, LaneShape
 from endoshot.engine.plan.sampling import PLAN_COLUMNS, scoring_plan
@@ -42,6 +40,8 @@ class Lane:
     """How many steps the last turn of `train` took."""
     pauses = True
     """Whether its state is that of a whole step after each turn of `train`, and so may be saved there."""
+    replays = True
+    """Whether it uses its graphs. The self-checks compare them with the same kernels launched one by one."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Lane:
         self.stream = stream or make_stream(compute)
         with self.stream.current():
             self.buffers = buffers = buffers or Buffers(shape, compute)
-            self.backend = make_backend(shape, compute, buffers)
+            self.backend = make_backend(buffers, compute)
             batches = -(-shape.scored // shape.batch)
             self._scores = buffers.parameters.new_zeros(batches, shape.batch, shape.classes)
             # A plan's extra column is the row of the labels, which differs from that of the pixels when streaming.
@@ -72,7 +72,8 @@ class Lane:
                 self._load(scoring_plan(np.zeros(shape.batch, np.int64), shape.batch, shape.size))
                 if trains:
                     self._learn = self.stream.capture(self._learn_batch, self._rewind)
-                self._score = self._capture_scoring()
+                if not shape.backbone.frozen:  # features are scored many batches at once
+                    self._score = self.stream.capture(self._score_batch, self._rewind)
 
     def reset(self, job: Job, state: Tensors | None = None) -> None:
         """Take on a job, from its start or from a checkpoint's state."""
@@ -102,7 +103,7 @@ class Lane:
             (b.schedule[:scheduled], one_cycle_schedule(scheduled, settings.lr, settings.weight_decay)),
             (b.margin, torch.tensor(settings.margin)),
             (b.split, torch.tensor(settings.optimizer == "split")),
-            (b.loss_weights, torch.tensor(loss_weights(settings))),
+            (b.loss_weights, torch.tensor(settings.loss_weights)),
             (b.vectors, torch.as_tensor(vectors)),
             (b.training_vectors, torch.as_tensor(vectors[variant.training_classes])),
             (b.seen, torch.as_tensor(variant.columns("seen"))),
@@ -122,12 +123,12 @@ class Lane:
     def train(self, plan: np.ndarray, loss_sums: Sequence[float] = ()) -> Work:
         """One step per batch of the plan. Their losses add up in the buffers, from those given or from zero."""
         self._begin_sums(loss_sums)
-        yield from self._follow(plan, self._learn or self._learn_batch)
+        yield from self._follow(plan, self._learn if self._learn and self.replays else self._learn_batch)
 
     def score(self, frames: np.ndarray) -> Work:
         """Score these rows of the store; `scores` then has the result."""
         plan = scoring_plan(frames, self.shape.batch, self.shape.size)
-        yield from self._follow(plan, self._score or self._score_batch)
+        yield from self._follow(plan, self._score if self._score and self.replays else self._score_batch)
 
     def scores(self, count: int) -> Tensor:
         return self._scores.flatten(0, 1)[:count]
@@ -157,16 +158,6 @@ class Lane:
     def has_graphs(self) -> bool:
         return self.trains_in_graph or self._score is not None
 
-    @contextmanager
-    def without_graphs(self) -> Iterator[None]:
-        """Launch each kernel from Python for a while, to have something to compare the graphs with."""
-        captured = self._learn, self._score
-        self._learn = self._score = None
-        try:
-            yield
-        finally:
-            self._learn, self._score = captured
-
     def store_rows(self, plan: np.ndarray) -> np.ndarray:
         """Where the store holds each planned frame."""
         return plan[..., 0]
@@ -176,9 +167,6 @@ class Lane:
             upload(self.buffers.loss_sums, np.array(loss_sums))
         else:
             self.buffers.loss_sums.zero_()
-
-    def _capture_scoring(self) -> Step | None:
-        return self.stream.capture(self._score_batch, self._rewind)
 
     def _follow(self, plan: np.ndarray, step: Step) -> Work:
         self._load(plan)

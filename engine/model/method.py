@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from endoshot.engine.model.losses import LOSSES
+from endoshot.engine.settings import LOSSES
 
 HEAD_WIDTHS = {0: 512, 2: 256, 4: 128}  # by place in an nn.Sequential with ReLU between
 
@@ -23,10 +23,6 @@ def head(heads: Heads, name: str, x: Tensor) -> Tensor:
     for place in HEAD_WIDTHS:
         x = F.linear(x.relu() if place else x, heads[f"{name}.{place}.weight"], heads[f"{name}.{place}.bias"])
     return x
-
-
-def paper_heads(heads: Heads, features: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
-    return head(heads, "visual", features), head(heads, "semantic", vectors)
 
 
 def cosines(a: Tensor, b: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pickle
 import signal
 import time
 from dataclasses import replace
@@ -28,7 +29,7 @@ from endoshot.engine.lanes.streams import Yield, interleave
 from endoshot.engine.model.criteria import CRITERIA, Criterion
 from endoshot.engine.model.design import design_of
 from endoshot.engine.model.heads import HEADS, Head, PaperHeads
-from endoshot.engine.plan.jobs import Job, LaneShape
+from endoshot.engine.plan.jobs import Job
 from endoshot.engine.plan.sampling import training_plan
 from endoshot.engine.settings import HEAD_CHOICES, LOSS_CHOICES, HeadChoice
 from endoshot.engine.train.progress import Progress
@@ -184,8 +185,8 @@ def test_an_added_head_or_loss_trains_by_its_own_formula(added, changes):
 
 
 def test_a_head_whose_score_is_no_cosine_trains_and_predicts(added, no_report, tiny, tmp_path):
-    rows, file = read_csv(tiny.frames), tmp_path / "f.npy"
-    np.save(file, features := np.random.default_rng(0).standard_normal((len(rows), 12)))
+    rows, file = read_csv(tiny.frames), tiny.random_features(12)
+    features = np.load(file)
     run = tiny.train(tmp_path / "run", backbone=file, head="bilinear", loss="hinge", replicates=1)
     files, tested = run.replicate("phrases-zscore", 0), [row["split"] == "test" for row in rows]
     kept = load_file(files.weights)
@@ -217,16 +218,16 @@ def test_a_flip_reads_the_second_half_of_the_store():
 
 def test_a_shape_reaches_a_child_process_whole():
     shape = task(head="adapter", loss="bce")[0].shape
-    assert LaneShape.from_json(shape.to_json()) == shape
+    assert pickle.loads(pickle.dumps(shape)) == shape
 
 
 @pytest.mark.simulated_cuda
 def test_the_self_check_catches_a_stack_that_loses_a_gradient(monkeypatch):
     def adam(parameters, gradients, *more):
         gradients[:, : 24 * 512].zero_()
-        sound(parameters, gradients, *more)
+        original(parameters, gradients, *more)
 
-    sound = stack.adam_step
+    original = stack.adam_step
     monkeypatch.setattr(stack, "adam_step", adam)
     with pytest.raises(FaultyPathError, match=r"visual\.0\.weight"), simulated_cuda():
         variant, data = task(CUDA, head="adapter")
@@ -236,9 +237,8 @@ def test_the_self_check_catches_a_stack_that_loses_a_gradient(monkeypatch):
 @pytest.mark.simulated_cuda
 def test_a_stack_resumes_jobs_that_are_at_different_epochs(no_report, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(steps, "RACE_STEPS", 2)
-    np.save(tmp_path / "f.npy", np.random.default_rng(0).standard_normal((len(read_csv(tiny.frames)), 24)))
     changes = {
-        "backbone": tmp_path / "f.npy",
+        "backbone": tiny.random_features(24),
         "epochs": 4,
         "replicates": 5,
         "concurrency": 3,
@@ -266,8 +266,7 @@ def test_a_stack_resumes_jobs_that_are_at_different_epochs(no_report, tiny, tmp_
 def test_heads_that_are_asked_to_stop_go_on_to_the_same_bits(no_report, tiny, tmp_path, monkeypatch, request):
     """The C++ lane saves within its epoch."""
     monkeypatch.setattr("endoshot.engine.lanes.features.FRAMES_A_TURN", 16)
-    np.save(tmp_path / "f.npy", np.random.default_rng(0).standard_normal((len(read_csv(tiny.frames)), 24)))
-    changes = {"backbone": tmp_path / "f.npy", "epochs": 4, "replicates": 3, "concurrency": 1}
+    changes = {"backbone": tiny.random_features(24), "epochs": 4, "replicates": 3, "concurrency": 1}
     tiny.train(tmp_path / "whole", **changes)
     step, turns = Progress.step, itertools.count(1)
 
