@@ -3,19 +3,17 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TypeVar
-
-import numpy as np
 
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.log import Note
 from endoshot.loaders.media import dali_decoder, pillow_decoder
 from endoshot.loaders.media.crop import Crop
 from endoshot.loaders.media.video import past_the_end, probe_video, read_video
-from endoshot.loaders.source import Source, UnreadableError, file_problem
+from endoshot.loaders.source import Pixels, Source, UnreadableError, file_problem
 
 T = TypeVar("T")
 PROBE_SIZE = 32
@@ -54,18 +52,23 @@ def working_decoder(name: str, gpu: int | None, note: Note) -> str:
 
 
 def decode(
-    sources: Sequence[Source], size: int, decoder: str, gpu: int | None, note: Note
-) -> Generator[tuple[int, np.ndarray | str], None, None]:
-    """Yield (index into `sources`, uint8 [size, size, 3] or the cause why it is unreadable).
+    sources: Sequence[Source],
+    size: int,
+    decoder: str,
+    gpu: int | None,
+    note: Note,
+    take: dali_decoder.Take | None = None,
+) -> Generator[tuple[int, Pixels | str], None, None]:
+    """Yield (index into `sources`, its frame or the cause why it is unreadable).
 
     Each source comes once, in no promised order, and only a few frames are held at a time. `gpu` is the
     device that DALI decodes on, or None for the CPU. `note` hears of files that Pillow took over, and of
-    videos whose first frames cannot be decoded.
+    videos whose first frames cannot be decoded. Without `take`, all frames are on the host.
     """
     for crop in dict.fromkeys(source.crop for source in sources if source.frame is None):
         images = ((i, one.path) for i, one in enumerate(sources) if one.frame is None and one.crop == crop)
         if working_decoder(decoder, gpu, note) == "dali":
-            yield from dali_decoder.decode_images(images, size, gpu, note, crop)
+            yield from dali_decoder.decode_images(images, size, gpu, note, crop, take)
         else:
             yield from pillow_decoder.decode_images(images, size, crop)
 
@@ -78,6 +81,15 @@ def decode(
         for index in indices:
             wanted.setdefault(sources[index].frame or 0, []).append(index)
         yield from _decode_video(Path(path), wanted, size, crop, note)
+
+
+def readable(decoded: Iterable[tuple[int, T | str]], causes: dict[int, str]) -> Iterator[tuple[int, T]]:
+    """The frames of `decode`. The rest goes into `causes`."""
+    for index, frame in decoded:
+        if isinstance(frame, str):
+            causes[index] = frame
+        else:
+            yield index, frame
 
 
 def unreadable_reason(source: Source) -> str | None:
@@ -106,7 +118,7 @@ def unreadable_reason(source: Source) -> str | None:
 
 def _decode_video(
     path: Path, wanted: dict[int, list[int]], size: int, crop: Crop, note: Note
-) -> Iterator[tuple[int, np.ndarray | str]]:
+) -> Iterator[tuple[int, Pixels | str]]:
     try:
         for number, frame in read_video(path, size, list(wanted), note, crop):
             for index in wanted.pop(number):

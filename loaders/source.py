@@ -3,7 +3,7 @@
 import os
 import stat
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.media.crop import WHOLE, Crop
@@ -18,6 +18,8 @@ VIDEO_SUFFIXES = frozenset(
     }
 )
 MAX_PIXELS = 8192 * 8192
+Pixels = Any
+"""uint8 [size, size, 3]: a NumPy array or, for a caller that asks for it, a tensor on DALI's GPU."""
 
 
 class UnreadableError(InputError):

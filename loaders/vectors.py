@@ -7,6 +7,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -111,7 +112,7 @@ def class_vectors(
         log.info(f"Encoding {len(missing)} {embedding} with {title}")
         for text, vector in zip(missing, encode(missing), strict=True):
             vectors[text] = vector
-            with whole_file(paths[text]) as partial, partial.open("w+b") as file:
+            with suppress(OSError), whole_file(paths[text]) as partial, partial.open("w+b") as file:
                 file.write(vector.astype("<f4").tobytes())
                 append_checksum(file)
     return _checked(np.stack([np.mean([vectors[text] for text in own], 0) for own in texts]), names, title)

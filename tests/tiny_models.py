@@ -8,11 +8,18 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from endoshot.engine.backbones.embedder import CpuEmbedder, Engine
+
 MEAN, DEVIATION = (0.5, 0.4, 0.3), (0.5, 0.6, 0.7)
 LAYERS = {"hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 WORDS = (
     "<pad> <unk> a . grasper bipolar hook scissors clipper specimen bag specimenbag irrigator stapler thin"
 )
+
+
+def embed(model, frames, precision="fp32"):
+    """By the library's plain model."""
+    return CpuEmbedder(model, Engine(torch.device("cpu"), precision, "reference"))(frames)
 
 
 def _update(file, **changes):

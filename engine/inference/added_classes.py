@@ -1,10 +1,10 @@
 """Vectors for classes that a run was not trained with, from an encoder that is seen to fit it."""
 
-import functools
-from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
+from endoshot.engine.plan.vectors import readings
 from endoshot.engine.run.folder import Run, VariantRecord
 from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.common.log import log
@@ -57,8 +57,10 @@ def encode_added(
         _check_order(record, trained, classes, table, encoder)
         vectors = table[new]
     else:
-        encode = _fitting_reading(record, trained, names, encoder)
-        vectors = encode(names, phrases) if new else trained[:0]
+        as_released = next(readings(partial(_check_fit, record, trained, names, encoder)))
+        vectors = trained[:0]
+        if new:
+            vectors = class_vectors(names, phrases, embedding, encoder, as_released=as_released)
     if isinstance(encoder, Pretrained) or not is_vector_file(encoder) or has_sentences(encoder):
         return vectors
     own = {class_key(name): row for row, name in enumerate(record.classes.names)}
@@ -75,13 +77,14 @@ def encode_added(
     return vectors
 
 
-def _fitting_reading(
-    record: VariantRecord, trained: np.ndarray, changed: list[str], encoder: str | Pretrained
-) -> Callable[[list[str], list[str]], np.ndarray]:
-    """The encoder as it is read today, or else as earlier releases read it: whichever gives the run's vectors.
-
-    It is tried on all of the run's classes that it has a text or a vector for.
-    """
+def _check_fit(
+    record: VariantRecord,
+    trained: np.ndarray,
+    changed: list[str],
+    encoder: str | Pretrained,
+    as_released: bool,
+) -> bool:
+    """Returns `as_released` if, so read, all of the run's classes with a text or a vector get their own."""
     names, embedding = record.classes.names, record.settings.embedding
     phrases = record.classes.phrases if embedding == "phrases" else [""] * len(names)
     if isinstance(encoder, str) and is_vector_file(encoder):
@@ -89,20 +92,11 @@ def _fitting_reading(
         rows = [row for row in held_classes(encoder, names, phrases) if class_key(names[row]) not in anew]
     else:
         rows = [row for row, phrase in enumerate(phrases) if phrase or embedding == "labels"]
-    tried, errors = [names[row] for row in rows], []
-    title = encoder.name if isinstance(encoder, Pretrained) else encoder
-    for as_released in (False, True):
-        encode = functools.partial(
-            class_vectors, embedding=embedding, encoder=encoder, as_released=as_released
-        )
-        try:
-            if rows:
-                _insist_on_same(title, tried, encode(tried, [phrases[row] for row in rows]), trained[rows])
-        except InputError as error:
-            errors.append(error)
-        else:
-            return encode
-    raise errors[0]
+    if rows:
+        tried, texts = [names[row] for row in rows], [phrases[row] for row in rows]
+        now = class_vectors(tried, texts, embedding, encoder, as_released=as_released)
+        _insist_on_same(encoder if isinstance(encoder, str) else encoder.name, tried, now, trained[rows])
+    return as_released
 
 
 def _check_order(

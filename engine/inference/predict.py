@@ -1,7 +1,7 @@
 """Scoring new images and videos with a run's replicates."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from endoshot.engine.backbones.embedder import Embedder
+from endoshot.engine.backbones.embedder import Engine
+from endoshot.engine.backbones.extractor import Extractor
 from endoshot.engine.configure.for_scoring import choose_for_scoring
 from endoshot.engine.configure.tiles import with_tiles
 from endoshot.engine.device.machine import computing, find_device
 from endoshot.engine.inference.ensemble import Ensemble
+from endoshot.engine.inference.features import given_features, stored_features
 from endoshot.engine.inference.load import load_thresholds, load_trained, trained_design
 from endoshot.engine.inference.sources import list_sources
 from endoshot.engine.plan.jobs import LaneShape
@@ -23,11 +25,10 @@ from endoshot.engine.settings import AUTO, Options, builtin
 from endoshot.loaders.common.errors import InputError, listed, refuse
 from endoshot.loaders.common.log import log, progress
 from endoshot.loaders.common.outputs import check_writable, output_file
-from endoshot.loaders.decode import choose_decoder, decode, working_decoder
+from endoshot.loaders.decode import choose_decoder, decode, readable, working_decoder
 from endoshot.loaders.media.crop import parse_crop
 from endoshot.loaders.media.video import PAST_THE_END
-from endoshot.loaders.pretrained import NPY, Pretrained, is_feature_file
-from endoshot.loaders.pretrained.feature_file import map_features, rows_not_finite
+from endoshot.loaders.pretrained import NPY, keeping_models
 from endoshot.loaders.source import Source
 from endoshot.loaders.tables.classes import read_classes
 from endoshot.loaders.tables.scores import write_scores
@@ -78,6 +79,7 @@ class Prediction:
             write_scores(file, paths, numbers, self.names, self.deviation if spread else self.mean)
 
 
+@keeping_models()
 def predict(
     folder: Path | str,
     inputs: Sequence[Path | str] | Path | str,
@@ -104,13 +106,14 @@ def predict(
     A run on a `.npy` file of features takes such files as its inputs. `decide` also chooses thresholds, and
     `timeline` names a picture to draw with them.
     """
+    if every < 1:
+        raise InputError(f"--every must be at least 1, not {every}")
     run, options = open_run(folder), options or Options()
     variant = choose_variant(run, variant)
     record = run.record.variants[variant]
     design = trained_design(record, builtin(backbone), head)
     frozen = design.backbone.pretrained if design.backbone.frozen else None
-    unreadable: dict[int, str] = {}
-    given = _given_features(inputs, every, frozen, unreadable) if frozen and frozen.library == NPY else None
+    given = given_features(inputs, every, frozen) if frozen and frozen.library == NPY else None
     sources = list_sources(inputs, every) if given is None else list(given)
     table = record.classes if classes is None else read_classes(Path(classes), need_groups=False)
     models = load_trained(run, variant, replicate, table, builtin(encoder), design)
@@ -149,21 +152,26 @@ def predict(
     log.info(f"Scoring {len(sources):,} frame(s) with {len(models)} replicate(s) of {variant}")
 
     mean, deviation = np.full((2, len(sources), len(table.names)), np.nan, np.float32)
+    found: Iterable[tuple[int, np.ndarray | str]]
     if given is None:
         if crop := parse_crop(run.record.crop if options.crop is None else options.crop):
             log.info(f"Cropping {crop} off each frame")
         cropped = [source._replace(crop=crop) for source in sources]
-        frames = _readable(decode(cropped, size, decoder, device.index, log.warning), unreadable)
+        if frozen:
+            engine = Engine(device, compute.precision, compute.backend)
+            found = stored_features(cropped, Extractor(frozen, engine, decoder))
+        else:
+            found = decode(cropped, size, decoder, device.index, log.warning)
     else:
-        frames = ((index, row) for index, row in enumerate(given.values()) if index not in unreadable)
+        found = enumerate(given.values())
+    unreadable: dict[int, str] = {}
+    frames = readable(found, unreadable)
     with computing(compute.threads), progress("Scored", len(sources), "frames") as bar:
         ensemble = Ensemble(shape, with_tiles(compute, shape), models)
-        embed = Embedder(frozen, device, compute.precision) if frozen and given is None else None
         while decoded := dict(islice(frames, chunk)):
             if not options.skip_unreadable and _problems(sources, unreadable):
                 continue  # only to list them all
-            stacked = np.stack(list(decoded.values()))
-            scores = ensemble.score(embed(stacked) if embed else stacked)
+            scores = ensemble.score(np.stack(list(decoded.values())))
             mean[list(decoded)] = scores.mean(0)
             deviation[list(decoded)] = scores.std(0, ddof=1) if len(models) > 1 else np.nan
             bar.update(len(decoded))
@@ -185,38 +193,3 @@ def _problems(sources: list[Source], causes: dict[int, str]) -> list[str]:
     """Frames past a video's end are none: its packets count too many if it turns to coding fields after its start."""
     real = (index for index in sorted(causes) if not causes[index].startswith(PAST_THE_END))
     return list(dict.fromkeys(f"{sources[index].path}: {causes[index]}" for index in real))
-
-
-def _given_features(
-    inputs: Sequence[Path | str] | Path | str, every: int, model: Pretrained, causes: dict[int, str]
-) -> dict[Source, np.ndarray]:
-    """Each row of each file, still mapped; its number stands as the frame's. `causes` gets the unusable ones."""
-    if every < 1:
-        raise InputError(f"--every must be at least 1, not {every}")
-    rows: dict[Source, np.ndarray] = {}
-    for path in dict.fromkeys(map(Path, [inputs] if isinstance(inputs, str | Path) else inputs)):
-        if not is_feature_file(path):
-            raise InputError(
-                f"{path}: the run was trained on the features in {model.name} and has no model to look at frames "
-                "with; give a .npy file of their features"
-            )
-        features = np.asarray(map_features(path))[::every]
-        if features.shape[1] != model.width:
-            raise InputError(f"{path}: has {features.shape[1]} features a row, and the run has {model.width}")
-        causes |= {
-            len(rows) + row: f"row {row * every + 1} is not finite" for row in rows_not_finite(features)
-        }
-        rows |= {Source(path, row * every): values for row, values in enumerate(features)}
-    if not rows:
-        raise InputError("there is nothing to score")
-    return rows
-
-
-def _readable(
-    decoded: Iterator[tuple[int, np.ndarray | str]], causes: dict[int, str]
-) -> Iterator[tuple[int, np.ndarray]]:
-    for index, frame in decoded:
-        if isinstance(frame, str):
-            causes[index] = frame
-        else:
-            yield index, frame

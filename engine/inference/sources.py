@@ -3,21 +3,30 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from endoshot.loaders.cache.facts import cached_fact
 from endoshot.loaders.common.errors import InputError, listed
+from endoshot.loaders.common.files import file_state
 from endoshot.loaders.common.folders import files_below
 from endoshot.loaders.common.log import Note, log
 from endoshot.loaders.decode import unreadable_reason
 from endoshot.loaders.media.video import probe_video
 from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Source, UnreadableError
+from endoshot.loaders.store import decoder_versions
 
 Given = Sequence[Path | str] | Path | str
 SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
 
 
+def paths_of(inputs: Given) -> list[Path]:
+    if not (paths := list(map(Path, [inputs] if isinstance(inputs, str | Path) else inputs))):
+        raise InputError("there is nothing to score")
+    return paths
+
+
 def list_files(inputs: Given, note: Note = lambda notice: None) -> list[Path]:
     """Files in the order given; a folder's images and videos, at any depth, by name. Hidden files are left out."""
     files: list[Path] = []
-    for path in map(Path, [inputs] if isinstance(inputs, str | Path) else inputs):
+    for path in paths_of(inputs):
         if not path.is_dir():
             files.append(path)
             continue
@@ -28,15 +37,11 @@ def list_files(inputs: Given, note: Note = lambda notice: None) -> list[Path]:
         if others:
             note(f"Passing over {len(others):,} file(s) in {path} by their endings: {listed(others, 5)}")
         files += [file for file in found if file.suffix.lower() in SUFFIXES]
-    if not files:
-        raise InputError("there is nothing to score")
     return list(dict.fromkeys(files))
 
 
 def list_sources(inputs: Given, every: int) -> list[Source]:
     """Of `list_files`, each image and every `every`-th frame of each video. An unreadable file has one source."""
-    if every < 1:
-        raise InputError(f"--every must be at least 1, not {every}")
     return [source for file in list_files(inputs, log.warning) for source in _sources(file, every)]
 
 
@@ -45,7 +50,16 @@ def _sources(file: Path, every: int) -> list[Source]:
     suffix = file.suffix.lower()
     if suffix in IMAGE_SUFFIXES or (suffix not in VIDEO_SUFFIXES and not unreadable_reason(Source(file))):
         return [Source(file)]
-    try:
-        return [Source(file, number) for number in range(0, max(1, probe_video(file).frames), every)]
-    except UnreadableError:
+    frames = count_frames(file)
+    if frames is None:
         return [Source(file, 0 if suffix in VIDEO_SUFFIXES else None)]
+    return [Source(file, number) for number in range(0, frames, every)]
+
+
+def count_frames(video: Path) -> int | None:
+    """At least 1, or None if it is unreadable. It is cached, as some formats must be decoded whole for it."""
+    state = [str(video.absolute()), file_state(video).decode(), decoder_versions([Source(video, 0)], "pyav")]
+    try:
+        return max(1, int(cached_fact(["frames", *state], lambda: probe_video(video).frames)))
+    except UnreadableError:
+        return None

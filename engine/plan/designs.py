@@ -34,7 +34,6 @@ def resolve_designs(
         pinned = _pinned(recorded, name)
         if began and pinned and (began.revision, began.size) == (pinned.revision, size):
             return began
-        log.info(f"Loading {name}")
         return describe(name, size, pinned.revision if pinned else None, began)
 
     resolved, designs = {}, {}

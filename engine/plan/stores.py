@@ -8,6 +8,8 @@ import numpy as np
 import torch
 
 from endoshot.engine.backbones.base import Backbone
+from endoshot.engine.backbones.embedder import Engine
+from endoshot.engine.backbones.extractor import Extractor
 from endoshot.engine.backbones.feature_store import FeatureStore, open_features
 from endoshot.engine.settings import Options
 from endoshot.loaders.cache.row_file import content_hashes
@@ -100,8 +102,9 @@ def open_stores(
         stores.note(size, store, store.contents)
         stores.pixels[size] = store.pixels
     device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+    engine = Engine(device, options.precision, options.backend)
     for model, views in wanted.items():
-        stored = open_features(sources, views, model, options.decoder, device, options.precision)
+        stored = open_features(sources, views, Extractor(model, engine, options.decoder))
         stores.note(model, stored, opened.hashes(model, stored.features[: len(frames)]))
         stores.features[model] = stored.features
     return stores

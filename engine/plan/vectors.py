@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.tables.classes import Classes
 from endoshot.loaders.text.vector_files import NAME_THEM, has_sentences, is_vector_file
 from endoshot.loaders.vectors import identical_classes, same_vectors
+
+T = TypeVar("T")
 
 
 class Encoded(NamedTuple):
@@ -34,10 +36,10 @@ def continued_vectors(variant: Variant, encode: Callable[..., np.ndarray], earli
     began_with, stored = earlier.record.variants[name].settings.encoder, _stored(earlier, name)
     if stored is not None and _were_trained_on(replace(variant, vectors=stored), earlier) is not False:
         may_differ = encoder != began_with or Path(encoder).expanduser().exists()
-        if not may_differ or any(same_vectors(fresh, stored) for fresh in _readings(encode)):
+        if not may_differ or any(same_vectors(fresh, stored) for fresh in readings(encode)):
             return stored
     else:
-        for fresh in _readings(encode):
+        for fresh in readings(encode):
             if verdict := _were_trained_on(replace(variant, vectors=fresh), earlier):
                 return fresh
             if verdict is None:
@@ -72,8 +74,8 @@ def _new_vectors(variant: Variant, encode: Callable[..., np.ndarray]) -> np.ndar
     return vectors
 
 
-def _readings(encode: Callable[..., np.ndarray]) -> Iterator[np.ndarray]:
-    """The encoder's vectors today, and then as earlier releases read it. If it gives neither, today's error."""
+def readings(encode: Callable[..., T]) -> Iterator[T]:
+    """`encode` as text is read today, and then as earlier releases read it. If both fail, today's error."""
     errors = []
     for as_released in (False, True):
         try:

@@ -26,7 +26,7 @@ from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import write_text
 from endoshot.loaders.common.locks import share_lock
 from endoshot.loaders.common.log import Note, log, quiet
-from endoshot.loaders.pretrained import NPY
+from endoshot.loaders.pretrained import NPY, keeping_models
 
 
 def train(
@@ -60,7 +60,7 @@ def study(
     rotations, `out` holds a run for each, and the run that is returned pools them.
     """
     options, rank = options or Options(), find_rank()
-    with quiet(rank.number > 0):
+    with quiet(rank.number > 0), keeping_models():
         request = Request(Path(frames), Path(classes), Path(out), _checked(variants), options)
         device, loaded = request.load()
     # The parts have the same rows and stores, so one pool of lanes serves them all.

@@ -3,7 +3,7 @@
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -22,7 +22,7 @@ def thread_count() -> int:
 
 def map_ahead(
     work: Callable[[Item], Result], items: Iterable[Item], ahead: int = 0, threads: int | None = None
-) -> Iterator[Result]:
+) -> Generator[Result, None, None]:
     """Yield `work(item)` in order, with at most two results a thread, or `ahead`, waiting.
 
     Executor.map queues every item at once: its memory grows with them, and Ctrl-C waits for them all.

@@ -4,7 +4,7 @@ import gc
 import io
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.common.log import Note
 from endoshot.loaders.common.threads import map_ahead, thread_count
+from endoshot.loaders.media import pillow_decoder
 from endoshot.loaders.media.crop import WHOLE, Crop
 from endoshot.loaders.media.pillow_decoder import check_file, decode_image, open_image, tiff_levels
 from endoshot.loaders.media.repaired_images import has_jpeg_end
-from endoshot.loaders.source import MAX_PIXELS, UnreadableError
+from endoshot.loaders.source import MAX_PIXELS, Pixels, UnreadableError
 
 BATCH = 32
 COMPARED_FRAMES = 4
@@ -30,8 +31,11 @@ XMP_TURN = re.compile(rb'tiff:Orientation(="|>)[2-8]')
 WAY_OUT = "Use --decoder pillow."
 # DALI raises RuntimeError for everything. The numbers are nvImageCodec's for a failed allocation, launch or CUDA call.
 DEVICE_FAULT = re.compile(
-    r"CUDA (runtime|driver) API error|Can't allocate \d+ bytes|nvImageCodec failure: '#(5|6|7|15|16|20|21)'"
+    r"CUDA (runtime API error|driver API error|error|out of memory)|Can't allocate \d+ bytes"
+    r"|nvImageCodec failure: '#(5|6|7|15|16|20|21)'"
 )
+Take = Callable[[Any], Sequence[Pixels]]
+"""Copies the frames out of a batch of DALI's, whose memory is used again."""
 
 
 class DaliStartError(InputError):
@@ -56,46 +60,30 @@ class Encoded(NamedTuple):
 
 
 def decode_images(
-    images: Iterable[tuple[int, Path]],
-    size: int,
-    gpu: int | None,
-    note: Note,
-    crop: Crop = WHOLE,
-) -> Iterator[tuple[int, np.ndarray | str]]:
-    """Yield (index, uint8 [size, size, 3] or the cause why it is unreadable) for each (index, path)."""
-    with closing(Pipeline(size, gpu, crop)) as pipeline:
-        yield from _decode_images(pipeline, images, size, note)
-
-
-def _decode_images(
-    pipeline: "Pipeline", images: Iterable[tuple[int, Path]], size: int, note: Note
-) -> Iterator[tuple[int, np.ndarray | str]]:
-    compared = 0
-    by_pillow = 0
-    named: list[str] = []
-    for batch in _batches(map_ahead(_read, images, ahead=BATCH)):
-        offered = [file for file in batch if file.content]
-        frames = pipeline.decode([file.content for file in offered if file.content])
-        pairs = zip(offered, frames, strict=True)
-        # The crop may leave nothing of a tiny picture.
-        decoded = {file.row: frame for file, frame in pairs if frame is not None and frame.size}
-        for file in batch:
-            if file.row in decoded:
+    images: Iterable[tuple[int, Path]], size: int, gpu: int | None, note: Note, crop: Crop, take: Take | None
+) -> Iterator[tuple[int, Pixels | str]]:
+    """Yield (index, its frame or the cause why it is unreadable) for each (index, path)."""
+    compared, by_pillow = 0, []
+    with closing(Pipeline(size, gpu, crop, take)) as pipeline:
+        for batch in _batches(map_ahead(_read, images, ahead=BATCH)):
+            offered = {file.row: file.content for file in batch if file.content}
+            frames = dict(zip(offered, pipeline.decode(list(offered.values())), strict=True))
+            left = {}
+            for file in batch:
+                frame = frames.get(file.row)
+                if frame is None or 0 in frame.shape:  # the crop may leave nothing of a tiny picture
+                    left[file.row] = file.path
+                    continue
                 if compared < COMPARED_FRAMES:
-                    _compare(file.path, decoded[file.row], size, pipeline.crop)
+                    _compare(file.path, frame, size, crop)
                     compared += 1
-                yield file.row, decoded[file.row]
-        left = [file for file in batch if file.row not in decoded]
-        for file, result in zip(
-            left, map_ahead(lambda file: decode_image(file.path, size, pipeline.crop), left), strict=True
-        ):
-            if not isinstance(result, str):
-                by_pillow += 1
-                named = [*named, str(file.path)][:NAMED_FILES]
-            yield file.row, result
+                yield file.row, frame
+            for row, result in pillow_decoder.decode_images(left.items(), size, crop):
+                if not isinstance(result, str):
+                    by_pillow.append(left[row])
+                yield row, result
     if by_pillow:
-        more = f" and {by_pillow - len(named)} more" if by_pillow > len(named) else ""
-        note(f"Pillow decoded the files that DALI does not read reliably: {', '.join(named)}{more}")
+        note(f"Pillow decoded the files that DALI does not read reliably: {listed(by_pillow, NAMED_FILES)}")
 
 
 def define_pipeline(size: int, gpu: int | None, crop: Crop = WHOLE) -> Any:
@@ -128,8 +116,8 @@ def define_pipeline(size: int, gpu: int | None, crop: Crop = WHOLE) -> Any:
 class Pipeline:
     """DALI's pipeline, built again whenever a file ends it."""
 
-    def __init__(self, size: int, gpu: int | None, crop: Crop = WHOLE) -> None:
-        self.size, self.gpu, self.crop = size, gpu, crop
+    def __init__(self, size: int, gpu: int | None, crop: Crop = WHOLE, take: Take | None = None) -> None:
+        self.size, self.gpu, self.crop, self.take = size, gpu, crop, take
         self.built: Any = None
         # A DALI that decodes nothing must stop the run, and not pass for one that rejects every file.
         try:
@@ -150,7 +138,7 @@ class Pipeline:
             with suppress(RuntimeError):  # on a failed device it would hide the first error
                 backend.ReleaseUnusedMemory()  # type: ignore[attr-defined]  # DALI imports it with a star
 
-    def decode(self, files: Sequence[bytes]) -> list[np.ndarray | None]:
+    def decode(self, files: Sequence[bytes]) -> list[Pixels | None]:
         """A frame for each file, or None where DALI rejects it. Halving a failed batch finds the file."""
         if not files:
             return []
@@ -174,12 +162,12 @@ class Pipeline:
             return False
         return True
 
-    def _run(self, files: Sequence[bytes]) -> np.ndarray:
+    def _run(self, files: Sequence[bytes]) -> Sequence[Pixels] | np.ndarray:
         if self.built is None:
             self.built = define_pipeline(self.size, self.gpu, self.crop)
             self.built.build()
         (frames,) = self.built.run(encoded=[np.frombuffer(file, np.uint8) for file in files])
-        return np.array(frames.as_cpu().as_array())  # a copy: DALI reuses its buffers
+        return self.take(frames) if self.take else np.array(frames.as_cpu().as_array())
 
 
 def _plain_jpeg() -> bytes:
@@ -248,7 +236,8 @@ def _batches(files: Iterable[Encoded]) -> Iterator[list[Encoded]]:
         yield batch
 
 
-def _compare(path: Path, frame: np.ndarray, size: int, crop: Crop) -> None:
+def _compare(path: Path, frame: Pixels, size: int, crop: Crop) -> None:
+    frame = frame if isinstance(frame, np.ndarray) else frame.cpu().numpy()
     reference = decode_image(path, size, crop)
     if isinstance(reference, str):
         raise InputError(f"{path}: DALI decodes it, but for Pillow {reference}. {WAY_OUT}")

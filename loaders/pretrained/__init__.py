@@ -1,9 +1,41 @@
 """Finding and loading pretrained image models, and files of features. This record needs no torch."""
 
+import functools
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from importlib import metadata
+from typing import Any, TypeVar
 
 NPY = "npy"
+Key = TypeVar("Key")
+Loaded = TypeVar("Loaded")
+_kept: ContextVar[dict[object, Any]] = ContextVar("kept")
+
+
+@contextmanager
+def keeping_models() -> Iterator[None]:
+    """Meanwhile each model is loaded only once, and shared: nobody may move or change it."""
+    token = _kept.set(kept := {})
+    try:
+        yield
+    finally:
+        _kept.reset(token)
+        if kept:
+            kept.clear()
+            gc.collect()
+
+
+def once(load: Callable[[Key], Loaded]) -> Callable[[Key], Loaded]:
+    """`load`, with its results kept within `keeping_models`."""
+    return lambda key: _kept.get({}).setdefault(load, functools.cache(load))(key)
+
+
+def library_versions(*names: str) -> dict[str, str]:
+    """Of those that are installed, without importing them."""
+    return {name: found.version for name in names for found in list(metadata.distributions(name=name))[:1]}
 
 
 def is_feature_file(name: object) -> bool:

@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.pretrained import once
 from endoshot.loaders.text.tokens import NO_TOKENIZER, check_texts, has_tokenizer
 
 UNUSED = ("mask_token", "num_batches_tracked", "logit_scale", "logit_bias")
@@ -47,6 +48,7 @@ class Pooled(nn.Module):
         return last[:, 0] if has_class_token else last.mean(1)
 
 
+@once
 def load_timm(folder: Path) -> ImageModel:
     import timm
 
@@ -58,6 +60,7 @@ def load_timm(folder: Path) -> ImageModel:
     return ImageModel(network.eval(), config["input_size"][-1], config["mean"], config["std"], np.max(patch))
 
 
+@once
 def load_transformers(folder: Path) -> ImageModel:
     from transformers import AutoImageProcessor
 
@@ -122,6 +125,7 @@ def encode_with_tower(folder: Path, texts: Sequence[str], as_released: bool = Fa
     return np.stack(vectors)
 
 
+@once
 def _model(folder: Path) -> tuple[Any, bool]:
     """Also whether its pooler was trained: a classifier's checkpoint has none."""
     from transformers import AutoModel

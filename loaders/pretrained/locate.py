@@ -7,7 +7,9 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import NamedTuple
 
+from endoshot.loaders.cache.facts import cached_fact
 from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.pretrained import library_versions
 
 SMALL_FILES = ("*.json", "*.txt", "*.model")  # never a model's own code
 HUB_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # the first kind that a repository has
@@ -42,7 +44,8 @@ def locate(name: str, revision: str | None = None) -> Location:
     elif name.startswith(("/", ".", "~")):
         raise InputError(f"--backbone {name}: no such model folder")
     else:
-        name = name if "/" in name else _timm_repository(name)
+        if "/" not in name:
+            name = cached_fact(["repository", name, library_versions("timm")], lambda: _timm_repository(name))
         folder = fetch(name, revision)
         revision = folder.name
     has_config = (folder / "config.json").is_file()

@@ -122,27 +122,33 @@ def _encoding(encoder: str, embedding: str) -> contextlib.AbstractContextManager
 
 
 @contextlib.contextmanager
-def quietly(message: Callable[[Exception], str]) -> Iterator[None]:
+def quietly(message: Callable[[Exception], str], library: str = "transformers") -> Iterator[None]:
     """One thread and no library chatter; afterwards the process is as it was, and an unused model is freed.
 
-    Any error becomes an InputError with its `message`.
+    Any error becomes an InputError with its `message`. No other library is imported than the one at work.
     """
     import torch
 
     try:
         with contextlib.ExitStack() as undo:
-            from transformers.utils import logging as transformers_logging
+            from huggingface_hub import utils as hub
 
+            if not hub.are_progress_bars_disabled():
+                undo.callback(hub.enable_progress_bars)
+            if library == "transformers":
+                from transformers.utils import logging as transformers_logging
+
+                if transformers_logging.is_progress_bar_enabled():
+                    undo.callback(transformers_logging.enable_progress_bar)
+                transformers_logging.disable_progress_bar()
             undo.callback(gc.collect)
             undo.callback(torch.set_num_threads, torch.get_num_threads())
-            for library in map(logging.getLogger, LIBRARIES):
-                undo.callback(library.setLevel, library.level)
-                library.setLevel(logging.ERROR)
-            if transformers_logging.is_progress_bar_enabled():
-                undo.callback(transformers_logging.enable_progress_bar)
+            for logger in map(logging.getLogger, LIBRARIES):
+                undo.callback(logger.setLevel, logger.level)
+                logger.setLevel(logging.ERROR)
             torch.set_num_threads(1)
-            transformers_logging.disable_progress_bar()
             with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+                hub.disable_progress_bars()
                 yield
     except Exception as error:  # the hub, safetensors and the tokenizers each raise types of their own
         raise InputError(message(error)) from error

@@ -50,6 +50,10 @@ class Torch:
     def Generator(self, device=None):
         return torch.Generator()
 
+    def from_dlpack(self, lent):
+        """What stands in for another library's memory is a tensor already."""
+        return lent
+
     def __getattr__(self, name):
         return getattr(torch, name)
 

@@ -1,21 +1,21 @@
-import hashlib
-import json
-from dataclasses import asdict
-from importlib.metadata import version
-from pathlib import Path
+import threading
+import tracemalloc
 
 import numpy as np
 import pytest
 import torch
 from pictures import needs_dali
 from PIL import Image
+from tiny_models import embed
 
-from endoshot.engine.backbones import feature_store
-from endoshot.engine.backbones.embedder import BATCH, Embedder
+from endoshot.engine.backbones import extractor
+from endoshot.engine.backbones.embedder import CpuEmbedder, Engine
+from endoshot.engine.backbones.extractor import CPU_BATCH, Extractor
+from endoshot.engine.backbones.feature_store import open_features
+from endoshot.loaders.media import pillow_decoder
 from endoshot.loaders.media.pillow_decoder import decode_image
 from endoshot.loaders.pretrained.model import describe
 from endoshot.loaders.source import Source
-from endoshot.loaders.store import decoder_versions
 
 CPU = torch.device("cpu")
 
@@ -24,7 +24,7 @@ CPU = torch.device("cpu")
 def store(tiny, models, monkeypatch):
     """Opens the store of the tiny frames. `store.embedded` counts the frames that the model then saw."""
 
-    class Counting(Embedder):
+    class Counting(CpuEmbedder):
         def __call__(self, frames):
             if opened.embedded >= opened.most:
                 raise KeyboardInterrupt
@@ -35,13 +35,13 @@ def store(tiny, models, monkeypatch):
         wanted = np.repeat([[True], [False]], len(opened.paths), 1)
         wanted[1, list(flipped)] = True
         opened.embedded, opened.most = 0, most
-        sources = list(map(Source, opened.paths))
-        return feature_store.open_features(sources, wanted, model or opened.model, decoder, CPU, precision)
+        own = Extractor(model or opened.model, Engine(CPU, precision, "auto"), decoder)
+        return open_features(list(map(Source, opened.paths)), wanted, own)
 
     def wanted(row, flip=1):
-        return Embedder(opened.model, CPU, "fp32")(decode_image(opened.paths[row], 32)[None, :, ::flip])[0]
+        return embed(opened.model, decode_image(opened.paths[row], 32)[None, :, ::flip])[0]
 
-    monkeypatch.setattr(feature_store, "Embedder", Counting)
+    monkeypatch.setattr(extractor, "CpuEmbedder", Counting)
     opened.paths, opened.model = sorted((tiny.folder / "images").iterdir()), describe(str(models.vit), None)
     opened.wanted = wanted
     return opened
@@ -60,9 +60,9 @@ def test_each_frame_is_seen_once_and_once_more_if_it_is_flipped(store):
 
 def test_a_build_that_was_stopped_goes_on_to_the_same_bits(store, tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
-        store(most=BATCH)
+        store(most=CPU_BATCH)
     resumed = store().features
-    assert store.embedded == 81 - BATCH
+    assert store.embedded == 81 - CPU_BATCH
     monkeypatch.setenv("ENDOSHOT_CACHE", str(tmp_path / "other"))
     assert np.array_equal(resumed, store().features)
 
@@ -91,18 +91,49 @@ def test_another_model_or_precision_gets_another_store(store, models):
         assert store.embedded == 81
 
 
-def test_the_key_stays_that_of_existing_stores(store):
-    versions = {name: version(name) for name in ("torch", "transformers")}
-    decoders = decoder_versions(list(map(Source, store.paths)), "pillow")
-    origin = [1, asdict(store.model) | {"name": ""}, "cpu", "fp32", versions, decoders]
-    key = hashlib.sha256(json.dumps(origin).encode()).hexdigest()[:16]
-    assert Path(store().features.filename).parent.name.endswith(f"-{key}")
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("kind", ["siglip", "resnet18"])
+def test_a_frames_features_do_not_depend_on_its_batch(store, models, kind, precision):
+    asked = {"model": describe(str(getattr(models, kind)), None), "precision": precision}
+    among_all, paths = store(**asked).features, store.paths
+    for rows in ([77], list(range(80, 30, -3))):
+        store.paths = [paths[row] for row in rows]
+        assert np.array_equal(store(**asked).features, among_all[rows])
+
+
+def test_frames_are_decoded_while_the_model_runs(store, monkeypatch):
+    last_is_decoded, waits, call = threading.Event(), [], CpuEmbedder.__call__
+
+    def decode(path, *more):
+        if path == store.paths[-1]:
+            last_is_decoded.set()
+        return decode_image(path, *more)
+
+    def held_up(embedder, frames):
+        waits.append(last_is_decoded.wait(20))
+        return call(embedder, frames)
+
+    monkeypatch.setattr(pillow_decoder, "decode_image", decode)
+    monkeypatch.setattr(CpuEmbedder, "__call__", held_up)
+    store()
+    assert waits == [True] * 3
+
+
+def test_frames_do_not_pile_up_in_memory(store, models):
+    model, paths, peaks = describe(str(models.resnet18), None), store.paths, []
+    for times in (3, 12):
+        store.paths = paths * times
+        tracemalloc.start()
+        store(model=model)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] - peaks[0] < 0.1 * 9 * len(paths) * 64 * 64 * 3
 
 
 def test_an_unreadable_frame_is_named_each_time_without_loading_the_model(store, monkeypatch):
     store.paths[7].write_text("not a picture")
     assert list(store().unreadable) == [7]
-    monkeypatch.delattr(feature_store, "Embedder")
+    monkeypatch.delattr(extractor, "CpuEmbedder")
     assert "not an image" in store().unreadable[7]
 
 

@@ -124,6 +124,7 @@ def test_a_run_keeps_the_normalisation_and_the_unadapted_model_that_it_began_wit
     with monkeypatch.context() as patch:
         patch.setattr(libraries, "_normalisation", lambda processor: (MEAN, DEVIATION))
         train(tiny, **own)
+    shutil.rmtree(cache_dir("facts"))  # which that release did not have
     with pytest.raises(InputError, match="not how that model's processor normalises"):
         train(tiny, normalize="raw", **own)
     monkeypatch.setattr(model, "refuse_adapter", pytest.fail)

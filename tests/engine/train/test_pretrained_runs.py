@@ -15,10 +15,10 @@ import torch.nn.functional as F
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from tiny import GROUPS, NAMES, contents, numbers_of, read_csv, read_matrix, write_csv
+from tiny_models import embed
 
 import endoshot
 from endoshot import InputError, Options, Settings
-from endoshot.engine.backbones.embedder import Embedder
 from endoshot.engine.cli import main
 from endoshot.engine.device.machine import Compute
 from endoshot.engine.lanes.dry_run import random_task
@@ -42,7 +42,7 @@ def frames_of(tiny, split):
 
 
 def features_of(model, paths):
-    return Embedder(model, CPU, "fp32")(np.stack([decode_image(path, model.size) for path in paths]))
+    return embed(model, np.stack([decode_image(path, model.size) for path in paths]))
 
 
 @pytest.fixture

@@ -5,15 +5,12 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny_models import DEVIATION, MEAN
+from tiny_models import DEVIATION, MEAN, embed
 
-from endoshot.engine.backbones.embedder import Embedder
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.pretrained.model import describe
 from endoshot.loaders.tables.classes import BETWEEN_SENTENCES
 from endoshot.loaders.vectors import class_vectors
-
-CPU = torch.device("cpu")
 
 
 def stock_features(kind, folder, images):
@@ -45,8 +42,8 @@ def test_features_are_the_librarys_at_the_models_own_size_and_colours(models, ki
         0, 3, 1, 2
     )
     want = stock_features(kind, folder, images).detach().numpy()
-    np.testing.assert_allclose(Embedder(model, CPU, "fp32")(frames), want, atol=1e-4)
-    rounded = Embedder(model, CPU, "bf16")(frames)
+    np.testing.assert_allclose(embed(model, frames), want, atol=1e-4)
+    rounded = embed(model, frames, "bf16")
     assert rounded.dtype == np.float32
     assert 1e-4 < np.linalg.norm(rounded - want) / np.linalg.norm(want) < 5e-2
 
@@ -108,11 +105,11 @@ def test_pickled_weights_are_read_but_their_code_is_not_run(models, kind, tmp_pa
     frames = np.random.default_rng(0).integers(
         0, 256, (2, *[describe(str(folder), None).size] * 2, 3), np.uint8
     )
-    want = Embedder(describe(str(folder), None), CPU, "fp32")(frames)
+    want = embed(describe(str(folder), None), frames)
     tensors = load_file(folder / "model.safetensors")
     torch.save(tensors, folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
-    np.testing.assert_allclose(Embedder(describe(str(folder), None), CPU, "fp32")(frames), want, atol=1e-6)
+    np.testing.assert_allclose(embed(describe(str(folder), None), frames), want, atol=1e-6)
     torch.save({**tensors, "hook": Touches()}, folder / "pytorch_model.bin")
     with pytest.raises(InputError, match="never run"):
         describe(str(folder), None)
@@ -203,4 +200,4 @@ def test_models_from_the_hub(name, width, red):
     model = describe(name, None)
     assert (model.size, model.width, model.mean[0], len(model.revision)) == (224, width, red, 40)
     frames = np.random.default_rng(0).integers(0, 256, (1, 224, 224, 3), np.uint8)
-    assert np.array_equal(Embedder(model, CPU, "fp32")(frames), Embedder(model, CPU, "fp32")(frames))
+    assert np.array_equal(embed(model, frames), embed(model, frames))
