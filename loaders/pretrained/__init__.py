@@ -18,7 +18,8 @@ _kept: ContextVar[dict[object, Any]] = ContextVar("kept")
 @contextmanager
 def keeping_models() -> Iterator[None]:
     """Meanwhile each model is loaded only once, and shared: nobody may move or change it."""
-    token = _kept.set(kept := {})
+    kept: dict[object, Any] = {}
+    token = _kept.set(kept)
     try:
         yield
     finally:

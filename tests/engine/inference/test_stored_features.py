@@ -1,0 +1,176 @@
+"""Behind a frozen model nothing is done twice. These tests count what is loaded, decoded and computed."""
+
+import errno
+import shutil
+import subprocess
+import sys
+import weakref
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from pictures import save_video
+from tiny import NAMES, read_csv, write_csv
+
+import endoshot
+from endoshot import Settings
+from endoshot.engine.backbones.embedder import CpuEmbedder
+from endoshot.engine.inference import sources
+from endoshot.loaders import decode
+from endoshot.loaders.cache.row_file import RowFile
+from endoshot.loaders.pretrained.model import describe
+
+pytestmark = pytest.mark.usefixtures("no_report")
+QUICK = {"batch_size": 8, "epochs": 1, "head": "adapter"}
+
+
+@pytest.fixture
+def counts(monkeypatch):
+    """`with_counts(call)` gives its result, and how much it has done of each kind of work."""
+    transformers, counted, alive = pytest.importorskip("transformers"), Counter(), weakref.WeakSet()
+
+    def count(owner, name, kind, amount=lambda *arguments: 1):
+        def counting(*arguments, **named):
+            counted[kind] += amount(*arguments)
+            result = call(*arguments, **named)
+            if kind == "loads":
+                alive.add(result[0])
+            return result
+
+        call = getattr(owner, name)
+        monkeypatch.setattr(owner, name, counting)
+
+    def with_counts(call, *arguments, **named):
+        counted.clear()
+        result = call(*arguments, **named)
+        assert not alive
+        return result, dict(counted)
+
+    count(transformers.AutoModel, "from_pretrained", "loads")
+    count(CpuEmbedder, "__call__", "frames", lambda embedder, frames: len(frames))
+    count(decode, "read_video", "decoded")
+    count(sources, "probe_video", "probed")
+    return with_counts
+
+
+def train(tiny, out, backbone, options=None, **changes):
+    settings = Settings(backbone=backbone, **QUICK | changes)
+    return endoshot.train(tiny.frames, tiny.classes, out, settings, tiny.options(**options or {}))
+
+
+@pytest.fixture
+def run(tiny, models, tmp_path):
+    return train(tiny, tmp_path / "run", models.siglip).folder
+
+
+@pytest.fixture
+def reworded(tiny, tmp_path):
+    rows = read_csv(tiny.classes)
+    rows[NAMES.index("Hook")]["phrase"] = "a thin hook"
+    write_csv(tmp_path / "reworded.csv", rows)
+    return tmp_path / "reworded.csv"
+
+
+def test_a_study_loads_its_model_once_for_both_towers_and_all_folds_and_then_not_at_all(
+    tiny, models, tmp_path, counts
+):
+    base = QUICK | {"backbone": models.siglip, "augment": "flip", "batch_size": 2}
+    variants = {"a": Settings(**base), "b": Settings(**base, phrases={"Hook": "a thin hook"})}
+    asked = variants, tiny.options(folds=3, replicates=1)
+    _, first = counts(endoshot.study, tiny.frames, tiny.classes, tmp_path / "first", *asked)
+    assert first["loads"] == 1 and 81 < first["frames"] <= 2 * 81
+    assert counts(endoshot.study, tiny.frames, tiny.classes, tmp_path / "second", *asked)[1] == {}
+
+
+def test_a_video_is_seen_once_whatever_is_asked_of_it(run, tiny, reworded, tmp_path, counts):
+    pytest.importorskip("av")
+    one, other = save_video(tmp_path / "a.mp4", 20), save_video(tmp_path / "b.mp4", 7)
+    fifth, done = counts(endoshot.predict, run, one, every=5)
+    assert done == {"loads": 1, "frames": 4, "decoded": 1, "probed": 1}
+    whole, done = counts(endoshot.predict, run, [other, tiny.folder / "images", one], classes=reworded)
+    assert done == {"loads": 1, "frames": 7 + 81 + 16, "decoded": 2, "probed": 1}
+    again, done = counts(endoshot.predict, run, [one, tiny.folder / "images"], every=2)
+    assert done == {}
+    np.testing.assert_allclose(again.mean[:10:5], fifth.mean[::2], atol=1e-6)
+    changed = np.abs(whole.mean[-20::2] - again.mean[:10]).max(0) > 1e-5
+    assert changed.tolist() == [name == "Hook" for name in NAMES]
+
+    write_csv(reworded, [{"name": "Stapler", "phrase": "a stapler"}])
+    assert counts(endoshot.predict, run, [one, other], classes=reworded)[1] == {"loads": 1}
+    save_video(one, 20, rotation=90)
+    turned, done = counts(endoshot.predict, run, one, every=5)
+    assert done["frames"] == 4 and np.abs(turned.mean - fifth.mean).max() > 1e-4
+
+    [store] = [store for store in endoshot.list_stores() if store.source == str(other)]
+    assert (store.kind, store.state) == ("features", "ready")
+    endoshot.prune_stores([store.folder.name])
+    assert counts(endoshot.predict, run, other)[1]["frames"] == 7
+
+
+def test_few_images_of_many_folders_share_a_store(run, tiny, tmp_path):
+    before = len(endoshot.list_stores())
+    for image in sorted((tiny.folder / "images").glob("test*")):
+        (tmp_path / "patients" / image.stem).mkdir(parents=True)
+        shutil.copy(image, tmp_path / "patients" / image.stem)
+    got = endoshot.predict(run, tmp_path / "patients", replicate=0).mean
+    np.testing.assert_allclose(got, endoshot.open_run(run).scores("phrases-zscore", 0), atol=1e-5)
+    assert len(endoshot.list_stores()) == before + 1
+
+
+@pytest.mark.parametrize("trouble", ["cannot be made", "has no room", "fills up"])
+def test_predict_goes_on_without_a_cache(run, tiny, reworded, tmp_path, monkeypatch, heard, counts, trouble):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (tmp_path / "broken.png").write_text("not a picture")
+    inputs = [
+        tmp_path / "broken.png",
+        tiny.folder / "images",
+        shutil.copy(tiny.folder / "images/val00.png", tmp_path),
+    ]
+    asked = {"classes": reworded, "options": tiny.options(skip_unreadable=True)}
+    with monkeypatch.context() as patch:
+        if trouble == "cannot be made":  # as the rights of a folder do not hold for root
+            patch.setenv("ENDOSHOT_CACHE", str(tmp_path / "broken.png" / "cache"))
+        elif trouble == "has no room":
+            patch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=0))
+        else:
+            patch.setattr(RowFile, "write", full)
+        got, done = counts(endoshot.predict, run, inputs, **asked)
+    assert done["loads"] == 1
+    assert any("Going on without the cache" in line for line in heard)
+    assert any("Skipped 1 file(s)" in line for line in heard)
+    want = endoshot.predict(run, inputs, **asked)
+    assert got.sources == want.sources and np.array_equal(got.mean, want.mean)
+
+
+def test_a_damaged_description_is_found_anew(models, cache, counts):
+    model = describe(str(models.vit), None)
+    [file] = (cache / "facts").iterdir()
+    file.write_bytes(file.read_bytes().replace(b"24", b"25", 1))
+    assert counts(describe, str(models.vit), None) == (model, {"loads": 1})
+    assert counts(describe, str(models.vit), None) == (model, {})
+
+
+def test_with_all_in_the_cache_neither_library_is_imported(tiny, models, tmp_path):
+    script = f"""
+import sys, endoshot, endoshot.engine.report
+endoshot.engine.report.write_report = lambda folder: None
+variants = {{
+    "towers": endoshot.Settings(backbone={str(models.siglip)!r}, **{QUICK}),
+    "timm": endoshot.Settings(backbone={str(models.resnet18)!r}, epochs=1, phrase_encoder={str(tiny.vectors)!r}),
+}}
+options = endoshot.Options(replicates=1, decoder="pillow", device="cpu", precision="fp32")
+run = endoshot.study({str(tiny.frames)!r}, {str(tiny.classes)!r}, sys.argv[1], variants, options)
+for name in variants:
+    endoshot.predict(run.folder, {str(tiny.folder / "images")!r}, variant=name)
+print(sorted({{"transformers", "timm"}} & set(sys.modules)))
+"""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", ["", str(tmp_path / "first")])
+        exec(script, {})
+    second = subprocess.run(
+        [sys.executable, "-c", script, tmp_path / "second"], capture_output=True, text=True
+    )
+    assert second.stdout == "[]\n", second.stderr
