@@ -8,15 +8,19 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TypeVar
 
+from endoshot.loaders.cache.facts import cached_fact
 from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.common.files import file_state
 from endoshot.loaders.common.log import Note
 from endoshot.loaders.media import dali_decoder, pillow_decoder
 from endoshot.loaders.media.crop import Crop
 from endoshot.loaders.media.video import past_the_end, probe_video, read_video
-from endoshot.loaders.source import Pixels, Source, UnreadableError, file_problem
+from endoshot.loaders.pretrained import library_versions
+from endoshot.loaders.source import Pixels, Source, UnreadableError
 
 T = TypeVar("T")
 PROBE_SIZE = 32
+COUNT_FORMAT = 1  # raise it when the number of frames that a video gives changes
 
 
 def choose_decoder(name: str) -> str:
@@ -95,10 +99,7 @@ def readable(decoded: Iterable[tuple[int, T | str]], causes: dict[int, str]) -> 
 def unreadable_reason(source: Source) -> str | None:
     """Why a source is unreadable, as far as that shows without decoding it; None if nothing shows."""
     if source.frame is not None:
-        if cause := file_problem(source.path):
-            return cause
-        status = source.path.stat()
-        frames = _count_frames(source.path, status.st_size, status.st_ctime_ns)
+        frames = count_frames(source.path)
         if isinstance(frames, str):
             return frames
         return None if 0 <= source.frame < frames else past_the_end(frames)
@@ -128,10 +129,15 @@ def _decode_video(
             yield index, error.cause
 
 
+def count_frames(video: Path) -> int | str:
+    """Or why it is unreadable. The number is cached, as some formats must be decoded whole for it."""
+    return _count_frames(video.absolute(), file_state(video).decode())
+
+
 @functools.lru_cache(maxsize=4096)
-def _count_frames(path: Path, *version: int) -> int | str:
-    """Asked once for each row of a video; `version` keeps the answer from outliving the file."""
+def _count_frames(video: Path, state: str) -> int | str:
+    question = ["frames", COUNT_FORMAT, str(video), state, library_versions("av")]
     try:
-        return probe_video(path).frames
+        return int(cached_fact(question, lambda: probe_video(video).frames))
     except UnreadableError as error:
         return error.cause

@@ -8,9 +8,10 @@ import numpy as np
 
 from endoshot.engine.backbones.extractor import Extractor
 from endoshot.engine.backbones.feature_store import StoreError, open_features
-from endoshot.engine.inference.sources import Given, count_frames, paths_of
+from endoshot.engine.inference.sources import Given, paths_of
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.log import log
+from endoshot.loaders.decode import count_frames
 from endoshot.loaders.pretrained import Pretrained, is_feature_file
 from endoshot.loaders.pretrained.feature_file import map_features, rows_not_finite
 from endoshot.loaders.source import Source
@@ -37,7 +38,8 @@ def stored_features(
         held, index_of = [sources[index] for index in indices], dict(enumerate(indices))
         if held[0].frame is not None:
             index_of = {sources[index].frame or 0: index for index in indices}
-            frames = max(count_frames(held[0].path) or 0, max(index_of) + 1)
+            count = count_frames(held[0].path)
+            frames = max(0 if isinstance(count, str) else count, max(index_of) + 1)
             held = [held[0]._replace(frame=number) for number in range(frames)]
         yield from ((index_of[row], found) for row, found in _rows(held, list(index_of), extractor))
 

@@ -3,15 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from endoshot.loaders.cache.facts import cached_fact
 from endoshot.loaders.common.errors import InputError, listed
-from endoshot.loaders.common.files import file_state
 from endoshot.loaders.common.folders import files_below
 from endoshot.loaders.common.log import Note, log
-from endoshot.loaders.decode import unreadable_reason
-from endoshot.loaders.media.video import probe_video
-from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Source, UnreadableError
-from endoshot.loaders.store import decoder_versions
+from endoshot.loaders.decode import count_frames, unreadable_reason
+from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Source
 
 Given = Sequence[Path | str] | Path | str
 SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
@@ -51,15 +47,6 @@ def _sources(file: Path, every: int) -> list[Source]:
     if suffix in IMAGE_SUFFIXES or (suffix not in VIDEO_SUFFIXES and not unreadable_reason(Source(file))):
         return [Source(file)]
     frames = count_frames(file)
-    if frames is None:
+    if isinstance(frames, str):
         return [Source(file, 0 if suffix in VIDEO_SUFFIXES else None)]
-    return [Source(file, number) for number in range(0, frames, every)]
-
-
-def count_frames(video: Path) -> int | None:
-    """At least 1, or None if it is unreadable. It is cached, as some formats must be decoded whole for it."""
-    state = [str(video.absolute()), file_state(video).decode(), decoder_versions([Source(video, 0)], "pyav")]
-    try:
-        return max(1, int(cached_fact(["frames", *state], lambda: probe_video(video).frames)))
-    except UnreadableError:
-        return None
+    return [Source(file, number) for number in range(0, max(1, frames), every)]

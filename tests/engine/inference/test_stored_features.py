@@ -16,7 +16,6 @@ from tiny import NAMES, read_csv, write_csv
 import endoshot
 from endoshot import Settings
 from endoshot.engine.backbones.embedder import CpuEmbedder
-from endoshot.engine.inference import sources
 from endoshot.loaders import decode
 from endoshot.loaders.cache.row_file import RowFile
 from endoshot.loaders.pretrained.model import describe
@@ -43,6 +42,7 @@ def counts(monkeypatch):
 
     def with_counts(call, *arguments, **named):
         counted.clear()
+        decode._count_frames.cache_clear()  # as in a new process
         result = call(*arguments, **named)
         assert not alive
         return result, dict(counted)
@@ -50,7 +50,7 @@ def counts(monkeypatch):
     count(transformers.AutoModel, "from_pretrained", "loads")
     count(CpuEmbedder, "__call__", "frames", lambda embedder, frames: len(frames))
     count(decode, "read_video", "decoded")
-    count(sources, "probe_video", "probed")
+    count(decode, "probe_video", "probed")
     return with_counts
 
 
