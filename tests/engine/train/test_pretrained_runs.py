@@ -184,8 +184,10 @@ class TestWithoutReport:
         ]
         tensors = load_file(moved / "model.safetensors")
         save_file({name: 2 * t for name, t in tensors.items()}, moved / "model.safetensors", {"format": "pt"})
+        stored = endoshot.predict(run.folder, frames, replicate=0).mean  # from the model as it was
+        np.testing.assert_allclose(stored, run.scores(VARIANT, 0), atol=1e-5)
         with pytest.raises(InputError, match="no longer those that the run was trained with"):
-            endoshot.predict(run.folder, frames)
+            endoshot.predict(run.folder, frames_of(tiny, "val"))
         with pytest.raises(InputError, match="--backbone was"):
             train(tiny, tmp_path / "run", moved, head="adapter")
 
