@@ -3,22 +3,24 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TypeVar
 
-import numpy as np
-
+from endoshot.loaders.cache.facts import cached_fact
 from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.common.files import file_state
 from endoshot.loaders.common.log import Note
 from endoshot.loaders.media import dali_decoder, pillow_decoder
 from endoshot.loaders.media.crop import Crop
 from endoshot.loaders.media.video import past_the_end, probe_video, read_video
-from endoshot.loaders.source import Source, UnreadableError, file_problem
+from endoshot.loaders.pretrained import library_versions
+from endoshot.loaders.source import Pixels, Source, UnreadableError
 
 T = TypeVar("T")
 PROBE_SIZE = 32
+COUNT_FORMAT = 1  # raise it when the number of frames that a video gives changes
 
 
 def choose_decoder(name: str) -> str:
@@ -54,18 +56,23 @@ def working_decoder(name: str, gpu: int | None, note: Note) -> str:
 
 
 def decode(
-    sources: Sequence[Source], size: int, decoder: str, gpu: int | None, note: Note
-) -> Generator[tuple[int, np.ndarray | str], None, None]:
-    """Yield (index into `sources`, uint8 [size, size, 3] or the cause why it is unreadable).
+    sources: Sequence[Source],
+    size: int,
+    decoder: str,
+    gpu: int | None,
+    note: Note,
+    take: dali_decoder.Take | None = None,
+) -> Generator[tuple[int, Pixels | str], None, None]:
+    """Yield (index into `sources`, its frame or the cause why it is unreadable).
 
     Each source comes once, in no promised order, and only a few frames are held at a time. `gpu` is the
     device that DALI decodes on, or None for the CPU. `note` hears of files that Pillow took over, and of
-    videos whose first frames cannot be decoded.
+    videos whose first frames cannot be decoded. Without `take`, all frames are on the host.
     """
     for crop in dict.fromkeys(source.crop for source in sources if source.frame is None):
         images = ((i, one.path) for i, one in enumerate(sources) if one.frame is None and one.crop == crop)
         if working_decoder(decoder, gpu, note) == "dali":
-            yield from dali_decoder.decode_images(images, size, gpu, note, crop)
+            yield from dali_decoder.decode_images(images, size, gpu, note, crop, take)
         else:
             yield from pillow_decoder.decode_images(images, size, crop)
 
@@ -80,13 +87,19 @@ def decode(
         yield from _decode_video(Path(path), wanted, size, crop, note)
 
 
+def readable(decoded: Iterable[tuple[int, T | str]], causes: dict[int, str]) -> Iterator[tuple[int, T]]:
+    """The frames of `decode`. The rest goes into `causes`."""
+    for index, frame in decoded:
+        if isinstance(frame, str):
+            causes[index] = frame
+        else:
+            yield index, frame
+
+
 def unreadable_reason(source: Source) -> str | None:
     """Why a source is unreadable, as far as that shows without decoding it; None if nothing shows."""
     if source.frame is not None:
-        if cause := file_problem(source.path):
-            return cause
-        status = source.path.stat()
-        frames = _count_frames(source.path, status.st_size, status.st_ctime_ns)
+        frames = count_frames(source.path)
         if isinstance(frames, str):
             return frames
         return None if 0 <= source.frame < frames else past_the_end(frames)
@@ -106,7 +119,7 @@ def unreadable_reason(source: Source) -> str | None:
 
 def _decode_video(
     path: Path, wanted: dict[int, list[int]], size: int, crop: Crop, note: Note
-) -> Iterator[tuple[int, np.ndarray | str]]:
+) -> Iterator[tuple[int, Pixels | str]]:
     try:
         for number, frame in read_video(path, size, list(wanted), note, crop):
             for index in wanted.pop(number):
@@ -116,10 +129,15 @@ def _decode_video(
             yield index, error.cause
 
 
+def count_frames(video: Path) -> int | str:
+    """Or why it is unreadable. The number is cached, as some formats must be decoded whole for it."""
+    return _count_frames(video.absolute(), file_state(video).decode())
+
+
 @functools.lru_cache(maxsize=4096)
-def _count_frames(path: Path, *version: int) -> int | str:
-    """Asked once for each row of a video; `version` keeps the answer from outliving the file."""
+def _count_frames(video: Path, state: str) -> int | str:
+    question = ["frames", COUNT_FORMAT, str(video), state, library_versions("av")]
     try:
-        return probe_video(path).frames
+        return int(cached_fact(question, lambda: probe_video(video).frames))
     except UnreadableError as error:
         return error.cause

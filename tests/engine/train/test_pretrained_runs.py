@@ -15,10 +15,10 @@ import torch.nn.functional as F
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from tiny import GROUPS, NAMES, contents, numbers_of, read_csv, read_matrix, write_csv
+from tiny_models import embed
 
 import endoshot
 from endoshot import InputError, Options, Settings
-from endoshot.engine.backbones.embedder import Embedder
 from endoshot.engine.cli import main
 from endoshot.engine.device.machine import Compute
 from endoshot.engine.lanes.dry_run import random_task
@@ -42,7 +42,7 @@ def frames_of(tiny, split):
 
 
 def features_of(model, paths):
-    return Embedder(model, CPU, "fp32")(np.stack([decode_image(path, model.size) for path in paths]))
+    return embed(model, np.stack([decode_image(path, model.size) for path in paths]))
 
 
 @pytest.fixture
@@ -184,8 +184,10 @@ class TestWithoutReport:
         ]
         tensors = load_file(moved / "model.safetensors")
         save_file({name: 2 * t for name, t in tensors.items()}, moved / "model.safetensors", {"format": "pt"})
+        stored = endoshot.predict(run.folder, frames, replicate=0).mean  # from the model as it was
+        np.testing.assert_allclose(stored, run.scores(VARIANT, 0), atol=1e-5)
         with pytest.raises(InputError, match="no longer those that the run was trained with"):
-            endoshot.predict(run.folder, frames)
+            endoshot.predict(run.folder, frames_of(tiny, "val"))
         with pytest.raises(InputError, match="--backbone was"):
             train(tiny, tmp_path / "run", moved, head="adapter")
 
