@@ -20,8 +20,3 @@ def relative_error(got: Tensor, want: Tensor, least_norm: float = 0.0) -> float:
 def tensor_errors(got: Mapping[str, Tensor], want: Mapping[str, Tensor]) -> dict[str, float]:
     """The error of each tensor of `want` by itself. In one norm over all, a small one could be wholly wrong."""
     return {name: relative_error(got[name], tensor) for name, tensor in want.items()}
-
-
-def worst_tensor(got: Mapping[str, Tensor], want: Mapping[str, Tensor]) -> tuple[str, float]:
-    """The name and the error of the tensor that is furthest off."""
-    return max(tensor_errors(got, want).items(), key=lambda item: item[1])

@@ -93,7 +93,7 @@ class DenseNet(FusedBackbone):
     def tune(self, operands: Callable[[], Operands]) -> dict[str, Any]:
         from endoshot.kernels.dense.gpu.tuning import tune
 
-        return tune(lambda primitives: Schedule(primitives, self.layers, *operands()))
+        return tune(self.fused(operands(), threads=1, tiles={}))
 
     def kernel_errors(
         self, device: torch.device, dtype: torch.dtype, threads: int, tiles: dict[str, int]

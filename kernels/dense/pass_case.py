@@ -1,29 +1,16 @@
 """A small random backbone, to check an implementation that merges calls across primitives."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import cast
 
 import torch
 from torch import Tensor
 
 from endoshot.kernels.compare import tensor_errors
 from endoshot.kernels.dense.layout import backbone_shapes
-from endoshot.kernels.dense.primitives import Call, Primitives, run_pass
+from endoshot.kernels.dense.primitives import Primitives
 from endoshot.kernels.dense.reference import ReferencePrimitives
 from endoshot.kernels.dense.schedule import Schedule
 from endoshot.kernels.layout import Layout
-
-
-@dataclass
-class _Chosen:
-    """Lets one schedule's passes run on different primitives."""
-
-    primitives: Primitives
-
-    def run_pass(self, calls: Sequence[Call]) -> None:
-        run_pass(self.primitives, calls)
 
 
 def pass_errors(
@@ -50,14 +37,12 @@ def pass_errors(
     # Unless ReLUs cut some of the pool's maxima, the next norms cancel this one, and its gradients are all rounding.
     layout.views(parameters)["features.norm0.bias"].sub_(1.5)
     images = torch.randn(batch, size, size, 3, generator=random).to(device, dtype)
-    gradients, statistics, chosen = layout.zeros(device), running.zeros(device), _Chosen(primitives)
-    schedule = Schedule(
-        cast(Primitives, chosen), layers, images, parameters.to(device), gradients, statistics
-    )
+    gradients, statistics = layout.zeros(device), running.zeros(device)
+    schedule = Schedule(primitives, layers, images, parameters.to(device), gradients, statistics)
     schedule.feature_gradient.copy_(torch.randn(schedule.features.shape, generator=random))
 
     def forward(by: Primitives) -> dict[str, Tensor]:
-        chosen.primitives = by
+        schedule.primitives = by
         statistics.fill_(1)
         evaluated = schedule.forward(training=False).clone()
         statistics.zero_()
@@ -65,13 +50,13 @@ def pass_errors(
         return {"features": features, "features in evaluation": evaluated} | running.views(statistics.clone())
 
     def backward(by: Primitives) -> dict[str, Tensor]:
-        chosen.primitives = by
+        schedule.primitives = by
         gradients.fill_(math.nan)
         schedule.backward()
         return layout.views(gradients.clone())
 
     want = forward(ReferencePrimitives())
     errors, got = tensor_errors(forward(primitives), want), backward(primitives)
-    chosen.primitives = primitives
+    schedule.primitives = primitives
     schedule.forward(training=True)
     return errors | tensor_errors(got, backward(ReferencePrimitives()))

@@ -53,6 +53,7 @@ class Schedule:
     `parameters` and `gradients` are flat buffers that begin with the backbone's parameters, and `statistics` holds
     its running statistics, each as `Layout` places `backbone_shapes(layers)`. `images` is `[N, H, W, 3]`, and its
     dtype is that of all maps. Fill it, call `forward`, fill `feature_gradient`, call `backward`.
+    `passes[training]` lists the calls of those two.
     """
 
     def __init__(
@@ -64,7 +65,7 @@ class Schedule:
         gradients: Tensor,
         statistics: Tensor,
     ) -> None:
-        self.images, self._ops, self._running = images, primitives, statistics
+        self.images, self.primitives, self._running = images, primitives, statistics
         layout, self._running_layout = map(Layout, backbone_shapes(layers))
         self._master = parameters[: layout.size]
         self._rounded = self._master.to(images.dtype)
@@ -84,7 +85,7 @@ class Schedule:
         # `_source` says which batch statistic each follows, and `_unbias` corrects the variances.
         self._source = torch.zeros_like(statistics, dtype=torch.int64)
         self._unbias = torch.ones_like(statistics)
-        self._passes = {training: self._plan(blocks, training) for training in (True, False)}
+        self.passes = {training: self._plan(blocks, training) for training in (True, False)}
         self._training = True
 
     def forward(self, training: bool) -> Tensor:
@@ -92,14 +93,14 @@ class Schedule:
         self._training = training
         if self._rounded.dtype != self._master.dtype:
             self._rounded.copy_(self._master)
-        run_pass(self._ops, self._passes[training][0])
+        run_pass(self.primitives, self.passes[training][0])
         if training:
             self._running.lerp_(self._batch.view(-1).index_select(0, self._source) * self._unbias, MOMENTUM)
         return self.features
 
     def backward(self) -> None:
         """Overwrite the backbone's gradients, given `feature_gradient`. It uses up the last forward pass."""
-        run_pass(self._ops, self._passes[self._training][1])
+        run_pass(self.primitives, self.passes[self._training][1])
 
     def _allocate(self, blocks: list[Block]) -> None:
         """Activations last the whole step. Gradients are short-lived, and take turns in the same memory."""

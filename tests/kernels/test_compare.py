@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from endoshot.engine.verify.kernels import Check
-from endoshot.kernels.compare import relative_error, worst_tensor
+from endoshot.kernels.compare import relative_error, tensor_errors
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
@@ -23,7 +23,7 @@ def test_zeros_and_integers_have_an_error_too():
 
 def test_a_small_tensor_does_not_hide_behind_a_large_one():
     want = {"large": torch.full((1000,), 1e3), "small": torch.full((2,), 1e-6)}
-    assert worst_tensor({"large": want["large"] + 1, "small": torch.zeros(2)}, want) == ("small", 1)
+    assert tensor_errors({"large": want["large"] + 1, "small": torch.zeros(2)}, want)["small"] == 1
 
 
 @pytest.mark.parametrize(

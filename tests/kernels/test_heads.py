@@ -7,7 +7,7 @@ from endoshot import _native
 from endoshot.engine.model.criteria import CRITERIA
 from endoshot.engine.model.heads import ADAPTER_MEAN, HEADS, Widths
 from endoshot.kernels.adam import adam_step_reference, one_cycle_schedule
-from endoshot.kernels.compare import relative_error, worst_tensor
+from endoshot.kernels.compare import relative_error, tensor_errors
 from endoshot.kernels.heads import MAIN_LOSSES, Objective, head_steps
 from endoshot.kernels.layout import Layout
 
@@ -55,8 +55,8 @@ class Case:
         (losses, state), (wanted_losses, wanted) = self.run(instructions), self.reference()
         assert max(map(relative_error, losses.T, wanted_losses.T)) < 1e-5
         for got, want, start, bound in zip(state, wanted, self.state, (2e-3, 1e-4, 1e-4), strict=True):
-            name, error = worst_tensor(self.layout.views(got - start), self.layout.views(want - start))
-            assert error < bound, name
+            errors = tensor_errors(self.layout.views(got - start), self.layout.views(want - start))
+            assert max(errors.values()) < bound, errors
 
 
 @pytest.mark.parametrize("instructions", _native.instruction_sets())

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from endoshot.kernels.dense.gpu import projection
-from endoshot.kernels.dense.gpu.backward.conv_backward import conv_backward
+from endoshot.kernels.dense.gpu.backward.conv_backward import Convolution, conv_backward
 from endoshot.kernels.dense.gpu.backward.merged_backward import merged_backward
 from endoshot.kernels.dense.gpu.backward.norm_backward import norm_backward
 from endoshot.kernels.dense.gpu.backward.pool_backward import pool_backward
@@ -51,17 +51,15 @@ class TritonPrimitives:
         conv1x1(x, norm, w, out, stats, choose_tile(self._tiles, "conv1x1", x))
 
     def conv1x1_backward(self, x: Tensor, norm: Norm, w: Tensor, dy: Tensor, dw: Tensor, sink: Sink) -> None:
-        conv_backward(
-            x, norm, w, dy, dw, sink, add=True, tile=choose_tile(self._tiles, "conv1x1_backward", x)
-        )
+        tile = choose_tile(self._tiles, "conv1x1_backward", x)
+        conv_backward(Convolution(x, norm, w, dy, dw, sink), add=True, tile=tile)
 
     def conv3x3(self, x: Tensor, norm: Norm, w: Tensor, out: Tensor, stats: Stats | None) -> None:
         conv3x3(x, norm, w, out, stats, choose_tile(self._tiles, "conv3x3", x))
 
     def conv3x3_backward(self, x: Tensor, norm: Norm, w: Tensor, dy: Tensor, dw: Tensor, sink: Sink) -> None:
-        conv_backward(
-            x, norm, w, dy, dw, sink, add=False, tile=choose_tile(self._tiles, "conv3x3_backward", x)
-        )
+        tile = choose_tile(self._tiles, "conv3x3_backward", x)
+        conv_backward(Convolution(x, norm, w, dy, dw, sink), add=False, tile=tile)
 
     def max_pool_backward(self, x: Tensor, norm: Norm, winner: Tensor, dy: Tensor, sink: Sink) -> None:
         pool_backward("max", x, norm, winner, dy, sink)

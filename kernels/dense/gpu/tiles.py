@@ -1,6 +1,5 @@
 """The tile sizes that the tuner chooses among."""
 
-import hashlib
 from typing import NamedTuple
 
 import torch
@@ -46,7 +45,6 @@ CANDIDATES = {
         Tile(16, 64, 0, 4, 3),
     ),
 }
-TILES_VERSION = hashlib.sha256(repr(CANDIDATES).encode()).hexdigest()[:12]
 LARGE_MAP = 8192  # pixels
 
 # Full fp32 products do not use the tensor cores, and their operands take twice the shared memory.

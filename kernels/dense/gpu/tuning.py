@@ -4,7 +4,6 @@ import statistics
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -24,13 +23,11 @@ from endoshot.kernels.dense.gpu.forward.merged_forward import FEW_TILES, LAUNCHE
 from endoshot.kernels.dense.gpu.launch import pixels
 from endoshot.kernels.dense.gpu.primitives import TritonPrimitives
 from endoshot.kernels.dense.gpu.stem import exact_cudnn
-from endoshot.kernels.dense.gpu.tiles import CANDIDATES, TILES_VERSION, Tile, Tiles, choose_tile, tile_key
+from endoshot.kernels.dense.gpu.tiles import CANDIDATES, Tile, Tiles, choose_tile, tile_key
 from endoshot.kernels.dense.layout import GROWTH
 from endoshot.kernels.dense.primitives import Norm, Primitives
 from endoshot.kernels.dense.schedule import Schedule
 from endoshot.kernels.gpu.capture import capture
-
-__all__ = ["TILES_VERSION", "Tiles", "graph_seconds", "tune"]
 
 CALLS, REPLAYS = 8, 5
 COPIES, COPY_BYTES = 16, 1 << 29  # the most that run at once; large maps fill the chip with fewer
@@ -54,10 +51,8 @@ def graph_seconds(call: Callable[[], None]) -> float:
     return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) / (1000 * CALLS)
 
 
-def tune(
-    build: Callable[[Primitives], Schedule], seconds: Callable[[Callable[[], None]], float] = graph_seconds
-) -> Tiles:
-    """The fastest tiles for the schedule that `build` makes. Call it before any capture, on an idle device.
+def tune(schedule: Schedule, seconds: Callable[[Callable[[], None]], float] = graph_seconds) -> Tiles:
+    """The fastest tiles for this schedule. Call it before any capture, on an idle device.
 
     A block's layers share the tile that is fastest on its middle layer. The schedule only lends its shapes: its
     parameters, gradients and statistics are left alone. A candidate that cannot run or disagrees with the
@@ -66,7 +61,7 @@ def tune(
     """
     passing = {name: list(range(len(tiles))) for name, tiles in CANDIDATES.items()}
     times: dict[tuple[str, str], dict[int, float]] = {}
-    for (name, _), inputs in _convolutions(build).items():
+    for (name, _), inputs in _convolutions(schedule).items():
         key, x = sorted(inputs.items(), key=lambda item: item[1].shape[3])[len(inputs) // 2]
         batch, height, width, channels = x.shape
         case = make_case(name, batch, height, width, channels, x.dtype, x.device)
@@ -141,19 +136,11 @@ def _fault(primitives: Primitives, case: Case, timed: Callable[[], object]) -> s
     return None if error < torch.finfo(case.arguments[0].dtype).eps else f"is off by {error:.2g}"
 
 
-def _convolutions(build: Callable[[Primitives], Schedule]) -> dict[tuple[str, int], dict[str, Tensor]]:
+def _convolutions(schedule: Schedule) -> dict[tuple[str, int], dict[str, Tensor]]:
     """For each primitive and map size, the input behind each key."""
     found: dict[tuple[str, int], dict[str, Tensor]] = {}
-
-    def note(name: str, x: Tensor, *_: object) -> None:
+    forward, backward = schedule.passes[True]
+    for name, (x, *_) in forward + backward:
         if name in CANDIDATES and x.dtype != torch.float32:
             found.setdefault((name, pixels(x)), {})[tile_key(name, x)] = x
-
-    class Listener:
-        def __getattr__(self, name: str) -> Callable[..., None]:
-            return partial(note, name)
-
-    schedule = build(cast(Primitives, Listener()))
-    schedule.forward(training=False)  # training's shapes, without touching the running statistics
-    schedule.backward()
     return found

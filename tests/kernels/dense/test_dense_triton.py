@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 
-from endoshot.kernels.compare import relative_error, worst_tensor
+from endoshot.kernels.compare import relative_error, tensor_errors
 from endoshot.kernels.dense.cases import FORWARD, NAMES, case_error, make_case
 from endoshot.kernels.dense.gpu.backward import conv_backward
-from endoshot.kernels.dense.gpu.backward.sums import sum_reader
+from endoshot.kernels.dense.gpu.backward.sums import ReaderSums, WeightSums, sum_readers
 from endoshot.kernels.dense.gpu.forward.statistics import merge_moments
 from endoshot.kernels.dense.gpu.primitives import TritonPrimitives
 from endoshot.kernels.dense.gpu.tiles import CANDIDATES, tile_key
@@ -105,7 +105,7 @@ def test_more_partial_sums_than_one_step_takes(triton_device):
 
     _, norm, _, sink = make_case("global_pool_backward", 1, 1, 1, 32, torch.float32, triton_device).arguments
     dws, dw = torch.randn(len(moments), 528, device=triton_device), torch.empty(528, device=triton_device)
-    sum_reader(moments, norm, sink, dws=dws, dw=dw)
+    sum_readers([ReaderSums(moments, norm, sink)], [WeightSums(dws, dw)], add=False)
     assert relative_error(sink.dbeta, moments[:, 0].sum(0)) < 1e-6
     assert relative_error(dw, dws.sum(0)) < 1e-6
 
@@ -195,16 +195,16 @@ def test_training_keeps_step_with_the_reference(steps, triton_device):
     got = train(TritonPrimitives(), torch.float32, triton_device, steps)
     want = train(ReferencePrimitives(), torch.float32, triton_device, steps)
     assert relative_error(want["features 1"], want["features 0"]) > 1e-2, "the steps must move the network"
-    name, error = worst_tensor(got, want)
-    assert error < (1e-2 if triton_device.type == "cuda" else 1e-3), name
+    for name, error in tensor_errors(got, want).items():
+        assert error < (1e-2 if triton_device.type == "cuda" else 1e-3), name
 
 
 @pytest.mark.parametrize("dtype", [slow(torch.float16), BF16], ids=str)
 def test_training_in_16_bits_rounds_like_the_reference(dtype, triton_device):
     exact = train(ReferencePrimitives(), torch.float32, triton_device, 3)
-    _, rounding = worst_tensor(train(ReferencePrimitives(), dtype, triton_device, 3), exact)
-    name, error = worst_tensor(train(TritonPrimitives(), dtype, triton_device, 3), exact)
-    assert error < min(3 * rounding, 0.9), name  # a tensor left at zero has an error of 1
+    rounding = max(tensor_errors(train(ReferencePrimitives(), dtype, triton_device, 3), exact).values())
+    for name, error in tensor_errors(train(TritonPrimitives(), dtype, triton_device, 3), exact).items():
+        assert error < min(3 * rounding, 0.9), name  # a tensor left at zero has an error of 1
 
 
 @pytest.mark.gpu

@@ -17,11 +17,11 @@ KEYS = {"conv1x1/4x64", "conv1x1/4x96", "conv1x1_backward/4x64", "conv1x1_backwa
 KEYS |= {"conv3x3/4x128", "conv3x3_backward/4x128"}
 
 
-def builder(device, dtype=torch.float16):
+def small_schedule(device, dtype=torch.float16):
     layout, running = map(Layout, backbone_shapes(LAYERS))
     images = torch.zeros(1, 8, 8, 3, dtype=dtype, device=device)
     buffers = [part.zeros(device) + 1 for part in (layout, layout, running)]
-    return lambda ops: Schedule(ops, LAYERS, images, *buffers), buffers
+    return Schedule(primitives.TritonPrimitives(), LAYERS, images, *buffers), buffers
 
 
 def fewest_rows(call):
@@ -41,12 +41,13 @@ def only_conv1x1(monkeypatch):
 
 
 def test_the_fastest_tile_is_chosen_and_then_used(triton_device):
-    build, buffers = builder(triton_device)
-    tiles = json.loads(json.dumps(tuning.tune(build, fewest_rows)))
+    schedule, buffers = small_schedule(triton_device)
+    tiles = json.loads(json.dumps(tuning.tune(schedule, fewest_rows)))
     assert rows_of(tiles) == {key: min(tile.rows for tile in CANDIDATES[key.split("/")[0]]) for key in KEYS}
     assert all((buffer == 1).all() for buffer in buffers)
+    schedule.primitives = primitives.TritonPrimitives(tiles)
     with recorded() as launches:
-        build(primitives.TritonPrimitives(tiles)).forward(training=True)
+        schedule.forward(training=True)
     assert {launch.options["ROWS"] for launch in launches if "DEPTH" in launch.options} == {32, 64}
 
 
@@ -59,7 +60,7 @@ def test_copies_with_memory_of_their_own_are_timed_together(triton_device):
         timed.append(launches)
         return 1.0
 
-    tuning.tune(builder(triton_device)[0], clock)
+    tuning.tune(small_schedule(triton_device)[0], clock)
     assert len(timed) == sum(map(len, CANDIDATES.values()))  # one layer stands for its block
     for launches in timed:
         assert len({launch.named["x"].data_ptr() for launch in launches}) == tuning.COPIES
@@ -74,7 +75,7 @@ def test_small_maps_are_timed_with_the_merging_that_training_gives_them(triton_d
         merging.append(launches[0].named["newest"] is not None)
         return 1.0
 
-    tuning.tune(builder(triton_device)[0], clock)
+    tuning.tune(small_schedule(triton_device)[0], clock)
     assert merging == [True] * len(CANDIDATES["conv1x1"])
 
 
@@ -97,14 +98,14 @@ def test_a_tile_that_fails_on_one_shape_is_dropped_for_all(fault, triton_device,
 
     monkeypatch.setattr(primitives, "conv1x1", faulty)
     with pytest.warns(UserWarning, match=f"conv1x1/4x96: dropped .* {fault}"):
-        tiles = tuning.tune(builder(triton_device)[0], fewest_rows)
+        tiles = tuning.tune(small_schedule(triton_device)[0], fewest_rows)
     assert rows_of(tiles) == {"conv1x1": 128, "conv1x1/4x64": 64, "conv1x1/4x96": 64}
 
 
 def test_no_working_tile_is_an_error(triton_device, monkeypatch, only_conv1x1):
     monkeypatch.setattr(primitives, "conv1x1", lambda *_: None)
     with pytest.warns(UserWarning), pytest.raises(RuntimeError, match="no tile of conv1x1"):
-        tuning.tune(builder(triton_device)[0], fewest_rows)
+        tuning.tune(small_schedule(triton_device)[0], fewest_rows)
 
 
 def test_running_out_of_memory_is_not_blamed_on_a_tile(triton_device, monkeypatch):
@@ -113,14 +114,14 @@ def test_running_out_of_memory_is_not_blamed_on_a_tile(triton_device, monkeypatc
 
     monkeypatch.setattr(primitives, "conv1x1", exhausted)
     with pytest.raises(torch.OutOfMemoryError):
-        tuning.tune(builder(triton_device)[0], fewest_rows)
+        tuning.tune(small_schedule(triton_device)[0], fewest_rows)
 
 
 def test_fp32_has_nothing_to_tune(triton_device):
-    assert tuning.tune(builder(triton_device, torch.float32)[0], fewest_rows) == {}
+    assert tuning.tune(small_schedule(triton_device, torch.float32)[0], fewest_rows) == {}
 
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("error:.*dropped")
 def test_tuning_with_the_real_clock():
-    assert set(tuning.tune(builder("cuda", torch.bfloat16)[0])) == KEYS
+    assert set(tuning.tune(small_schedule("cuda", torch.bfloat16)[0])) == KEYS

@@ -227,9 +227,7 @@ def launch_conv_backward(layer: Convolution, add: bool, tile: Tile) -> tuple[Rea
     return ReaderSums(sums, norm, sink), weights
 
 
-def conv_backward(
-    x: Tensor, norm: Norm, w: Tensor, dy: Tensor, dw: Tensor, sink: Sink, add: bool, tile: Tile
-) -> None:
+def conv_backward(layer: Convolution, add: bool, tile: Tile) -> None:
     """For a 1 x 1 or 3 x 3 kernel whose number of outputs is a power of two."""
-    reader, weights = launch_conv_backward(Convolution(x, norm, w, dy, dw, sink), add, tile)
+    reader, weights = launch_conv_backward(layer, add, tile)
     sum_readers([reader], [weights], add)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from endoshot.kernels.dense.gpu.backward.sums import ReaderSums, store_sums, sum_reader
+from endoshot.kernels.dense.gpu.backward.sums import ReaderSums, store_sums, sum_readers
 from endoshot.kernels.dense.gpu.forward.pooling import COLUMNS, ROWS, TILE
 from endoshot.kernels.dense.gpu.launch import launch, partials, pixels
 from endoshot.kernels.dense.gpu.maps import affine, cells, place
@@ -86,4 +86,4 @@ def launch_pool_backward(
 
 
 def pool_backward(pool: Pool, x: Tensor, norm: Norm, winner: Tensor | None, dy: Tensor, sink: Sink) -> None:
-    sum_reader(*launch_pool_backward(pool, x, norm, winner, dy, sink))
+    sum_readers([launch_pool_backward(pool, x, norm, winner, dy, sink)], [], add=False)

@@ -164,16 +164,3 @@ def sum_readers(
         *[None] * (8 - len(of_readers)), parts, channels, norm.mean, norm.var, sink.sum_g, sink.sum_gx, int(add),
         *settling,
     )  # fmt: skip
-
-
-def sum_reader(
-    sums: Tensor,
-    norm: Norm,
-    sink: Sink,
-    add: bool = False,
-    dws: Tensor | None = None,
-    dw: Tensor | None = None,
-) -> None:
-    """Fill the sink's per-channel part from `[parts, 2, C]` sums and, in the same launch, dw from `dws`."""
-    weights = [] if dws is None or dw is None else [WeightSums(dws, dw)]
-    sum_readers([ReaderSums(sums, norm, sink)], weights, add)
