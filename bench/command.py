@@ -2,7 +2,6 @@
 
 from argparse import ArgumentParser, Namespace
 from dataclasses import fields
-from functools import partial
 from pathlib import Path
 
 from endoshot.bench.setup import BENCHMARKS, Setup
@@ -22,37 +21,22 @@ def numbers(text: str) -> list[int]:
 def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)} (default: all)")
-    add(
-        "--out",
-        type=Path,
-        default=Setup.out,
-        metavar="DIR",
-        help="for tables and plots (default: %(default)s)",
-    )
+    add("--out", type=Path, default=Setup.out, metavar="DIR", help="(default: %(default)s)")
     add_declared(parser, Options(), ("device", "precision"))
     add("--backbone", choices=tuple(DENSENETS), help="(default: the paper's)")
     add("--image-size", type=int, metavar="N", help="(default: the paper's)")
     add("--batch-size", type=int, metavar="N", help="(default: the paper's)")
-    add("--rounds", type=int, metavar="N", help="turns for each contender (default: 2 to 5, by benchmark)")
+    add("--rounds", type=int, metavar="N", help="turns for each candidate (default: 1 to 5, by benchmark)")
     add("--concurrency", type=numbers, default=[], metavar="N,N", help="the lanes that train sweeps over")
-    add(
-        "--only",
-        type=_words,
-        default=[],
-        metavar="A,B",
-        help="contenders and cases, as in fused,eager or adam",
-    )
+    add("--only", type=_words, default=[], metavar="A,B", help="candidates and cases, as fused,eager or adam")
     add("--quick", action="store_true", help="tiny sizes and no compiling: a check that it runs")
-    add("--trace", action="store_true", help="also save profiler traces of train and kernels in DIR/traces")
+    add("--trace", action="store_true", help="also save profiler traces of our side in DIR/traces")
 
 
 def run(arguments: Namespace) -> int:
-    given = {field.name: getattr(arguments, field.name) for field in fields(Setup)}
-    given |= {name: tuple(given[name]) for name in ("concurrency", "only")}
-    setup = Setup(**given)
-
     from endoshot.bench.suite import run_benchmarks
 
-    found = run_benchmarks(arguments.names or BENCHMARKS, setup, partial(print, flush=True))
+    setup = Setup(**{field.name: getattr(arguments, field.name) for field in fields(Setup)})
+    found = run_benchmarks(arguments.names or BENCHMARKS, setup)
     print(f"Saved in {setup.out}")
-    return int(any(figure.failure for results in found.values() for figure in results.figures))
+    return int(any(m.failure for results in found.values() for m in results.measurements))

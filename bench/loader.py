@@ -10,11 +10,11 @@ import torch
 
 from endoshot.bench.cases.kernel_jobs import store_job
 from endoshot.bench.cases.pictures import HD, SMALL, level_error, write_pictures
-from endoshot.bench.kernels import checked_trial
+from endoshot.bench.kernels import measure
 from endoshot.bench.setup import Setup
 from endoshot.bench.timing.ceiling import same_terms
 from endoshot.bench.timing.harness import Harness
-from endoshot.bench.timing.trials import Contender, Figure, Results, Trial, Trials, WrongResultError, within
+from endoshot.bench.timing.results import Candidate, Measurement, Offers, Results, WrongResultError, within
 from endoshot.engine.device.machine import find_device, usable_cores
 from endoshot.engine.lanes.device_data import place_data
 from endoshot.loaders.decode import choose_decoder, decode
@@ -31,9 +31,9 @@ def _refuse_fallback(notice: str) -> None:
     raise WrongResultError(notice)
 
 
-def _decoder(name: str, setup: Setup, pictures: dict[str, list[Path]]) -> Trials:
+def _decoder(name: str, setup: Setup, pictures: dict[str, list[Path]]) -> Offers:
     gpu = find_device(setup.device).index if name == "dali" else None
-    size, trials = setup.settings().image_size, []
+    size, offered = setup.settings().image_size, []
 
     def decode_all(sources: list[Source]) -> None:
         deque(decode(sources, size, name, gpu, _refuse_fallback), maxlen=0)
@@ -41,16 +41,16 @@ def _decoder(name: str, setup: Setup, pictures: dict[str, list[Path]]) -> Trials
     for kind, paths in pictures.items():
         count = len(paths) if setup.quick else FORMATS[kind][1] * usable_cores()
         sources = list(islice(cycle(map(Source, paths)), count))
-        figure = Figure(f"decode {kind}", unit="frames", work=count)
+        m = Measurement(f"decode {kind}", partial(decode_all, sources), count, "frames")
         for row, frame in decode(sources[: len(paths)], size, name, gpu, _refuse_fallback):
             if isinstance(frame, str):
                 raise WrongResultError(frame)
-            figure.checked = max(figure.checked, within(kind, level_error(frame, paths[row]), LEVELS))
-        trials.append(Trial(figure, partial(decode_all, sources)))
-    yield trials
+            m.checked = max(m.checked, within(kind, level_error(frame, paths[row]), LEVELS))
+        offered.append(m)
+    yield offered
 
 
-def _reader(name: str, setup: Setup, scratch: Path, paths: list[Path]) -> Trials:
+def _reader(name: str, setup: Setup, scratch: Path, paths: list[Path]) -> Offers:
     os.environ["ENDOSHOT_CACHE"] = str(scratch)
     settings = setup.settings()
     sources = list(islice(cycle(map(Source, paths)), 16 * settings.batch_size))
@@ -59,8 +59,7 @@ def _reader(name: str, setup: Setup, scratch: Path, paths: list[Path]) -> Trials
         frames = place_data(store.pixels, torch.zeros(len(sources), 1).numpy(), compute.device).pixels
         job = store_job(compute, frames, settings.batch_size)
         call = job.ours if name == "endoshot" else job.stock(lambda function: function)
-        figure = Figure("batch from the store", unit="frames", work=settings.batch_size)
-        yield [checked_trial(figure, job, call, graphed=frames.is_cuda)]
+        yield [measure("batch from the store", job, call, frames.is_cuda, settings.batch_size, "frames")]
 
 
 def run(setup: Setup, scratch: Path) -> Results:
@@ -74,11 +73,8 @@ def run(setup: Setup, scratch: Path) -> Results:
         notes.append("DALI is not installed, so it was not timed.")
     pictures = {kind: write_pictures(scratch, suffix, size) for kind, (suffix, _) in FORMATS.items()}
     small = write_pictures(scratch, ".bmp", SMALL)
-    contenders = [
-        Contender(n, partial(_decoder, n, setup, pictures), n == "pillow") for n in names if n in DECODERS
-    ]
-    contenders += [
-        Contender(n, partial(_reader, n, setup, scratch, small), n == "eager") for n in names if n in READERS
-    ]
-    with Harness(setup.rounds or (2 if setup.quick else 3), 0.01 if setup.quick else 0.3) as harness:
-        return Results(harness.race("loader", contenders), [], notes)
+    ways = {name: partial(_decoder, name, setup, pictures) for name in DECODERS}
+    ways |= {name: partial(_reader, name, setup, scratch, small) for name in READERS}
+    candidates = [Candidate(name, ways[name], peer=name in ("pillow", "eager")) for name in names]
+    with Harness(setup, rounds=3, seconds=0.3) as harness:
+        return Results(harness.race("loader", candidates), [], notes)

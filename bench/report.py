@@ -7,35 +7,26 @@ from pathlib import Path
 
 import numpy as np
 
-from endoshot.bench.scale import CLASS_NAMES, GROUPS, SLACK
-from endoshot.bench.setup import Setup
+from endoshot.bench.scale import CLASSES, GROUPS, SLACK
+from endoshot.bench.setup import SIZES, Setup
 from endoshot.bench.timing.harness import Harness
-from endoshot.bench.timing.trials import Contender, Figure, Results, Target, Trial, Trials, find, speedup
+from endoshot.bench.timing.results import Candidate, Measurement, Offers, Results, Target, fastest, speedup
 from endoshot.engine.report import write_report
 from endoshot.engine.run.folder import TEST_FRAMES, Record, Run, VariantRecord
 from endoshot.engine.run.measured import FOLDER
 from endoshot.engine.run.results import write_results
 from endoshot.engine.variants import paper_variants
-from endoshot.loaders.tables.classes import Classes
 from endoshot.loaders.tables.frames import Frames, write_frames
 from endoshot.loaders.tables.scores import write_scores
 
 CHOICES = ()
-CONDITIONS = {
-    "device": "cpu",
-    "precision": "fp32",
-    "backbone": "none",
-    "image_size": "none",
-    "batch_size": "none",
-}
+CONDITIONS = {"device": "cpu", "precision": "fp32"} | dict.fromkeys(SIZES, "none")
 FRAMES, REPLICATES, VIDEOS = (10_000, 30_000, 100_000), 25, 40
-DISTINCT = (
-    2  # tables of scores in a variant; the others are links to them, which are read and scored all the same
-)
+DISTINCT = 2  # tables of scores in a variant; the others are links to them, and are read all the same
 
 
 def synthetic_run(folder: Path, count: int, replicates: int) -> Run:
-    random, classes = np.random.default_rng(0), Classes(CLASS_NAMES, GROUPS, CLASS_NAMES)
+    random, classes = np.random.default_rng(0), CLASSES
     variants = {
         name: VariantRecord(settings, classes, replicates, {"test": count}, {}, [], None)
         for name, settings in paper_variants().items()
@@ -59,7 +50,7 @@ def synthetic_run(folder: Path, count: int, replicates: int) -> Run:
     return run
 
 
-def _reports(folder: Path, count: int, replicates: int) -> Trials:
+def _reports(folder: Path, count: int, replicates: int) -> Offers:
     run = synthetic_run(folder, count, replicates)
 
     def again() -> None:
@@ -70,23 +61,21 @@ def _reports(folder: Path, count: int, replicates: int) -> Trials:
         shutil.rmtree(folder / FOLDER, ignore_errors=True)
         again()
 
-    yield [Trial(Figure("first report"), first), Trial(Figure("again"), again)]
+    yield [Measurement("first report", first), Measurement("again", again)]
 
 
 def run(setup: Setup, scratch: Path) -> Results:
     counts, replicates = ((80, 800), 2) if setup.quick else (FRAMES, REPLICATES)
-    contenders = [
-        Contender(f"{n:,} frames", partial(_reports, scratch / str(n), n, replicates)) for n in counts
+    candidates = [
+        Candidate(f"{n:,} frames", partial(_reports, scratch / str(n), n, replicates)) for n in counts
     ]
-    with Harness(setup.rounds or 1, 0) as harness:
-        figures = harness.race("report", contenders)
-    small, large = (find(figures, "first report", contenders[i].name) for i in (0, -1))
-    slower = speedup(small, large)
+    with Harness(setup, rounds=1, seconds=0) as harness:
+        found = harness.race("report", candidates)
+    slower = speedup(*(fastest(found, "first report", candidates[i].name) for i in (0, -1)))
     growth = slower and slower * counts[0] / counts[-1]
     note = (
         f"6 variants x {replicates} replicates of synthetic scores, {len(GROUPS)} classes and {VIDEOS} videos, with no "
         "metric stored beforehand. Times include results.csv and all figures."
     )
-    return Results(
-        figures, [Target("time a frame at 10 times the frames, over that at 1", growth, "<=", SLACK)], [note]
-    )
+    target = Target("time a frame at 10 times the frames, over that at 1", growth, "<=", SLACK)
+    return Results(found, [target], [note])

@@ -4,7 +4,7 @@ import os
 import shutil
 from collections.abc import Callable
 from functools import partial
-from itertools import cycle, islice
+from itertools import compress, cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from endoshot.bench.cases.pictures import SMALL, level_error, write_pictures
 from endoshot.bench.setup import Setup
 from endoshot.bench.timing.harness import Harness
-from endoshot.bench.timing.trials import Contender, Figure, Results, Target, Trial, Trials, within
+from endoshot.bench.timing.results import Candidate, Measurement, Offers, Results, Target, speedup, within
 from endoshot.engine.check import summarise
 from endoshot.loaders.source import Source
 from endoshot.loaders.store import Store, open_store
@@ -25,6 +25,7 @@ ROWS, ROWS_PER_VIDEO, STORED, MULTIPLES = 184_498, 2306, 400, (1, 3, 10)
 REPLICATES, CHECKED_ROWS = 25, 2000
 GROUPS = ("seen", "s1", "seen", "s2", "seen", "s1", "s2")
 CLASS_NAMES = tuple(f"tool {letter}" for letter in "abcdefg")
+CLASSES = Classes(CLASS_NAMES, GROUPS, CLASS_NAMES)
 SLACK = 1.5  # a sort's logarithm and the processor's caches; quadratic growth would give 3 to 10
 
 
@@ -33,38 +34,28 @@ def _labels(rows: int) -> np.ndarray:
 
 
 def _write_table(path: Path, rows: int) -> None:
-    combinations = [
-        "|".join(name for bit, name in enumerate(CLASS_NAMES) if code >> bit & 1)
-        for code in range(1 << len(GROUPS))
-    ]
-    codes = np.packbits(_labels(rows), axis=1, bitorder="little")[:, 0].tolist()
     splits, length = ("train", "train", "val", "test"), min(ROWS_PER_VIDEO, rows // 4)
-    cells = (
-        (
-            f"frames/v{row // length}/{row:08d}.jpg",
-            combinations[code],
-            f"v{row // length}",
-            splits[row // length % 4],
-        )
-        for row, code in enumerate(codes)
-    )
-    write_table(path, ("path", "labels", "video", "split"), cells)
+
+    def cells(row: int, present: np.ndarray) -> tuple[str, ...]:
+        video, labels = row // length, "|".join(compress(CLASS_NAMES, present))
+        return f"frames/v{video}/{row:08d}.jpg", labels, f"v{video}", splits[video % 4]
+
+    write_table(path, ("path", "labels", "video", "split"), map(cells, range(rows), _labels(rows)))
 
 
-def _table(setup: Setup, scratch: Path, rows: int) -> Trials:
-    path, classes = scratch / f"{rows}.csv", Classes(CLASS_NAMES, GROUPS, CLASS_NAMES)
+def _table(setup: Setup, scratch: Path, rows: int) -> Offers:
+    path, want = scratch / f"{rows}.csv", _labels(rows).sum(0)
     _write_table(path, rows)
-    want = _labels(rows).sum(0)
 
     def read_and_check() -> None:
-        result = summarise(read_frames(path, classes), classes)
+        result = summarise(read_frames(path, CLASSES), CLASSES)
         got = np.sum([split.per_class for split in result.splits.values()], 0)
         within("the count of frames per class", float(np.abs(got - want).max()), 0)
 
-    yield [Trial(Figure("table", unit="rows", work=rows), read_and_check)]
+    yield [Measurement("table", read_and_check, rows, "rows")]
 
 
-def _scoring(setup: Setup, scratch: Path, rows: int) -> Trials:
+def _scoring(setup: Setup, scratch: Path, rows: int) -> Offers:
     # Here, so that torch does not count in the memory of the other cases.
     import torch
 
@@ -78,11 +69,11 @@ def _scoring(setup: Setup, scratch: Path, rows: int) -> Trials:
         scores = torch.rand(REPLICATES, *truth.shape, generator=random, device=compute.device).add_(truth / 4)
         sample = scores[:2, :CHECKED_ROWS], truth[:CHECKED_ROWS], GROUPS
         error = np.abs(metrics.evaluate(*sample) - reference.evaluate(*sample)).max()
-        figure = Figure("scoring", unit="rows", work=rows, checked=within("a metric", float(error), 1e-9))
-        yield [Trial(figure, partial(metrics.evaluate, scores, truth, GROUPS))]
+        repeat = partial(metrics.evaluate, scores, truth, GROUPS)
+        yield [Measurement("scoring", repeat, rows, "rows", checked=within("a metric", float(error), 1e-9))]
 
 
-def _store(setup: Setup, scratch: Path, frames: int) -> Trials:
+def _store(setup: Setup, scratch: Path, frames: int) -> Offers:
     cache, paths = scratch / f"cache-{frames}", sorted(scratch.glob("*.jpg"))
     os.environ["ENDOSHOT_CACHE"] = str(cache)
 
@@ -94,13 +85,13 @@ def _store(setup: Setup, scratch: Path, frames: int) -> Trials:
 
     pairs = zip(build(len(paths)).pixels, paths, strict=True)
     checked = within("a stored frame", max(level_error(frame, path) for frame, path in pairs), 1)
-    yield [Trial(Figure("store", unit="frames", work=frames, checked=checked), partial(build, frames))]
+    yield [Measurement("store", partial(build, frames), frames, "frames", checked=checked)]
 
 
 def run(setup: Setup, scratch: Path) -> Results:
     write_pictures(scratch, ".jpg", SMALL)
     rows, stored = (1000, 8) if setup.quick else (ROWS, STORED)
-    cases: dict[str, tuple[Callable[..., Trials], int, str]] = {
+    cases: dict[str, tuple[Callable[..., Offers], int, str]] = {
         "table": (_table, rows, "rows"),
         "scoring": (_scoring, rows, "rows"),
         "store": (_store, stored, "frames"),
@@ -108,13 +99,13 @@ def run(setup: Setup, scratch: Path) -> Results:
     results = Results([])
     for case in setup.chosen(CHOICES):
         prepare, count, unit = cases[case]
-        contenders = [
-            Contender(f"{n * count:,} {unit}", partial(prepare, setup, scratch, n * count)) for n in MULTIPLES
+        candidates = [
+            Candidate(f"{n * count:,} {unit}", partial(prepare, setup, scratch, n * count)) for n in MULTIPLES
         ]
-        with Harness(setup.rounds or 2, 0) as harness:
-            figures = harness.race(case, contenders)
-        results.figures += figures
-        results.targets += growth(case, figures)
+        with Harness(setup, rounds=2, seconds=0) as harness:
+            found = harness.race(case, candidates)
+        results.measurements += found
+        results.targets += growth(case, found)
     results.notes += [
         "table: reading a synthetic table, and all of `endoshot check` but opening the images. scoring: every "
         f"metric of {REPLICATES} replicates, with all rows as test frames. store: building it from small files.",
@@ -123,23 +114,16 @@ def run(setup: Setup, scratch: Path) -> Results:
     return results
 
 
-def growth(case: str, figures: list[Figure]) -> list[Target]:
-    """Targets for three figures of growing size. Memory goes by slopes, since its fixed part hides growth."""
-    time = memory = None
-    if not any(figure.failure for figure in figures):
-        small, middle, large = figures
-        time = small.rate / large.rate
-        peaks = [figure.gpu_peak or figure.host_peak for figure in figures]
-        if case == "store":
-            memory = peaks[2] / peaks[0] if peaks[0] else None
-        elif peaks[1] > peaks[0]:
-            early, late = peaks[1] - peaks[0], peaks[2] - peaks[1]
-            memory = (late / (large.work - middle.work)) / (early / (middle.work - small.work))
-    return [
-        Target(f"{case}: time a row at 10 times the size, over that at 1", time, "<=", SLACK),
-        Target("store: peak memory at 10 times the frames, over that at 1", memory, "<=", 1.1)
-        if case == "store"
-        else Target(
-            f"{case}: memory per added row from 3 to 10 times, over that from 1 to 3", memory, "<=", SLACK
-        ),
-    ]
+def growth(case: str, found: list[Measurement]) -> list[Target]:
+    """Targets for three measurements of growing size. Memory goes by slopes, since its fixed part hides growth."""
+    if any(m.failure for m in found):
+        return []
+    small, middle, large = (m.gpu_peak or m.host_peak for m in found)
+    slower = speedup(found[0], found[-1])
+    time = Target(f"{case}: time a row at 10 times the size, over that at 1", slower, "<=", SLACK)
+    if case == "store":
+        ratio = large / small if small else None
+        return [time, Target("store: peak memory at 10 times the frames, over that at 1", ratio, "<=", 1.1)]
+    early, late = np.diff([small, middle, large]) / np.diff(MULTIPLES)
+    text = f"{case}: memory per added row from 3 to 10 times, over that from 1 to 3"
+    return [time, Target(text, late / early if early > 0 else None, "<=", SLACK)]

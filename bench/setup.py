@@ -1,19 +1,20 @@
 """What a benchmark run is asked to do."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from endoshot.engine.settings import AUTO, Options, Settings, builtin
+from endoshot.engine.settings import AUTO, Options, Settings
 from endoshot.loaders.common.errors import InputError
 
 BENCHMARKS = ("train", "heads", "kernels", "loader", "scale", "report", "traffic")
+SIZES = ("backbone", "image_size", "batch_size")
 COMPILED_PEER = "torch.compile"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """Sizes left at None are the paper's, or tiny ones if `quick`. `only` names contenders and cases."""
+    """Sizes left at None are the paper's, or tiny ones if `quick`. `only` names candidates and cases."""
 
     out: Path = Path("endoshot-bench")
     device: str = AUTO
@@ -22,15 +23,12 @@ class Setup:
     image_size: int | None = None
     batch_size: int | None = None
     rounds: int | None = None
-    concurrency: tuple[int, ...] = ()
-    only: tuple[str, ...] = ()
+    concurrency: Sequence[int] = ()
+    only: Sequence[str] = ()
     quick: bool = False
     trace: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("image_size", "batch_size", "rounds"):
-            object.__setattr__(self, name, builtin(getattr(self, name)))
-        object.__setattr__(self, "concurrency", tuple(map(builtin, self.concurrency)))
         if self.rounds is not None and self.rounds < 1:
             raise InputError(f"--rounds must be a whole number of at least 1, not {self.rounds}")
         for lanes in self.concurrency or (1,):
@@ -39,17 +37,8 @@ class Setup:
 
     def settings(self) -> Settings:
         usual = Settings(backbone="densenet21", image_size=32, batch_size=4) if self.quick else Settings()
-        return Settings(
-            backbone=self.backbone or usual.backbone,
-            image_size=usual.image_size if self.image_size is None else self.image_size,
-            batch_size=usual.batch_size if self.batch_size is None else self.batch_size,
-            epochs=10_000,  # so that no timing runs off the end of the schedule
-        )
-
-    @property
-    def full_size(self) -> bool:
-        """Whether this is the size that the targets are stated for."""
-        return not self.quick and self.settings() == Setup().settings()
+        given = {name: getattr(self, name) for name in SIZES if getattr(self, name) is not None}
+        return replace(usual, **given, epochs=10_000)  # so that no timing runs off the end of the schedule
 
     def chosen(self, names: Sequence[str]) -> list[str]:
         """Those of `names` that `only` has, or all if it has none. A quick run compiles only if asked to."""

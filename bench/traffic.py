@@ -4,21 +4,23 @@ Nothing is measured. The real schedule and launchers run on meta tensors, and ev
 """
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from endoshot.bench.cases.instructions import InstructionCounter
+from endoshot.bench.cases.train_task import meta_schedule
+from endoshot.engine.model.method import HEAD_WIDTHS
+from endoshot.engine.settings import Settings
 from endoshot.kernels.dense.cases import operations, tensors
-from endoshot.kernels.dense.gpu.launch import Launch, recorded
+from endoshot.kernels.dense.gpu.launch import recorded
 from endoshot.kernels.dense.gpu.primitives import TritonPrimitives
-from endoshot.kernels.dense.layout import backbone_shapes
-from endoshot.kernels.dense.primitives import Call, Primitives
-from endoshot.kernels.dense.schedule import Schedule
+from endoshot.kernels.dense.primitives import Call
 from endoshot.kernels.layout import Layout
 
 
@@ -30,12 +32,18 @@ class Chip(NamedTuple):
     peak: float
     issue: float = math.inf
 
+    def floor(self, row: "Row") -> float:
+        """Milliseconds."""
+        return 1e3 * max(
+            row.bytes / self.bandwidth, row.operations / self.peak, row.instructions / self.issue
+        )
+
 
 # Only sm_90 code is counted. Each of an H100's 132 multiprocessors issues four instructions a cycle.
 CHIPS = (Chip("A100", 2.039e12, 312e12), Chip("H100", 3.35e12, 989e12, 132 * 4 * 1.755e9))
 UPDATE_G = ("_conv1x1_backward", "_newest_backward", "_norm_backward", "_sum_readers")  # read it and write it
 
-HEAD, CLASS_VECTOR = (512, 256, 128), 768
+CLASS_VECTOR = 768
 HEAD_LAUNCHES = 98
 # A head's parameter is read forward and backward; its gradient is written, then moved to the flat buffer.
 HEAD_BYTES = 20
@@ -60,72 +68,53 @@ This is a model, not a measurement.
 
 @dataclass
 class Row:
-    """The work of one kind in a step of `frames` frames."""
+    """The work of one kind in a step."""
 
-    name: str
-    frames: int
     launches: int = 0
     bytes: int = 0
     operations: int = 0
     instructions: int = 0
 
-    def floor(self, chip: Chip) -> float:
-        """Seconds."""
-        return max(self.bytes / chip.bandwidth, self.operations / chip.peak, self.instructions / chip.issue)
 
-
-def traffic_model(
-    layers: tuple[int, ...] = (6, 12, 24, 16), batch: int = 16, size: int = 224, instructions: bool = False
-) -> list[Row]:
+def traffic_model(settings: Settings, instructions: bool = False) -> dict[str, Row]:
     """One bf16 training step with the default tiles, by kind of work. Counting `instructions` compiles it."""
-    images = torch.empty(batch, size, size, 3, dtype=torch.bfloat16, device="meta")
-    layout, running = map(Layout, backbone_shapes(layers))
-    counter = _Counter(batch, InstructionCounter() if instructions else None)
-    buffers = layout.zeros("meta"), layout.zeros("meta"), running.zeros("meta")
-    schedule = Schedule(cast(Primitives, counter), layers, images, *buffers)
+    counter = _Counter(InstructionCounter() if instructions else None)
+    schedule = meta_schedule(settings, counter)
     with counter:
-        features = schedule.forward(training=True)
+        schedule.forward(training=True)
         schedule.backward()
+    images = schedule.images
     for name in ("stem", "stem_backward"):
         counter.rows[name].launches += 2
         counter.rows[name].bytes += 2 * images.nbytes // 3 * CUDNN_CHANNELS
     heads = sum(
         (inputs + 1) * outputs
-        for width in (features.shape[1], CLASS_VECTOR)
-        for inputs, outputs in pairwise((width, *HEAD))
+        for width in (settings.network.width, CLASS_VECTOR)
+        for inputs, outputs in pairwise((width, *HEAD_WIDTHS.values()))
     )
-    parameters = layout.size + heads
-    return [
-        Row("gather", batch, 1, images.numel() + images.nbytes, 2 * images.numel()),
-        *counter.rows.values(),
-        Row("heads and losses", batch, HEAD_LAUNCHES, HEAD_BYTES * heads, 6 * batch * heads),
-        Row("Adam", batch, 1, ADAM_BYTES * parameters, ADAM_OPERATIONS * parameters),
-    ]
-
-
-def format_traffic(rows: list[Row]) -> str:
-    """A Markdown table with a total, followed by the model's assumptions."""
-    counted = any(row.instructions for row in rows)
-    header = [
-        "Launches",
-        "MB a step",
-        "MB a frame",
-        "GFLOP a step",
-        *["M instructions"] * counted,
-        *(f"{chip.name} floor, ms" for chip in CHIPS),
-    ]
-    lines = [f"| Work (modelled) | {' | '.join(header)} |", "|---|" + "---:|" * len(header)]
-    table = {
-        row.name: (
-            *(row.launches, row.bytes / 1e6, row.bytes / 1e6 / row.frames, row.operations / 1e9),
-            *[row.instructions / 1e6] * counted,
-            *(1e3 * row.floor(chip) for chip in CHIPS),
-        )
-        for row in rows
+    parameters = Layout(settings.network.shapes()[0]).size + heads
+    return {
+        "gather": Row(1, images.numel() + images.nbytes, 2 * images.numel()),
+        **counter.rows,
+        "heads and losses": Row(HEAD_LAUNCHES, HEAD_BYTES * heads, 6 * len(images) * heads),
+        "Adam": Row(1, ADAM_BYTES * parameters, ADAM_OPERATIONS * parameters),
     }
-    table["**Total**"] = tuple(map(sum, zip(*table.values(), strict=True)))
-    for name, values in table.items():
-        cells = map(format, values, (",d", ",.0f", ".1f", ".1f", *[",.0f"] * counted, *[".2f"] * len(CHIPS)))
+
+
+def format_traffic(rows: dict[str, Row], frames: int) -> str:
+    """A Markdown table with a total, followed by the model's assumptions."""
+    columns: dict[str, tuple[str, Callable[[Row], float]]] = {
+        "Launches": (",d", lambda row: row.launches),
+        "MB a step": (",.0f", lambda row: row.bytes / 1e6),
+        "MB a frame": (".1f", lambda row: row.bytes / 1e6 / frames),
+        "GFLOP a step": (".1f", lambda row: row.operations / 1e9),
+    }
+    if any(row.instructions for row in rows.values()):
+        columns["M instructions"] = ",.0f", lambda row: row.instructions / 1e6
+    columns |= {f"{chip.name} floor, ms": (".2f", chip.floor) for chip in CHIPS}
+    lines = [f"| Work (modelled) | {' | '.join(columns)} |", "|---|" + "---:|" * len(columns)]
+    for name, summed in [*((name, [row]) for name, row in rows.items()), ("**Total**", [*rows.values()])]:
+        cells = (format(sum(map(value, summed)), form) for form, value in columns.values())
         lines.append(f"| {name} | {' | '.join(cells)} |")
     return "\n".join([*lines, "", ASSUMPTIONS])
 
@@ -133,45 +122,37 @@ def format_traffic(rows: list[Row]) -> str:
 class _Counter(TorchDispatchMode):
     """Stands in for the primitives, and charges each with its Triton launches and its torch calls."""
 
-    def __init__(self, frames: int, instructions: InstructionCounter | None) -> None:
+    def __init__(self, instructions: InstructionCounter | None) -> None:
         super().__init__()
-        self._row = self._outside = Row("weight copy, running statistics", frames)
+        self.rows: dict[str, Row] = defaultdict(Row)
         self._instructions = instructions
-        self.rows = {self._outside.name: self._outside}
+        self._uncharged: list[Any] = []  # the operands of each launch
 
     def run_pass(self, calls: Sequence[Call]) -> None:
-        frames = self._outside.frames
-        self._row = Row("", frames)
+        self._charge("weight copy, running statistics")
         with recorded() as launches:
             for name in TritonPrimitives().launch_pass(calls):
-                while launches:
-                    self._charge(launches.pop())
-                total = self.rows.setdefault(name, Row(name, frames))
-                total.launches += self._row.launches
-                total.bytes += self._row.bytes
-                total.instructions += self._row.instructions
-                self._row = Row("", frames)
+                for launch in launches:
+                    updated = launch.named["g"] if launch.kernel.__name__ in UPDATE_G else None
+                    self._uncharged.append((launch.arguments, updated))
+                    if self._instructions:
+                        self.rows[name].instructions += self._instructions.count(launch)
+                launches.clear()
+                self._charge(name)
         for name, arguments in calls:
             self.rows[name].operations += operations(name, arguments)
-        self._row = self._outside
 
-    def __torch_dispatch__(
-        self, call: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_dispatch__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = call(*args, **(kwargs or {}))
         if call is torch.ops.aten.convolution.default:
             # cuDNN keeps the input's layout, which meta tensors do not.
             result = result.contiguous(memory_format=torch.channels_last)
         if not call.is_view and call is not torch.ops.aten.new_empty.default:
             # A copy returns its destination, which it does not read.
-            self._launched(args, None if call is torch.ops.aten.copy_.default else result)
+            self._uncharged.append((args, None if call is torch.ops.aten.copy_.default else result))
         return result
 
-    def _charge(self, launch: Launch) -> None:
-        self._launched(launch.arguments, launch.named["g"] if launch.kernel.__name__ in UPDATE_G else None)
-        if self._instructions:
-            self._row.instructions += self._instructions.count(launch)
-
-    def _launched(self, *operands: Any) -> None:
-        self._row.launches += 1
-        self._row.bytes += sum(tensor.nbytes for tensor in tensors(operands))
+    def _charge(self, name: str) -> None:
+        self.rows[name].launches += len(self._uncharged)
+        self.rows[name].bytes += sum(tensor.nbytes for tensor in tensors(tuple(self._uncharged)))
+        self._uncharged.clear()

@@ -1,25 +1,25 @@
-"""What a PyTorch user would write to train heads on stored features, and the task that all contenders get."""
+"""What a PyTorch user would write to train heads on stored features, and the task that all candidates get."""
 
 import multiprocessing
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from functools import partial
+from functools import cache
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from endoshot.bench.cases.train_lanes import start_replicates
 from endoshot.bench.setup import Setup
 from endoshot.bench.timing.ceiling import same_terms
-from endoshot.bench.timing.trials import Figure, Trial, Trials, within
+from endoshot.bench.timing.results import Measurement, Offers, within
 from endoshot.engine.device.machine import Compute
-from endoshot.engine.lanes.device_data import Data, download
+from endoshot.engine.lanes.device_data import Data
 from endoshot.engine.lanes.dry_run import random_task
 from endoshot.engine.lanes.kinds import make_lane
 from endoshot.engine.lanes.lane import Lane
-from endoshot.engine.lanes.streams import Work, Yield, interleave
 from endoshot.engine.model.design import design_of
 from endoshot.engine.model.heads import adapter_input
 from endoshot.engine.model.method import cosines, head
@@ -45,27 +45,18 @@ class HeadTask(NamedTuple):
         design = design_of(settings, Pretrained("synthetic", "timm", "", self.width))
         return random_task(settings, device, self.steps * self.batch, 1, self.width, design=design)
 
-    @staticmethod
-    def first_losses(lane: Lane, variant: Variant) -> Tensor:
-        """The weighted loss of replicate 0, summed over its first epoch."""
-        seen: dict[str, Tensor] = {}
-
-        def work() -> Work:
-            lane.reset(Job(variant, 0))
-            yield from lane.train(training_plan(variant.selection.train, variant.settings, 0, 1))
-            seen.update(download({"loss": (lane.buffers.loss_sums * lane.buffers.loss_weights).sum()}))
-            yield Yield.DRAIN
-
-        interleave([(lane.stream, work())])
-        return seen["loss"]
-
     def check(self, loss: Tensor) -> float:
+        """Hold the loss of replicate 0's first epoch against the reference back end's."""
         cpu = torch.device("cpu")
         variant, data = self.make(cpu)
-        want = self.first_losses(
-            make_lane(variant.shape, Compute(cpu, "reference", "fp32", 1), data), variant
-        )
-        return within("the first epoch's loss", relative_error(loss.cpu(), want), ALLOWED)
+        want = first_epoch([make_lane(variant.shape, Compute(cpu, "reference", "fp32", 1), data)], variant)
+        return within("the first epoch's loss", relative_error(loss, want), ALLOWED)
+
+
+def first_epoch(lanes: Sequence[Lane], variant: Variant) -> Tensor:
+    """Start a replicate on each lane, and return the first one's weighted loss, summed over the epoch."""
+    start_replicates(lanes, variant, training_plan(variant.selection.train, variant.settings, 0, 1))
+    return (lanes[0].buffers.loss_sums * lanes[0].buffers.loss_weights).sum().cpu()
 
 
 class Stock:
@@ -91,13 +82,10 @@ class Stock:
         self._features, self._truth = data.pixels, data.labels[:, variant.columns("seen")].float()
         if task.head == "adapter":
             self._features = adapter_input(drawn[0], data.pixels.cpu()).to(device)
-        self._texts = torch.from_numpy(Job(variant, 0).class_vectors()[0][variant.training_classes]).to(
-            device
-        )
-        self._cosines, self._margin = (
-            cosines(self._texts, self._texts),
-            torch.tensor(settings.margin, device=device),
-        )
+        vectors, _ = Job(variant, 0).class_vectors()
+        self._texts = torch.from_numpy(vectors[variant.training_classes]).to(device)
+        self._cosines = cosines(self._texts, self._texts)
+        self._margin = torch.tensor(settings.margin, device=device)
         self._loss = torch.func.vmap(self._one_loss) if count else self._one_loss
         self._adam = torch.optim.Adam(self._weights.values(), weight_decay=settings.weight_decay, fused=True)
         self._cycle = torch.optim.lr_scheduler.OneCycleLR(
@@ -106,18 +94,16 @@ class Stock:
 
     def _one_loss(self, weights: dict[str, Tensor], x: Tensor, truth: Tensor) -> Tensor:
         settings, learns_classes = self._settings, self._settings.head == "mlp"
-        frames = F.normalize(
-            head(weights, "visual", x) if learns_classes else x + head(weights, "visual", x), dim=1
-        )
+        visual = head(weights, "visual", x)
+        frames = F.normalize(visual if learns_classes else x + visual, dim=1)
         classes = head(weights, "semantic", self._texts) if learns_classes else self._texts
         units, seen = F.normalize(classes, dim=1), truth.shape[1]
         loss = ranking_loss_reference(frames @ units[:seen].T, truth, self._margin)
         alignment = 1 - (frames * F.normalize(truth @ classes[:seen], dim=1)).sum(1).mean()
         loss = loss + settings.alignment_weight * alignment
         if learns_classes:
-            loss = (
-                loss + settings.consistency_weight * (self._cosines - units @ units.detach().T).abs().mean()
-            )
+            consistency = (self._cosines - units @ units.detach().T).abs().mean()
+            loss = loss + settings.consistency_weight * consistency
         return loss
 
     def epoch(self) -> float:
@@ -133,39 +119,38 @@ class Stock:
         return float(torch.stack(losses).sum(0).flatten()[0])
 
 
-_IN_THIS_PROCESS: list[Stock] = []
-
-
-def _start_loop(task: HeadTask, device: torch.device) -> None:
+@cache
+def _own_replicate(task: HeadTask, device: torch.device) -> Stock:
     torch.set_num_threads(1)
-    _IN_THIS_PROCESS.append(Stock(task, device, None))
+    return Stock(task, device, None)
 
 
-def _loop_epoch() -> float:
-    return _IN_THIS_PROCESS[0].epoch()
+def _loop_epoch(task: HeadTask, device: torch.device) -> float:
+    return _own_replicate(task, device).epoch()
 
 
-def loops(setup: Setup, task: HeadTask, count: int) -> Trials:
+def loops(setup: Setup, task: HeadTask, count: int) -> Offers:
     """A process each, as threads would wait for Python's lock."""
     with same_terms(setup) as compute, ExitStack() as running:
-        start = partial(_start_loop, task, compute.device)
         spawn = multiprocessing.get_context("spawn")
-        workers = [running.enter_context(ProcessPoolExecutor(1, spawn, start)) for _ in range(count)]
+        workers = [running.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(count)]
 
         def epoch() -> list[float]:
-            return [one.result() for one in [worker.submit(_loop_epoch) for worker in workers]]
+            started = [worker.submit(_loop_epoch, task, compute.device) for worker in workers]
+            return [one.result() for one in started]
 
         checked = task.check(torch.tensor(epoch()[0]))
-        yield [Trial(Figure(task.head, "", "steps", count * task.steps, checked=checked), epoch)]
+        name = "a loop on each core"
+        yield [Measurement(task.head, epoch, count * task.steps, "steps", candidate=name, checked=checked)]
 
 
-def vmapped(setup: Setup, task: HeadTask, counts: Sequence[int]) -> Trials:
+def vmapped(setup: Setup, task: HeadTask, counts: Sequence[int]) -> Offers:
     """Few replicates stay in a processor's cache, and many spread the cost of Python."""
     with same_terms(setup) as compute:
-        trials = []
+        offered = []
         for count in counts:
             stock = Stock(task, compute.device, count)
-            checked = task.check(torch.tensor(stock.epoch()))
-            figure = Figure(task.head, f"vmap over {count}", "steps", count * task.steps, checked=checked)
-            trials.append(Trial(figure, stock.epoch))
-        yield trials
+            checked, name = task.check(torch.tensor(stock.epoch())), f"vmap over {count}"
+            steps = count * task.steps
+            offered += [Measurement(task.head, stock.epoch, steps, "steps", candidate=name, checked=checked)]
+        yield offered

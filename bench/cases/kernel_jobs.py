@@ -1,6 +1,7 @@
-"""For each kernel: random inputs, the reference's answer, and every contender's way to it."""
+"""For each kernel: random inputs, the reference's answer, and every candidate's way to it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from endoshot.kernels.adam import adam_step, adam_step_reference, one_cycle_sche
 from endoshot.kernels.auroc import auroc, auroc_reference
 from endoshot.kernels.dense.cases import make_case
 from endoshot.kernels.dense.reference import ReferencePrimitives
-from endoshot.kernels.gather import DEVIATION, MEAN, gather, gather_reference
+from endoshot.kernels.gather import IMAGENET, gather, gather_reference
 from endoshot.kernels.ranking import ranking_loss, ranking_loss_reference
 from endoshot.kernels.topk import topk_counts, topk_counts_reference
 
@@ -33,9 +34,9 @@ class KernelJob(NamedTuple):
     bound: float
     ours: Call
     stock: Callable[[Wrap], Call]
-    sklearn: Call | None = None
+    bytes: int
     operations: int = 0
-    bytes: int = 0
+    sklearn: Call | None = None
 
 
 def _scored(device: torch.device, *shape: int) -> tuple[Tensor, Tensor]:
@@ -59,14 +60,11 @@ def ranking_job(compute: Compute, batch: int, classes: int) -> KernelJob:
 
         return call
 
-    want = with_gradient(ranking_loss_reference)()
-    return KernelJob(
-        want,
-        1e-4,
-        with_gradient(ranking_loss),
-        lambda wrap: with_gradient(wrap(ranking_loss_reference)),
-        bytes=2 * scores.nbytes + truth.nbytes,
-    )
+    def stock(wrap: Wrap) -> Call:
+        return with_gradient(wrap(ranking_loss_reference))
+
+    want, moved = with_gradient(ranking_loss_reference)(), 2 * scores.nbytes + truth.nbytes
+    return KernelJob(want, 1e-4, with_gradient(ranking_loss), stock, moved)
 
 
 def topk_job(compute: Compute, replicates: int, frames: int, classes: int) -> KernelJob:
@@ -104,9 +102,8 @@ def topk_job(compute: Compute, replicates: int, frames: int, classes: int) -> Ke
 
     want = topk_counts_reference(scores, truth, members)
     moved = sum(tensor.nbytes for tensor in (scores, truth, *want))
-    return KernelJob(
-        want, 0, lambda: topk_counts(scores, truth, members), lambda w: w(stock), sklearn, 0, moved
-    )
+    ours = partial(topk_counts, scores, truth, members)
+    return KernelJob(want, 0, ours, lambda wrap: wrap(stock), moved, sklearn=sklearn)
 
 
 def auroc_job(compute: Compute, replicates: int, frames: int, classes: int) -> KernelJob:
@@ -123,7 +120,7 @@ def auroc_job(compute: Compute, replicates: int, frames: int, classes: int) -> K
         return [auroc_reference(*on_host)]
 
     moved = scores.nbytes + truth.nbytes
-    return KernelJob(sklearn(), 1e-12, lambda: [auroc(scores, truth)], lambda w: w(stock), sklearn, 0, moved)
+    return KernelJob(sklearn(), 1e-12, lambda: [auroc(scores, truth)], lambda w: w(stock), moved, 0, sklearn)
 
 
 def adam_job(compute: Compute, size: int) -> KernelJob:
@@ -146,14 +143,9 @@ def adam_job(compute: Compute, size: int) -> KernelJob:
         if (formula := wrap(adam_step_reference)) is not adam_step_reference:
             return update(formula)
         parameters.grad = gradients
-        # The rate and beta1 of the schedule's first step.
+        at_first = rate / 25, (0.95, 0.999)  # the rate and betas of the schedule's first step
         adam = torch.optim.Adam(
-            [parameters],
-            rate / 25,
-            (0.95, 0.999),
-            weight_decay=decay,
-            fused=True,
-            capturable=parameters.is_cuda,
+            [parameters], *at_first, weight_decay=decay, fused=True, capturable=step.is_cuda
         )
 
         def call() -> Outputs:
@@ -176,14 +168,14 @@ def store_job(compute: Compute, frames: Tensor, batch: int) -> KernelJob:
     plan = torch.from_numpy(scoring_plan(rows, batch, frames.shape[1])[0]).to(frames.device)
     out, want = frames.new_empty((2, batch, *frames.shape[1:]), dtype=compute.dtype)
     gather_reference(frames, plan, want)
-    mean, deviation = 255 * torch.tensor([MEAN, DEVIATION], device=frames.device)
+    mean, std = 255 * torch.tensor(IMAGENET, device=frames.device)
 
     def ours() -> Outputs:
         gather(frames, plan, out)
         return [out]
 
     def stock() -> Outputs:
-        return [(frames.index_select(0, plan[:, 0]) - mean).div_(deviation).to(compute.dtype)]
+        return [(frames.index_select(0, plan[:, 0]) - mean).div_(std).to(compute.dtype)]
 
     bound = ROUNDING[compute.precision]
     return KernelJob([want], bound, ours, lambda wrap: wrap(stock), bytes=out.numel() + out.nbytes)
@@ -200,6 +192,13 @@ def dense_job(name: str, compute: Compute, batch: int, side: int, channels: int)
         return outputs
 
     bound = max(ROUNDING[compute.precision], LONG_SUMS)
-    return KernelJob(
-        answer.outputs, bound, ours, lambda w: w(stock_call(case)), None, case.operations, case.bytes
-    )
+    return KernelJob(answer.outputs, bound, ours, lambda w: w(stock_call(case)), case.bytes, case.operations)
+
+
+SMALL: dict[str, Callable[..., KernelJob]] = {
+    "ranking": ranking_job,
+    "topk": topk_job,
+    "auroc": auroc_job,
+    "adam": adam_job,
+    "gather": gather_job,
+}

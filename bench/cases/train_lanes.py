@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from endoshot.bench.cases.train_task import Expected, make_task
+import numpy as np
+
+from endoshot.bench.cases.train_task import Expected, all_within, make_task
 from endoshot.bench.setup import Setup
 from endoshot.bench.timing.ceiling import same_terms
-from endoshot.bench.timing.trials import Figure, Trial, Trials, all_within
+from endoshot.bench.timing.results import Measurement, Offers
 from endoshot.engine.configure.build import add_lanes, release_memory
 from endoshot.engine.configure.tiles import with_tiles
 from endoshot.engine.device.machine import Compute
@@ -66,78 +68,84 @@ class Replicate:
         self._writer.check()
 
 
-def _checked_lanes(
-    setup: Setup, compute: Compute, expected: Expected, count: int
-) -> tuple[list[Lane], Variant, float]:
-    """Up to `count` lanes, each with a replicate of its own."""
-    variant, data = make_task(setup, compute.device)
-    lanes: list[Lane] = []
-    if not add_lanes(lanes, count, variant.shape, with_tiles(compute, variant.shape), data):
-        log.warning(f"Out of GPU memory: there is room for {len(lanes)} lanes")
-    checked = all_within(check_step(lanes[-1], variant, expected.tensors, expected.stock_errors))
-    if compute.device.type == "cuda" and compute.backend != "reference":
-        checked = max(checked, all_within(check_concurrency(lanes, variant)))
-    release_memory()
+def start_replicates(lanes: Sequence[Lane], variant: Variant, plan: np.ndarray) -> None:
+    """Give each lane a replicate of its own, and warm it up on `plan`."""
 
-    def begin(lane: Lane, number: int) -> Work:
+    def start(lane: Lane, number: int) -> Work:
         lane.reset(Job(variant, number))
-        yield from lane.train(training_plan(variant.selection.train, variant.settings, number, 1)[:1])
+        yield from lane.train(plan)
 
-    interleave([(lane.stream, begin(lane, number)) for number, lane in enumerate(lanes)])
-    return lanes, variant, checked
-
-
-def _steps(lanes: Sequence[Lane], variant: Variant, expected: Expected, name: str = "") -> Trial:
-    plan = training_plan(variant.selection.train, variant.settings, 0, 1)
-    plan = plan[: STEPS_AT_ONCE[lanes[0].compute.device.type]]
-    steps = len(plan) * len(lanes)
-    figure = Figure("step", name, "frames", steps * variant.shape.batch, steps * expected.training)
-    return Trial(figure, lambda: interleave([(lane.stream, lane.train(plan)) for lane in lanes]))
+    interleave([(lane.stream, start(lane, number)) for number, lane in enumerate(lanes)])
 
 
-def _scoring(lanes: Sequence[Lane], variant: Variant, expected: Expected, name: str = "") -> Trial:
-    val = variant.selection.val
-    frames = len(val) * len(lanes)
-    figure = Figure("evaluation", name, "frames", frames, expected.evaluation * frames / variant.shape.batch)
-    return Trial(figure, lambda: interleave([(lane.stream, lane.score(val)) for lane in lanes]))
+def train_together(lanes: Sequence[Lane], plan: np.ndarray) -> None:
+    interleave([(lane.stream, lane.train(plan)) for lane in lanes])
 
 
-def _noted(trials: list[Trial], lanes: list[Lane], checked: float) -> list[Trial]:
-    for figure, _ in trials:
-        figure.checked, figure.lanes, figure.store_bytes = checked, len(lanes), lanes[0].data.pixels.nbytes
-    return trials
+class Lanes:
+    """Up to `count` lanes that have passed the engine's checks, and the work that is timed on them."""
+
+    def __init__(self, setup: Setup, compute: Compute, expected: Expected, count: int) -> None:
+        variant, data = make_task(setup, compute.device)
+        lanes: list[Lane] = []
+        if not add_lanes(lanes, count, variant.shape, with_tiles(compute, variant.shape), data):
+            log.warning(f"Out of GPU memory: there is room for {len(lanes)} lanes")
+        checked = all_within(check_step(lanes[-1], variant, expected.tensors, expected.stock_errors))
+        if compute.device.type == "cuda" and compute.backend != "reference":
+            checked = max(checked, all_within(check_concurrency(lanes, variant)))
+        release_memory()
+        self.lanes, self.variant, self._expected = lanes, variant, expected
+        plan = training_plan(variant.selection.train, variant.settings, 0, 1)
+        self._plan = plan[: STEPS_AT_ONCE[setup.device]]
+        self.measurement = partial(
+            Measurement, checked=checked, lanes=len(lanes), store_bytes=data.pixels.nbytes
+        )
+        start_replicates(lanes, variant, plan[:1])
+
+    def steps(self, count: int, name: str = "") -> Measurement:
+        repeat = partial(train_together, self.lanes[:count], self._plan)
+        frames = count * len(self._plan) * self.variant.shape.batch
+        operations = frames * self._expected.training
+        return self.measurement("step", repeat, frames, "frames", operations=operations, candidate=name)
+
+    def scoring(self, name: str = "") -> Measurement:
+        def repeat() -> None:
+            interleave([(lane.stream, lane.score(self.variant.selection.val)) for lane in self.lanes])
+
+        frames = len(self.lanes) * len(self.variant.selection.val)
+        operations = frames * self._expected.evaluation
+        return self.measurement("evaluation", repeat, frames, "frames", operations=operations, candidate=name)
 
 
-def one_lane(backend: str, setup: Setup, expected: Expected, scratch: Path) -> Trials:
+def one_lane(backend: str, setup: Setup, expected: Expected, scratch: Path) -> Offers:
     """Steps and evaluation; for `fused` also whole epochs and a checkpoint alone."""
     with same_terms(setup, backend) as compute:
-        [lane], variant, checked = _checked_lanes(setup, compute, expected, 1)
-        trials = [_steps([lane], variant, expected), _scoring([lane], variant, expected)]
-        shape, scoring = variant.shape, trials[1].figure.operations
+        one = Lanes(setup, compute, expected, 1)
+        offered = [one.steps(1), one.scoring()]
         if backend == "fused":
-            replicate = Replicate(lane, variant, scratch / "run")
-            for _ in range(2 if compute.device.type == "cuda" else 1):  # the second compiles top-k
+            replicate = Replicate(one.lanes[0], one.variant, scratch / setup.precision)
+            for _ in range(2 if setup.device == "cuda" else 1):  # the second compiles top-k
                 replicate.epoch()
-            frames, operations = shape.steps * shape.batch, shape.steps * expected.training + scoring
-            trials += [
-                Trial(Figure("epochs", "", "frames", frames, operations, against="step"), replicate.epoch),
-                Trial(Figure("checkpoint"), replicate.checkpoint),
+            frames = one.variant.shape.steps * one.variant.shape.batch
+            operations = frames * expected.training + offered[1].operations
+            offered += [
+                one.measurement(
+                    "epochs", replicate.epoch, frames, "frames", operations=operations, against="step"
+                ),
+                one.measurement("checkpoint", replicate.checkpoint),
             ]
-        yield _noted(trials, [lane], checked)
+        yield offered
 
 
-def sweep(setup: Setup, expected: Expected, counts: Sequence[int], threads: int) -> Trials:
+def sweep(setup: Setup, expected: Expected, counts: Sequence[int], threads: int) -> Offers:
     """`fused` on the first so many of one set of lanes. Counts past what fits are lowered."""
     with same_terms(setup, "fused", threads) as compute:
-        lanes, variant, checked = _checked_lanes(setup, compute, expected, max(counts))
-        label = partial(sweep_name, threads=threads if compute.device.type == "cpu" else 0)
-        fitting = sorted({min(count, len(lanes)) for count in counts})
-        trials = [_steps(lanes[:n], variant, expected, label(n)) for n in fitting]
-        if compute.device.type == "cpu" and len(lanes) > 1:
-            trials.append(_scoring(lanes, variant, expected, label(len(lanes))))
-        yield _noted(trials, lanes, checked)
+        lanes, on_cpu = Lanes(setup, compute, expected, max(counts)), setup.device == "cpu"
+        most, name = len(lanes.lanes), partial(sweep_name, threads=threads if on_cpu else 0)
+        offered = [lanes.steps(n, name(n)) for n in sorted({min(count, most) for count in counts})]
+        yield [*offered, lanes.scoring(name(most))] if on_cpu and most > 1 else offered
 
 
 def sweep_name(lanes: int, threads: int) -> str:
-    name = f"fused, {lanes} lane{'s' * (lanes > 1)}"
-    return f"{name} x {threads} core{'s' * (threads > 1)}" if threads else name
+    name = "fused, 1 lane" if lanes == 1 else f"fused, {lanes} lanes"
+    return f"{name} x {threads} {'core' if threads == 1 else 'cores'}" if threads else name

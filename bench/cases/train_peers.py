@@ -1,7 +1,7 @@
 """The same training step as people write it in stock PyTorch."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 
@@ -12,10 +12,10 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 from endoshot.bench.cases.pictures import level_error
-from endoshot.bench.cases.train_task import Expected, make_task
+from endoshot.bench.cases.train_task import Expected, all_within, make_task
 from endoshot.bench.setup import COMPILED_PEER, Setup
 from endoshot.bench.timing.ceiling import same_terms
-from endoshot.bench.timing.trials import Figure, Trial, Trials, all_within, within
+from endoshot.bench.timing.results import Measurement, Offers, within
 from endoshot.engine.device.machine import Compute
 from endoshot.engine.lanes.device_data import Data
 from endoshot.engine.model.heads import MLP
@@ -25,7 +25,7 @@ from endoshot.engine.model.weights import draw_weights, flat_layouts
 from endoshot.engine.plan.jobs import Job, Variant
 from endoshot.engine.plan.sampling import training_plan
 from endoshot.engine.verify.steps import STILL, compare_step
-from endoshot.kernels.gather import DEVIATION, MEAN
+from endoshot.kernels.gather import IMAGENET
 from endoshot.kernels.ranking import ranking_loss_reference
 
 USUAL_EPOCH_STEPS = {"cpu": 2, "cuda": 96}
@@ -95,9 +95,8 @@ class Trainer:
         self.variant, self.compute, self.pixels = variant, compute, data.pixels
         self.truth = data.labels[:, variant.columns("seen")]
         self.format = torch.contiguous_format if name == "usual" else torch.channels_last
-        self.model = Model(
-            variant, compute, looped_ranking_loss if name == "usual" else ranking_loss_reference
-        )
+        ranking_loss = looped_ranking_loss if name == "usual" else ranking_loss_reference
+        self.model = Model(variant, compute, ranking_loss)
         self.model.to(memory_format=self.format)
         self.losses: Callable[[Tensor, Tensor], Tensor] = self.model
         self.embed: Callable[[Tensor], Tensor] = self.model.embed
@@ -105,7 +104,7 @@ class Trainer:
             self.embed = torch.compile(self.model.embed)
         if name == COMPILED_PEER:
             self.losses = torch.compile(self.model, mode="reduce-overhead" if device.type == "cuda" else None)
-        self.mean, self.deviation = torch.tensor([MEAN, DEVIATION], device=device)[:, :, None, None]
+        self.mean, self.std = torch.tensor(IMAGENET, device=device)[:, :, None, None]
         self.weights = torch.tensor(loss_weights(settings), device=device)
         plan = training_plan(variant.selection.train, settings, 0, 1)
         self.batches = cycle(torch.from_numpy(plan[..., 0]).to(device))
@@ -118,7 +117,7 @@ class Trainer:
         self.cycle = torch.optim.lr_scheduler.OneCycleLR(self.adam, lr, shape.steps * shape.epochs)
 
     def images(self, rows: Tensor) -> Tensor:
-        images: Tensor = (self.pixels[rows].permute(0, 3, 1, 2) / 255 - self.mean) / self.deviation
+        images: Tensor = (self.pixels[rows].permute(0, 3, 1, 2) / 255 - self.mean) / self.std
         return images.contiguous(memory_format=self.format)
 
     def learn(self, images: Tensor, truth: Tensor) -> Tensor:
@@ -140,7 +139,7 @@ class Trainer:
         model.train()
         return scores
 
-    def check(self, expected: Expected, precision: str) -> float:
+    def check(self, expected: Expected) -> float:
         """The first step, with the weights held still, under the bounds that our own back ends meet."""
         model = self.model
         got = {"losses": self.step().cpu(), "scores": self.score().cpu()}
@@ -150,15 +149,15 @@ class Trainer:
             view.copy_(self.adam.state[model.get_parameter(name)]["exp_avg"])
         for name, view in model.running.views(got["statistics"]).items():
             view.copy_(model.get_buffer(name))
-        shape, compute = self.variant.shape, replace(self.compute, precision=precision)
-        return all_within(compare_step(got, expected.tensors, expected.stock_errors, shape, compute))
+        shape = self.variant.shape
+        return all_within(compare_step(got, expected.tensors, expected.stock_errors, shape, self.compute))
 
 
 class Files(Dataset[tuple[Tensor, Tensor]]):
     def __init__(self, paths: list[Path], truth: Tensor, size: int, count: int) -> None:
         self.paths, self.truth, self.count = paths, truth, count
         self.transform = transforms.Compose(
-            [transforms.Resize((size, size)), transforms.ToTensor(), transforms.Normalize(MEAN, DEVIATION)]
+            [transforms.Resize((size, size)), transforms.ToTensor(), transforms.Normalize(*IMAGENET)]
         )
 
     def __len__(self) -> int:
@@ -169,40 +168,37 @@ class Files(Dataset[tuple[Tensor, Tensor]]):
             return self.transform(image.convert("RGB")), self.truth[index % len(self.truth)]
 
 
-def peer(name: str, setup: Setup, expected: Expected, pictures: list[Path]) -> Trials:
+def _epoch_from_files(trainer: Trainer, pictures: list[Path], frames: int) -> Callable[[], None]:
+    settings, device = trainer.variant.settings, trainer.compute.device
+    files = Files(pictures, trainer.truth[trainer.variant.selection.train].cpu(), settings.image_size, frames)
+    levels = 255 * (files[0][0] * trainer.std.cpu() + trainer.mean.cpu())
+    within("the decoded frame", level_error(levels.permute(1, 2, 0).numpy(), pictures[0]), 1)
+    workers, pinned = min(MOST_WORKERS, trainer.compute.threads), device.type == "cuda"
+    loader = DataLoader(
+        files, settings.batch_size, True, num_workers=workers, pin_memory=pinned, persistent_workers=True
+    )
+    list(loader)  # starts the workers, and leaves them nothing to decode in another candidate's turn
+
+    def epoch() -> None:
+        for batch in loader:
+            trainer.learn(*(tensor.to(device, non_blocking=True) for tensor in batch))
+
+    return epoch
+
+
+def peer(name: str, setup: Setup, expected: Expected, pictures: list[Path]) -> Offers:
     with same_terms(setup) as compute:
         variant, data = make_task(setup, compute.device)
-        settings, on_gpu = variant.settings, compute.device.type == "cuda"
-        trainer = Trainer(name, variant, compute, data)
-        checked = trainer.check(expected, compute.precision)
-        trainer.restart(settings.lr)
-        for _ in range(GPU_WARM_UPS if on_gpu else 1):
+        trainer, batch = Trainer(name, variant, compute, data), variant.settings.batch_size
+        measurement = partial(Measurement, unit="frames", checked=trainer.check(expected))
+        trainer.restart(variant.settings.lr)
+        for _ in range(GPU_WARM_UPS if setup.device == "cuda" else 1):
             trainer.step()
-
-        def trial(case: str, batches: int, operations: int, repeat: Callable[[], object]) -> Trial:
-            frames = batches * settings.batch_size
-            return Trial(Figure(case, "", "frames", frames, batches * operations, checked=checked), repeat)
-
-        if name != "usual":
-            trials = [trial("step", 1, expected.training, trainer.step)]
-            if name == "eager" or not on_gpu:
-                trials.append(trial("evaluation", 1, expected.evaluation, trainer.score))
-            yield trials
-            return
-
-        steps = USUAL_EPOCH_STEPS["cpu" if setup.quick else compute.device.type]
-        truth = trainer.truth[variant.selection.train].cpu()
-        files = Files(pictures, truth, settings.image_size, steps * settings.batch_size)
-        levels = 255 * (files[0][0] * trainer.deviation.cpu() + trainer.mean.cpu())
-        within("the decoded frame", level_error(levels.permute(1, 2, 0).numpy(), pictures[0]), 1)
-        workers = min(MOST_WORKERS, compute.threads)
-        loader = DataLoader(
-            files, settings.batch_size, True, num_workers=workers, pin_memory=on_gpu, persistent_workers=True
-        )
-        list(loader)  # starts the workers, and leaves them nothing to decode in another contender's turn
-
-        def epoch() -> None:
-            for batch in loader:
-                trainer.learn(*(tensor.to(compute.device, non_blocking=True) for tensor in batch))
-
-        yield [trial("step", steps, expected.training, epoch)]
+        if name == "usual":
+            frames = batch * USUAL_EPOCH_STEPS["cpu" if setup.quick else setup.device]
+            epoch = _epoch_from_files(trainer, pictures, frames)
+            yield [measurement("step", epoch, frames, operations=frames * expected.training)]
+        else:
+            step = measurement("step", trainer.step, batch, operations=batch * expected.training)
+            scoring = measurement("evaluation", trainer.score, batch, operations=batch * expected.evaluation)
+            yield [step, scoring] if name == "eager" or setup.device == "cpu" else [step]

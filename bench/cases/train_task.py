@@ -1,22 +1,23 @@
-"""The synthetic task that every contender of `bench train` learns, and the reference's answer to it."""
+"""The synthetic task that every candidate of `bench train` learns, and the reference's answer to it."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple, cast
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 
 from endoshot.bench.setup import Setup
 from endoshot.bench.timing.ceiling import same_terms
+from endoshot.bench.timing.results import within
 from endoshot.engine.backbones import DENSENETS
 from endoshot.engine.backbones.base import Tensors
 from endoshot.engine.lanes.device_data import Data
 from endoshot.engine.lanes.dry_run import random_task
 from endoshot.engine.plan.jobs import Variant
+from endoshot.engine.settings import Settings
+from endoshot.engine.verify.kernels import Check
 from endoshot.engine.verify.steps import Errors, stock_step
-from endoshot.kernels.dense.cases import operations
+from endoshot.kernels.dense.cases import PRODUCTS, operations
 from endoshot.kernels.dense.layout import backbone_shapes
-from endoshot.kernels.dense.primitives import Primitives
 from endoshot.kernels.dense.schedule import Schedule
 from endoshot.kernels.layout import Layout
 
@@ -25,12 +26,12 @@ TRAINING_PER_VALIDATION = 4  # frames
 
 
 class Expected(NamedTuple):
-    """One step of the reference, stock PyTorch's own errors, and the operations that a batch needs."""
+    """One step of the reference, stock PyTorch's own errors, and the operations that a frame needs."""
 
     tensors: Tensors
     stock_errors: Errors
-    training: int
-    evaluation: int
+    training: float
+    evaluation: float
 
 
 def make_task(setup: Setup, device: torch.device) -> tuple[Variant, Data]:
@@ -43,27 +44,25 @@ def expect(setup: Setup) -> Expected:
     with same_terms(setup) as compute:
         variant, data = make_task(setup, compute.device)
         tensors, errors = stock_step(variant, compute, data)
-    return Expected({name: t.clone() for name, t in tensors.items()}, errors, *batch_operations(setup))
+    return Expected({n: t.clone() for n, t in tensors.items()}, errors, *frame_operations(variant.settings))
 
 
-def batch_operations(setup: Setup) -> tuple[int, int]:
+def all_within(checks: Iterable[Check]) -> float:
+    return max((within(check.title, check.error, check.bound) for check in checks), default=0.0)
+
+
+def meta_schedule(settings: Settings, primitives: Any = None) -> Schedule:
+    """The backbone's bf16 schedule on tensors without values, for counting its work."""
+    layers, size = DENSENETS[settings.backbone], settings.image_size
+    images = torch.empty(settings.batch_size, size, size, 3, dtype=torch.bfloat16, device="meta")
+    layout, running = map(Layout, backbone_shapes(layers))
+    return Schedule(primitives, layers, images, *(part.zeros("meta") for part in (layout, layout, running)))
+
+
+def frame_operations(settings: Settings) -> tuple[float, float]:
     """Of the backbone's direct convolutions, pooling first in the transitions: in training, in evaluation."""
-    counts: list[int] = []
-
-    def count(name: str, *arguments: Any) -> None:
-        if name.startswith(("stem", "conv", "project")):
-            counts.append(operations(name, arguments))
-
-    class Counter:
-        def __getattr__(self, name: str) -> Callable[..., None]:
-            return partial(count, name)
-
-    settings = setup.settings()
-    images = torch.empty(settings.batch_size, settings.image_size, settings.image_size, 3, device="meta")
-    layout, running = map(Layout, backbone_shapes(DENSENETS[settings.backbone]))
-    buffers = layout.zeros("meta"), layout.zeros("meta"), running.zeros("meta")
-    schedule = Schedule(cast(Primitives, Counter()), DENSENETS[settings.backbone], images, *buffers)
-    schedule.forward(training=True)
-    forward = sum(counts)
-    schedule.backward()
-    return sum(counts), forward
+    forward, backward = (
+        sum(operations(*call) for call in calls if call.name.startswith(PRODUCTS)) / settings.batch_size
+        for calls in meta_schedule(settings).passes[True]
+    )
+    return forward + backward, forward

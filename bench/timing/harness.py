@@ -1,4 +1,4 @@
-"""Each contender in a process of its own. They take turns, so a machine's drift falls on all alike."""
+"""Each candidate in a process of its own. They take turns, so a machine's drift falls on all alike."""
 
 import os
 import pickle
@@ -7,145 +7,121 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
 from multiprocessing import Pipe
-from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from endoshot.bench.timing.trials import Contender, Figure
+from endoshot.bench.setup import Setup
+from endoshot.bench.timing import worker
+from endoshot.bench.timing.results import Candidate, Measurement
 from endoshot.loaders.common.log import log
 
 T = TypeVar("T")
 EXIT_SECONDS = 20
-SETTLE_SECONDS = 0.03  # the last contender's OpenMP threads spin for a moment before they sleep
+SETTLE_SECONDS = 0.03  # the last candidate's OpenMP threads spin for a moment before they sleep
+QUICK_ROUNDS, QUICK_SECONDS = 2, 0.002
 
 
-class ContenderError(Exception):
-    """A contender raised, or its process died."""
+class CandidateError(Exception):
+    """A candidate raised, or its process died."""
 
 
 class Process:
     """A fresh interpreter. multiprocessing's own would change how a peer's DataLoader starts its workers."""
 
     def __init__(self) -> None:
-        from endoshot.engine.backends.torch_compile import (
-            compile_cache,  # loads torch, which a contender may not need
-        )
+        # Here, as it loads torch, and candidates import this module.
+        from endoshot.engine.backends.torch_compile import compile_cache
 
         self._pipe, theirs = Pipe()
         with theirs:
-            self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "endoshot.bench.timing.worker", str(theirs.fileno())],
+            self.child = subprocess.Popen(
+                [sys.executable, "-Pc", f"from {worker.__name__} import serve; serve({theirs.fileno()})"],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # whatever a library prints is not a result
-                env={"TORCHINDUCTOR_CACHE_DIR": str(compile_cache()), **_environment()},
+                env=os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(compile_cache())},
             )
 
-    @property
-    def alive(self) -> bool:
-        return self._child.poll() is None
-
-    def ask(self, method: str, *arguments: Any) -> Any:
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
         try:
-            self._pipe.send_bytes(pickle.dumps((method, arguments)))
+            self._pipe.send_bytes(pickle.dumps(partial(function, *arguments)))
             while not self._pipe.poll(1):
-                if not self.alive:  # its own children may keep the pipe open
+                if self.child.poll() is not None:  # its own children may keep the pipe open
                     raise EOFError
             answer, failure = pickle.loads(self._pipe.recv_bytes())
         except (EOFError, ConnectionError):
-            raise ContenderError(f"its process ended with status {self._child.wait()}") from None
+            raise CandidateError(f"its process ended with status {self.child.wait()}") from None
         if failure:
-            raise ContenderError(failure)
+            raise CandidateError(failure)
         return answer
-
-    def close(self, patience: float = EXIT_SECONDS) -> None:
-        self._pipe.close()
-        try:
-            self._child.wait(patience)
-        except subprocess.TimeoutExpired:
-            self._child.kill()
-            self._child.wait()
-
-
-class Harness:
-    """A turn lasts one repetition, or `least` seconds. A contender keeps its process from race to race."""
-
-    def __init__(self, rounds: int, least: float, traces: Path | None = None) -> None:
-        self._rounds, self._least, self._traces = rounds, least, traces
-        self._processes: dict[str, Process] = {}
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        for process in self._processes.values():
-            process.close(0 if error else EXIT_SECONDS)
+    def __exit__(self, error: type[BaseException] | None = None, *_: object) -> None:
+        self._pipe.close()
+        with suppress(subprocess.TimeoutExpired):
+            self.child.wait(0 if error else EXIT_SECONDS)
+        self.child.kill()
+        self.child.wait()
 
-    def apart(self, function: Callable[[], T]) -> T:
-        """Call a function in a process that then ends."""
-        process = self._processes[""] = Process()
-        answer: T = process.ask("call", function)
-        process.close()
-        return answer
 
-    def race(self, title: str, contenders: Sequence[Contender]) -> list[Figure]:
-        """The figures of all contenders. One that fails gets a figure that says why."""
-        figures: list[Figure] = []
-        entries: list[tuple[Process, int, Figure]] = []
-        for name, prepare, peer in contenders:
-            log.info(f"{title}: checking {name}")
-            if name not in self._processes or not self._processes[name].alive:
-                self._processes[name] = Process()
-            process = self._processes[name]
-            try:
-                offered: list[Figure] = process.ask("prepare", prepare)
-            except ContenderError as error:
-                log.warning(f"{title}: {name} failed: {error}")
-                figures.append(Figure(title, name, peer=peer, failure=str(error)))
-                process.close()  # it may hold much memory, or a broken CUDA context
-                continue
-            for index, figure in enumerate(offered):
-                figure.contender, figure.peer = figure.contender or name, peer
-                figures.append(figure)
-                entries.append((process, index, figure))
+class Harness(ExitStack):
+    """A turn lasts one repetition, or `seconds`. A candidate keeps its process from race to race."""
+
+    def __init__(self, setup: Setup, rounds: int, seconds: float) -> None:
+        super().__init__()
+        if setup.quick:
+            rounds, seconds = min(rounds, QUICK_ROUNDS), min(seconds, QUICK_SECONDS)
+        self._setup, self._rounds, self._seconds = setup, setup.rounds or rounds, seconds
+        self._processes: dict[str, Process] = {}
+
+    def race(self, title: str, candidates: Sequence[Candidate]) -> list[Measurement]:
+        """The measurements of all candidates, case by case. One that fails gets a measurement that says why."""
+        entries = [entry for candidate in candidates for entry in self._prepare(title, candidate)]
         for number in range(self._rounds):
-            if self._least >= 1:
-                log.info(f"{title}: round {number + 1} of {self._rounds}")
-            # There and back, so that no contender always follows the same other one.
-            for entry in entries[:: -1 if number % 2 else 1]:
-                self._turn(*entry)
-        for entry in entries:
-            self._trace(*entry)
-        return figures
+            # There and back, so that no candidate always follows the same other one.
+            for process, index, measurement in entries[:: -1 if number % 2 else 1]:
+                if not measurement.failure:
+                    self._turn(process, index, measurement)
+        for process, index, m in entries:
+            if self._setup.trace and not m.peer and not m.failure:
+                name = re.sub(r"\W+", "-", f"{m.case} {m.candidate}")
+                try:
+                    process.call(worker.trace, index, self._setup.out / "traces" / f"{name}.json.gz")
+                except CandidateError as error:
+                    log.warning(f"No trace of {name}: {error}")
+        cases = [m.case for *_, m in entries]
+        return sorted((m for *_, m in entries), key=lambda m: (cases.index(m.case), m.peer))
 
-    def _turn(self, process: Process, index: int, figure: Figure) -> None:
-        if figure.failure:
-            return
+    def _prepare(self, title: str, candidate: Candidate) -> list[tuple[Process, int, Measurement]]:
+        suffix = f", {candidate.precision}" if candidate.precision else ""
+        name = candidate.name + suffix
+        log.info(f"{title}: checking {name}")
+        if name not in self._processes or self._processes[name].child.poll() is not None:
+            self._processes[name] = self.enter_context(Process())
+        process = self._processes[name]
+        try:
+            offered = process.call(worker.prepare, candidate.prepare)
+        except CandidateError as error:
+            log.warning(f"{title}: {name} failed: {error}")
+            offered = [Measurement(title, failure=str(error))]
+            process.__exit__()  # it may hold much memory, or a broken CUDA context
+        for m in offered:
+            m.candidate = (m.candidate or candidate.name) + suffix
+            m.peer, m.precision = candidate.peer, candidate.precision
+        return [(process, index, m) for index, m in enumerate(offered)]
+
+    def _turn(self, process: Process, index: int, m: Measurement) -> None:
         time.sleep(SETTLE_SECONDS)
         try:
-            seconds, host, gpu = process.ask("turn", index, self._least)
-        except ContenderError as error:
-            figure.failure = str(error)
-        else:
-            figure.seconds.append(seconds)
-            figure.host_peak, figure.gpu_peak = max(figure.host_peak, host), max(figure.gpu_peak, gpu)
-            if self._least >= 1 and figure.unit:  # so that a run that is cut short leaves its figures
-                log.info(f"  {figure.case}, {figure.contender}: {figure.work / seconds:,.1f} {figure.unit}/s")
-
-    def _trace(self, process: Process, index: int, figure: Figure) -> None:
-        if self._traces is None or figure.peer or figure.failure:
+            seconds, host, gpu = process.call(worker.turn, index, self._seconds)
+        except CandidateError as error:
+            m.failure = str(error)
             return
-        name = re.sub(r"\W+", "-", f"{figure.case} {figure.contender}")
-        try:
-            process.ask("trace", index, self._traces / f"{name}.json.gz")
-        except ContenderError as error:
-            log.warning(f"No trace of {name}: {error}")
-
-
-def _environment() -> dict[str, str]:
-    """This process's, without the temporary compile cache that importing torch's compiler fills in."""
-    return {
-        key: value
-        for key, value in os.environ.items()
-        if not (key == "TORCHINDUCTOR_CACHE_DIR" and Path(value).name.startswith("torchinductor_"))
-    }
+        m.seconds.append(seconds)
+        m.host_peak, m.gpu_peak = max(m.host_peak, host), max(m.gpu_peak, gpu)
+        if self._seconds >= 1 and m.unit:  # so that a run that is cut short leaves its figures
+            log.info(f"Round {len(m.seconds)}: {m.case}, {m.candidate}: {m.work / seconds:,.1f} {m.unit}/s")

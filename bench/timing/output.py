@@ -1,21 +1,20 @@
 """One benchmark's results as a table, a CSV file and a plot."""
 
-from collections.abc import Mapping
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from endoshot.bench.timing.ceiling import Ceiling
-from endoshot.bench.timing.trials import Figure, Results, Target, fastest_peer, speedup
-from endoshot.engine.report.plots.drawing import FAINT, GREY, INK, new_figure, save_figure
+from endoshot.bench.timing.results import Measurement, Results, Target, fastest, speedup
+from endoshot.engine.report.plots.drawing import GREY, new_figure, save_figure
 from endoshot.engine.text_tables import aligned
 from endoshot.loaders.tables.csv_io import write_table
 
 OURS, THEIRS = "#cf3a32", "#98a2b3"
-GIB = 2**30
 COLUMNS = {  # name in the CSV file: heading and format in the table
     "case": ("case", "{}"),
-    "contender": ("contender", "{}"),
+    "contender": ("candidate", "{}"),
     "median": ("median", ""),
     "unit": ("", "{}"),
     "low": ("low", ""),
@@ -29,125 +28,93 @@ COLUMNS = {  # name in the CSV file: heading and format in the table
     "ratio_at_equal_precision": ("vs equal", "{:.2f}x"),
 }
 LEGEND = (
-    "low, high: the extreme rounds. vs peer: speed over the fastest peer's. GiB: the process's peak while "
-    "timed. check: the error against the reference, as a share of what is allowed."
+    "low, high: the extreme rounds. vs peer: speed over the fastest peer's. GiB: the process's peak while timed. "
+    "check: the error against the reference, as a share of what is allowed. ceiling: share of the nearer of the two "
+    "limits. It may pass 100 %: Winograd does fewer products than the direct count, and small operands stay in cache."
 )
-CEILING_LEGEND = (
-    "ceiling: share of the nearer of the two limits. It may pass 100 %: Winograd does fewer products than "
-    "the direct count, and small operands stay in cache."
-)
-Row = dict[str, str | float | None]
+Row = dict[str, Any]
 
 
-def _ordered(figures: list[Figure]) -> list[Figure]:
-    cases = list(dict.fromkeys(figure.case for figure in figures))
-    return sorted(figures, key=lambda figure: (cases.index(figure.case), figure.peer))
+def table_rows(measurements: list[Measurement], ceiling: Ceiling, conditions: Row) -> list[Row]:
+    """Every row carries the conditions, so that files from several machines can be joined."""
+    rows = []
+    for m in measurements:
+        row = dict.fromkeys(COLUMNS) | {"case": m.case, "contender": m.candidate, "rounds": len(m.seconds)}
+        row |= {"failure": m.failure, **conditions, "precision": m.precision or conditions["precision"]}
+        rows.append(row)
+        if m.failure:
+            continue
+        values = m.work / np.array(m.seconds) if m.unit else 1000 * np.array(m.seconds) / m.work
+        row |= {
+            "median": m.rate if m.unit else 1000 / m.rate,
+            "unit": f"{m.unit}/s" if m.unit else "ms",
+            "low": float(values.min()),
+            "high": float(values.max()),
+            "ratio_to_fastest_peer": speedup(m, fastest(measurements, m.against or m.case)),
+            "host_peak_gib": m.host_peak / 2**30 or None,
+            "gpu_peak_gib": m.gpu_peak / 2**30 or None,
+            "gpu_gib_per_lane": m.lane_peak / 2**30 or None,
+            "error_over_allowed": m.checked,
+        }
+        if peak := ceiling.get(row["precision"]):
+            row["share_of_ceiling"] = max(m.operations / peak, m.bytes / ceiling["copy"]) / m.median or None
+        if any(other.precision for other in measurements):
+            alike = [other for other in measurements if other.precision == m.precision]
+            row["ratio_at_equal_precision"] = speedup(m, fastest(alike, m.against or m.case))
+    return rows
 
 
-def _row(figure: Figure, figures: list[Figure], ceiling: Ceiling | None) -> Row:
-    if figure.failure:
-        return dict.fromkeys(COLUMNS) | {"case": figure.case, "contender": figure.contender}
-    times = figure.median, min(figure.seconds), max(figure.seconds)
-    median, *extremes = (figure.work / t if figure.unit else 1000 * t / figure.work for t in times)
-    values: tuple[Any, ...] = (
-        *(
-            figure.case,
-            figure.contender,
-            median,
-            f"{figure.unit}/s" if figure.unit else "ms",
-            *sorted(extremes),
-        ),
-        speedup(figure, fastest_peer(figures, figure)),
-        (ceiling and ceiling.share(figure)) or None,
-        *(peak / GIB or None for peak in (figure.host_peak, figure.gpu_peak, figure.lane_peak)),
-        figure.checked,
-        speedup(figure, fastest_peer(figures, figure, True)) if any(f.precision for f in figures) else None,
-    )
-    return dict(zip(COLUMNS, values, strict=True))
+def _cell(value: Any, form: str) -> str:
+    return "" if value is None else (form or ("{:,.0f}" if value >= 99.95 else "{:#.3g}")).format(value)
 
 
-def _cell(value: str | float | None, form: str = "") -> str:
+def verdict(target: Target, judged: bool) -> str:
+    text, value, relation, goal = target
     if value is None:
-        return ""
-    return (form or ("{:,.0f}" if float(value) >= 99.95 else "{:#.3g}")).format(value)
+        return f"not measured  {text} {relation} {goal:g}"
+    met = value >= goal if relation == ">=" else value <= goal
+    word = "not judged" if not judged else "met" if met else "MISSED"
+    return f"{word:14}{text}: {value:.3f}, target {relation} {goal:g}"
 
 
-def _verdict(target: Target, judged: bool) -> str:
-    if target.value is None:
-        return f"not measured  {target.text} {target.relation} {target.goal:g}"
-    word = "not judged" if not judged else "met" if target.met else "MISSED"
-    return f"{word:14}{target.text}: {target.value:.3f}, target {target.relation} {target.goal:g}"
-
-
-def format_results(results: Results, ceiling: Ceiling | None, judged: bool) -> str:
+def format_results(rows: list[Row], results: Results, judged: bool) -> str:
     """The table, failures, targets and notes. Targets are `judged` only at the size they are stated for."""
-    figures = _ordered(results.figures)
-    rows = [_row(figure, figures, ceiling) for figure in figures if not figure.failure]
-    shown = {
-        name: column for name, column in COLUMNS.items() if any(_cell(row[name], column[1]) for row in rows)
-    }
-    cells = [[_cell(row[name], form) for name, (_, form) in shown.items()] for row in rows]
-    texts = [place for place, (_, form) in enumerate(shown.values()) if form == "{}"]
-    notes = [LEGEND, *[CEILING_LEGEND] * any(row["share_of_ceiling"] for row in rows), *results.notes]
+    timed = [row for row in rows if not row["failure"]]
+    shown = {name: column for name, column in COLUMNS.items() if any(row[name] is not None for row in timed)}
+    cells = [[_cell(row[name], form) for name, (_, form) in shown.items()] for row in timed]
     parts = [
-        aligned([[heading for heading, _ in shown.values()], *cells], texts) if rows else [],
-        [f"FAILED        {f.case}, {f.contender}: {f.failure}" for f in figures if f.failure],
-        [_verdict(target, judged) for target in results.targets],
-        [f"- {note}" for note in notes],
+        aligned([[heading for heading, _ in shown.values()], *cells], left=(0, 1, 3)) if timed else [],
+        [f"FAILED        {m.case}, {m.candidate}: {m.failure}" for m in results.measurements if m.failure],
+        [verdict(target, judged) for target in results.targets],
+        [f"- {note}" for note in (LEGEND, *results.notes)],
     ]
     return "\n\n".join("\n".join(part) for part in parts if part)
 
 
-def write_csv(path: Path, results: Results, ceiling: Ceiling | None, machine: Mapping[str, object]) -> None:
-    """Every row carries the machine, so that files from several can be joined."""
-    figures = _ordered(results.figures)
-    rows = []
-    for figure in figures:
-        facts = {**machine, "precision": figure.precision} if figure.precision else machine
-        rows.append(
-            [*_row(figure, figures, ceiling).values(), len(figure.seconds), figure.failure, *facts.values()]
-        )
-    write_table(path, [*COLUMNS, "rounds", "failure", *machine], rows)
+def write_csv(path: Path, rows: list[Row]) -> None:
+    write_table(path, list(rows[0] if rows else COLUMNS), (row.values() for row in rows))
 
 
-def write_plot(stem: Path, results: Results, title: str) -> None:
-    """A bar for each figure: its speed over the fastest peer's, or else over the first of its kind."""
-    figures = [figure for figure in _ordered(results.figures) if not figure.failure]
-    compared = any(figure.peer for figure in figures)
-    bars: list[tuple[float, Figure, float]] = []
-    place = 0.0
-    for _, group in groupby(figures, lambda figure: figure.case):
-        members = list(group)
-        for figure in members:
-            if base := fastest_peer(figures, figure) if compared else members[0]:
-                bars.append((place, figure, base.rate))
-                place += 1
-        place += 0.5
-    if not bars:
+def write_plot(stem: Path, measurements: list[Measurement], title: str) -> None:
+    """A bar for each measurement: its speed over the fastest peer's, or else over the first of its case."""
+    if not (timed := [m for m in measurements if not m.failure]):
         return
-    picture = new_figure(1.2 + 0.19 * place)
-    axes, widest = picture.subplots(), 0.0
-    for place, figure, base_rate in bars:
-        low, high = (
-            figure.work / seconds / base_rate for seconds in (max(figure.seconds), min(figure.seconds))
-        )
-        row, widest = _row(figure, figures, None), max(widest, high)
-        axes.barh(place, figure.rate / base_rate, 0.8, color=THEIRS if figure.peer else OURS)
-        axes.plot([low, high], [place, place], color=INK, linewidth=0.8)
-        label = f"  {figure.rate / base_rate:.2f}x, {_cell(row['median'])} {row['unit']}"
-        axes.text(high, place, label, va="center", fontsize=7, color=INK)
-    axes.set_yticks([place for place, *_ in bars], [f"{f.case}: {f.contender}" for _, f, _ in bars])
-    if widest > 20:  # or one large lead would flatten all other bars
+    ratios = []
+    for m in timed:
+        base = fastest(timed, m.against or m.case) or next(one for one in timed if one.case == m.case)
+        ratios.append(m.work / np.quantile(m.seconds, [1, 0.5, 0]) / base.rate)
+    low, median, high = np.transpose(ratios)
+    figure = new_figure(1.2 + 0.2 * len(timed))
+    axes, colours = figure.subplots(), [THEIRS if m.peer else OURS for m in timed]
+    names = [f"{m.case}: {m.candidate}" for m in timed]
+    bars = axes.barh(names, median, xerr=[median - low, high - median], color=colours)
+    axes.bar_label(bars, fmt="{:.2f}x", padding=3, fontsize=7)
+    if high.max() > 20:  # or one large lead would flatten all other bars
         axes.set_xscale("symlog", linthresh=1)
         axes.xaxis.set_major_formatter("{x:g}")
-        widest *= 5
-    axes.set(xlim=(0, 1.3 * widest), ylim=(bars[-1][0] + 0.8, -0.8))
     axes.axvline(1, color=GREY, linewidth=0.6, zorder=0)
-    axes.grid(axis="x", color=FAINT, linewidth=0.6)
-    axes.set_axisbelow(True)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.tick_params(labelsize=7, color=GREY, labelcolor=INK, length=2)
-    base_name = "the fastest peer's" if compared else "the first of its kind"
-    axes.set_xlabel(f"speed over {base_name}; lines span the rounds", fontsize=8)
-    picture.suptitle(title, fontsize=9)
-    save_figure(picture, stem)
+    axes.set(xmargin=0.1, ylim=(len(timed), -1))
+    axes.tick_params(labelsize=7)
+    axes.set_xlabel("speed over the fastest peer, or else the first; lines span the rounds", fontsize=8)
+    figure.suptitle(title, fontsize=9)
+    save_figure(figure, stem)

@@ -1,80 +1,80 @@
-"""A contender's process: it does what the harness sends, and sleeps on the pipe in between."""
+"""A candidate's process: it calls the functions that the harness sends, and sleeps on the pipe in between."""
 
 import contextlib
+import math
 import pickle
 import re
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
-from endoshot.bench.timing.trials import Figure, Trial, Trials, seconds_each
-from endoshot.loaders.common.files import whole_file
+from endoshot.bench.timing.results import Measurement, Offers
 
-PROCESS = Path("/proc/self")
+_prepared = contextlib.ExitStack()
+_repeats: dict[int, Callable[[], object]] = {}
 
 
-class Worker:
-    def __init__(self) -> None:
-        self._open = contextlib.ExitStack()
-        self._trials: list[Trial] = []
+def serve(descriptor: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the harness hears Ctrl-C, and ends this process
+    with Connection(descriptor) as pipe, _prepared, contextlib.suppress(EOFError, BrokenPipeError):
+        while message := pipe.recv_bytes():
+            try:
+                answer = pickle.loads(message)(), ""
+            except Exception as error:  # whatever a candidate raises, the others go on
+                traceback.print_exc()
+                answer = None, f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+            pipe.send_bytes(pickle.dumps(answer))
 
-    def call(self, function: Callable[[], Any]) -> Any:
-        return function()
 
-    def prepare(self, prepare: Callable[[], Trials]) -> list[Figure]:
-        self._trials = []
-        self._open.close()
-        self._trials = next(self._open.enter_context(contextlib.closing(prepare())))
-        return [trial.figure for trial in self._trials]
+def prepare(offers: Callable[[], Offers]) -> list[Measurement]:
+    _repeats.clear()
+    _prepared.close()
+    offered = next(_prepared.enter_context(contextlib.closing(offers())))
+    _repeats.update({index: m.repeat for index, m in enumerate(offered) if m.repeat})
+    return [replace(m, repeat=None) for m in offered]
 
-    def turn(self, index: int, least: float) -> tuple[float, int, int]:
-        """Seconds a repetition, and the peaks of host and GPU memory meanwhile.
 
-        The peaks start afresh, so that neither the check nor the compiler counts in them.
-        """
-        torch = sys.modules.get("torch")
-        cuda = torch.cuda if torch and torch.cuda.is_initialized() else None
+def turn(index: int, least: float) -> tuple[float, int, int]:
+    """The mean time of as many repetitions as fill `least` seconds, and the peaks of host and GPU memory meanwhile.
+
+    The peaks start afresh, so that neither the check nor the compiler counts in them.
+    """
+    torch = sys.modules.get("torch")  # a candidate that needs no torch should not carry its memory
+    cuda = torch.cuda if torch and torch.cuda.is_initialized() else None
+    with contextlib.suppress(OSError):  # some containers forbid it; the peak is then the lifetime's
+        Path("/proc/self/clear_refs").write_text("5")
+    if cuda:
+        cuda.reset_peak_memory_stats()
+        cuda.synchronize()
+    repeat, started, done, batch = _repeats[index], time.perf_counter(), 0, 1
+    while batch > 0:
+        for _ in range(batch):
+            repeat()
         if cuda:
-            cuda.reset_peak_memory_stats()
-        with contextlib.suppress(OSError):  # some containers forbid it; the peak is then the lifetime's
-            (PROCESS / "clear_refs").write_text("5")
-        seconds = seconds_each(self._trials[index].repeat, least)
-        # Reserved rather than allocated, which would leave out what CUDA graphs hold.
-        return seconds, _resident_peak(), cuda.max_memory_reserved() if cuda else 0
+            cuda.synchronize()
+        done, spent = done + batch, time.perf_counter() - started
+        batch = min(4 * done, math.ceil((least - spent) * done / spent))
+    # Reserved rather than allocated, which would leave out what CUDA graphs hold.
+    return spent / done, _resident_peak(), cuda.max_memory_reserved() if cuda else 0
 
-    def trace(self, index: int, path: Path) -> None:
-        from torch._C._profiler import _ExperimentalConfig
-        from torch.profiler import profile
 
-        with profile(experimental_config=_ExperimentalConfig(profile_all_threads=True)) as profiler:
-            seconds_each(self._trials[index].repeat, 0)
-        with whole_file(path) as partial:
-            profiler.export_chrome_trace(str(partial))
+def trace(index: int, path: Path) -> None:
+    from torch._C._profiler import _ExperimentalConfig
+    from torch.profiler import profile
 
-    def serve(self, pipe: Connection) -> None:
-        with self._open, contextlib.suppress(EOFError, BrokenPipeError):
-            while True:
-                message = pipe.recv_bytes()
-                try:
-                    method, arguments = pickle.loads(message)
-                    answer = getattr(self, method)(*arguments), ""
-                except Exception as error:  # whatever a contender raises, the others go on
-                    traceback.print_exc()
-                    answer = None, f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-                pipe.send_bytes(pickle.dumps(answer))
+    with profile(experimental_config=_ExperimentalConfig(profile_all_threads=True)) as profiler:
+        turn(index, 0)
+    path.parent.mkdir(exist_ok=True)
+    profiler.export_chrome_trace(str(path))
 
 
 def _resident_peak() -> int:
     """VmHWM, or 0 where there is none. getrusage would not do: its peak is inherited from the parent."""
-    status = PROCESS / "status"
+    status = Path("/proc/self/status")
     found = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
     return int(found[1]) * 1024 if found else 0
-
-
-if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the harness hears Ctrl-C, and ends this process
-    Worker().serve(Connection(int(sys.argv[1])))

@@ -15,6 +15,7 @@ from endoshot.kernels.dense.reference import ReferencePrimitives
 
 FORWARD = ("stem", "max_pool", "conv1x1", "conv3x3", "mean_pool", "project", "global_pool")
 NAMES = (*(f"{name}{suffix}" for name in FORWARD for suffix in ("", "_backward")), "norm_backward")
+PRODUCTS = ("stem", "conv", "project")  # how the convolutions' names begin
 
 GUARD = 200  # surrounds every tensor; large enough to spoil a result that reads it
 MARGIN = 32  # elements of guard
@@ -63,7 +64,7 @@ def tensors(argument: Any) -> Iterator[Tensor]:
 def operations(name: str, arguments: tuple[Any, ...]) -> int:
     """Two per product of a direct convolution; for the other primitives, a nominal four per input value."""
     x, *rest = (argument for argument in arguments if isinstance(argument, Tensor))
-    if not name.startswith(("stem", "conv", "project")):
+    if not name.startswith(PRODUCTS):
         return 4 * x.numel()
     w, y = rest[::-1] if name == "stem_backward" else rest[:2]
     passes = 2 if name.endswith("_backward") and name != "stem_backward" else 1
