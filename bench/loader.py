@@ -54,7 +54,7 @@ def _reader(name: str, setup: Setup, scratch: Path, paths: list[Path]) -> Offers
     os.environ["ENDOSHOT_CACHE"] = str(scratch)
     settings = setup.settings()
     sources = list(islice(cycle(map(Source, paths)), 16 * settings.batch_size))
-    store = open_store(sources, settings.image_size, "pillow", None, lambda _: None)
+    store = open_store(sources, settings.image_size, "pillow", None)
     with same_terms(setup) as compute:
         frames = place_data(store.pixels, torch.zeros(len(sources), 1).numpy(), compute.device).pixels
         job = store_job(compute, frames, settings.batch_size)

@@ -79,7 +79,7 @@ def _store(setup: Setup, scratch: Path, frames: int) -> Offers:
 
     def build(count: int) -> Store:
         sources = list(islice(cycle(map(Source, paths)), count))
-        store = open_store(sources, setup.settings().image_size, "auto", None, lambda _: None)
+        store = open_store(sources, setup.settings().image_size, "auto", None)
         shutil.rmtree(cache)
         return store
 

@@ -55,7 +55,7 @@ def run_benchmarks(names: Sequence[str], setup: Setup) -> dict[str, Results]:
     if "traffic" in names:
         from endoshot.bench.traffic import format_traffic, traffic_model  # needs Triton
 
-        text = format_traffic(traffic_model(settings, instructions=not setup.quick), settings.batch_size)
+        text = format_traffic(traffic_model(settings), settings.batch_size)
         print(f"== traffic ==\n{text}\n")
         write_text(setup.out / "traffic.md", f"{text}\n")
     return found

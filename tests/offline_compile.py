@@ -37,7 +37,7 @@ class Compiled:
 
 def compile_launch(kernel, architecture, *args, **kwargs):
     """Compile what `kernel[grid](*args, **kwargs)` would launch."""
-    from endoshot.kernels.gpu.machine_code import compile_for, disassemble, inspect_binary
+    from machine_code import compile_for, disassemble, inspect_binary
 
     built = compile_for(architecture, kernel, *args, **kwargs)
     report = inspect_binary(built, "cuobjdump", "-res-usage")

@@ -22,17 +22,6 @@ class Launch(NamedTuple):
         return dict(zip(self.kernel.arg_names, self.arguments, strict=False)) | self.options
 
 
-def build_key(launch: Launch) -> tuple[Any, ...]:
-    """All that Triton specialises a launch on: launches with the same key share one compilation."""
-
-    def kind(parameter: Any, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return value.dtype, value.storage_offset() * value.itemsize % 16
-        return None if value is None else parameter.do_not_specialize or (value == 1, value % 16 == 0)
-
-    return launch.kernel, *map(kind, launch.kernel.params, launch.arguments), *launch.options.items()
-
-
 _record: ContextVar[list[Launch] | None] = ContextVar("record", default=None)
 
 

@@ -1,6 +1,6 @@
 """`Primitives` on a GPU."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -30,13 +30,8 @@ class TritonPrimitives:
 
     def run_pass(self, calls: Sequence[Call]) -> None:
         """A schedule's forward or backward pass, with launches merged across its primitives."""
-        for _ in self.launch_pass(calls):
-            pass
-
-    def launch_pass(self, calls: Sequence[Call]) -> Iterator[str]:
-        """`run_pass`, pausing to name the primitive that the latest launches belong to."""
         merged = merged_backward if calls[0].name.endswith("_backward") else merged_forward
-        return merged(calls, self, self._tiles)
+        merged(calls, self, self._tiles)
 
     stem = staticmethod(stem)
     stem_backward = staticmethod(stem_backward)

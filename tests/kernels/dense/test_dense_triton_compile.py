@@ -4,18 +4,29 @@ import re
 
 import pytest
 import torch
+from machine_code import parse_listing
 from offline_compile import ARCHITECTURES, SHARED_BYTES, run_compiler
 from wgmma_hazards import find_hazards
 
-from endoshot.kernels.dense.gpu.launch import build_key, recorded
+from endoshot.kernels.dense.gpu.launch import recorded
 from endoshot.kernels.dense.gpu.primitives import TritonPrimitives
 from endoshot.kernels.dense.gpu.tiles import CANDIDATES
 from endoshot.kernels.dense.layout import backbone_shapes
 from endoshot.kernels.dense.schedule import Schedule
-from endoshot.kernels.gpu.machine_code import parse_listing
 from endoshot.kernels.layout import Layout
 
 PRODUCTS = {*(f"_{name}" for name in CANDIDATES), "_newest_backward", "_weight_gradient"}
+
+
+def build_key(launch):
+    """All that Triton specialises a launch on: launches with the same key share one compilation."""
+
+    def kind(parameter, value):
+        if isinstance(value, torch.Tensor):
+            return value.dtype, value.storage_offset() * value.itemsize % 16
+        return None if value is None else parameter.do_not_specialize or (value == 1, value % 16 == 0)
+
+    return launch.kernel, *map(kind, launch.kernel.params, launch.arguments), *launch.options.items()
 
 
 def step(dtype=torch.bfloat16, layers=(6, 12, 24, 16), batch=16, size=224, tiles=None, only=None):

@@ -4,7 +4,7 @@ The launch that adds up a reader's sums also does the `norm_backward` that follo
 share one pass over the channels that both read: seven launches where the primitives take twelve.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from endoshot.kernels.dense.gpu.backward.conv_backward import (
     Convolution,
@@ -28,22 +28,18 @@ POOLS: dict[str, Pool] = {
 READERS = ("conv1x1_backward", "conv3x3_backward", *POOLS)
 
 
-def merged_backward(calls: Sequence[Call], alone: Primitives, tiles: Tiles) -> Iterator[str]:
-    """Launch the calls, and after each launch or few yield the primitive that they belong to.
-
-    As in the schedule, a `norm_backward` that follows a reader must be of that reader's last channels.
-    """
+def merged_backward(calls: Sequence[Call], alone: Primitives, tiles: Tiles) -> None:
+    """As in the schedule, a `norm_backward` that follows a reader must be of that reader's last channels."""
     while calls:
         names = [call.name for call in calls[: 2 * len(LAYER)]]
         if names == 2 * LAYER:
-            yield from _two_layers(calls[: len(names)], tiles)
+            _two_layers(calls[: len(names)], tiles)
             calls = calls[len(names) :]
         elif names[0] in READERS and names[1:2] == ["norm_backward"]:
-            yield from _read_and_settle(calls[0], calls[1], tiles)
+            _read_and_settle(calls[0], calls[1], tiles)
             calls = calls[2:]
         else:
             calls[0].run(alone)
-            yield names[0]
             calls = calls[1:]
 
 
@@ -61,28 +57,21 @@ def _adds(call: Call) -> bool:
     return call.name == "conv1x1_backward"
 
 
-def _read_and_settle(call: Call, settling: Call, tiles: Tiles) -> Iterator[str]:
+def _read_and_settle(call: Call, settling: Call, tiles: Tiles) -> None:
     reader, weights = _read(call, tiles)
-    yield call.name
     sum_readers([reader], weights, _adds(call), settle=settling.arguments[0])
-    yield settling.name
 
 
-def _two_layers(calls: Sequence[Call], tiles: Tiles) -> Iterator[str]:
+def _two_layers(calls: Sequence[Call], tiles: Tiles) -> None:
     upper, lower = Convolution(*calls[2].arguments), Convolution(*calls[6].arguments)
     bottleneck, between, below = (calls[place].arguments[0] for place in (1, 3, 7))
     parts = [empty_parts(layer.dw, lower.x) for layer in (lower, upper)]
 
     of_bottleneck, weights = _read(calls[0], tiles)
-    yield "conv3x3_backward"
     reader, dy = launch_newest_backward(upper, bottleneck, of_bottleneck, parts[1].dws, span_of(lower.x))
-    yield "conv1x1_backward"
     sum_readers([reader], weights, True, settle=between)
-    yield "norm_backward"
 
-    yield from _read_and_settle(calls[4], calls[5], tiles)
+    _read_and_settle(calls[4], calls[5], tiles)
     tile = choose_tile(tiles, "conv1x1_backward", lower.x)
     readers = launch_conv1x1_backward([lower, upper._replace(dy=dy)], parts, True, tile)
-    yield "conv1x1_backward"
     sum_readers(readers, parts, True, settle=below)
-    yield "norm_backward"

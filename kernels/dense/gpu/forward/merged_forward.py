@@ -4,7 +4,7 @@ Alone, a convolution takes three: its reader's table, the products, and the merg
 whole layer takes three here, or four on the largest maps. In evaluation it takes two.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import groupby, zip_longest
 from typing import NamedTuple
 
@@ -32,22 +32,20 @@ class Convolution(NamedTuple):
     stats: Stats | None
 
 
-def merged_forward(calls: Sequence[Call], alone: Primitives, tiles: Tiles) -> Iterator[str]:
-    """Launch the calls, and after each launch or few yield the primitive that they belong to."""
+def merged_forward(calls: Sequence[Call], alone: Primitives, tiles: Tiles) -> None:
     convolutions = [Convolution(*call.arguments) for call in calls if call.name in LAUNCHERS]
     if convolutions and convolutions[0].stats is None:
-        yield from _evaluate(calls, [convolution.norm for convolution in convolutions], alone, tiles)
+        _evaluate(calls, [convolution.norm for convolution in convolutions], alone, tiles)
         return
     for in_block, group in groupby(calls, lambda call: call.name in LAUNCHERS):
         if in_block:
-            yield from _train_block([Convolution(*call.arguments) for call in group], tiles)
+            _train_block([Convolution(*call.arguments) for call in group], tiles)
         else:
             for call in group:
                 call.run(alone)
-                yield call.name
 
 
-def _evaluate(calls: Sequence[Call], norms: list[Norm], alone: Primitives, tiles: Tiles) -> Iterator[str]:
+def _evaluate(calls: Sequence[Call], norms: list[Norm], alone: Primitives, tiles: Tiles) -> None:
     """The running statistics are there from the start, so one launch fills every table."""
     whole = affine_table(Norm(*map(torch.cat, zip(*norms, strict=True))))
     tables = iter(whole.split([len(norm.mean) for norm in norms]))
@@ -57,10 +55,9 @@ def _evaluate(calls: Sequence[Call], norms: list[Norm], alone: Primitives, tiles
             LAUNCHERS[call.name](x, next(tables), w, out, False, choose_tile(tiles, call.name, x))
         else:
             call.run(alone)
-        yield call.name
 
 
-def _train_block(convolutions: list[Convolution], tiles: Tiles) -> Iterator[str]:
+def _train_block(convolutions: list[Convolution], tiles: Tiles) -> None:
     """The launch that merges a bottleneck's moments also fills its table, and most of the next layer's."""
     table, newest = affine_table(convolutions[0].norm), None
     for first, second, following in zip_longest(convolutions[::2], convolutions[1::2], convolutions[2::2]):
@@ -74,11 +71,9 @@ def _train_block(convolutions: list[Convolution], tiles: Tiles) -> Iterator[str]
                 for part in (slice(channels), slice(channels, None))
             )
         merge_moments(*moments, first.stats, own, older)
-        yield "conv1x1"
 
         tile = choose_tile(tiles, "conv3x3", second.x)
         moments = launch_conv3x3(second.x, own.values, second.w, second.out, True, tile)
         newest = Newest(moments, newer.norm) if newer and len(moments.values) <= FEW_TILES else None
         if newest is None:
             merge_moments(*moments, second.stats, newer)
-        yield "conv3x3"
