@@ -7,7 +7,7 @@ from pathlib import Path
 from endoshot.engine.settings import AUTO, Options, Settings
 from endoshot.loaders.common.errors import InputError
 
-BENCHMARKS = ("train", "heads", "kernels", "loader", "scale", "report", "traffic")
+BENCHMARKS = ("train", "heads", "features", "kernels", "loader", "scale", "report", "traffic")
 SIZES = ("backbone", "image_size", "batch_size")
 COMPILED_PEER = "torch.compile"
 

@@ -6,11 +6,10 @@ import numpy as np
 from PIL import Image
 
 HD, SMALL = (1920, 1080), (256, 144)
-DISTINCT = 4
 
 
-def write_pictures(folder: Path, suffix: str, size: tuple[int, int]) -> list[Path]:
-    paths = [folder / f"{number}{suffix}" for number in range(DISTINCT)]
+def write_pictures(folder: Path, suffix: str, size: tuple[int, int], count: int = 4) -> list[Path]:
+    paths = [folder / f"{number}{suffix}" for number in range(count)]
     for number, path in enumerate(paths):
         random = np.random.default_rng(number)
         shapes = Image.fromarray(random.integers(20, 230, (9, 16, 3), np.uint8))

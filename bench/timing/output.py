@@ -26,6 +26,8 @@ COLUMNS = {  # name in the CSV file: heading and format in the table
     "gpu_gib_per_lane": ("a lane", "{:.2f}"),
     "error_over_allowed": ("check", "{:.2f}"),
     "ratio_at_equal_precision": ("vs equal", "{:.2f}x"),
+    "ratio_to_eager": ("vs eager", "{:.2f}x"),
+    "least_cosine": ("cosine", "{:.5f}"),
 }
 LEGEND = (
     "low, high: the extreme rounds. vs peer: speed over the fastest peer's. GiB: the process's peak while timed. "
@@ -56,6 +58,8 @@ def table_rows(measurements: list[Measurement], ceiling: Ceiling, conditions: Ro
             "gpu_peak_gib": m.gpu_peak / 2**30 or None,
             "gpu_gib_per_lane": m.lane_peak / 2**30 or None,
             "error_over_allowed": m.checked,
+            "ratio_to_eager": m.over_eager,
+            "least_cosine": m.cosine,
         }
         if peak := ceiling.get(row["precision"]):
             row["share_of_ceiling"] = max(m.operations / peak, m.bytes / ceiling["copy"]) / m.median or None

@@ -29,6 +29,9 @@ class Measurement:
     store_bytes: int = 0
     checked: float = 0
     """The largest error against the reference, as a share of what is allowed."""
+    cosine: float | None = None
+    over_eager: float | None = None
+    """For a frozen model: the features' least cosine to those of eager fp32, and the speed over its."""
 
     # The harness fills in the rest.
     peer: bool = False
