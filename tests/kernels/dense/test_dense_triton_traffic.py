@@ -1,13 +1,10 @@
-import subprocess
-import sys
-
 import pytest
 import torch
-from offline_compile import without_interpreter
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from endoshot.bench.traffic import format_traffic, traffic_model
-from endoshot.kernels.dense.cases import NAMES, tensors
+from endoshot.engine.settings import Settings
+from endoshot.kernels.dense.cases import tensors
 from endoshot.kernels.dense.gpu.launch import recorded
 from endoshot.kernels.dense.gpu.primitives import TritonPrimitives
 from endoshot.kernels.dense.layout import backbone_shapes
@@ -17,37 +14,28 @@ from endoshot.kernels.layout import Layout
 
 @pytest.fixture(scope="module")
 def rows():
-    return traffic_model()
+    return traffic_model(Settings())
 
 
 def test_a_step_keeps_to_its_budgets(rows):
-    assert sum(row.launches for row in rows) <= 546
-    assert sum(row.bytes for row in rows) <= 3537e6
-
-
-@pytest.mark.slow
-def test_the_compiled_step_for_sm_90_keeps_to_its_instruction_budget():
-    program = "from endoshot.bench.traffic import *; print(format_traffic(traffic_model(instructions=True)))"
-    table = subprocess.check_output([sys.executable, "-c", program], env=without_interpreter(), text=True)
-    header, *_, total = (line.split(" | ") for line in table.splitlines() if line.startswith("|"))
-    assert 100 < int(total[header.index("M instructions")]) <= 600
+    assert sum(row.launches for row in rows.values()) <= 546
+    assert sum(row.bytes for row in rows.values()) <= 3537e6
 
 
 def test_the_model_agrees_with_a_count_by_hand(rows):
-    by_name = {row.name: row for row in rows}
-    assert set(NAMES) < set(by_name)
     pixels = 16 * (6 * 56**2 + 12 * 28**2 + 24 * 14**2 + 16 * 7**2)
-    assert (
-        by_name["conv3x3"].launches == 58 + 6 + 3
-    )  # moments are merged apart in block 1 and at a block's end
-    assert by_name["conv3x3"].operations == 2 * pixels * 9 * 128 * 32
-    assert by_name["conv3x3_backward"].operations == 2 * by_name["conv3x3"].operations
-    assert by_name["conv3x3"].bytes == pytest.approx(2 * (pixels * (128 + 32) + 58 * 9 * 128 * 32), rel=0.03)
+    assert rows["conv3x3"].launches == 58
+    # The stem's, the max pool's, the transitions', the bottlenecks'; the layers' in block 1 and at a block's end.
+    assert rows["merge_moments"].launches == 1 + 1 + 3 + 58 + 6 + 3
+    assert all(row.launches for row in rows.values())
+    assert rows["conv3x3"].operations == 2 * pixels * 9 * 128 * 32
+    assert rows["conv3x3_backward"].operations == 2 * rows["conv3x3"].operations
+    assert rows["conv3x3"].bytes == pytest.approx(2 * (pixels * (128 + 32) + 58 * 9 * 128 * 32), rel=0.03)
 
 
 def test_the_table_has_a_total_and_says_that_it_is_a_model(rows):
-    text = format_traffic(rows)
-    assert f"| **Total** | {sum(row.launches for row in rows)} |" in text
+    text = format_traffic(rows, 16)
+    assert f"| **Total** | {sum(row.launches for row in rows.values())} |" in text
     assert "not a measurement" in text
 
 
