@@ -15,6 +15,9 @@ from endoshot.bench.timing.results import (
     Measurement,
     Offers,
     Results,
+    Target,
+    fastest,
+    speedup,
     within,
 )
 from endoshot.engine.configure.build import release_memory
@@ -124,6 +127,14 @@ def run(setup: Setup, scratch: Path) -> Results:
         "Stock dense ops get contiguous inputs and given statistics, and are not charged for concatenating. "
         "Eager Adam is torch's fused one. For topk, scikit-learn gives only the counts behind F1.",
     ]
-    if setup.device == "cuda":
-        notes.append("All but scikit-learn are timed inside CUDA graphs.")
-    return Results(found, notes)
+    if setup.device != "cuda":
+        return Results(found, [], notes)
+    notes.append("All but scikit-learn are timed inside CUDA graphs.")
+    return Results(found, [_lead(found, "ranking"), _lead(found, "topk")], notes)
+
+
+def _lead(found: list[Measurement], name: str) -> Target:
+    cases = {m.case for m in found if m.case.startswith(name)}
+    leads = [speedup(fastest(found, case, "endoshot"), fastest(found, case, COMPILED_PEER)) for case in cases]
+    least = None if None in leads else min(filter(None, leads), default=None)
+    return Target(f"{name} against {COMPILED_PEER}, at its worst size", least, ">=", 1)

@@ -54,7 +54,7 @@ def _reader(name: str, setup: Setup, scratch: Path, paths: list[Path]) -> Offers
     os.environ["ENDOSHOT_CACHE"] = str(scratch)
     settings = setup.settings()
     sources = list(islice(cycle(map(Source, paths)), 16 * settings.batch_size))
-    store = open_store(sources, settings.image_size, "pillow", None, lambda _: None)
+    store = open_store(sources, settings.image_size, "pillow", None)
     with same_terms(setup) as compute:
         frames = place_data(store.pixels, torch.zeros(len(sources), 1).numpy(), compute.device).pixels
         job = store_job(compute, frames, settings.batch_size)
@@ -77,4 +77,4 @@ def run(setup: Setup, scratch: Path) -> Results:
     ways |= {name: partial(_reader, name, setup, scratch, small) for name in READERS}
     candidates = [Candidate(name, ways[name], peer=name in ("pillow", "eager")) for name in names]
     with Harness(setup, rounds=3, seconds=0.3) as harness:
-        return Results(harness.race("loader", candidates), notes)
+        return Results(harness.race("loader", candidates), [], notes)

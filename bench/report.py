@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from endoshot.bench.scale import CLASSES, GROUPS, bounded
+from endoshot.bench.scale import CLASSES, GROUPS, SLACK
 from endoshot.bench.setup import SIZES, Setup
 from endoshot.bench.timing.harness import Harness
-from endoshot.bench.timing.results import Candidate, Measurement, Offers, Results
+from endoshot.bench.timing.results import Candidate, Measurement, Offers, Results, Target, fastest, speedup
 from endoshot.engine.report import write_report
 from endoshot.engine.run.folder import TEST_FRAMES, Record, Run, VariantRecord
 from endoshot.engine.run.measured import FOLDER
@@ -71,12 +71,11 @@ def run(setup: Setup, scratch: Path) -> Results:
     ]
     with Harness(setup, rounds=1, seconds=0) as harness:
         found = harness.race("report", candidates)
+    slower = speedup(*(fastest(found, "first report", candidates[i].name) for i in (0, -1)))
+    growth = slower and slower * counts[0] / counts[-1]
     note = (
         f"6 variants x {replicates} replicates of synthetic scores, {len(GROUPS)} classes and {VIDEOS} videos, with no "
         "metric stored beforehand. Times include results.csv and all figures."
     )
-    first = [m.median for m in found if m.case == "first report" and not m.failure]
-    if len(first) < len(counts):
-        return Results(found, [note])
-    growth = first[-1] / counts[-1] / (first[0] / counts[0])
-    return Results(found, [note, bounded("time a frame at 10 times the frames, over that at 1", growth)])
+    target = Target("time a frame at 10 times the frames, over that at 1", growth, "<=", SLACK)
+    return Results(found, [target], [note])

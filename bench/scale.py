@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Callable
 from functools import partial
 from itertools import compress, cycle, islice
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 from endoshot.bench.cases.pictures import SMALL, level_error, write_pictures
 from endoshot.bench.setup import Setup
 from endoshot.bench.timing.harness import Harness
-from endoshot.bench.timing.results import Candidate, Measurement, Offers, Results, within
+from endoshot.bench.timing.results import Candidate, Measurement, Offers, Results, Target, speedup, within
 from endoshot.engine.check import summarise
 from endoshot.loaders.source import Source
 from endoshot.loaders.store import Store, open_store
@@ -78,7 +79,7 @@ def _store(setup: Setup, scratch: Path, frames: int) -> Offers:
 
     def build(count: int) -> Store:
         sources = list(islice(cycle(map(Source, paths)), count))
-        store = open_store(sources, setup.settings().image_size, "auto", None, lambda _: None)
+        store = open_store(sources, setup.settings().image_size, "auto", None)
         shutil.rmtree(cache)
         return store
 
@@ -90,36 +91,39 @@ def _store(setup: Setup, scratch: Path, frames: int) -> Offers:
 def run(setup: Setup, scratch: Path) -> Results:
     write_pictures(scratch, ".jpg", SMALL)
     rows, stored = (1000, 8) if setup.quick else (ROWS, STORED)
-    note = (
-        "table: reading a synthetic table, and all of `endoshot check` but opening the images. scoring: every "
-        f"metric of {REPLICATES} replicates, with all rows as test frames. store: building it from small files."
-    )
-    results = Results([], [note])
+    cases: dict[str, tuple[Callable[..., Offers], int, str]] = {
+        "table": (_table, rows, "rows"),
+        "scoring": (_scoring, rows, "rows"),
+        "store": (_store, stored, "frames"),
+    }
+    results = Results([])
     for case in setup.chosen(CHOICES):
-        prepare = partial({"table": _table, "scoring": _scoring, "store": _store}[case], setup, scratch)
-        count, unit = (stored, "frames") if case == "store" else (rows, "rows")
-        candidates = [Candidate(f"{n * count:,} {unit}", partial(prepare, n * count)) for n in MULTIPLES]
+        prepare, count, unit = cases[case]
+        candidates = [
+            Candidate(f"{n * count:,} {unit}", partial(prepare, setup, scratch, n * count)) for n in MULTIPLES
+        ]
         with Harness(setup, rounds=2, seconds=0) as harness:
             found = harness.race(case, candidates)
         results.measurements += found
-        if not any(m.failure for m in found):
-            results.notes += growth(case, found)
+        results.targets += growth(case, found)
+    results.notes += [
+        "table: reading a synthetic table, and all of `endoshot check` but opening the images. scoring: every "
+        f"metric of {REPLICATES} replicates, with all rows as test frames. store: building it from small files.",
+        f"Growth counts as linear up to {SLACK}, which leaves room for sorting and for caches.",
+    ]
     return results
 
 
-def bounded(text: str, ratio: float, bound: float = SLACK) -> str:
-    return f"{text}: {ratio:.2f}, {'within' if ratio <= bound else 'OVER'} the bound of {bound}"
-
-
-def growth(case: str, found: list[Measurement]) -> list[str]:
-    """Of three measurements of growing size. Memory goes by slopes, since its fixed part hides growth."""
-    lines = [
-        bounded(f"{case}: time a row at 10 times the size, over that at 1", found[0].rate / found[2].rate)
-    ]
-    peaks = [m.gpu_peak or m.host_peak for m in found]
-    early, late = np.diff(peaks) / np.diff(MULTIPLES)
-    if case == "store" and peaks[0]:
-        lines.append(bounded("store: peak memory at 10 times the frames, over 1", peaks[2] / peaks[0], 1.1))
-    elif early > 0:
-        lines.append(bounded(f"{case}: memory per added row from 3 to 10 times, over 1 to 3", late / early))
-    return lines
+def growth(case: str, found: list[Measurement]) -> list[Target]:
+    """Targets for three measurements of growing size. Memory goes by slopes, since its fixed part hides growth."""
+    if any(m.failure for m in found):
+        return []
+    small, middle, large = (m.gpu_peak or m.host_peak for m in found)
+    slower = speedup(found[0], found[-1])
+    time = Target(f"{case}: time a row at 10 times the size, over that at 1", slower, "<=", SLACK)
+    if case == "store":
+        ratio = large / small if small else None
+        return [time, Target("store: peak memory at 10 times the frames, over that at 1", ratio, "<=", 1.1)]
+    early, late = np.diff([small, middle, large]) / np.diff(MULTIPLES)
+    text = f"{case}: memory per added row from 3 to 10 times, over that from 1 to 3"
+    return [time, Target(text, late / early if early > 0 else None, "<=", SLACK)]

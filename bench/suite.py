@@ -36,6 +36,7 @@ def run_benchmarks(names: Sequence[str], setup: Setup) -> dict[str, Results]:
     if ceiling := measure_ceiling(setup) if modules.keys() - {"heads", "scale", "report"} else {}:
         machine["product_gflop_s"] = round(ceiling[precision] / 1e9)
         machine["copy_gb_s"] = round(ceiling["copy"] / 1e9, 1)
+    full_size = not setup.quick and settings == Setup().settings()
     found = {}
     for name, module in modules.items():
         # Not in the system's temporary folder, which may be memory and would make writes look free.
@@ -44,7 +45,7 @@ def run_benchmarks(names: Sequence[str], setup: Setup) -> dict[str, Results]:
         conditions = machine | getattr(module, "CONDITIONS", {}) | versions()
         rows = table_rows(results.measurements, ceiling, conditions)
         heading = ", ".join(f"{key} {value}" for key, value in conditions.items())
-        text = f"== {name} ==\n{heading}\n\n{format_results(rows, results)}\n"
+        text = f"== {name} ==\n{heading}\n\n{format_results(rows, results, judged=full_size)}\n"
         print(text, flush=True)
         write_text(setup.out / f"{name}.txt", text)
         write_csv(setup.out / f"{name}.csv", rows)

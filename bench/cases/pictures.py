@@ -19,8 +19,11 @@ def write_pictures(folder: Path, suffix: str, size: tuple[int, int], count: int 
     return paths
 
 
+def plainly_decoded(path: Path, size: int) -> np.ndarray:
+    with Image.open(path) as image:
+        return np.asarray(image.convert("RGB").resize((size, size), Image.Resampling.BILINEAR))
+
+
 def level_error(frame: np.ndarray, path: Path) -> float:
     """The mean distance from Pillow's plain decoding, in levels of 255."""
-    with Image.open(path) as image:
-        plain = np.asarray(image.convert("RGB").resize(frame.shape[:2], Image.Resampling.BILINEAR))
-    return float(np.abs(frame.astype(np.float32) - plain).mean())
+    return float(np.abs(frame.astype(np.float32) - plainly_decoded(path, len(frame))).mean())

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from endoshot.bench.timing.ceiling import Ceiling
-from endoshot.bench.timing.results import Measurement, Results, fastest_peer
+from endoshot.bench.timing.results import Measurement, Results, Target, fastest, speedup
 from endoshot.engine.report.plots.drawing import GREY, new_figure, save_figure
 from endoshot.engine.text_tables import aligned
 from endoshot.loaders.tables.csv_io import write_table
@@ -41,9 +41,8 @@ def table_rows(measurements: list[Measurement], ceiling: Ceiling, conditions: Ro
     """Every row carries the conditions, so that files from several machines can be joined."""
     rows = []
     for m in measurements:
-        row: Row = dict.fromkeys(COLUMNS) | {"case": m.case, "contender": m.candidate}
-        row |= {"rounds": len(m.seconds), "failure": m.failure, **conditions}
-        row["precision"] = m.precision or row["precision"]
+        row = dict.fromkeys(COLUMNS) | {"case": m.case, "contender": m.candidate, "rounds": len(m.seconds)}
+        row |= {"failure": m.failure, **conditions, "precision": m.precision or conditions["precision"]}
         rows.append(row)
         if m.failure:
             continue
@@ -53,7 +52,7 @@ def table_rows(measurements: list[Measurement], ceiling: Ceiling, conditions: Ro
             "unit": f"{m.unit}/s" if m.unit else "ms",
             "low": float(values.min()),
             "high": float(values.max()),
-            "ratio_to_fastest_peer": _lead(m, measurements),
+            "ratio_to_fastest_peer": speedup(m, fastest(measurements, m.against or m.case)),
             "host_peak_gib": m.host_peak / 2**30 or None,
             "gpu_peak_gib": m.gpu_peak / 2**30 or None,
             "gpu_gib_per_lane": m.lane_peak / 2**30 or None,
@@ -65,27 +64,32 @@ def table_rows(measurements: list[Measurement], ceiling: Ceiling, conditions: Ro
             row["share_of_ceiling"] = max(m.operations / peak, m.bytes / ceiling["copy"]) / m.median or None
         if any(other.precision for other in measurements):
             alike = [other for other in measurements if other.precision == m.precision]
-            row["ratio_at_equal_precision"] = _lead(m, alike)
+            row["ratio_at_equal_precision"] = speedup(m, fastest(alike, m.against or m.case))
     return rows
-
-
-def _lead(ours: Measurement, measurements: list[Measurement]) -> float | None:
-    peer = fastest_peer(measurements, ours)
-    return ours.rate / peer.rate if peer else None
 
 
 def _cell(value: Any, form: str) -> str:
     return "" if value is None else (form or ("{:,.0f}" if value >= 99.95 else "{:#.3g}")).format(value)
 
 
-def format_results(rows: list[Row], results: Results) -> str:
-    """The table, failures and notes."""
+def verdict(target: Target, judged: bool) -> str:
+    text, value, relation, goal = target
+    if value is None:
+        return f"not measured  {text} {relation} {goal:g}"
+    met = value >= goal if relation == ">=" else value <= goal
+    word = "not judged" if not judged else "met" if met else "MISSED"
+    return f"{word:14}{text}: {value:.3f}, target {relation} {goal:g}"
+
+
+def format_results(rows: list[Row], results: Results, judged: bool) -> str:
+    """The table, failures, targets and notes. Targets are `judged` only at the size they are stated for."""
     timed = [row for row in rows if not row["failure"]]
     shown = {name: column for name, column in COLUMNS.items() if any(row[name] is not None for row in timed)}
     cells = [[_cell(row[name], form) for name, (_, form) in shown.items()] for row in timed]
     parts = [
         aligned([[heading for heading, _ in shown.values()], *cells], left=(0, 1, 3)) if timed else [],
         [f"FAILED        {m.case}, {m.candidate}: {m.failure}" for m in results.measurements if m.failure],
+        [verdict(target, judged) for target in results.targets],
         [f"- {note}" for note in (LEGEND, *results.notes)],
     ]
     return "\n\n".join("\n".join(part) for part in parts if part)
@@ -101,7 +105,7 @@ def write_plot(stem: Path, measurements: list[Measurement], title: str) -> None:
         return
     ratios = []
     for m in timed:
-        base = fastest_peer(timed, m) or next(one for one in timed if one.case == m.case)
+        base = fastest(timed, m.against or m.case) or next(one for one in timed if one.case == m.case)
         ratios.append(m.work / np.quantile(m.seconds, [1, 0.5, 0]) / base.rate)
     low, median, high = np.transpose(ratios)
     figure = new_figure(1.2 + 0.2 * len(timed))

@@ -67,9 +67,17 @@ class Candidate(NamedTuple):
     """Set where it is not the benchmark's own."""
 
 
+class Target(NamedTuple):
+    text: str
+    value: float | None
+    relation: str
+    goal: float
+
+
 @dataclass
 class Results:
     measurements: list[Measurement]
+    targets: list[Target] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
@@ -84,6 +92,12 @@ def within(name: str, error: float, bound: float) -> float:
     return error / bound if error else 0.0
 
 
-def fastest_peer(measurements: list[Measurement], ours: Measurement) -> Measurement | None:
-    peers = [m for m in measurements if m.peer and m.case == (ours.against or ours.case) and not m.failure]
-    return max(peers, key=lambda m: m.rate, default=None)
+def fastest(measurements: list[Measurement], case: str, *candidates: str) -> Measurement | None:
+    """Of these candidates, or else of all peers, if any has been timed on the case."""
+    timed = [m for m in measurements if m.case == case and not m.failure]
+    among = [m for m in timed if (m.candidate in candidates if candidates else m.peer)]
+    return max(among, key=lambda m: m.rate, default=None)
+
+
+def speedup(ours: Measurement | None, theirs: Measurement | None) -> float | None:
+    return ours.rate / theirs.rate if ours and theirs else None

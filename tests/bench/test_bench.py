@@ -8,14 +8,14 @@ import bench_candidates as toy
 import pytest
 import torch
 
-from endoshot.bench import heads, kernels, loader, report, scale
+from endoshot.bench import heads, kernels, loader, report, scale, train
 from endoshot.bench.cases import heads_peers, train_lanes, train_peers
 from endoshot.bench.cases.pictures import SMALL, write_pictures
 from endoshot.bench.cases.train_task import expect, frame_operations
 from endoshot.bench.setup import Setup
 from endoshot.bench.timing.harness import Harness
-from endoshot.bench.timing.output import format_results, table_rows, write_csv, write_plot
-from endoshot.bench.timing.results import Candidate, Measurement, Results, WrongResultError, within
+from endoshot.bench.timing.output import format_results, table_rows, verdict, write_csv, write_plot
+from endoshot.bench.timing.results import Candidate, Measurement, Results, Target, WrongResultError, within
 from endoshot.engine.cli import main
 from endoshot.engine.device.machine import Compute
 from endoshot.engine.run.replicate import ReplicateFolder
@@ -96,6 +96,8 @@ def test_table_csv_and_plot(tmp_path):
         timed("step", "fast", 5, **step, peer=True),
         Measurement("step", candidate="broken", peer=True, failure="no compiler"),
     ]
+    targets = [Target("high", 2.5, ">=", 2), Target("low", 0.6, "<=", 0.5), Target("absent", None, ">=", 1)]
+    results = Results(found, targets)
     rows = table_rows(found, {"fp32": 200, "copy": 1}, {"precision": "fp32", "cores": 2})
     write_csv(tmp_path / "a.csv", rows)
     ours, epochs, _, _, broken = csv.DictReader((tmp_path / "a.csv").read_text().splitlines())
@@ -111,13 +113,10 @@ def test_table_csv_and_plot(tmp_path):
     assert [float(ours[column]) for column in columns] == [8, 4, 16, 2.5, 0.25, 2, 2]
     assert float(epochs["ratio_to_fastest_peer"]) == 2
     assert (broken["median"], broken["failure"]) == ("", "no compiler")
-    text = " ".join(format_results(rows, Results(found, ["a note"])).split())
-    for line in (
-        "step ours 8.00 frames/s 4.00 16.0 2.50x 25%",
-        "FAILED step, broken: no compiler",
-        "- a note",
-    ):
+    text = " ".join(format_results(rows, results, judged=True).split())
+    for line in ("met high", "MISSED low", "not measured absent", "FAILED step, broken: no compiler"):
         assert line in text
+    assert "MISSED" not in format_results(rows, results, judged=False)
     write_plot(tmp_path / "a", found, "title")
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
@@ -171,7 +170,28 @@ def test_operations_of_densenet121():
     assert frame_operations(Setup().settings())[0] == pytest.approx(15.4e9, rel=0.01)
 
 
-def test_the_lead_is_over_the_fastest_peer_at_any_precision(tmp_path):
+def test_train_targets_take_the_faster_peer_and_the_larger_peak():
+    found = [
+        timed("step", "fused", 1, host_peak=10),
+        timed("epochs", "fused", 2, host_peak=12),
+        timed("step", "eager", 4, host_peak=30),
+        timed("step", "torch.compile", 3),
+    ]
+    assert [target.value for target in train._cpu_targets(found)[:4]] == pytest.approx([3, 1.5, None, 0.4])
+
+
+def test_gpu_targets_take_the_best_number_of_lanes():
+    found = [
+        timed("step", "fused", 4),
+        timed("step", "fused, 4 lanes", 2, work=4, lanes=4, gpu_peak=2**32),
+        timed("step", "eager", 20, peer=True),
+    ]
+    assert [target.value for target in train._gpu_targets(found)] == pytest.approx([40, 2, None, 1])
+
+
+@pytest.mark.parametrize(("instructions", "goal"), [(True, 2), (False, 3.2)])
+def test_the_lead_is_over_the_fastest_peer_at_any_precision(instructions, goal, monkeypatch, tmp_path):
+    monkeypatch.setattr(train, "has_bf16_instructions", lambda: instructions)
     found = [
         timed("step", "fused", 2),
         timed("step", "fused, 2 lanes", 1),
@@ -179,6 +199,8 @@ def test_the_lead_is_over_the_fastest_peer_at_any_precision(tmp_path):
         timed("step", "eager", 8, peer=True),
         timed("step", "eager, bf16", 3, peer=True, precision="bf16"),
     ]
+    *_, step, evaluation = train._cpu_targets(found)
+    assert (step.value, step.goal, evaluation.value) == (3, goal, None)
     write_csv(tmp_path / "a.csv", table_rows(found, {}, {"precision": "fp32"}))
     rows = list(csv.DictReader((tmp_path / "a.csv").read_text().splitlines()))
     columns = "precision", "ratio_to_fastest_peer", "ratio_at_equal_precision"
@@ -195,7 +217,7 @@ def test_each_precision_has_its_own_ceiling():
 @pytest.mark.parametrize(("power", "met"), [(1, True), (2, False)])
 def test_growth_tells_linear_from_quadratic(power, met):
     found = [timed("table", "", n**power, work=n, host_peak=1000 + n**power) for n in scale.MULTIPLES]
-    assert ["within" in line for line in scale.growth("table", found)] == [met, met]
+    assert [verdict(target, True).startswith("met") for target in scale.growth("table", found)] == [met, met]
 
 
 @pytest.mark.parametrize("prepare", [scale._table, scale._scoring, scale._store])
