@@ -4,7 +4,7 @@ import os
 import shutil
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -20,9 +20,11 @@ from endoshot.bench.cases.pictures import HD, SMALL, write_pictures
 from endoshot.bench.setup import COMPILED_PEER, Setup
 from endoshot.bench.timing.ceiling import precisions, same_terms
 from endoshot.bench.timing.harness import Harness
-from endoshot.bench.timing.results import Candidate, Measurement, Offers, Results, within
-from endoshot.engine.backbones import feature_store
-from endoshot.engine.device.machine import Compute, usable_cores
+from endoshot.bench.timing.results import Candidate, Measurement, Offers, Results, Target, speedup, within
+from endoshot.engine.backbones.embedder import Engine
+from endoshot.engine.backbones.extractor import Extractor
+from endoshot.engine.backbones.feature_store import open_features
+from endoshot.engine.device.machine import usable_cores
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import cache_dir
 from endoshot.loaders.common.log import log, quiet
@@ -32,9 +34,8 @@ from endoshot.loaders.pretrained.model import describe, load_network
 from endoshot.loaders.source import Source
 
 MODELS = {"siglip": "google/siglip-base-patch16-224", "dinov2": "facebook/dinov2-small"}
-OUR_PRECISIONS = ("fp32", "bf16")
 PRECISIONS = {
-    "endoshot": OUR_PRECISIONS,
+    "endoshot": ("fp32", "bf16", "int8"),
     "eager": ("fp32", "bf16"),
     COMPILED_PEER: ("fp32", "bf16"),
     "onnxruntime": ("fp32", "int8"),
@@ -49,7 +50,7 @@ NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"} 
 NOTE = (
     "Files are synthetic JPEGs. Peers decode with Pillow on all cores, at the best of the batch sizes "
     f"{BATCHES}. Loading a model is not timed; starting endoshot's decoder and opening its store are. vs eager and "
-    "cosine (the least of any frame): against eager fp32. ceiling: of the row's precision; int8's is not measured."
+    "cosine (the least of any frame): against eager fp32. ceiling: of the row's precision; for int8, of fp32."
 )
 
 
@@ -84,21 +85,20 @@ def _tiny_vit(folder: Path) -> str:
     return str(folder)
 
 
-def _fill_store(task: Task, compute: Compute, decoder: str) -> np.ndarray:
+def _fill_store(task: Task, extractor: Extractor) -> np.ndarray:
     shutil.rmtree(cache_dir("features"))
     sources, unflipped = [*map(Source, task.paths)], np.repeat([[True], [False]], len(task.paths), 1)
-    how = decoder, compute.device, compute.precision
-    return np.array(feature_store.open_features(sources, unflipped, task.model, *how).features)
+    return np.array(open_features(sources, unflipped, extractor).features)
 
 
 def _prepare(name: str, precision: str, setup: Setup, task: Task) -> Offers:
-    loaded_once = mock.patch.object(feature_store, "Embedder", cache(feature_store.Embedder))  # as a peer is
-    with same_terms(setup) as compute, loaded_once, quiet(True):
+    with same_terms(setup) as compute, quiet(True):
         compute, frames = replace(compute, precision=precision), len(task.paths)
         if name == "endoshot":
             os.environ["ENDOSHOT_CACHE"] = str(task.folder / "cache")
             decoder = working_decoder("auto", compute.device.index, log.warning)
-            repeat: Callable[[], np.ndarray] = partial(_fill_store, task, compute, decoder)
+            extractor = Extractor(task.model, Engine(compute.device, precision, "fused"), decoder)
+            repeat: Callable[[], np.ndarray] = partial(_fill_store, task, extractor)
         else:
             batch, repeat = at_best_batch(name, task.model, compute, task.folder, task.paths)
             name = f"{name} at batch {batch}"
@@ -108,15 +108,39 @@ def _prepare(name: str, precision: str, setup: Setup, task: Task) -> Offers:
         yield [m]
 
 
+def _targets(case: str, timed: list[Measurement], device: str) -> list[Target]:
+    def best(start: str, *wanted: str) -> Measurement | None:
+        """The fastest whose name begins so, or of all peers."""
+        named = [m for m in timed if (m.candidate.startswith(start) if start else m.peer)]
+        return max((m for m in named if m.precision in wanted), key=lambda m: m.rate, default=None)
+
+    if device != "cpu":
+        ours = best("endoshot", "bf16")
+        return [Target("siglip, frames/s", ours.rate, ">=", 5000)] if ours and case == "siglip" else []
+    return [
+        Target(f"{case} in {precision} against {theirs.candidate}", speedup(ours, theirs), ">=", goal)
+        for precision, theirs, goal in (
+            ("fp32", best("eager", "fp32"), 1.3),
+            ("fp32", best("", "fp32"), 1),
+            ("bf16", best("eager", "bf16"), 1.6),
+            ("bf16", best("", "bf16"), 1),
+            ("int8", best("", "fp32", "bf16"), 2),
+            ("int8", best("", "int8"), 1),
+        )
+        if theirs and (ours := best("endoshot", precision))
+    ]
+
+
 def run(setup: Setup, scratch: Path) -> Results:
-    results, entries = Results([], [NOTE]), []
+    results, entries = Results([], notes=[NOTE]), []
     for name in setup.chosen([*PRECISIONS]):
         if missing := [package for package in PACKAGES.get(name, ()) if not find_spec(package)]:
             results.notes.append(f"Skipped {name}: {missing[0]} is not installed. The extra `bench` has it.")
         elif name in PACKAGES and setup.device != "cpu":
             results.notes.append(f"Skipped {name}: it is timed only under --device cpu.")
         else:
-            entries += [(name, p) for p in PRECISIONS[name] if p != "bf16" or p in precisions(setup)]
+            usable = {"fp32", *precisions(setup), "int8" if setup.device == "cpu" else "fp32"}
+            entries += [(name, precision) for precision in PRECISIONS[name] if precision in usable]
     frames = 2 * max(BATCHES) * max(1, usable_cores() // 2)
     paths = write_pictures(scratch, ".jpg", SMALL if setup.quick else HD, frames)
     for case in ["tiny"] if setup.quick else setup.chosen([*MODELS]):
@@ -135,4 +159,5 @@ def run(setup: Setup, scratch: Path) -> Results:
         for m in timed:
             m.over_eager = m.rate / eager[0] if eager else None
         results.measurements += found
+        results.targets += _targets(case, timed, setup.device)
     return results

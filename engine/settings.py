@@ -324,7 +324,11 @@ class Options:
     backend: str = declare(AUTO, "implementation", choices=(AUTO, "reference", "compiled", "fused"))
     decoder: str = declare(AUTO, "image decoder", choices=(AUTO, "dali", "pillow"))
     device: str = declare(AUTO, "where to train", choices=(AUTO, "cpu", "cuda"))
-    precision: str = declare(AUTO, "of the backbone; all else is fp32", choices=(AUTO, "fp32", "bf16"))
+    precision: str = declare(
+        AUTO,
+        "of the backbone; int8 is for a frozen vision transformer on a CPU",
+        choices=(AUTO, "fp32", "bf16", "int8"),
+    )
     # torch has 32 streams to hand out, and then repeats them.
     concurrency: int | str = declare(AUTO, "replicates trained at once", within=(1, 32), metavar="auto|N")
     threads: int | str = declare(AUTO, "threads per replicate on a CPU", within=(1, 256), metavar="auto|N")

@@ -1,8 +1,12 @@
 """Which of the C++ kernels' builds this processor runs."""
 
 import os
+import re
+from pathlib import Path
 
 from endoshot import _native
+
+CPUINFO = Path("/proc/cpuinfo")
 
 
 def instruction_set() -> str:
@@ -16,3 +20,14 @@ def instruction_set() -> str:
 
 def has_bf16_instructions() -> bool:
     return instruction_set() == "avx512bf16"
+
+
+def has_amx() -> bool:
+    """Whether the processor has Intel's matrix unit for bf16, and ENDOSHOT_INSTRUCTIONS does not rule bf16 out."""
+    return has_bf16_instructions() and "amx_bf16" in cpuinfo("flags").split()
+
+
+def cpuinfo(key: str) -> str:
+    """What Linux says of the first core, or nothing."""
+    found = re.search(rf"^{key}\s*:(.*)", CPUINFO.read_text() if CPUINFO.exists() else "", re.MULTILINE)
+    return found[1].strip() if found else ""

@@ -77,19 +77,15 @@ class PackedLinear:
         if layer.norm:
             bias, gain = bias + weight @ layer.norm.beta, layer.norm.gamma
         rows, columns = -self.outputs % panel, -self.inputs % BLOCK
-        weight, bias, gain = (
-            F.pad(weight, (0, columns, 0, rows)),
-            F.pad(bias, (0, rows)),
-            F.pad(gain, (0, columns)),
-        )
+        weight, gain = F.pad(weight, (0, columns, 0, rows)), F.pad(gain, (0, columns))
         if precision == "int8":
-            signs = torch.from_numpy(np.random.default_rng(0).choice(np.float32([-1, 1]), len(gain)))
+            signs = torch.from_numpy(np.random.default_rng(0).choice([-1, 1], len(gain)))
             words, gain = _in_bytes(weight * signs, self.kernels), gain * signs
         else:
             words = (weight.bfloat16() if precision == "bf16" else weight).view(torch.int32)
         # torch aligns its memory to cache lines, and NumPy does not.
         self._weights = words.view(-1, panel, words.shape[1]).mT.contiguous().numpy()
-        self._gain, self._bias = gain.numpy(), bias.numpy()
+        self._gain, self._bias = gain.numpy(), F.pad(bias, (0, rows)).numpy()
         self._epsilon = layer.norm.epsilon if layer.norm else None
         self._activation = list(ACTIVATIONS).index(layer.activation)
 

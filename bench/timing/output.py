@@ -60,7 +60,7 @@ def table_rows(measurements: list[Measurement], ceiling: Ceiling, conditions: Ro
             "ratio_to_eager": m.over_eager,
             "least_cosine": m.cosine,
         }
-        if peak := ceiling.get(row["precision"]):
+        if peak := ceiling.get(str(row["precision"]).replace("int8", "fp32")):
             row["share_of_ceiling"] = max(m.operations / peak, m.bytes / ceiling["copy"]) / m.median or None
         if any(other.precision for other in measurements):
             alike = [other for other in measurements if other.precision == m.precision]

@@ -1,14 +1,23 @@
 """A frozen model on a CPU, and the name of each way to run one."""
 
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from endoshot import _native
+from endoshot.engine.backbones.tuned_vit import tuned
+from endoshot.kernels.processor import has_amx, instruction_set
+from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.common.log import log
 from endoshot.loaders.pretrained import Pretrained, library_versions
 from endoshot.loaders.pretrained.model import load_network
 
 BATCH = 8  # always filled, so that a frame's features do not depend on how many are left
+CHECKED = 2  # frames on which the tuned model is compared with the library's
 
 
 class Engine(NamedTuple):
@@ -19,8 +28,13 @@ class Engine(NamedTuple):
     backend: str
 
     @property
-    def uses_graph(self) -> bool:
-        return self.device.type == "cuda" and self.backend != "reference"
+    def name(self) -> str:
+        """`plain`, `graph`, or `tuned`, which is plain for all but vision transformers."""
+        if self.backend == "reference":
+            return "plain"
+        if self.device.type == "cuda":
+            return "graph"
+        return "plain" if self.precision == "bf16" and has_amx() else "tuned"  # only torch uses AMX
 
     def autocast(self, cache: bool) -> torch.autocast:
         """With `cache` it keeps the rounded weights until it ends, which a CUDA graph would outlive."""
@@ -33,21 +47,51 @@ def embedder_key(model: Pretrained, engine: Engine) -> list[object]:
     Another way to run the model must add its name here, or it would share its stores with these.
     """
     versions = library_versions("torch", model.library)
-    return ["graph" if engine.uses_graph else "plain", engine.device.type, engine.precision, versions]
+    rounding = _native.vit_kernels(instruction_set(), "int8").levels if engine.precision == "int8" else None
+    return [engine.name, engine.device.type, engine.precision, rounding, versions]
 
 
 class CpuEmbedder:
-    def __init__(self, model: Pretrained, engine: Engine) -> None:
-        self._network, self._engine = load_network(model), engine
-        self._mean, self._std = torch.tensor([model.mean, model.deviation])
+    """A vision transformer runs a frame on each core, which beats sharing every product among them."""
 
-    @torch.no_grad()
+    def __init__(self, model: Pretrained, engine: Engine, first: Sequence[np.ndarray]) -> None:
+        self._network, self._engine, self._threads = load_network(model), engine, torch.get_num_threads()
+        self._mean, self._std = torch.tensor([model.mean, model.deviation])
+        images = self._images(np.stack(first[:CHECKED]))
+        self._tuned = tuned(self._network, images, engine.precision) if engine.name == "tuned" else None
+        if self._tuned is None:
+            if engine.precision == "int8":
+                raise InputError(
+                    f"--precision int8 is for standard vision transformers, and {model.name} is none"
+                )
+            log.info(f"Running {model.name} through {model.library}")
+
     def __call__(self, frames: np.ndarray) -> np.ndarray:
         """float32 [N, width] from uint8 [N, size, size, 3]."""
+        return (self._in_batches(frames) if self._tuned is None else self._one_by_one(frames)).numpy()
+
+    def _one_by_one(self, frames: np.ndarray) -> Tensor:
+        @torch.no_grad()
+        def embed(frame: np.ndarray) -> Tensor:
+            assert self._tuned
+            return self._tuned(self._images(frame[None]))
+
+        try:
+            with ThreadPoolExecutor(self._threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+                return torch.cat(list(pool.map(embed, frames)))
+        finally:
+            torch.set_num_threads(
+                self._threads
+            )  # a new thread takes the number that was set last, by any thread
+
+    @torch.no_grad()
+    def _in_batches(self, frames: np.ndarray) -> Tensor:
         features = []
         with self._engine.autocast(cache=True):
             for start in range(0, len(frames), BATCH):
                 pixels = frames[np.minimum(np.arange(start, start + BATCH), len(frames) - 1)]
-                images = (torch.from_numpy(pixels) / 255 - self._mean) / self._std
-                features.append(self._network(images.permute(0, 3, 1, 2)).float())
-        return torch.cat(features)[: len(frames)].numpy()
+                features.append(self._network(self._images(pixels)).float())
+        return torch.cat(features)[: len(frames)]
+
+    def _images(self, frames: np.ndarray) -> Tensor:
+        return ((torch.from_numpy(frames) / 255 - self._mean) / self._std).permute(0, 3, 1, 2)

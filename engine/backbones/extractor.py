@@ -5,6 +5,7 @@ from contextlib import closing
 from itertools import chain, islice
 
 import numpy as np
+import torch
 
 from endoshot.engine.backbones import gpu_embedder
 from endoshot.engine.backbones.embedder import CpuEmbedder, Engine
@@ -15,7 +16,7 @@ from endoshot.loaders.decode import decode, readable
 from endoshot.loaders.pretrained import Pretrained
 from endoshot.loaders.source import Pixels, Source
 
-CPU_BATCH = 32
+FRAMES_A_CORE = 16  # of a batch on a CPU, at whose end the cores wait for each other
 GPU_THREADS = 3  # one stages its batch, one's batch runs, and one writes
 
 Features = dict[int, np.ndarray]
@@ -39,7 +40,9 @@ class Extractor:
     ) -> Generator[Features, None, None]:
         """The rows of the mask `wanted` [2, N], a batch at a time. `write` gets each first, on another thread."""
         rows, count, gpu = np.flatnonzero(wanted.any(0)).tolist(), len(sources), self.engine.device.index
-        batch, threads = (CPU_BATCH, 1) if gpu is None else (gpu_embedder.BATCH, GPU_THREADS)
+        batch, threads = (
+            (FRAMES_A_CORE * torch.get_num_threads(), 1) if gpu is None else (gpu_embedder.BATCH, GPU_THREADS)
+        )
 
         def work(frames: dict[int, Pixels]) -> Features:
             assert self._embed
@@ -71,7 +74,7 @@ class Extractor:
     def _start(self, first: list[Pixels]) -> Callable[[Sequence[Pixels], Sequence[bool]], np.ndarray]:
         if self.engine.device.type == "cuda":
             return gpu_embedder.GpuEmbedder(self.model, self.engine, first)
-        embed = CpuEmbedder(self.model, self.engine)
+        embed = CpuEmbedder(self.model, self.engine, [np.asarray(frame) for frame in first])
         return lambda frames, flipped: embed(
             np.stack([one[:, ::-1] if flip else one for one, flip in zip(frames, flipped, strict=True)])
         )

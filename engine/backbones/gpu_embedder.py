@@ -46,7 +46,7 @@ class GpuEmbedder:
             try:
                 with torch.cuda.stream(self._stream):
                     self._allocate(network, batch)
-                    if engine.uses_graph:
+                    if engine.name == "graph":
                         self._replay = self._capture(first[:batch])
                     else:
                         self._step()

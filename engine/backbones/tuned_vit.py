@@ -71,7 +71,7 @@ def tuned(network: nn.Module, images: Tensor, precision: str) -> nn.Module | Non
     finally:
         for hook in hooks:
             hook.remove()
-    if not (count := len(replaced)):
+    if not (count := len(replaced)) or not right.isfinite().all():
         return None
     replaced |= {id(m): Patches(m) for m in network.modules() if type(m) is nn.Conv2d and _cuts_patches(m)}
     ours = copy.deepcopy(network, replaced | {id(weight): weight for weight in network.parameters()})

@@ -49,6 +49,8 @@ def choose_precision(name: str, device: torch.device, backend: str, backbone: Ba
     bf16 wherever the processor has it.
     """
     precision = find_precision(name, device, backend)
+    if name == "int8" and not backbone.frozen:
+        raise InputError(f"--precision int8 is for a frozen backbone, and {backbone.name} is trained")
     if name == AUTO and backbone.pretrained and backbone.pretrained.library == NPY:
         return "fp32"
     if device.type != "cpu":
@@ -84,7 +86,7 @@ def choose_precision(name: str, device: torch.device, backend: str, backbone: Ba
 
 def precision_for_stores(options: Options, device: torch.device, backbones: Sequence[Backbone]) -> str:
     """A frozen model's features are computed before any lane, so with one the run's precision is settled now."""
-    if not any(backbone.frozen for backbone in backbones):
+    if options.precision != "int8" and not any(backbone.frozen for backbone in backbones):
         return options.precision
     leading = min(backbones, key=lambda one: (one.frozen, getattr(one.pretrained, "library", None) == NPY))
     return choose_precision(options.precision, device, options.backend, leading)

@@ -11,7 +11,7 @@ from endoshot.engine.configure.auto import candidate_backends, choose_precision,
 from endoshot.engine.configure.build import has_passed, mark_passed, needs_self_check, require, too_large
 from endoshot.engine.configure.tiles import with_tiles
 from endoshot.engine.device.isolation import isolated
-from endoshot.engine.device.machine import Compute, computing, takes_bf16, usable_cores
+from endoshot.engine.device.machine import Compute, computing, takes_bf16, takes_int8, usable_cores
 from endoshot.engine.lanes.device_data import place_data
 from endoshot.engine.lanes.lane import Lane
 from endoshot.engine.lanes.streams import interleave
@@ -27,7 +27,7 @@ def choose_for_scoring(
     """What the run used if this machine has it. On a GPU, `auto` goes on to the next back end if that fails."""
     threads = usable_cores() if options.threads == AUTO else int(options.threads)
     wanted = options.precision
-    if wanted == AUTO:
+    if wanted == AUTO and (trained_with["precision"] != "int8" or takes_int8(device, options.backend)):
         wanted = trained_with["precision"] if takes_bf16(device) else "fp32"
 
     def attempt(backend: str) -> Compute:

@@ -32,7 +32,6 @@ from endoshot.engine.device.machine import (
     find_rank,
     free_memory,
     hardware,
-    has_amx,
     usable_cores,
 )
 from endoshot.engine.device.tuning_cache import remembered
@@ -43,7 +42,7 @@ from endoshot.engine.lanes.lane import Lane
 from endoshot.engine.plan.jobs import Job, LaneShape, Variant
 from endoshot.engine.settings import AUTO, Options
 from endoshot.engine.verify.steps import check_concurrency
-from endoshot.kernels.processor import has_bf16_instructions
+from endoshot.kernels.processor import has_amx, has_bf16_instructions
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.log import Note, log
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from importlib import metadata
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
@@ -17,7 +16,7 @@ import endoshot
 from endoshot.engine.backbones.base import Backbone
 from endoshot.engine.device.driver import gpu_problem
 from endoshot.engine.settings import AUTO
-from endoshot.kernels.processor import has_bf16_instructions, instruction_set
+from endoshot.kernels.processor import cpuinfo, instruction_set
 from endoshot.loaders.common.cgroups import core_quota, memory_left
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.log import Note, log
@@ -26,7 +25,6 @@ PACKAGES = (
     *("torch", "torchvision", "triton", "numpy", "scikit-learn", "pillow", "av", "sentence-transformers"),
     *("nvidia-dali-cuda120", "nvidia-dali-cuda130", "transformers", "timm"),
 )
-CPUINFO = Path("/proc/cpuinfo")
 MEMORY_SHARE = 0.85  # of what is free; the rest is for libraries' workspaces and for fragmentation
 
 
@@ -106,10 +104,16 @@ def takes_bf16(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
 
 
+def takes_int8(device: torch.device, backend: str) -> bool:
+    return device.type == "cpu" and backend != "reference"
+
+
 def find_precision(name: str, device: torch.device, backend: str) -> str:
     """bf16 where tensor cores take it, except for the reference. For CPUs, see `auto.choose_precision`."""
     if name == AUTO:
         return "bf16" if device.type == "cuda" and takes_bf16(device) and backend != "reference" else "fp32"
+    if name == "int8" and not takes_int8(device, backend):
+        raise InputError("--precision int8 needs --device cpu, and another --backend than reference")
     if name == "bf16" and not takes_bf16(device):
         raise InputError(
             "--precision bf16 needs a GPU of compute capability 8.0 or later; use --precision fp32"
@@ -153,20 +157,9 @@ def computing(threads: int) -> Iterator[None]:
         cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = before[1]
 
 
-def _cpuinfo(key: str) -> str:
-    """What Linux says of the first core, or nothing."""
-    found = re.search(rf"^{key}\s*:(.*)", CPUINFO.read_text() if CPUINFO.exists() else "", re.MULTILINE)
-    return found[1].strip() if found else ""
-
-
-def has_amx() -> bool:
-    """Whether the processor has Intel's matrix unit for bf16, and ENDOSHOT_INSTRUCTIONS does not rule bf16 out."""
-    return has_bf16_instructions() and "amx_bf16" in _cpuinfo("flags").split()
-
-
 def hardware(device: torch.device) -> dict[str, Any]:
     found = {
-        "processor": _cpuinfo("model name") or platform.machine(),
+        "processor": cpuinfo("model name") or platform.machine(),
         "instructions": instruction_set(),
         "cores": usable_cores(),
         "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),

@@ -11,7 +11,7 @@ from endoshot.bench.setup import Setup
 from endoshot.bench.timing import worker
 from endoshot.bench.timing.harness import Process
 from endoshot.bench.timing.results import WrongResultError
-from endoshot.engine.backbones import embedder, feature_store
+from endoshot.engine.backbones import embedder, extractor
 from endoshot.engine.cli import main
 
 QUICK = Setup(quick=True, device="cpu", precision="fp32")
@@ -60,10 +60,10 @@ def test_every_repetition_computes_all_features_with_a_model_loaded_once(task, m
     loads, frames = [], []
 
     def load(*arguments):
-        loads.append(embedder.Embedder(*arguments))
+        loads.append(embedder.CpuEmbedder(*arguments))
         return lambda batch: frames.append(len(batch)) or loads[0](batch)
 
-    monkeypatch.setattr(feature_store, "Embedder", load)
+    monkeypatch.setattr(extractor, "CpuEmbedder", load)
     for [measurement] in features._prepare("endoshot", "fp32", QUICK, task):
         measurement.repeat()
     assert (len(loads), sum(frames)) == (1, 2 * 32)

@@ -1,5 +1,6 @@
 import threading
 import tracemalloc
+from itertools import product
 
 import numpy as np
 import pytest
@@ -10,14 +11,15 @@ from tiny_models import embed
 
 from endoshot.engine.backbones import extractor
 from endoshot.engine.backbones.embedder import CpuEmbedder, Engine
-from endoshot.engine.backbones.extractor import CPU_BATCH, Extractor
+from endoshot.engine.backbones.extractor import FRAMES_A_CORE, Extractor
 from endoshot.engine.backbones.feature_store import open_features
+from endoshot.engine.device.machine import computing
 from endoshot.loaders.media import pillow_decoder
 from endoshot.loaders.media.pillow_decoder import decode_image
 from endoshot.loaders.pretrained.model import describe
 from endoshot.loaders.source import Source
 
-CPU = torch.device("cpu")
+CPU, CPU_BATCH = torch.device("cpu"), 2 * FRAMES_A_CORE
 
 
 @pytest.fixture
@@ -31,12 +33,13 @@ def store(tiny, models, monkeypatch):
             opened.embedded += len(frames)
             return super().__call__(frames)
 
-    def opened(flipped=(), most=1000, decoder="pillow", precision="fp32", model=None):
+    def opened(flipped=(), most=1000, decoder="pillow", precision="fp32", model=None, backend="auto"):
         wanted = np.repeat([[True], [False]], len(opened.paths), 1)
         wanted[1, list(flipped)] = True
         opened.embedded, opened.most = 0, most
-        own = Extractor(model or opened.model, Engine(CPU, precision, "auto"), decoder)
-        return open_features(list(map(Source, opened.paths)), wanted, own)
+        own = Extractor(model or opened.model, Engine(CPU, precision, backend), decoder)
+        with computing(2):
+            return open_features(list(map(Source, opened.paths)), wanted, own)
 
     def wanted(row, flip=1):
         return embed(opened.model, decode_image(opened.paths[row], 32)[None, :, ::flip])[0]
@@ -84,15 +87,36 @@ def test_a_changed_file_or_a_damaged_row_is_computed_again_and_an_open_store_sta
     assert store.embedded == 3
 
 
-def test_another_model_or_precision_gets_another_store(store, models):
+def test_another_model_engine_or_precision_gets_another_store(store, models):
     store()
-    for changes in ({"precision": "bf16"}, {"model": describe(str(models.siglip), None)}):
+    for changes in (
+        {"precision": "bf16"},
+        {"precision": "int8"},
+        {"backend": "reference"},
+        {"model": describe(str(models.siglip), None)},
+    ):
         store(**changes)
         assert store.embedded == 81
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("kind", ["siglip", "resnet18"])
+@pytest.mark.parametrize(
+    ("precision", "backend", "amx", "is_tuned"),
+    [
+        ("fp32", "auto", True, True),
+        ("bf16", "auto", False, True),
+        ("bf16", "auto", True, False),
+        ("fp32", "reference", False, False),
+    ],
+)
+def test_it_says_which_engine_runs(store, monkeypatch, heard, precision, backend, amx, is_tuned):
+    monkeypatch.setattr("endoshot.engine.backbones.embedder.has_amx", lambda: amx)
+    store(precision=precision, backend=backend)
+    assert ("in C++" if is_tuned else "through transformers") in heard[-1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "precision"), [*product(["siglip", "resnet18"], ["fp32", "bf16"]), ("siglip", "int8")]
+)
 def test_a_frames_features_do_not_depend_on_its_batch(store, models, kind, precision):
     asked = {"model": describe(str(getattr(models, kind)), None), "precision": precision}
     among_all, paths = store(**asked).features, store.paths

@@ -27,11 +27,11 @@ def processor(monkeypatch, tmp_path):
 
         timed = []
         (tmp_path / "cpuinfo").write_text(f"model\t\t: 143\nmodel name\t: {name}\nflags\t\t: {flags}\n")
-        monkeypatch.setattr(machine, "CPUINFO", tmp_path / "cpuinfo")
-        for module in (machine, auto):
+        monkeypatch.setattr(kernels_processor, "CPUINFO", tmp_path / "cpuinfo")
+        for module in (kernels_processor, auto):
             monkeypatch.setattr(module, "has_bf16_instructions", lambda: True)
         monkeypatch.setattr(densenet, "bf16_lead", lambda primitives: lead)
-        monkeypatch.setattr(for_training, "has_amx", machine.has_amx)
+        monkeypatch.setattr(for_training, "has_amx", kernels_processor.has_amx)
         monkeypatch.setattr(for_training, "frames_per_second", rate)
         return timed
 

@@ -308,3 +308,28 @@ def test_siglip_with_an_adapter_recognises_unseen_instruments(real_data, tmp_pat
         real_data / "m2cai16/frames.csv", real_data / "m2cai16/classes.csv", tmp_path, settings
     )
     assert np.mean([one.metrics["harmonic"]["auroc"] for one in run.outcomes(VARIANT).values()]) > 0.7
+
+
+def test_int8_is_recorded_and_predict_takes_it_where_it_can(tiny, models, tmp_path, heard, no_report):
+    run = tiny.train(
+        tmp_path / "run", backbone=str(models.siglip), image_size=48, precision="int8", replicates=1
+    )
+    assert run.record.configuration["precision"] == "int8"
+    [scores] = run.folder.glob("*/00/scores.csv")
+    images = [tiny.folder / row["path"] for row in read_csv(scores)]
+    np.testing.assert_allclose(endoshot.predict(run.folder, images).mean, read_matrix(scores), atol=1e-5)
+    plain = endoshot.predict(run.folder, images, options=Options(backend="reference", device="cpu"))
+    assert "precision fp32" in "".join(heard)
+    assert 0 < np.abs(plain.mean - read_matrix(scores)).max() < 0.02
+
+
+def test_int8_is_refused_where_it_would_not_be_used(tiny, models, tmp_path):
+    for changes, cause in (
+        ({}, "is for a frozen backbone"),
+        ({"backbone": str(models.vit), "finetune": True}, "is for a frozen backbone"),
+        ({"backbone": str(models.vit), "backend": "reference"}, "another --backend than reference"),
+        ({"backbone": str(models.resnet18)}, "is for standard vision transformers"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            tiny.train(tmp_path / "run", precision="int8", **changes)
+        assert not (tmp_path / "run").exists()
