@@ -19,7 +19,7 @@ WORDS = (
 
 def embed(model, frames, precision="fp32"):
     """By the library's plain model."""
-    return CpuEmbedder(model, Engine(torch.device("cpu"), precision, "reference"))(frames)
+    return CpuEmbedder(model, Engine(torch.device("cpu"), precision, "reference"), frames)(frames)
 
 
 def _update(file, **changes):

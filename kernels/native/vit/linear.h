@@ -60,7 +60,7 @@ constexpr void (*kWriters[])(const float*, bool, Matrix) = {
 
 inline void linear_rows(const Word* inputs, Index blocks, const Linear& layer, float* sums, Matrix out) {
   const Index rows = out.rows, panels = out.columns / kPanel;
-  const Index lines = kChunk * kWeightWords * kPanel / kLine, lines_a_row = ceil_div(lines, rows);
+  const Index fetched = kChunk * kWeightWords * kPanel / (2 * rows);  // words from one prefetch to the next
   const auto weights = [&](Index panel, Index block) {
     return words(layer.weights) + (panel * blocks + block) * kWeightWords * kPanel;
   };
@@ -78,9 +78,7 @@ inline void linear_rows(const Word* inputs, Index blocks, const Linear& layer, f
                            : block + kChunk < blocks ? weights(first, block + kChunk)
                                                      : weights(first + band, 0);
         const auto fetch = [=](Index row) INLINED {
-          for (Index line = row * lines_a_row; line < min(lines, (row + 1) * lines_a_row); ++line) {
-            prefetch(next + line * kLine);
-          }
+          prefetch(next + 2 * row * fetched), prefetch(next + (2 * row + 1) * fetched);
         };
         multiply(rows, min(kChunk, blocks - block), inputs + block * rows * kInputWords, weights(first + p, block),
                  sums + p * rows * kPanel, fetch);

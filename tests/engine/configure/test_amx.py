@@ -9,6 +9,7 @@ from endoshot.engine.configure import auto, for_training
 from endoshot.engine.configure.capacity import lane_bytes
 from endoshot.engine.device import machine
 from endoshot.engine.lanes.dry_run import frames_per_second, random_task
+from endoshot.kernels import processor as kernels_processor
 
 CPU, SMALL = torch.device("cpu"), Settings(backbone="densenet21", image_size=32, batch_size=8, epochs=1)
 AMX, AVX512 = "avx2 avx512_bf16 amx_bf16 amx_tile", "avx2 avx512_bf16"

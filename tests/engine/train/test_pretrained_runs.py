@@ -326,7 +326,7 @@ def test_int8_is_recorded_and_predict_takes_it_where_it_can(tiny, models, tmp_pa
 def test_int8_is_refused_where_it_would_not_be_used(tiny, models, tmp_path):
     for changes, cause in (
         ({}, "is for a frozen backbone"),
-        ({"backbone": str(models.vit), "finetune": True}, "is for a frozen backbone"),
+        ({"backbone": str(models.timm_vit), "finetune": True}, "is for a frozen backbone"),
         ({"backbone": str(models.vit), "backend": "reference"}, "another --backend than reference"),
         ({"backbone": str(models.resnet18)}, "is for standard vision transformers"),
     ):
