@@ -8,7 +8,7 @@ usage: scripts/gpu-offline.sh STAGE[,STAGE...] [ARGUMENT...]
 The stages, with those that are quickest and tell the most first:
   kernels    each Triton kernel against its reference, in every precision
   train      25 DenseNet-121 replicates on carry/, which scripts/carry_frames.py writes; a second call resumes
-  runs       small whole runs against the CPU's: bf16, streaming, heads, folds, resuming, predict
+  runs       small whole runs against the CPU's: bf16, streaming, heads, folds, resuming, predict, frozen models
   bench      frames/s of 1 to 25 lanes, and of eager PyTorch
   sanitize   the kernels' tests under compute-sanitizer (TOOL=racecheck for another tool than memcheck)
   peers      the same lanes against torch.compile with CUDA graphs, which compiles for minutes
@@ -78,7 +78,7 @@ run_stage() {
         --device "$device" --backend fused --replicates 25 --epochs 5 --decoder pillow \
         --label-encoder carry/labels.npy --phrase-encoder carry/phrases.npy "$@"
       ;;
-    runs) run_tests tests/engine/cuda/test_runs.py -m "$mark" -k "not finetuning" "$@" ;;
+    runs) run_tests tests/engine/cuda/test_{runs,frozen}.py -m "$mark" -k "not finetuning" "$@" ;;
     bench) in_time "${endoshot[@]}" bench train --device "$device" --out "$work/bench" --only sweep,eager "$@" ;;
     sanitize)
       # torch's allocator would hide an overrun inside one of its own large blocks. Graphs cannot do without it.
@@ -90,7 +90,7 @@ run_stage() {
       in_time "${endoshot[@]}" bench train --device "$device" --out "$work/peers" --only sweep,torch.compile \
         --concurrency 25 "$@"
       ;;
-    rest) run_tests -m "$mark" "${kernel_tests[@]/#/--ignore=}" -k "not test_runs.py or finetuning" "$@" ;;
+    rest) run_tests -m "$mark" "${kernel_tests[@]/#/--ignore=}" -k "not (test_runs.py or test_frozen.py) or finetuning" "$@" ;;
   esac
 }
 
