@@ -52,6 +52,12 @@ def find_examples(data: ReportData, folder: Path) -> list[Example]:
     right = np.stack([(own == truth).all(1) for own in picks], 1)
     open_question = truth.any(1) & ~truth.all(1)
     unseen = truth @ (np.array(data.featured[-1].record.classes.groups) != "seen")
+
+    def file_of(row: int) -> Path:
+        """With the run's start in the name, a later run in this folder takes over no picture."""
+        key = f"{data.run.record.created} {frame_name(frames.paths[row], frames.numbers[row])}"
+        return folder / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.jpg"
+
     examples = []
     for case, pattern in CASES[len(picks)].items():
         rows = np.flatnonzero(open_question & (right == pattern).all(1))
@@ -60,13 +66,14 @@ def find_examples(data: ReportData, folder: Path) -> list[Example]:
             # A fixed rule that never looks at a picture or a margin, so that no example is hand-picked.
             preferred = rows[unseen[rows]] if unseen[rows].any() else rows
             row = int(preferred[len(preferred) // 2])
-            example.frame = frame_name(frames.paths[row], frames.numbers[row])
-            # With the run's start in the name, a later run in this folder takes over no picture.
-            key = hashlib.sha256(f"{data.run.record.created} {example.frame}".encode()).hexdigest()[:16]
             try:
-                example.picture = _kept_picture(frames.source(row), folder / f"{key}.jpg")
-            except InputError as error:
-                example.problem = getattr(error, "cause", str(error))
+                example.picture = _kept_picture(frames.source(row), file_of(row))
+            except InputError as error:  # an earlier report may have kept another frame of this case
+                row = next((other for other in rows.tolist() if file_of(other).exists()), row)
+                with contextlib.suppress(InputError):
+                    example.picture = read_picture(Source(file_of(row)), LONGEST)
+                example.problem = "" if example.picture else getattr(error, "cause", str(error))
+            example.frame = frame_name(frames.paths[row], frames.numbers[row])
             example.truth = np.flatnonzero(truth[row]).tolist()
             example.picks = [np.flatnonzero(own[row]).tolist() for own in picks]
         examples.append(example)

@@ -167,6 +167,10 @@ class Run:
         from endoshot.engine.run.measured import Measurer  # needs torch
 
         ended = self.ended(variant)
+        if not (self.folder / TEST_FRAMES).exists() and all(
+            one.metrics or one.failure for one in ended.values()
+        ):
+            return ended  # with what format 1 or 2 stored
         for number, measured in Measurer(self).replicates(variant, ended)[0].items():
             ended[number] = replace(ended[number], metrics=measured.metrics)
         return ended

@@ -1,8 +1,10 @@
 """`train` and `study`: from two tables to a finished run folder."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import chain
+from logging import INFO, WARNING
 from pathlib import Path
 from typing import Any
 
@@ -80,9 +82,12 @@ def study(
             if command is None:
                 write_text(request.out / STUDY_FILE, study_file(request.variants))
             alive.enter_context(share_lock(request.out / ALIVE))
-        described = (_description(*one, request.options, lanes) for one in zip(runs, loaded, strict=False))
         if rank.number == 0:
-            log.info("\n".join(dict.fromkeys(line for lines in described for line in lines)))
+            described = (
+                _description(*one, request.options, lanes) for one in zip(runs, loaded, strict=False)
+            )
+            for level, line in dict.fromkeys(chain.from_iterable(described)):
+                log.log(level, line)
         if estimates := estimate and rank.number == 0:
             cached = [*inputs.pixels.values(), *(s for m, s in inputs.features.items() if m.library != NPY)]
             log.info(disk_estimate(request.out, jobs, lanes * rank.world, sum(s.nbytes for s in cached)))
@@ -128,26 +133,27 @@ def _choose(
     return choose_on_gpu(options, device, shapes, inputs.store(variants[0]).nbytes, jobs, note)
 
 
-def _description(run: Run, inputs: Inputs, options: Options, lanes: int) -> list[str]:
+def _description(run: Run, inputs: Inputs, options: Options, lanes: int) -> Iterator[tuple[int, str]]:
+    """Lines for the log, with their levels."""
     used, card = run.record.configuration, run.record.hardware
-    lines = [
-        f"Device {used['device']} ({card.get('gpu') or card['processor'] + ', ' + card['instructions']}), "
-        f"back end {used['backend']}, precision {used['precision']}, decoder {used['decoder']}, "
-        f"concurrency {lanes}, threads {used['threads']}"
-    ]
+    machine = card.get("gpu") or f"{card['processor']}, {card['instructions']}"
+    path = f"back end {used['backend']}, precision {used['precision']}, decoder {used['decoder']}"
+    yield INFO, f"Device {used['device']} ({machine}), {path}, concurrency {lanes}, threads {used['threads']}"
     if options.concurrency != AUTO and lanes < int(options.concurrency):
-        lines.append(f"--concurrency {options.concurrency} is more than there is work or free memory for")
+        yield WARNING, f"--concurrency {options.concurrency} is more than there is work or free memory for"
     if run.record.crop:
-        lines.append(f"Cropping {run.record.crop} off each frame")
+        yield INFO, f"Cropping {run.record.crop} off each frame"
     for variant in inputs.variants:
-        record = run.record.variants[variant.name]
+        record, part = run.record.variants[variant.name], f"{variant.part}: " if variant.part else ""
         kept = ", ".join(f"{count:,} {split}" for split, count in record.frames.items())
         left = ", ".join(f"{count:,} {reason}" for reason, count in record.left_out.items())
         if record.pretrained:
-            lines.append(
-                f"Backbone {record.pretrained}, {'frozen' if variant.settings.is_frozen else 'fine-tuned'}"
+            yield (
+                INFO,
+                f"Backbone {record.pretrained}, {'frozen' if variant.settings.is_frozen else 'fine-tuned'}",
             )
-        own = [f"Frames: {kept}; left out: {left or 'none'}", *(f"Warning: {w}" for w in record.warnings)]
-        lines += [f"{variant.part}: {line}" if variant.part else line for line in own]
-    lines += [f"Skipped {frame}: {cause}" for frame, cause in list(inputs.skipped.items())[:20]]
-    return list(dict.fromkeys(lines))
+        yield INFO, f"{part}Frames: {kept}; left out: {left or 'none'}"
+        for warning in record.warnings:
+            yield WARNING, f"{part}Warning: {warning}"
+    for frame, cause in list(inputs.skipped.items())[:20]:
+        yield WARNING, f"Skipped {frame}: {cause}"

@@ -5,7 +5,8 @@ from endoshot.loaders.common import log as messages
 
 
 def test_quiet_leaves_results_and_warnings(tiny, tmp_path, capsys, no_report):
-    words = tiny.words(tmp_path / "run", "--replicates", 1)
+    tiny.edit(lambda rows: rows[-1].update(video="train0"))
+    words = tiny.words(tmp_path / "run", "--replicates", 1, "--allow-shared-videos")
     assert main(words) == 0
     loud = capsys.readouterr()
     assert "Decoding 81 frames" in loud.err and "Trained on" in loud.err
@@ -14,7 +15,7 @@ def test_quiet_leaves_results_and_warnings(tiny, tmp_path, capsys, no_report):
     assert main([*words, "--quiet"]) == 0
     quiet = capsys.readouterr()
     assert quiet.out == loud.out
-    assert "training that replicate again" in quiet.err
+    assert "training that replicate again" in quiet.err and "flatter the results" in quiet.err
     assert "Trained on" not in quiet.err and "back end" not in quiet.err
     assert logging.getLogger("endoshot").level == logging.INFO
 

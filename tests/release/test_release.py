@@ -233,3 +233,9 @@ def test_every_released_option_is_there(stored):
     released = set((stored.folder / "options.txt").read_text().splitlines())
     assert "train --margin" in released
     assert released <= set(options_of_commands())
+
+
+def test_a_released_run_without_its_test_frames_still_gives_its_stored_metrics(whole):
+    before = endoshot.open_run(whole).outcomes(VARIANT)[0].metrics["seen"]["auroc"]
+    (whole / "test-frames.csv").unlink()
+    assert endoshot.open_run(whole).outcomes(VARIANT)[0].metrics["seen"]["auroc"] == before

@@ -1,0 +1,17 @@
+"""Join frames tables that name the same classes: python scripts/join_tables.py CLASSES OUT FRAMES...
+
+Paths become absolute. Videos of one name count as one, so they must differ between the tables.
+"""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from endoshot.loaders.tables.classes import read_classes
+from endoshot.loaders.tables.frames import join_frames, read_frames, write_frames
+
+classes_path, out, *paths = map(Path, sys.argv[1:])
+classes = read_classes(classes_path)
+tables = [read_frames(path, classes) for path in paths]
+placed = [replace(t, paths=[str(t.source(row).path) for row in range(len(t))]) for t in tables]
+write_frames(out, join_frames(placed), classes)
