@@ -7,7 +7,7 @@ from pathlib import Path
 from endoshot.bench.setup import BENCHMARKS, Setup
 from endoshot.engine.backbones import DENSENETS
 from endoshot.engine.cli.declared import add_declared
-from endoshot.engine.settings import Options
+from endoshot.engine.settings import AUTO, Options
 
 
 def _words(text: str) -> list[str]:
@@ -22,7 +22,13 @@ def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)} (default: all)")
     add("--out", type=Path, default=Setup.out, metavar="DIR", help="(default: %(default)s)")
-    add_declared(parser, Options(), ("device", "precision"))
+    add_declared(parser, Options(), ("device",))
+    add(
+        "--precision",
+        choices=(AUTO, "fp32", "bf16"),
+        default=AUTO,
+        help="of the backbone; features also times int8",
+    )
     add("--backbone", choices=tuple(DENSENETS), help="(default: the paper's)")
     add("--image-size", type=int, metavar="N", help="(default: the paper's)")
     add("--batch-size", type=int, metavar="N", help="(default: the paper's)")

@@ -92,10 +92,11 @@ def _writing() -> Iterator[None]:
 
 @_writing()
 def _prepare(files: RowFile, missing: np.ndarray) -> None:
-    outdated = np.count_nonzero(files.written()[missing.ravel()])
+    outdated = np.flatnonzero(files.written() & missing.ravel()).tolist()
     copied = files.path.stat().st_size if outdated else 0
     check_space(files.path.parent, copied + int(missing.sum()) * files.row_bytes, "feature store")
     if outdated:
-        log.warning(f"{outdated:,} stored feature vectors are damaged, or their files have changed")
+        log.warning(f"{len(outdated):,} stored feature vectors are damaged, or their files have changed")
         with whole_file(files.path) as copy:  # a run that has the old ones mapped keeps them
             shutil.copyfile(files.path, copy)
+        files.write((row, None) for row in outdated)  # or one whose file is now unreadable would stay

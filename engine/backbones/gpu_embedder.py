@@ -19,6 +19,7 @@ from endoshot.loaders.pretrained.model import load_network
 from endoshot.loaders.source import Pixels
 
 BATCH = 256
+QUEUED = 7  # batches of frames that may wait on the device
 ROUNDING = {"fp32": 1e-4, "bf16": 1e-2}  # allowed between a frame's features with and without the graph
 
 
@@ -54,6 +55,7 @@ class GpuEmbedder:
             except torch.OutOfMemoryError:
                 batch //= 2
             else:
+                del self._reserve
                 if batch < BATCH:
                     log.warning(f"Taking {batch} frames at a time, as {2 * batch} do not fit into the GPU")
                 return
@@ -90,6 +92,9 @@ class GpuEmbedder:
         self._pixels = torch.zeros((batch, model.size, model.size, 3), dtype=torch.uint8, device=device)
         self._flipped = torch.zeros(batch, dtype=torch.bool, device=device)
         self._features = torch.zeros((batch, model.width), device=device)
+        self._reserve = self._pixels.new_empty(
+            (QUEUED, *self._pixels.shape)
+        )  # until the batch is known to fit
 
     @torch.no_grad()
     def _step(self) -> None:

@@ -20,7 +20,7 @@ KINDS = {  # the blocks that may have the formula of kernels/vit.py
     "vision_transformer.Block",
 }
 QKV = ("qkv", "q_proj", "query", "k_proj", "key", "v_proj", "value")
-LEAST_COSINE = {"fp32": 0.999999, "bf16": 0.995, "int8": 0.98}  # to the library's features; below is a fault
+LEAST_COSINE = {"fp32": 0.999999, "bf16": 0.995, "int8": 0.99}  # to the library's features; below is a fault
 
 
 class TunedBlock(nn.Module):

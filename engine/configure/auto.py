@@ -89,6 +89,8 @@ def precision_for_stores(options: Options, device: torch.device, backbones: Sequ
     if options.precision != "int8" and not any(backbone.frozen for backbone in backbones):
         return options.precision
     leading = min(backbones, key=lambda one: (one.frozen, getattr(one.pretrained, "library", None) == NPY))
+    if options.precision == "int8" and leading.pretrained and leading.pretrained.library == NPY:
+        raise InputError("--precision int8 is for a frozen backbone, and a .npy file holds finished features")
     return choose_precision(options.precision, device, options.backend, leading)
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
@@ -14,6 +15,7 @@ from endoshot.loaders.pretrained import library_versions
 SMALL_FILES = ("*.json", "*.txt", "*.model")  # never a model's own code
 HUB_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # the first kind that a repository has
 WEIGHTS = ("*.safetensors", "*.bin", "*.pth")
+LOADED = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?")  # the names of weights that the libraries take
 ADAPTER_FILES = ("adapter_model.*", "adapter_config.json")
 
 
@@ -33,12 +35,21 @@ def content_digest(files: Iterable[Path]) -> str:
     return total.hexdigest()[:40]
 
 
+def _folder_revision(folder: Path, recorded: str | None) -> str:
+    """The names of spare weights count too, as renaming them swaps the model. A stored run may have done without."""
+    files = sorted(file for pattern in (*SMALL_FILES, *WEIGHTS) for file in folder.glob(pattern))
+    digest = content_digest(filter(Path.is_file, files))
+    spare = [file.name for file in files if any(map(file.match, WEIGHTS)) and not LOADED.fullmatch(file.stem)]
+    if not spare or digest == recorded:
+        return digest
+    return hashlib.sha256(json.dumps([digest, spare]).encode()).hexdigest()[:40]
+
+
 def locate(name: str, revision: str | None = None) -> Location:
     """A folder as it is now; a hub model at `revision`, or else at its newest. It is fetched once."""
     folder = Path(name).expanduser()
     if folder.is_dir() and not (folder / "run.json").exists():  # a run may be named after its model
-        files = sorted(file for pattern in (*SMALL_FILES, *WEIGHTS) for file in folder.glob(pattern))
-        name, revision = str(folder.absolute()), content_digest(filter(Path.is_file, files))
+        name, revision = str(folder.absolute()), _folder_revision(folder, revision)
     elif folder.is_file():
         raise InputError(f"--backbone {name}: give the model's folder, or a .npy file of features")
     elif name.startswith(("/", ".", "~")):

@@ -87,6 +87,13 @@ def test_a_changed_file_or_a_damaged_row_is_computed_again_and_an_open_store_sta
     assert store.embedded == 3
 
 
+def test_the_row_of_a_frame_that_has_become_unreadable_is_cleared_once(store, heard):
+    store()
+    store.paths[5].write_text("not a picture")
+    assert not store().features[5].any() and list(store().unreadable) == [5]
+    assert sum("are damaged" in line for line in heard) == 1
+
+
 def test_another_model_engine_or_precision_gets_another_store(store, models):
     store()
     for changes in (

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from pictures import save_video
 from tiny import NAMES, read_csv, write_csv
 
@@ -47,6 +48,7 @@ def counts(monkeypatch):
         assert not alive
         return result, dict(counted)
 
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # it is the CPU's work that is counted
     count(transformers.AutoModel, "from_pretrained", "loads")
     count(CpuEmbedder, "__call__", "frames", lambda embedder, frames: len(frames))
     count(decode, "read_video", "decoded")

@@ -317,7 +317,11 @@ def test_int8_is_recorded_and_predict_takes_it_where_it_can(tiny, models, tmp_pa
     assert run.record.configuration["precision"] == "int8"
     [scores] = run.folder.glob("*/00/scores.csv")
     images = [tiny.folder / row["path"] for row in read_csv(scores)]
-    np.testing.assert_allclose(endoshot.predict(run.folder, images).mean, read_matrix(scores), atol=1e-5)
+    np.testing.assert_allclose(
+        endoshot.predict(run.folder, images, options=Options(device="cpu")).mean,
+        read_matrix(scores),
+        atol=1e-5,
+    )
     plain = endoshot.predict(run.folder, images, options=Options(backend="reference", device="cpu"))
     assert "precision fp32" in "".join(heard)
     assert 0 < np.abs(plain.mean - read_matrix(scores)).max() < 0.02
@@ -326,6 +330,7 @@ def test_int8_is_recorded_and_predict_takes_it_where_it_can(tiny, models, tmp_pa
 def test_int8_is_refused_where_it_would_not_be_used(tiny, models, tmp_path):
     for changes, cause in (
         ({}, "is for a frozen backbone"),
+        ({"backbone": str(tiny.random_features(8))}, "holds finished features"),
         ({"backbone": str(models.timm_vit), "finetune": True}, "is for a frozen backbone"),
         ({"backbone": str(models.vit), "backend": "reference"}, "another --backend than reference"),
         ({"backbone": str(models.resnet18)}, "is for standard vision transformers"),

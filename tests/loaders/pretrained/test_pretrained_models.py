@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from tiny_models import DEVIATION, MEAN, embed
 
 from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.pretrained.locate import content_digest
 from endoshot.loaders.pretrained.model import describe
 from endoshot.loaders.tables.classes import BETWEEN_SENTENCES
 from endoshot.loaders.vectors import class_vectors
@@ -201,3 +202,14 @@ def test_models_from_the_hub(name, width, red):
     assert (model.size, model.width, model.mean[0], len(model.revision)) == (224, width, red, 40)
     frames = np.random.default_rng(0).integers(0, 256, (1, 224, 224, 3), np.uint8)
     assert np.array_equal(embed(model, frames), embed(model, frames))
+
+
+def test_weights_that_are_swapped_by_renaming_are_another_model(models, tmp_path):
+    folder = shutil.copytree(models.vit, tmp_path / "model")
+    doubled = {name: 2 * weight for name, weight in load_file(folder / "model.safetensors").items()}
+    save_file(doubled, folder / "model_new.safetensors")
+    before, released = describe(str(folder), None).revision, content_digest(sorted(folder.iterdir()))
+    assert describe(str(folder), None, released).revision == released
+    (folder / "model.safetensors").rename(folder / "model.bak.safetensors")
+    (folder / "model_new.safetensors").rename(folder / "model.safetensors")
+    assert describe(str(folder), None, before).revision != before
