@@ -34,6 +34,7 @@ from endoshot.loaders.pretrained.model import describe, load_network
 from endoshot.loaders.source import Source
 
 MODELS = {"siglip": "google/siglip-base-patch16-224", "dinov2": "facebook/dinov2-small"}
+FRAMES = {"siglip": 32, "dinov2": 96, "tiny": 32}  # of a repetition: about ten seconds on two cores
 PRECISIONS = {
     "endoshot": ("fp32", "bf16", "int8"),
     "eager": ("fp32", "bf16"),
@@ -42,6 +43,7 @@ PRECISIONS = {
     "openvino": ("fp32", "bf16"),
 }
 PACKAGES = {"onnxruntime": ("onnx", "onnxruntime"), "openvino": ("onnx", "openvino")}
+COMPARED = 16  # frames
 CHOICES = (*MODELS, *PRECISIONS)
 CONDITIONS = {"backbone": "frozen", "image_size": "the model's", "batch_size": "the best"}
 # Loose, as they only keep a wrong result from being timed. The table shows what rounding does.
@@ -50,12 +52,12 @@ NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"} 
 NOTE = (
     "Files are synthetic JPEGs. Peers decode with Pillow on all cores, at the best of the batch sizes "
     f"{BATCHES}. Loading a model is not timed; starting endoshot's decoder and opening its store are. vs eager and "
-    "cosine (the least of any frame): against eager fp32. ceiling: of the row's precision; for int8, of fp32."
+    f"cosine (the least of {COMPARED} frames): against eager fp32. ceiling: of the row's precision; for int8, of fp32."
 )
 
 
 class Task(NamedTuple):
-    """The files, the features that eager fp32 gives them, and the operations for all of them."""
+    """The files, the features that eager fp32 gives the first of them, and the operations for all of them."""
 
     case: str
     model: Pretrained
@@ -68,10 +70,9 @@ class Task(NamedTuple):
 def make_task(case: str, name: str, folder: Path, paths: list[Path]) -> Task:
     model = describe(name, None)
     network = load_network(model).requires_grad_(False)
-    images = torch.from_numpy(np.stack([read_image(model, path) for path in paths]))
+    images = torch.from_numpy(np.stack([read_image(model, path) for path in paths[:COMPARED]]))
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:  # it misses fused attention
         network(images[:1])
-    folder.mkdir(exist_ok=True)
     want = torch.cat([network(some) for some in images.split(4)]).numpy()
     return Task(case, model, folder, paths, want, len(paths) * counter.get_total_flops())
 
@@ -99,11 +100,15 @@ def _prepare(name: str, precision: str, setup: Setup, task: Task) -> Offers:
             decoder = working_decoder("auto", compute.device.index, log.warning)
             extractor = Extractor(task.model, Engine(compute.device, precision, "fused"), decoder)
             repeat: Callable[[], np.ndarray] = partial(_fill_store, task, extractor)
+            if decoder != "pillow":  # whose resizing rounds otherwise, which is not the engine's error
+                plain = Extractor(task.model, Engine(compute.device, "fp32", "reference"), decoder)
+                task = task._replace(want=_fill_store(task._replace(paths=task.paths[:COMPARED]), plain))
         else:
             batch, repeat = at_best_batch(name, task.model, compute, task.folder, task.paths)
             name = f"{name} at batch {batch}"
         m = Measurement(task.case, repeat, frames, "frames", candidate=name, operations=task.operations)
-        m.cosine = float(torch.cosine_similarity(torch.tensor(repeat()), torch.tensor(task.want)).min())
+        found = torch.tensor(repeat()[:COMPARED])
+        m.cosine = float(torch.cosine_similarity(found, torch.tensor(task.want)).min())
         m.checked = within("1 - cosine", abs(1 - m.cosine), 1 - LEAST_COSINE[precision])
         yield [m]
 
@@ -141,9 +146,10 @@ def run(setup: Setup, scratch: Path) -> Results:
         else:
             usable = {"fp32", *precisions(setup), "int8" if setup.device == "cpu" else "fp32"}
             entries += [(name, precision) for precision in PRECISIONS[name] if precision in usable]
-    frames = 2 * max(BATCHES) * max(1, usable_cores() // 2)
-    paths = write_pictures(scratch, ".jpg", SMALL if setup.quick else HD, frames)
     for case in ["tiny"] if setup.quick else setup.chosen([*MODELS]):
+        (scratch / case).mkdir()
+        frames = FRAMES[case] * max(1, usable_cores() // 2)
+        paths = write_pictures(scratch / case, ".jpg", SMALL if setup.quick else HD, frames)
         try:
             task = make_task(case, MODELS.get(case) or _tiny_vit(scratch / "vit"), scratch / case, paths)
         except InputError as error:

@@ -130,11 +130,11 @@ class PackedBlock:
             for layer in (block.qkv, block.project, block.expand, block.contract)
         )
 
-    def __call__(self, tokens: np.ndarray) -> np.ndarray:
-        count, width = tokens.shape
-        x = self._project.room(count)
-        x[:, :width], x[:, width:] = tokens, 0
+    def __call__(self, tokens: np.ndarray, count: int) -> np.ndarray:
+        """The result for the first `count` tokens, which still attend to all."""
+        x, width = self._project.room(count), tokens.shape[1]
+        x[:, :width], x[:, width:] = tokens[:count], 0
         attended = np.empty((count, self._project.inputs), np.float32)
-        self._qkv.kernels.attention(self._qkv(tokens, self._qkv.room(count)), self._heads, attended)
+        self._qkv.kernels.attention(self._qkv(tokens, self._qkv.room(len(tokens))), self._heads, attended)
         hidden = self._expand(self._project(attended, x, adds=True), self._expand.room(count))
         return self._contract(hidden, x, adds=True)

@@ -99,7 +99,7 @@ RUNNERS: dict[str, Callable[[Pretrained, Compute, int, Path], Runner]] = {
 def at_best_batch(
     name: str, model: Pretrained, compute: Compute, folder: Path, paths: list[Path]
 ) -> tuple[int, Callable[[], np.ndarray]]:
-    """The fastest of BATCHES on half of `paths`, and a call that saves and returns the features of all."""
+    """The fastest of BATCHES on the first of `paths`, and a call that saves and returns the features of all."""
 
     def save(run: Runner, batch: int, files: list[Path]) -> np.ndarray:
         with ThreadPoolExecutor(compute.threads) as pool:  # decodes while the model runs
@@ -112,7 +112,7 @@ def at_best_batch(
         saving = partial(save, RUNNERS[name](model, compute, batch, folder), batch)
         saving(paths[:batch])
         started = time.perf_counter()
-        saving(paths[: len(paths) // 2])
+        saving(paths[: max(BATCHES) * max(1, compute.threads // 2)])
         return time.perf_counter() - started, batch, partial(saving, paths)
 
     return min(map(tried, BATCHES))[1:]

@@ -26,10 +26,13 @@ LEAST_COSINE = {"fp32": 0.999999, "bf16": 0.995, "int8": 0.99}  # to the library
 class TunedBlock(nn.Module):
     def __init__(self, block: PackedBlock, in_tuple: bool) -> None:
         super().__init__()
-        self.block, self.in_tuple = block, in_tuple
+        self.block, self.in_tuple, self.first_token_only = block, in_tuple, False
 
     def forward(self, hidden_states: Tensor, *unused: object, **options: object) -> Tensor | tuple[Tensor]:
-        out = torch.stack([torch.from_numpy(self.block(x.contiguous().numpy())) for x in hidden_states])
+        out = torch.empty(hidden_states.shape)
+        count = 1 if self.first_token_only else out.shape[1]
+        for tokens, result in zip(hidden_states.contiguous().numpy(), out.numpy(), strict=True):
+            result[:count], result[count:] = self.block(tokens, count), torch.nan
         return (out,) if self.in_tuple else out  # as transformers 4 does
 
 
@@ -73,8 +76,12 @@ def tuned(network: nn.Module, images: Tensor, precision: str) -> nn.Module | Non
             hook.remove()
     if not (count := len(replaced)) or not right.isfinite().all():
         return None
+    last = list(replaced.values())[-1]
     replaced |= {id(m): Patches(m) for m in network.modules() if type(m) is nn.Conv2d and _cuts_patches(m)}
     ours = copy.deepcopy(network, replaced | {id(weight): weight for weight in network.parameters()})
+    # Most models read only the class token of the last block. If this one reads others, their NaNs show it.
+    last.first_token_only = True
+    last.first_token_only = bool(ours(images[:1]).isfinite().all())
     cosine = float(torch.cosine_similarity(ours(images).double(), right.double()).min())
     if not cosine >= LEAST_COSINE[precision]:
         raise FaultyPathError(

@@ -73,9 +73,10 @@ def test_attention(tokens, heads, width, precision, instructions):
 def test_a_block_leaves_its_input_and_passes_a_nan_on(precision, instructions):
     block = Block(layer(36, 108, True), 3, layer(36, 36), layer(36, 150, True, "gelu"), layer(150, 36))
     x, packed = torch.randn(29, 36), PackedBlock(block, precision, instructions)
-    assert error(packed(x.numpy()), block(x)) < BOUNDS[precision]
+    assert error(packed(x.numpy(), 29), block(x)) < BOUNDS[precision]
+    assert error(packed(x.numpy(), 1), block(x)[:1]) < BOUNDS[precision]
     x[28, 35] = torch.nan
-    assert np.isnan(packed(x.numpy())).all()
+    assert np.isnan(packed(x.numpy(), 29)).all()
 
 
 @every_set

@@ -1,4 +1,5 @@
 // softmax(q k^T / sqrt(width)) v for each head, a few queries at a time, so that their scores stay in the cache.
+// Only the first tokens are queries, as many as `out` has rows.
 #pragma once
 
 #include "functions.h"
@@ -58,8 +59,8 @@ void attention(Team& team, Matrix qkv, Index heads, Matrix out) {
     take(2);
     for (Index c = 0; c < wide; c += kPanel) pack_rows(head + c, wide, tokens, kPanel, values + c * padded, kPanel);
     take(0);
-    for (Index first = 0; first < tokens; first += kQueries) {
-      const Index rows = min(kQueries, tokens - first);
+    for (Index first = 0; first < out.rows; first += kQueries) {
+      const Index rows = min(kQueries, out.rows - first);
       const Left<Index> queries{words(head + first * wide), wide / kPacked}, shares{words(weights), padded / kPacked};
       for (Index t = 0; t < padded; t += kPanel) {
         product(in_elements, rows, depth, queries, {keys + t * depth}, nothing, store_to(scores + t, padded));

@@ -62,8 +62,9 @@ void linear(const Kernels& kernels, const Rows& x, const Array<const int32_t, -1
 }
 
 void attention(const Kernels& kernels, const Rows& qkv, Index heads, const Rows& out) {
-  require(heads > 0 && out.shape(1) % heads == 0 && has_shape(qkv, out.shape(0), 3 * out.shape(1)),
+  require(heads > 0 && out.shape(1) % heads == 0 && qkv.shape(1) == 3 * out.shape(1),
           "qkv must be three times as wide as out, and the heads must divide that");
+  require(out.shape(0) <= qkv.shape(0), "out has more rows than there are tokens");
   kernels.attention(this_thread(), matrix(qkv), heads, matrix(out));
 }
 

@@ -56,6 +56,8 @@ def test_it_gives_the_features_of_the_library_and_leaves_that_model_alone(kind, 
     network = from_transformers(kind) if kind in CONFIGS else from_timm(**scaled if "scaled" in kind else {})
     ours, new = tuned(network, images(), precision), images(3)
     assert (blocks(ours), blocks(network)) == (2, 0)
+    shortened = [module.first_token_only for module in ours.modules() if isinstance(module, TunedBlock)]
+    assert shortened == [False, kind not in ("siglip", "timm-scaled")]
     assert (ours(new) - network(new)).norm() < bound * network(new).norm()
 
 
