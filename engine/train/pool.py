@@ -1,6 +1,7 @@
 """The pool of lanes that all of a run's jobs pass through."""
 
 import contextlib
+import logging
 import threading
 import time
 from collections import deque
@@ -113,8 +114,8 @@ class Pool:
         self._writer.check()
         release_memory()
 
-    def _note(self, notice: str) -> None:
-        log.warning(notice)
+    def _note(self, notice: str, level: int = logging.WARNING) -> None:
+        log.log(level, notice)
         for part in dict.fromkeys(job.variant.part for job in self._jobs):
             record_notice(self.run.folder / part, notice)
 
@@ -173,7 +174,7 @@ class Pool:
             place = "streamed from the host" if data.streamed else "resident on the GPU"
             log.info(f"The {kind} store ({data.pixels.nbytes / 2**30:.1f} GiB) is {place}")
         if shape.backbone.frozen:
-            self._note(f"The head {shape.head.name} {how_heads_run(shape, compute)}")
+            self._note(f"The head {shape.head.name} {how_heads_run(shape, compute)}", logging.INFO)
 
     def _spare_lanes(self, firsts: list[Job], waiting: int) -> int:
         """None on a GPU, beyond a concurrency that the user set, or if other ranks may take the last jobs."""

@@ -1,5 +1,6 @@
 """Progress and warnings. They go to the logger `endoshot`, which prints them on standard error."""
 
+import io
 import logging
 import sys
 from collections.abc import Callable, Iterator
@@ -51,26 +52,18 @@ def diverted(notify: Callable[[str], None]) -> Iterator[None]:
         log.removeFilter(divert)
 
 
-class _Lines:
-    def write(self, text: str) -> None:
-        if text.strip():
-            log.info(text.strip())
-
-
 def progress(done: str, total: int, unit: str) -> Any:
     """A tqdm bar such as "Decoded 5 of 9 frames". Without a terminal it logs a line now and then."""
     from tqdm import tqdm
 
-    class Bar(tqdm):
+    class Lines(tqdm):
         monitor_interval = 0  # no thread that outlives the bar
 
+        def refresh(self, *unused: object, **options: object) -> None:
+            log.info(str(self))  # outside tqdm's lock, which the log's handler takes after its own
+
     text = f"{done} {{n:,}} of {{total:,}} {unit}, {{rate_noinv_fmt}}, {{remaining}} left"
-    how: dict[str, Any] = {
-        "bar_format": text,
-        "file": _Lines(),
-        "delay": LINE_SECONDS,
-        "mininterval": LINE_SECONDS,
-    }
+    how: dict[str, Any] = {"total": total, "unit": "", "miniters": 1, "leave": False}
     if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
-        how = {"bar_format": text + " |{bar}|"}
-    return Bar(total=total, unit="", miniters=1, position=0, leave=False, **how)
+        return tqdm(bar_format=text + " |{bar}|", **how)
+    return Lines(bar_format=text, file=io.StringIO(), delay=LINE_SECONDS, mininterval=LINE_SECONDS, **how)

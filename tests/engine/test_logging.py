@@ -1,4 +1,7 @@
 import logging
+import threading
+
+import pytest
 
 from endoshot.engine.cli import main
 from endoshot.loaders.common import log as messages
@@ -28,3 +31,21 @@ def test_without_a_terminal_a_bar_logs_whole_lines_and_only_for_long_work(heard,
     with messages.progress("Decoded", 2000, "frames") as bar:
         bar.update(1500)
     assert heard[-1].startswith("Decoded 1,500 of 2,000 frames, ") and "\r" not in "".join(heard)
+
+
+def test_an_interrupted_line_of_progress_leaves_other_threads_able_to_log(monkeypatch):
+    def interrupt(line):
+        if line.startswith("Decoded 1 "):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(messages, "LINE_SECONDS", 0)
+    with (
+        pytest.raises(KeyboardInterrupt),
+        messages.diverted(interrupt),
+        messages.progress("Decoded", 2, "") as bar,
+    ):
+        bar.update()
+    other = threading.Thread(target=messages.log.info, args=["a line"], daemon=True)
+    other.start()
+    other.join(30)
+    assert not other.is_alive()

@@ -1,5 +1,6 @@
 """A frozen model's way from files to its store, through CUDA."""
 
+import re
 import threading
 from types import SimpleNamespace
 
@@ -62,7 +63,7 @@ def frozen(tiny, models, monkeypatch):
 
 
 def warnings_in(heard):
-    return [line for line in heard if not line.startswith(("Loading", "Comput"))]
+    return [line for line in heard if not re.match(r"Loading|Comput|Running \S+ through", line)]
 
 
 @pytest.mark.parametrize(("precision", "allowed"), [("fp32", 1e-4), ("bf16", 5e-2)])
