@@ -64,6 +64,7 @@ def test_every_repetition_computes_all_features_with_a_model_loaded_once(task, m
         return lambda batch: frames.append(len(batch)) or loads[0](batch)
 
     monkeypatch.setattr(extractor, "CpuEmbedder", load)
+    monkeypatch.setattr(features, "working_decoder", lambda *arguments: "pillow")
     for [measurement] in features._prepare("endoshot", "fp32", QUICK, task):
         measurement.repeat()
     assert (len(loads), sum(frames)) == (1, 2 * 32)

@@ -331,7 +331,7 @@ def test_int8_is_refused_where_it_would_not_be_used(tiny, models, tmp_path):
     for changes, cause in (
         ({}, "is for a frozen backbone"),
         ({"backbone": str(tiny.random_features(8))}, "holds finished features"),
-        ({"backbone": str(models.timm_vit), "finetune": True}, "is for a frozen backbone"),
+        ({"backbone": str(models.timm_vit), "finetune": True, "image_size": 64}, "is for a frozen backbone"),
         ({"backbone": str(models.vit), "backend": "reference"}, "another --backend than reference"),
         ({"backbone": str(models.resnet18)}, "is for standard vision transformers"),
     ):
