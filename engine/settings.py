@@ -35,6 +35,7 @@ class HeadChoice(NamedTuple):
 HEAD_CHOICES = {  # model/heads.py has the heads
     "mlp": HeadChoice(takes_split=True),
     "adapter": HeadChoice(compares_directly=True, takes_split=True),
+    "ridge": HeadChoice(trains=False, compares_directly=True),
     "none": HeadChoice(trains=False, compares_directly=True, takes_split=True),
 }
 LOSS_CHOICES = {  # with their titles in the report; model/criteria.py has the formulas
@@ -198,7 +199,7 @@ class Settings:
     finetune: bool = declare(False, "train a pretrained timm backbone too; without this, it is frozen")
     head: Any = declare(
         "mlp",
-        "adapter and none need a frozen backbone, and use its text tower",
+        "adapter, ridge and none need a frozen backbone, and use its text tower",
         metavar="|".join([*HEAD_CHOICES, "MODULE:NAME"]),
         names=HEAD_CHOICES,
         code=True,
@@ -231,6 +232,15 @@ class Settings:
     shuffle_text: bool = declare(
         False, "a control: give every class another's vector, anew in each replicate"
     )
+    shots: int = declare(
+        0,
+        "example frames for each unseen class, from the training videos; needs --head ridge",
+        within=(0, 10_000),
+        metavar="K",
+    )
+    context: str = declare(
+        "none", "video: mix in the scores of neighbours in time and appearance", choices=("none", "video")
+    )
     sweep: str | None = declare(
         None, "variants with the same name here are ranked on validation", in_files_only=True
     )
@@ -259,6 +269,8 @@ class Settings:
             return "--init is for a backbone that trains; add --finetune, or give --backbone a model folder"
         if self.compares_directly and not self.is_frozen:
             return f"--head {self.head} needs a frozen, pretrained --backbone, without --finetune"
+        if self.shots and self.head != "ridge":
+            return f"--shots needs --head ridge, and --head {self.head} cannot learn from examples"
         if self.optimizer == "split" and not head_choice(self.head).takes_split:
             return f"--optimizer split needs a visual and a semantic head, which --head {self.head} does not name"
         return None

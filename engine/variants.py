@@ -91,6 +91,9 @@ def _combinations(name: str, table: dict[str, Any], path: Path) -> list[tuple[st
         raise InputError(
             f"{path}, variant {name!r}: its lists make {count:,} variants; 1 to {MOST_COMBINATIONS} may be swept"
         )
+    if shots := next((key for key in lists if _key(key) == "shots"), None):  # a curve, which has no winner
+        each = (_combinations(f"{name}+shots={k}", table | {shots: k}, path) for k in lists[shots])
+        return list(itertools.chain.from_iterable(each))
     tables = [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
     names = [name + "".join(f"+{_key(key)}={value}" for key, value in one.items()) for one in tables]
     if not all(map(NAME.fullmatch, names)):  # a path, or too long
