@@ -117,7 +117,7 @@ def parts_table(data: ReportData) -> Table | None:
     if pool is None or not variants:
         return None
     columns, names = _columns([*GROUPS, "harmonic"]), variants[0].record.classes.names
-    note = f"{SPREAD_NOTE} Any intervals over a part's own videos are in its report."
+    note = f"{SPREAD_NOTE} A part's intervals are in its own report, which endoshot report draws."
     if pool.kind == "rotations":
         note += " In the last row of a block, the mean and deviation are over the turns."
     table = Table(f"The {pool.kind} one by one", note, ["Part", *(_title(*column) for column in columns)])

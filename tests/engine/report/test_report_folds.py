@@ -148,6 +148,24 @@ def test_a_warning_of_every_fold_is_given_once(data, tmp_path):
     assert pool_scores(run).record.variants["a"].warnings == ["common", "fold-1: own"]
 
 
+def test_a_fold_s_report_is_drawn_only_when_asked_for_and_is_then_kept_true(data, tmp_path, monkeypatch):
+    run, drawn = run_over_folds(tmp_path / "run", data[0], VIDEOS, FOLDS, data[1][:1]), []
+
+    def draw(folder, *options):
+        drawn.append(folder.name)
+        (folder / "report.html").touch()
+
+    monkeypatch.setattr("endoshot.engine.report.write_report", draw)
+    for folder in (run.folder, run.folder / "fold-1", run.folder):
+        assert main(["report", str(folder)]) == 0
+    assert drawn == ["run", "fold-1", "run"]
+    for part in open_parts(run).values():
+        part.replicate("a", 1).reopen()
+    assert main(["report", str(run.folder)]) == 0
+    assert drawn[3:] == ["fold-1", "run"]
+    assert {row["replicate"] for row in read_csv(run.folder / "fold-2/results.csv")} == {"0"}
+
+
 def test_a_stored_pool_that_ranked_all_folds_together_is_measured_again_and_not_flagged(
     data, tmp_path, no_report
 ):
