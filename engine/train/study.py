@@ -99,7 +99,7 @@ def study(
             with lock_run(request.out):  # so that the folder takes the corrected command
                 clear_if_untrained(request.out)
             raise
-        return [conclude_run(run.folder) for run in runs][-1]
+        return conclude_run(request.out)
 
 
 def _checked(variants: Mapping[str, Settings] | None) -> dict[str, Settings]:

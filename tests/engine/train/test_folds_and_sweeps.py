@@ -72,7 +72,7 @@ def test_folds_test_each_video_once_share_lanes_and_are_pooled(data, tmp_path, m
         tested += test
         truth = shown(rows[one["path"]] for one in read_csv(fold / VARIANT / "01/scores.csv"))
         precisions.append(average_precision_score(truth, read_matrix(fold / VARIANT / "01/scores.csv")))
-        assert (fold / "report.html").exists()
+        assert (fold / "results.csv").exists() and not (fold / "report.html").exists()
     assert sorted(tested) == [f"v{v}" for v in range(8)]
     assert sorted(one["path"] for one in read_csv(run.folder / VARIANT / "01/scores.csv")) == sorted(rows)
     assert value(run.folder, "all", "map", 1) == pytest.approx(np.mean(precisions))
