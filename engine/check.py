@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +21,7 @@ from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.decode import unreadable_reason
 from endoshot.loaders.media.video import probe_video
 from endoshot.loaders.tables.classes import Classes, read_classes
-from endoshot.loaders.tables.frames import SPLITS, Frames, frame_name, read_valid_frames
+from endoshot.loaders.tables.frames import Frames, frame_name, has_splits, read_valid_frames, repeated_frames
 
 SHOWN_CLASSES = 40
 
@@ -54,10 +54,13 @@ def check(
     """Read both tables, open each file's header, and gather all problems rather than raising the first."""
     try:
         known = read_classes(Path(classes))
-        rows, problems = read_valid_frames(Path(frames), known, None if root is None else Path(root))
+        is_split = has_splits(Path(frames), known)
+        rows, problems = read_valid_frames(
+            Path(frames), known, None if root is None else Path(root), is_split
+        )
     except InputError as error:
         return CheckResult(problems=str(error).split("\n  ")[1:] or [str(error)])
-    result = summarise(rows, known)
+    result = summarise(rows, known) if is_split else _summarise_unsplit(rows, known)
     # With rows missing, what the splits seem to lack says nothing.
     result.problems = problems + _file_problems(rows) + ([] if problems else result.problems)
     if not allow_shared_videos:
@@ -91,6 +94,14 @@ def summarise(frames: Frames, classes: Classes) -> CheckResult:
     return CheckResult(classes, splits, selection.left_out, problems, warnings)
 
 
+def _summarise_unsplit(frames: Frames, classes: Classes) -> CheckResult:
+    """As folds use it: each frame is tested once."""
+    tested = replace(frames, splits=np.full(len(frames), "test"))
+    whole = summarise(tested, classes)
+    warnings = [f"{frames.table} has no splits, so training on it needs --folds", *whole.warnings]
+    return CheckResult(classes, {"all": whole.splits["test"]}, {}, repeated_frames(tested), warnings)
+
+
 def _file_problems(frames: Frames) -> list[str]:
     """One line per unreadable file, however many rows name it."""
     rows = defaultdict(list)
@@ -119,7 +130,7 @@ def format_counts(result: CheckResult, most: int = SHOWN_CLASSES) -> str:
         *(f"left out: {count:,} {reason}" for reason, count in result.left_out.items()),
         "",
         "frames per class, before -> after the protocol's filters",
-        *aligned([["class", "group", *SPLITS], *per_class[:most]]),
+        *aligned([["class", "group", *splits], *per_class[:most]]),
     ]
     if len(per_class) > most:
         lines.append(

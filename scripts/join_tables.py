@@ -8,10 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from endoshot.loaders.tables.classes import read_classes
-from endoshot.loaders.tables.frames import join_frames, read_frames, write_frames
+from endoshot.loaders.tables.frames import join_frames, read_frames, write_frames, write_warnings
 
 classes_path, out, *paths = map(Path, sys.argv[1:])
 classes = read_classes(classes_path)
 tables = [read_frames(path, classes) for path in paths]
 placed = [replace(t, paths=[str(t.source(row).path) for row in range(len(t))]) for t in tables]
 write_frames(out, join_frames(placed), classes)
+write_warnings(out, [warning for table in tables for warning in table.warnings])

@@ -17,6 +17,8 @@ ROLES = {
     "frame": "numbers a video's frames",
     "video": "names the recording or patient",
     "split": "holds train, val or test",
+    "fold": "names each video's fold, for --folds",
+    "keep": "holds 0 in the rows to leave out, and 1 in the others",
     "start": "has the start of an interval of a video: seconds or a clock time, unless its name says frame or ms",
     "end": "has that interval's end",
 }
@@ -70,6 +72,11 @@ def configure(parser: ArgumentParser) -> None:
         metavar="N",
         help="keep one in N frames of a video (default for dense labels: one a second)",
     )
+    add(
+        "--fps",
+        type=float,
+        help="of the videos whose frames the labels count, for images taken once a second",
+    )
     add("--crop", metavar="SIDES", help="what runs cut off each frame, as in 'top=5%% bottom=15%%', or none")
     add("--triplets", action="store_true", help="the classes are CholecT45's or CholecT50's triplets")
     add = parser.add_argument_group("tables").add_argument
@@ -83,6 +90,13 @@ def configure(parser: ArgumentParser) -> None:
         default=(),
         metavar="NAME",
         help="of 0 and 1 (default: all the others)",
+    )
+    add(
+        "--attributes",
+        nargs="+",
+        default=(),
+        metavar="NAME",
+        help="those of VIA's or Label Studio's that hold classes, if there are several",
     )
     add("--separator", help="between the names of a list (default: any of | , ;)")
     add("--first-frame", type=int, default=0, metavar="0|1", help="the number of a video's first frame")

@@ -10,7 +10,12 @@ def configure(parser: ArgumentParser) -> None:
     add("--frames", type=Path, required=True, help="the frames table")
     add("--classes", type=Path, required=True, help="the classes table")
     add("--root", type=Path, metavar="DIR", help="folder that the table's paths are relative to")
-    add("--split", type=str.lower, choices=splits, help="the frames to score (default: test)")
+    add(
+        "--split",
+        type=str.lower,
+        choices=splits,
+        help="the frames to score (default: test); all needs no column `split`",
+    )
     add(
         "--allow-missing",
         action="store_true",

@@ -16,7 +16,7 @@ from endoshot.loaders.common.files import write_json
 from endoshot.loaders.common.log import log
 from endoshot.loaders.tables.classes import Classes, class_key, read_classes
 from endoshot.loaders.tables.frame_order import video_numbers
-from endoshot.loaders.tables.frames import SPLITS, Frames, frame_key, frame_name, read_frames
+from endoshot.loaders.tables.frames import SPLITS, Frames, frame_key, frame_name, has_splits, read_frames
 from endoshot.loaders.tables.scores import match_frames, read_scores, write_scores
 
 
@@ -45,14 +45,17 @@ def score(
     if run is not None:
         listed = _classes_of(run, listed, Path(classes))
     owner = run or _pool_that_holds(Path(scores), split)
-    table = read_frames(Path(frames), listed, None if root is None else Path(root), with_splits=owner is None)
+    is_split = owner is None and (split != "all" or has_splits(Path(frames), listed))
+    table = read_frames(Path(frames), listed, None if root is None else Path(root), is_split)
     given = read_scores(Path(scores), listed)
     rows = match_frames(given, table)
-    used = (
-        _of_split(table, rows, split, Path(scores), allow_missing)
-        if owner is None
-        else _of_run(owner, table, listed, rows, Path(scores))
-    )
+    if owner is not None:
+        used = _of_run(owner, table, listed, rows, Path(scores))
+    elif is_split:
+        used = _of_split(table, rows, split, Path(scores), allow_missing)
+    else:
+        used = np.arange(len(rows))
+        log.info(f"Scoring {len(rows):,} of the table's {len(table):,} frames")
     scored = table.take(rows[used]) if run is None else run.test_frames()
     if undefined := [listed.names[c] for c in np.flatnonzero(scored.labels.all(0) | ~scored.labels.any(0))]:
         log.warning(f"AUROC leaves out, as shown in none or all of the frames: {briefly(undefined)}")

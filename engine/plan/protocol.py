@@ -135,7 +135,8 @@ def selection_warnings(
 ) -> list[str]:
     """What lets training go on but weakens its figures. A turn of a rotation has a group of one by design."""
     shared = shared_videos(frames)
-    warnings = [
+    warnings = [f"the import warned: {warning}" for warning in frames.warnings]
+    warnings += [
         f"video {video} {SHARED} ({', '.join(rows)}), and near-identical frames flatter the results"
         for video, rows in list(shared.items())[:LISTED_VIDEOS]
     ]

@@ -1,6 +1,7 @@
 """Reading a label table's rows and their classes, given what its columns mean."""
 
 import functools
+import json
 import math
 import re
 from collections import Counter
@@ -8,14 +9,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from endoshot.loaders.common.errors import InputError, refuse
-from endoshot.loaders.importers.matching.naming import split_named
+from endoshot.loaders.importers.attributes import Attributes, region_labels, ticked
+from endoshot.loaders.importers.matching.naming import as_path, split_named
 from endoshot.loaders.importers.reading import MEANINGS, ROLES, UNCLEAR, Columns, Dataset
+from endoshot.loaders.source import IMAGE_SUFFIXES
 from endoshot.loaders.tables.csv_io import Table, name_key, parse_flag, parse_whole_number
 
 EXPONENT = re.compile(r"[0-9]\.?([0-9]*)e\+?([0-9]{1,2})", re.IGNORECASE)  # as NumPy saves whole numbers
 PRINTED_LIST = re.compile(r'\{"choices":\s*\[(.*)\]\}|[\[({](.*)[\])}]|set\(\)', re.DOTALL)
 FLAG = re.compile(r"-?[01](?:\.[0-9]*)?|true|false", re.IGNORECASE)
 VECTOR = re.compile(rf"(?:{FLAG.pattern})(?:\s+(?:{FLAG.pattern}))+|[01]{{3,}}", re.IGNORECASE)
+ANNOTATORS = ("annotator", "rater", "reader", "observer", "labeler", "labeller")
 QUOTED = r"""(?<!\w)(?:np\.str_\()?(['"])(.*?)\1\)?"""
 
 
@@ -30,12 +34,16 @@ class LabelRow:
     frame: str = ""
     video: str = ""
     split: str = ""
+    fold: str = ""
+    keep: str = "1"
     start: str = ""
     end: str = ""
+    is_skipped: bool = False
+    """Such a row labels nothing, but still shows how far a video's labels reach."""
 
     @property
     def where(self) -> str:
-        return f"{self.table.path}, row {self.number}"
+        return f"{self.table.where}, row {self.number}"
 
     def complain(self, cause: str, kind: str = "") -> None:
         self.table.complain(self.number, cause, kind)
@@ -65,12 +73,42 @@ class LabelReader:
         self._meanings = {kind: getattr(given, kind) or getattr(columns, kind) for kind in UNCLEAR}
         self._unclear: Counter[str] = Counter()
         self._unused: dict[str, None] = {}
-        self._skipped = 0
+        self._attributes = Attributes(given.attributes)
+        self._skipped = self._not_kept = self._united = 0
         self._first_vector = ""
 
     def rows(self, table: Table) -> Iterator[LabelRow]:
-        """Those that can be used. Afterwards the dataset has the table's problems, the caller's among them."""
+        """Those that can be read. Afterwards the dataset has the table's problems, the caller's among them."""
         self._dataset.read.add(table.path)
+        yield from self._united_rows(table) if self._columns.labels else (row for row, _ in self._rows(table))
+        self._dataset.problems += table.problems
+
+    def _united_rows(self, table: Table) -> Iterator[LabelRow]:
+        """A frame may have a row for each label, if they are by one annotator.
+
+        A clip's rows must agree in all other cells, as a column that we do not know could hold their times.
+        """
+        first_rows: dict[object, LabelRow] = {}
+        people = [table.column(name) for name in ANNOTATORS if table.has(name)]
+        list_at = table.column(self._columns.labels or "", required=False)
+        for row, cells in self._rows(table):
+            key: object = (*cells[:list_at], *cells[list_at + 1 :])
+            if row.frame or as_path(row.path).suffix.lower() in IMAGE_SUFFIXES:
+                key = (
+                    row.path,
+                    row.frame,
+                    row.video,
+                    row.split,
+                    row.fold,
+                    row.keep,
+                    *(cells[at] for at in people),
+                )
+            if (first := first_rows.setdefault(key, row)) is not row:
+                first.labels = [*first.labels, *row.labels]
+                self._united += 1
+        return iter(first_rows.values())
+
+    def _rows(self, table: Table) -> Iterator[tuple[LabelRow, list[str]]]:
         roles = {role: table.column(name) for role in ROLES if (name := getattr(self._columns, role))}
         classes = self._class_columns(table, set(roles.values()))
         refuse(table.problems)
@@ -79,15 +117,21 @@ class LabelReader:
         from_list = functools.lru_cache(4096)(self._from_list)
         for number, cells in table.rows():
             row = LabelRow(table, number, [], **{role: cells[at] for role, at in roles.items()})
-            if list_at is None:
+            if (is_kept := parse_flag(row.keep)) is None:
+                row.complain(f"column {self._columns.keep!r} holds {row.keep[:40]!r}, not 0 or 1", "keep")
+                continue
+            if not is_kept:
+                row.is_skipped, row.keep = True, "0"
+                self._not_kept += 1
+            elif list_at is None:
                 row.labels, unclear, causes = from_flags(tuple([cells[at] for at in classes.values()]))
                 for kind, cause in causes.items():
                     row.complain(cause, kind)
                 if unclear:
                     self._unclear.update(unclear)
-                is_skipped = any(self._meanings[kind] == "skip" for kind in unclear)
-                self._skipped += is_skipped
-                if is_skipped or causes:
+                row.is_skipped = any(self._meanings[kind] == "skip" for kind in unclear)
+                self._skipped += row.is_skipped
+                if causes:
                     continue
             elif (labels := from_list(cells[list_at])) is None:
                 row.complain(f"{cells[list_at][:60]!r} is not a list of class names", "list")
@@ -100,8 +144,7 @@ class LabelReader:
                 row.complain(f"unknown split {row.split!r}; use train, val or test")
                 continue
             row.split = row.split and split_named(row.split)
-            yield row
-        self._dataset.problems += table.problems
+            yield row, cells
 
     def finish(self) -> None:
         """Say what was made of the unclear cells, and which columns were not used."""
@@ -111,12 +154,19 @@ class LabelReader:
                 f"{self._first_vector} is a vector of 0 and 1, not a list of class names, and so are the other "
                 f"cells of the column {self._columns.labels!r}. Give each class a 0/1 column under its name"
             )
+        self._attributes.finish(f"column {self._columns.labels!r}")
         for kind, count in self._unclear.items():
             meaning, option = self._meanings[kind], kind.replace("_", "-")
             done = "leave their rows out" if meaning == "skip" else f"count as {meaning}"
             notes.append(f"{count:,} cells that are {UNCLEAR[kind]} {done} (--{option} changes that)")
         if self._skipped:
             notes.append(f"left out {self._skipped:,} rows for such cells")
+        if self._not_kept:
+            notes.append(f"left out {self._not_kept:,} rows whose {self._columns.keep} is 0")
+        if self._united:
+            notes.append(
+                f"{self._united:,} rows add their classes to an earlier row of the same frame or clip"
+            )
         if self._unused:
             notes.append(f"columns not used: {', '.join(list(self._unused)[:20])}")
 
@@ -125,7 +175,7 @@ class LabelReader:
         names = [] if self._columns.labels else list(self._columns.classes or others)
         names = [name for name in names if name_key(name) not in self._no_class]
         keys, dataset = set(map(name_key, names)), self._dataset
-        self._unused |= dict.fromkeys(name for name in others if name_key(name) not in keys)
+        self._unused |= dict.fromkeys(name for name in others if name_key(name) not in keys | self._no_class)
         if not names and not self._columns.labels:
             table.complain(table.header_row, "no column is left for a class")
         elif names and dataset.names and keys != set(map(name_key, dataset.names)):
@@ -157,11 +207,11 @@ class LabelReader:
         return labels, unclear, causes
 
     def _from_list(self, cell: str) -> list[str] | None:
-        """Also as Python, NumPy or Label Studio print a list, with `nan` for an empty place. None for other data."""
+        """Also as Python, NumPy or a labelling tool print it, with `nan` for an empty place. None for other data."""
         marks = re.escape(self._columns.separator) if self._columns.separator else "[|,;]"
         if printed := PRINTED_LIST.fullmatch(cell):
             if re.search(r"[\"']\s*:", inner := printed[1] or printed[2] or ""):
-                return None
+                return self._from_json(cell)
             pieces = re.split(QUOTED, inner)  # bare text, then a quote's mark and its content, and so on
             items = [*pieces[2::3], *(item for bare in pieces[::3] for item in re.split(marks, bare))]
         else:
@@ -169,6 +219,19 @@ class LabelReader:
         empty = ("", "nan", "none", "null") if printed else ("", "nan")
         labels = [item.strip() for item in items if item.strip().lower() not in empty]
         self._dataset.names += labels
+        return labels
+
+    def _from_json(self, cell: str) -> list[str] | None:
+        """Label Studio's list of regions, or VIA's attributes of one."""
+        try:
+            if isinstance(content := json.loads(cell), list):
+                if not all(lists := list(map(region_labels, content))):
+                    return None
+            else:
+                lists = [self._attributes.labels(key, ticked(own)) for key, own in content.items()]
+        except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
+            return None
+        self._dataset.names += (labels := [name for own in lists for name in own])
         return labels
 
 

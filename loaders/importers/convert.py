@@ -1,5 +1,6 @@
 """From any reader's rows to the two tables."""
 
+import math
 import os
 import re
 from collections import defaultdict
@@ -16,13 +17,20 @@ from endoshot.loaders.common.outputs import check_writable, is_stream, output_fi
 from endoshot.loaders.importers.detect import recognise
 from endoshot.loaders.importers.known_classes import draft_classes, without_lone_classes
 from endoshot.loaders.importers.matching.numbering import NUMBERINGS
-from endoshot.loaders.importers.reading import Columns, Dataset, Request
-from endoshot.loaders.importers.registry import COLUMNS, EVERY, FLAGS, FORMATS, TRIPLETS
+from endoshot.loaders.importers.reading import CLASSES, Columns, Dataset, Request
+from endoshot.loaders.importers.registry import ATTRIBUTES, COLUMNS, EVERY, FLAGS, FORMATS, RATE, TRIPLETS
 from endoshot.loaders.importers.splits import judge_source_split, with_splits
 from endoshot.loaders.media.crop import parse_crop
 from endoshot.loaders.source import IMAGE_SUFFIXES
 from endoshot.loaders.tables.classes import MAX_CLASSES, Classes, class_key, read_classes, write_classes
-from endoshot.loaders.tables.frames import Frames, with_common_names, write_frames
+from endoshot.loaders.tables.frames import (
+    Frames,
+    warnings_file,
+    with_common_names,
+    write_frames,
+    write_warnings,
+)
+from endoshot.loaders.tables.workbook import WORKBOOKS
 
 
 @dataclass
@@ -51,12 +59,14 @@ def import_dataset(
     seed: int = 0,
     columns: Columns | None = None,
     every: int | None = None,
+    fps: float | None = None,
     triplets: bool = False,
     crop: str | None = None,
 ) -> Imported:
-    """Write the frames table `out` and, unless one is there, `classes.csv` beside it.
+    """Write the frames table `out` and, unless one is there, `classes.csv` beside it. Warnings are kept there too.
 
     `numbering` and `video_offset` say how images meet numbered labels, where their names leave it open.
+    `fps` is the rate of the videos from which images were taken once a second.
     `video_pattern` is a regular expression that finds the video in an image's path. The split comes from
     `lists` (split -> videos), or else from the source, unless `resplit` or it tears a video apart, which
     `keep_split` allows. What is still open is drawn with `seed`; frames that name no video only if they are
@@ -67,10 +77,12 @@ def import_dataset(
     CholecT50's triplets as the classes. `crop`, such as `bottom=15%`, takes the place of the format's own.
     """
     source, out = Path(os.path.abspath(source)), Path(os.path.abspath(out))
-    classes_path, backup = out.with_name("classes.csv"), out.with_name(f"{out.name}.bak")
-    written = out, classes_path, backup
+    classes_path, backup = out.with_name(CLASSES), out.with_name(f"{out.name}.bak")
+    written = out, classes_path, backup, warnings_file(out)
     images = Path(os.path.abspath(images)) if images else None
-    request = Request(source, images, numbering, video_offset, columns or Columns(), every, triplets, written)
+    request = Request(
+        source, images, numbering, video_offset, columns or Columns(), every, fps, triplets, written
+    )
     named = {split: list(map(str, videos)) for split, videos in (lists or {}).items() if len(videos)}
     chosen = recognise(source) if format == "auto" and source.exists() else format
     problems = _option_problems(chosen, request, out)
@@ -108,12 +120,15 @@ def import_dataset(
                 kept.write_bytes(earlier)
             dataset.notes.append(f"kept the earlier table as {backup.name}")
     dataset.notes.append(f"wrote {out}")
+    write_warnings(out, dataset.warnings)
+    if dataset.warnings:
+        dataset.notes.append(f"wrote {warnings_file(out)}: runs repeat these warnings in their reports")
     if classes_path.exists():
         dataset.notes.append(f"kept {classes_path}")
     else:
         write_classes(classes_path, classes)
         dataset.notes.append(f"wrote {classes_path}: a draft, so go over its groups and sentences")
-    return Imported(frames, classes, dataset.notes, dataset.warnings)
+    return Imported(frames, classes, dataset.notes, dataset.warnings + dataset.to_mend)
 
 
 def _option_problems(format: str, request: Request, out: Path) -> list[str]:
@@ -123,12 +138,14 @@ def _option_problems(format: str, request: Request, out: Path) -> list[str]:
         problems.append(f"unknown format {format!r}; choose from {', '.join(FORMATS)}")
     if request.numbering not in ("auto", *NUMBERINGS):
         problems.append(f"--numbering {request.numbering}: choose from auto, {', '.join(NUMBERINGS)}")
-    is_taken = out.name.lower() == "classes.csv" or out.resolve() == request.source.resolve()
-    if is_taken or out.is_dir() or is_stream(out):
+    is_taken = out.name.lower() == CLASSES or out.resolve() == request.source.resolve()
+    if is_taken or out.suffix.lower() in WORKBOOKS or out.is_dir() or is_stream(out):
         problems.append(f"--out {out}: name a new file for the frames table, such as frames.csv")
     for option, is_given in (
         (TRIPLETS, request.triplets),
         (EVERY, request.every is not None),
+        (RATE, request.fps is not None),
+        (ATTRIBUTES, columns.attributes),
         (FLAGS, columns.blank or columns.minus_one or columns.half),
         (COLUMNS, columns.named or columns.separator or columns.first_frame),
     ):
@@ -137,6 +154,8 @@ def _option_problems(format: str, request: Request, out: Path) -> list[str]:
             problems.append(f"{option} is for {', '.join(takers)}, not for {format}")
     if request.every is not None and request.every < 1:
         problems.append(f"--every must be at least 1, not {request.every}")
+    if request.fps is not None and not 1 <= request.fps < math.inf:
+        problems.append(f"--fps must be at least 1, not {request.fps}")
     return problems
 
 
@@ -187,14 +206,14 @@ def _classes(dataset: Dataset, source: Path, path: Path) -> Classes:
         try:
             theirs = read_classes(path)
         except InputError as error:
-            dataset.warnings.append(f"the classes table that is already there cannot be used: {error}")
+            dataset.to_mend.append(f"the classes table that is already there cannot be used: {error}")
         else:
             used = set(map(class_key, {name for row in dataset.rows for name in row.labels}))
             lacking = sorted(names[key] for key in used - set(map(class_key, theirs.names)))
             if not lacking:
                 return theirs
-            dataset.warnings.append(f"{path} is already there and lacks {listed(lacking)}; add them")
-    return without_lone_classes(dataset.draft or draft_classes(list(names.values())))
+            dataset.to_mend.append(f"{path} is already there and lacks {listed(lacking)}; add them")
+    return without_lone_classes(dataset.draft or draft_classes(list(names.values()), dataset.rows))
 
 
 def _frames(dataset: Dataset, classes: Classes, out: Path) -> Frames:
@@ -219,5 +238,6 @@ def _frames(dataset: Dataset, classes: Classes, out: Path) -> Frames:
         np.array([row.split for row in rows], "U5"),
         [row.video for row in rows],
         list(range(2, len(rows) + 2)),
-        crop=dataset.crop,
+        [row.fold for row in rows],
+        dataset.crop,
     )

@@ -9,11 +9,12 @@ from pathlib import Path
 
 from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.common.folders import files_below
-from endoshot.loaders.importers.formats import coco, yolo
+from endoshot.loaders.importers.formats import any_table, coco, yolo
 from endoshot.loaders.importers.formats.class_folders import class_folders
 from endoshot.loaders.importers.matching.naming import VIDEO
 from endoshot.loaders.importers.registry import FORMATS, Format
 from endoshot.loaders.tables.csv_io import plain_name, text_lines
+from endoshot.loaders.tables.workbook import is_workbook
 
 LOOKED_AT = 8  # files of each ending
 
@@ -40,7 +41,9 @@ def recognise(source: Path) -> str:
         found.append("yolo")
     if "coco" in found and any(file.name == coco.ENDOSCAPES for file in files):
         found[found.index("coco")] = "endoscapes"
-    tables = by_ending[".csv"] + by_ending[".tsv"]
+    tables = by_ending[".csv"] + by_ending[".tsv"] + list(filter(is_workbook, files))
+    if not found and any(map(any_table.needs_no_options, tables[:LOOKED_AT])):
+        found.append("table")
     if not found and not tables and _has_class_folders(source):
         found.append("folders")
     if len(found) == 1:

@@ -1,8 +1,13 @@
 """A first classes table to edit. The sentences are model-written; they are not the paper's."""
 
+import functools
+import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from endoshot.loaders.importers.instruments import LAPAROSCOPIC, OPHTHALMIC, ROBOTIC
+from endoshot.loaders.importers.reading import Row
 from endoshot.loaders.tables.classes import Classes, class_key
 
 INSTRUMENTS = {
@@ -56,6 +61,9 @@ OTHER_NAMES = {
     "suctionirrigation": "irrigator",
     "suctionirrigator": "irrigator",
 }
+OTHER_SURGERY = {class_key(name): sentence for name, sentence in (ROBOTIC | OPHTHALMIC).items()}
+SENTENCES = OTHER_SURGERY | {class_key(name): sentence for name, sentence in LAPAROSCOPIC.items()}
+MOST_LOST = 0.2  # of the frames that show a class: what unseen classes chosen by rarity may cost the training
 CHOLEC80 = ("Grasper", "Bipolar", "Hook", "Scissors", "Clipper", "Irrigator", "SpecimenBag")
 # in the order of its COCO files
 CHOLEC_INSTANCE_SEG = ("grasper", "hook", "irrigator", "clipper", "bipolar", "scissors", "snare")
@@ -76,13 +84,37 @@ def in_known_order(names: Iterable[str], *orders: Sequence[str]) -> list[str]:
     return found
 
 
-def draft_classes(names: Sequence[str]) -> Classes:
-    """Known instruments get a group and a sentence. Other classes start as `seen`, with no sentence."""
+def draft_classes(names: Sequence[str], rows: Sequence[Row]) -> Classes:
+    """Known instruments get a sentence. Their groups are fixed, but beside robotic or eye tools rarity decides."""
+    keys = [class_key(name).replace("canula", "cannula") for name in names]  # as CATARACTS first spelled it
     entries = [
-        INSTRUMENTS.get(OTHER_NAMES.get(key, key), ("s2" if key in UNSEEN_FINDINGS else "seen", ""))
-        for key in map(class_key, names)
+        INSTRUMENTS.get(
+            OTHER_NAMES.get(key, key), ("s2" if key in UNSEEN_FINDINGS else "seen", SENTENCES.get(key, ""))
+        )
+        for key in keys
     ]
-    return Classes(tuple(names), tuple(group for group, _ in entries), tuple(text for _, text in entries))
+    groups = (
+        _groups_by_rarity(names, rows) if OTHER_SURGERY.keys() & keys else [group for group, _ in entries]
+    )
+    return Classes(tuple(names), tuple(groups), tuple(text for _, text in entries))
+
+
+def _groups_by_rarity(names: Sequence[str], rows: Sequence[Row]) -> list[str]:
+    """The rarest classes are unseen, up to half of all. A class of one video cannot be both validated and tested."""
+    places, key_of = defaultdict[str, set[int]](set), functools.cache(class_key)
+    for place, row in enumerate(rows):
+        for name in row.labels:
+            places[key_of(name)].add(place)
+    allowed, lost, unseen = MOST_LOST * sum(bool(row.labels) for row in rows), set[int](), list[str]()
+    for key in sorted(places, key=lambda key: (len(places[key]), key))[: len(places) // 2]:
+        if len(lost | places[key]) <= allowed:
+            lost |= places[key]
+            unseen.insert(0, key)
+    turns = itertools.cycle(("s2", "s1"))
+    groups = {
+        key: next(turns) if len({rows[i].video or i for i in places[key]}) > 1 else "s2" for key in unseen
+    }
+    return [groups.get(class_key(name), "seen") for name in names]
 
 
 def without_lone_classes(draft: Classes) -> Classes:

@@ -14,10 +14,12 @@ from endoshot.loaders.importers.matching.naming import split_in, split_named
 from endoshot.loaders.media.crop import WHOLE, Crop
 from endoshot.loaders.tables.classes import Classes
 from endoshot.loaders.tables.csv_io import plain_name, text_lines
+from endoshot.loaders.tables.workbook import is_workbook
 
 MEANINGS = ("absent", "present", "skip")
-ROLES = ("path", "frame", "video", "split", "start", "end", "labels")
+ROLES = ("path", "frame", "video", "split", "fold", "keep", "start", "end", "labels")
 UNCLEAR = {"blank": "blank", "minus_one": "-1", "half": "0.5"}
+CLASSES = "classes.csv"
 LABEL_FOLDERS = {"annotations", "tool_annotations", "labels", "dataset_splits", "ann_dir", "ground_truth"}
 
 
@@ -32,6 +34,9 @@ class Columns:
     frame: str | None = None
     video: str | None = None
     split: str | None = None
+    fold: str | None = None
+    keep: str | None = None
+    """A column that has 0 in the rows to leave out."""
     start: str | None = None
     end: str | None = None
     """With `start`, the interval of a video file for which a row holds."""
@@ -40,6 +45,8 @@ class Columns:
     """A column of lists of class names."""
     separator: str | None = None
     """Within `labels`; by default any of | , and ;"""
+    attributes: Sequence[str] = ()
+    """Those that hold classes, where a labelling tool has kept several."""
     first_frame: int = 0
     blank: str | None = None
     minus_one: str | None = None
@@ -69,6 +76,7 @@ class Request:
     video_offset: int | None
     columns: Columns
     every: int | None
+    fps: float | None
     triplets: bool
     written: tuple[Path, ...]
     """The tables that the import writes, which are no part of the source."""
@@ -84,16 +92,22 @@ class Request:
         return self.images or self.folder
 
     def label_files(self, pattern: str, stem: re.Pattern[str] | None = None, example: str = "") -> list[Path]:
-        """The source if it is a file, or else the files below it that match, in any case and perhaps compressed."""
+        """The source if it is a file, or else the files below it that match, in any case and perhaps compressed.
+
+        Workbooks stand in for CSV files where there are none.
+        """
         if self.source.is_file():
             return [self.source]
-        found = sorted(
+        files = sorted(
             path
             for path in files_below(self.source)
-            if fnmatch.fnmatchcase((plain := plain_name(path)).name.lower(), pattern.lower())
-            and (stem is None or stem.fullmatch(plain.stem))
-            and path not in self.written
+            if (stem is None or stem.fullmatch(plain_name(path).stem)) and path not in self.written
         )
+        found = [
+            path for path in files if fnmatch.fnmatchcase(plain_name(path).name.lower(), pattern.lower())
+        ]
+        if pattern.endswith("sv") and all(path.name.lower() == CLASSES for path in found):
+            found += [path for path in files if is_workbook(path) and not path.name.startswith("~$")]
         if not found:
             what = f"file named like {example}" if example else f"{pattern} file"
             raise InputError(f"{self.source}: no {what} in this folder or below it")
@@ -118,6 +132,7 @@ class Row:
     video: str = ""
     split: str = ""
     number: int | None = None
+    fold: str = ""
 
 
 @dataclass
@@ -128,6 +143,8 @@ class Dataset:
     rows: list[Row] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    to_mend: list[str] = field(default_factory=list)
+    """Warnings of what any run would refuse. Unlike the others, they are not kept for its report."""
     problems: list[str] = field(default_factory=list)
     read: set[Path] = field(default_factory=set)
     """The source's files that were used, besides those of the rows."""

@@ -9,6 +9,7 @@ from endoshot.loaders.common.errors import listed, refuse
 from endoshot.loaders.importers.matching.naming import video_number
 from endoshot.loaders.importers.reading import Dataset
 from endoshot.loaders.tables.classes import Classes
+from endoshot.loaders.tables.csv_io import name_key
 from endoshot.loaders.tables.frames import SPLITS, Frames, shared_videos
 from endoshot.loaders.tables.video_names import operation_key
 
@@ -78,7 +79,8 @@ def listed_splits(videos: Sequence[str], lists: VideoLists) -> list[str]:
 
     Videos in no list train, unless there is a list for `train`; then their split is "".
     """
-    names = {video: (operation_key(video), video_number(video)) for video in dict.fromkeys(videos) if video}
+    numbers = _numbers([video for video in dict.fromkeys(videos) if video])
+    names = {video: (operation_key(video), number) for video, number in numbers.items()}
     splits: dict[str, str] = {}
     problems = []
     for split, items in lists.items():
@@ -96,6 +98,14 @@ def listed_splits(videos: Sequence[str], lists: VideoLists) -> list[str]:
                     problems.append(f"video {video} is in both --{splits[video]} and --{split}")
     refuse(problems)
     return [splits.get(video, "" if lists.get("train") else "train") for video in videos]
+
+
+def _numbers(videos: list[str]) -> dict[str, int | None]:
+    """Names that differ only in their one number, as Hei-Chole16 and Hei-Chole24 do, go by that."""
+    pieces = [re.split(r"([0-9]{1,9})", video) for video in videos]
+    if all(len(own) == 3 for own in pieces) and len({name_key(own[0] + own[2]) for own in pieces}) == 1:
+        return {video: int(own[1]) for video, own in zip(videos, pieces, strict=True)}
+    return {video: video_number(video) for video in videos}
 
 
 def draw_splits(

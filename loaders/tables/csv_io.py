@@ -10,7 +10,7 @@ import re
 import unicodedata
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,6 +18,7 @@ import numpy as np
 
 from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.common.files import whole_file
+from endoshot.loaders.tables.workbook import is_workbook, sheet_names, sheet_rows
 
 MAX_BYTES = 2**30
 MAX_ROWS = 10_000_000
@@ -38,7 +39,9 @@ NOT_TEXT = {
     **dict.fromkeys(
         (".zip", ".7z", ".zst", ".rar", ".tgz"), "is compressed in a way that we do not read; unpack it"
     ),
-    **dict.fromkeys((".xlsx", ".xls", ".ods"), 'is a workbook; save it as "CSV UTF-8"'),
+    **dict.fromkeys(
+        (".xls", ".xlsb", ".ods"), 'is a workbook that we do not read; save it as .xlsx or "CSV UTF-8"'
+    ),
 }
 NAMED_ROWS = 8
 END = "\0end of table"
@@ -114,6 +117,8 @@ class Table:
     delimiter: str
     header: list[str]
     header_row: int
+    sheet: str = ""  # of a workbook
+    is_one_of_many: bool = False  # sheets
 
     def __post_init__(self) -> None:
         self.complaints = 0
@@ -122,6 +127,15 @@ class Table:
         self._columns: dict[str, list[int]] = {}
         for index, name in enumerate(self.header):
             self._columns.setdefault(name_key(name), []).append(index)
+
+    @property
+    def where(self) -> str:
+        return f"{self.path}, sheet {self.sheet}" if self.is_one_of_many else str(self.path)
+
+    @property
+    def title(self) -> str:
+        """What it is called: by its file, unless that has several tables."""
+        return self.sheet if self.is_one_of_many else plain_name(self.path).stem
 
     def complain(self, row: int, cause: str, kind: str = "") -> None:
         """Rows with the same cause, or the same `kind` of one, share a problem, which counts them."""
@@ -134,7 +148,7 @@ class Table:
         for cause, (first, *others) in self._kinds.values():
             named = [f"row {row}" for row in others[:NAMED_ROWS]] + (["..."] if others[NAMED_ROWS:] else [])
             more = f" (also in {len(others):,} more: {', '.join(named)})" if others else ""
-            problems.append(f"{self.path}, row {first}: {cause}{more}")
+            problems.append(f"{self.where}, row {first}: {cause}{more}")
         return problems
 
     def has(self, name: str) -> bool:
@@ -163,14 +177,20 @@ class Table:
         self._needed.update(indices)
         return indices
 
+    def cells_of(self, name: str) -> Iterator[tuple[int, str]]:
+        """A look at one column, which leaves no complaint."""
+        own = replace(self)
+        at = own.column(name)
+        return ((number, cells[at]) for number, cells in own.rows())
+
     def rows(self, may_end_early: bool = False) -> Iterator[tuple[int, list[str]]]:
         """Each row below the header that is not empty: its number in a spreadsheet and its trimmed cells.
 
         A row that ends before a column that was asked for may have been cut, so it is a problem unless `may_end_early`.
         """
-        width, last = len(self.header), -1 if may_end_early else max(self._needed, default=-1)
+        width, last = len(self.header), -1 if may_end_early or self.sheet else max(self._needed, default=-1)
         # An unclosed quote swallows the rest of the file without a word; the END row shows that it did.
-        lines = itertools.chain(text_lines(self.path), [END])
+        lines = itertools.chain(_lines(self.path, self.sheet), [END])
         number = 0
         try:
             for number, raw in enumerate(_records(lines, self.delimiter), 1):
@@ -206,36 +226,59 @@ class Table:
 
 def open_table(path: Path, expected: Sequence[str]) -> Table:
     """Find the header: the row and delimiter, near the top, that show most of the `expected` columns."""
-    top = list(itertools.islice(text_lines(path), HEADER_SEARCH_ROWS))
-    if not any(line.strip() for line in top):
-        raise InputError(f"{path}: the table is empty")
-    wanted = {name_key(name) for name in expected}
-    best, most = None, 0
-    for delimiter in DELIMITERS:
+    (table, *others), _ = open_tables(path, expected)
+    if others:
+        raise InputError(
+            f"{path}: the sheets {table.sheet} and {others[0].sheet} both hold such a table; keep one"
+        )
+    return table
+
+
+def open_tables(path: Path, expected: Sequence[str]) -> tuple[list[Table], list[str]]:
+    """A text file's table, or those sheets of a workbook that show most columns; and the other filled sheets."""
+    tops, wanted = _tops(path), {name_key(name) for name in expected}
+    best: dict[str, Table] = {}
+    most = 1
+    for (sheet, top), delimiter in itertools.product(tops.items(), DELIMITERS):
         try:
             for number, raw in enumerate(_records(top, delimiter), 1):
                 header = _clean(raw)
                 found = len(wanted.intersection(map(name_key, header)))
                 if found > most:
+                    best, most = {}, found
+                if found == most and sheet not in best:
                     while not header[-1]:
                         header.pop()
-                    best, most = Table(path, delimiter, header, number), found
+                    best[sheet] = Table(path, delimiter, header, number, sheet)
         except csv.Error:
             continue  # `rows` reports it, if it is still there with the right delimiter
-    if best is None:
+    if not best:
+        first = next(iter(tops.values()))[0].strip()[:80]
         raise InputError(
             f"{path}: no header with the columns {listed(expected)}, separated by commas, semicolons or "
-            f"tabs, in the first {HEADER_SEARCH_ROWS} rows of UTF-8 text; row 1 is {top[0].strip()[:80]!r}"
+            f"tabs, in the first {HEADER_SEARCH_ROWS} rows of UTF-8 text; row 1 is {first!r}"
         )
-    return best
+    tables = [replace(table, is_one_of_many=len(best) > 1) for table in best.values()]
+    return tables, [sheet for sheet in tops if sheet not in best]
 
 
 def open_bare_table(path: Path, header: Sequence[str]) -> Table:
     """A table of numbers without a header row, whose columns are `header`."""
-    top = "".join(itertools.islice(text_lines(path), HEADER_SEARCH_ROWS))
-    if not top.strip():
+    sheet, top = next(iter(_tops(path).items()))
+    return Table(path, next((mark for mark in "\t;" if mark in "".join(top)), ","), list(header), 0, sheet)
+
+
+def _tops(path: Path) -> dict[str, list[str]]:
+    """The first lines of each sheet that has any. A text file is one sheet without a name."""
+    sheets = sheet_names(path, MAX_BYTES) if is_workbook(path) else [""]
+    tops = {sheet: list(itertools.islice(_lines(path, sheet), HEADER_SEARCH_ROWS)) for sheet in sheets}
+    if not (filled := {sheet: top for sheet, top in tops.items() if "".join(top).strip(", \t\r\n")}):
         raise InputError(f"{path}: the table is empty")
-    return Table(path, next((mark for mark in "\t;" if mark in top), ","), list(header), 0)
+    return filled
+
+
+def _lines(path: Path, sheet: str) -> Iterator[str]:
+    return map(format_row, itertools.islice(sheet_rows(path, sheet), MAX_ROWS)) if sheet else text_lines(path)
 
 
 def _records(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:

@@ -11,10 +11,18 @@ from pathlib import Path
 import numpy as np
 
 from endoshot.loaders.common.errors import InputError, refuse
+from endoshot.loaders.common.files import write_text
 from endoshot.loaders.media.crop import WHOLE, Crop, parse_crop
 from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Source
 from endoshot.loaders.tables.classes import Classes, class_key
-from endoshot.loaders.tables.csv_io import Table, open_table, parse_flag, parse_whole_number, write_table
+from endoshot.loaders.tables.csv_io import (
+    Table,
+    open_table,
+    parse_flag,
+    parse_whole_number,
+    text_lines,
+    write_table,
+)
 from endoshot.loaders.tables.video_names import common_names
 
 SPLITS = ("train", "val", "test")
@@ -37,6 +45,7 @@ class Frames:
     lines: list[int]  # rows as a spreadsheet numbers them
     folds: list[str] = field(default_factory=list)  # read in place of the splits, if the table has them
     crop: Crop = WHOLE  # of every frame
+    warnings: tuple[str, ...] = ()  # of the import that wrote the table
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -53,7 +62,7 @@ class Frames:
             splits=self.splits[rows],
             videos=[self.videos[i] for i in rows],
             lines=[self.lines[i] for i in rows],
-            folds=[],
+            folds=[self.folds[i] for i in rows] if self.folds else [],
         )
 
     def source(self, i: int) -> Source:
@@ -135,6 +144,29 @@ def read_location(table: Table, row: int, path: str, frame: str) -> int | None:
     return None
 
 
+def warnings_file(table: Path) -> Path:
+    """Where an import keeps its warnings, one a line."""
+    return table.with_name(f"{table.name}.warnings")
+
+
+def read_warnings(table: Path) -> tuple[str, ...]:
+    path = warnings_file(table)
+    return tuple(filter(None, map(str.strip, text_lines(path)))) if path.is_file() else ()
+
+
+def write_warnings(table: Path, warnings: Sequence[str]) -> None:
+    if text := "".join(" ".join(warning.split()) + "\n" for warning in dict.fromkeys(warnings)):
+        write_text(warnings_file(table), text.encode(errors="replace").decode())  # paths need not be UTF-8
+    else:
+        warnings_file(table).unlink(missing_ok=True)
+
+
+def has_splits(path: Path, classes: Classes) -> bool:
+    """Whether a frames table has a column `split` with anything in it."""
+    table = open_table(path, [*COLUMNS, *classes.names])
+    return table.has("split") and any(cell for _, cell in table.cells_of("split"))
+
+
 def read_frames(
     path: Path, classes: Classes, root: Path | None = None, with_splits: bool = True, as_written: bool = False
 ) -> Frames:
@@ -192,13 +224,15 @@ def read_valid_frames(
         splits.append(split)
     frames.labels = np.frombuffer(labels, bool).reshape(len(frames), len(classes.names))
     frames.splits = np.array(SPLITS)[np.frombuffer(splits, np.uint8)]
-    frames.crop = _common_crop(path, crops)
+    frames.crop = common_crop(path, crops)
+    frames.warnings = read_warnings(path)
     if not frames.paths and not table.problems:
         raise InputError(f"{path}: the table lists no frames")
     return frames if as_written else with_common_names(frames), table.problems + repeated_frames(frames)
 
 
-def _common_crop(path: Path, first_rows: dict[str, int]) -> Crop:
+def common_crop(path: Path, first_rows: dict[str, int]) -> Crop:
+    """The one crop of a table, from each different cell of its column and a row that has it."""
     crops = {row: parse_crop(cell, f"{path}, row {row}: the crop") for cell, row in first_rows.items()}
     first = next(iter(crops.values()), WHOLE)
     for row, crop in crops.items():
@@ -274,6 +308,8 @@ def write_frames(path: Path, frames: Frames, classes: Classes) -> None:
     }
     if all(number is None for number in frames.numbers):
         del columns["frame"]
+    if any(frames.folds):
+        columns["fold"] = frames.folds
     if frames.crop:
         columns["crop"] = [str(frames.crop)] * len(frames)
     write_table(path, list(columns), zip(*columns.values(), strict=True))

@@ -250,7 +250,7 @@ def test_compressed_tables_are_read_within_the_same_limits(tmp_path, monkeypatch
         ("large.csv.gz", gzip.compress(bytes(10**6)), "unpacks to more than the limit"),
         ("latin.csv", text.encode("latin-1"), "row 2: not UTF-8"),
         ("a.zip", b"PK", "unpack it"),
-        ("a.xlsx", b"PK", "is a workbook"),
+        ("a.xls", b"PK", "is a workbook"),
     ]:
         (tmp_path / name).write_bytes(content)
         with pytest.raises(InputError, match=cause):

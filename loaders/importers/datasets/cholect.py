@@ -24,6 +24,13 @@ TRIPLET, INSTRUMENT = 0, 1  # their places among a triplet's 15 numbers in Chole
 NO_INSTRUMENT = -1
 LEAST_VIDEOS = 3  # that show an unseen triplet, so that each split can
 IDLE = "null_verb"
+FOLDS = {  # the official ones (Nwoye and Padoy, arXiv 2204.05235); CholecT45 lacks each one's last video
+    "1": (79, 2, 51, 6, 25, 14, 66, 23, 50, 111),
+    "2": (80, 32, 5, 15, 40, 47, 26, 48, 70, 96),
+    "3": (31, 57, 36, 18, 52, 68, 10, 8, 73, 103),
+    "4": (42, 29, 60, 27, 65, 75, 22, 49, 12, 110),
+    "5": (78, 43, 62, 35, 74, 1, 56, 4, 13, 92),
+}
 
 
 def read_t45(request: Request) -> Dataset:
@@ -45,6 +52,7 @@ def read_t45(request: Request) -> Dataset:
     request = replace(request, images=request.images or top)
     dataset = by_frame(request, tables, Columns(frame="frame"), COUNTING)
     dataset.read.add(dictionary)
+    _add_folds(dataset)
     return _draft_triplets(dataset, entries) if request.triplets else dataset
 
 
@@ -74,7 +82,20 @@ def read_t50(request: Request) -> Dataset:
         dataset.problems.append(f"{request.source}: no file named like VID01.json")
     dataset.names = list(map(_as_words, entries))
     FramesByNumber(request, dataset, COUNTING).join(videos)
+    _add_folds(dataset)
     return _draft_triplets(dataset, list(entries)) if request.triplets else dataset
+
+
+def _add_folds(dataset: Dataset) -> None:
+    """Only where they can be used: each video has one, and each has a video."""
+    homes = {number: fold for fold, numbers in FOLDS.items() for number in numbers}
+    folds = {video: homes.get(video_number(video) or 0, "") for video in {row.video for row in dataset.rows}}
+    if set(folds.values()) != set(FOLDS):
+        dataset.notes.append("folds: none, as these videos do not fit the five official ones")
+        return
+    for row in dataset.rows:
+        row.fold = folds[row.video]
+    dataset.notes.append(f"folds: the official ones, with {len(folds)} videos; --folds 5 uses them")
 
 
 def _entries(file: Path) -> list[str]:

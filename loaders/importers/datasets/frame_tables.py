@@ -1,7 +1,10 @@
 """Datasets with a table for each video: a frame's number, and a 0/1 column for each instrument."""
 
 import re
+from dataclasses import replace
+from pathlib import Path
 
+from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.importers.formats.any_table import by_frame
 from endoshot.loaders.importers.known_classes import CHOLEC80
 from endoshot.loaders.importers.matching.numbering import Counting
@@ -12,6 +15,7 @@ CHOLEC80_FILE = re.compile(r"^(video[0-9]+)[-_]tool$|^(tool_video_[0-9]+)$", re.
 CATARACTS_FILE = re.compile(r"(?:train|test|dev)[0-9]+", re.IGNORECASE)
 HEICHOLE_FILE = re.compile(r"(.+)_Annotation_Instrument", re.IGNORECASE)
 COLUMNS = Columns(frame="Frame")
+EVALUATED = "to_be_evaluated"
 
 
 def read_cholec80(request: Request) -> Dataset:
@@ -22,11 +26,27 @@ def read_cholec80(request: Request) -> Dataset:
 
 
 def read_cataracts(request: Request) -> Dataset:
-    """Read `train01.csv` and its like, whose names give the split. 0.5 means that its experts disagree."""
+    """Read `train01.csv` and its like, whose names give the split. 0.5 means that its experts disagree.
+
+    Three editions share those names. 2017's labels tools, 2018's does so again and adds the tray, and 2020's steps.
+    """
     files = request.label_files("*.csv", CATARACTS_FILE, "train01.csv")
-    tables = (open_table(file, ["Frame"]) for file in files)
-    counting = Counting("frame-from-1", rates=(30,), is_native=True, is_dense=True)
-    dataset = by_frame(request, tables, Columns(frame="Frame", first_frame=1, half="skip"), counting)
+    files = [file for file in files if "2017" in request.below_source(file)] or files
+    opened = (
+        open_table(file, ["Frame"]) for file in files if "tray" not in request.below_source(file).lower()
+    )
+    if not (tables := [table for table in opened if not table.has("Steps")]):
+        raise InputError(
+            f"{request.source}: labels no tools under the microscope; give the edition of 2017 or 2018"
+        )
+    tables = [table for table in tables if not table.has(EVALUATED)] or tables
+    columns = Columns(
+        frame="Frame", keep=EVALUATED if tables[0].has(EVALUATED) else None, first_frame=1, half="skip"
+    )
+    for micro in filter(Path.is_dir, (request.image_root / "micro", request.image_root / "videos/micro")):
+        request = replace(request, images=micro)  # the tray's videos lie beside it, under the same names
+    counting = Counting("frame-from-1", rates=(30, 29.18), is_native=True, is_dense=True)
+    dataset = by_frame(request, tables, columns, counting)
     for row in dataset.rows:
         if row.video.lower().startswith("dev"):
             row.split = "val"

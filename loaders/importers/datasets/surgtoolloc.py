@@ -24,7 +24,9 @@ def read(request: Request) -> Dataset:
     dataset.crop = BAR
     dataset.names = sorted(set(dataset.names))
     dataset.notes.append(f"neighbouring clips count as one video: {_join_neighbours(dataset.rows)} such runs")
-    dataset.notes.append("labels: the tools that are installed, whether they are in view or not")
+    dataset.warnings.append(
+        "SurgToolLoc labels the tools that are installed, whether they are in view or not"
+    )
     return dataset
 
 

@@ -1,9 +1,11 @@
 """Any table of labels: a row for each image, clip or frame. Most datasets' readers only say what its columns are."""
 
+import contextlib
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from endoshot.loaders.common.errors import InputError, listed
@@ -15,33 +17,50 @@ from endoshot.loaders.importers.matching.clips import Clips
 from endoshot.loaders.importers.matching.intervals import ENDS, MOMENTS, STARTS, columns_like, read_interval
 from endoshot.loaders.importers.matching.naming import as_path
 from endoshot.loaders.importers.matching.numbering import FPS, Counting
-from endoshot.loaders.importers.reading import Columns, Dataset, Request
+from endoshot.loaders.importers.reading import CLASSES, Columns, Dataset, Request
 from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES
-from endoshot.loaders.tables.csv_io import Table, open_table, plain_name
+from endoshot.loaders.tables.classes import Classes, class_key, read_classes
+from endoshot.loaders.tables.csv_io import Table, open_table, open_tables
+from endoshot.loaders.tables.frames import common_crop, read_warnings
 
 USUAL = {  # for what the options leave open
-    "path": ("path", "filename", "file", "image", "image_path", "file_path", "image_name", "clip_name"),
+    "path": (
+        "path",
+        "filename",
+        "file",
+        "image",
+        "image_path",
+        "file_path",
+        "image_name",
+        "clip_name",
+        "#filename",
+    ),
     "frame": ("frame",),
     "video": ("video",),
     "split": ("split",),
-    "labels": ("labels",),
+    "fold": ("fold",),
+    "labels": ("labels", "region_attributes"),  # the second is VIA's
 }
+EXPECTED = [*(name for names in USUAL.values() for name in names), "start", "end"]
 ROBOFLOW_FILE = re.compile("_classes", re.IGNORECASE)
 LABEL_ENDING = re.compile(r"[ _.-]+(?:labels?|annotations?|tools?|instruments?)$", re.IGNORECASE)
 
 
 def read(request: Request) -> Dataset:
-    """Read one table, or a folder's .csv and .tsv files. Without a path or video column, each is one video's."""
-    given = request.columns
-    expected = [*given.named, *(name for names in USUAL.values() for name in names)]
-    tables = [open_table(file, expected) for file in request.label_files("*.[ct]sv")]
+    """Read one table, or a folder's. Without a path or video column, each file or sheet is one video's."""
+    given, files = request.columns, request.label_files("*.[ct]sv")
+    files = [file for file in files if file.name.lower() != CLASSES] or files
+    opened = [open_tables(file, [*given.named, *EXPECTED]) for file in files]
+    tables = [table for own, _ in opened for table in own]
     found: dict[str, Any] = {
         role: next((name for name in names if tables[0].has(name) and name not in given.named), None)
         for role, names in USUAL.items()
         if not getattr(given, role) and not (role == "labels" and given.classes)
     }
     columns = _with_interval(replace(given, **found), tables[0])
-    if columns.path:
+    if columns.path == "path":
+        dataset = _read_own(request, tables, columns)
+    elif columns.path or columns.start:
         dataset = by_path(request, tables, columns)
     elif columns.frame:
         counting = Counting("frame-from-1" if columns.first_frame else "frame", is_native=True)
@@ -50,12 +69,42 @@ def read(request: Request) -> Dataset:
         raise InputError(
             f"{tables[0].path}: say which column names the frames, with --path-column or --frame-column"
         )
+    if sheets := [sheet for _, others in opened for sheet in others]:
+        dataset.warnings.append(f"sheets not read, as they lack columns of the others: {listed(sheets)}")
     if columns.start:
         dataset.notes.append(
             f"a row holds from {columns.start!r} to {columns.end!r}; other frames show no class"
         )
     if columns.labels:
         dataset.names = in_known_order(dataset.names)
+    return dataset
+
+
+def needs_no_options(file: Path) -> bool:
+    """Whether it is a frames table of our own, or VIA's export."""
+    with contextlib.suppress(InputError):
+        table = open_table(file, EXPECTED)
+        return table.has("region_attributes") or (
+            table.has("path") and any(map(table.has, ("labels", "split")))
+        )
+    return False
+
+
+def _read_own(request: Request, tables: list[Table], columns: Columns) -> Dataset:
+    """A table like our own keeps its crop and warnings, and the groups and sentences of the classes beside it."""
+    known = Classes((), (), ())
+    with contextlib.suppress(InputError):
+        known = read_classes(tables[0].path.with_name(CLASSES))
+    if any(re.search("[,;]", name) for name in known.names):
+        columns = replace(columns, separator=columns.separator or "|")
+    crops = {cell: row for table in tables if table.has("crop") for row, cell in table.cells_of("crop")}
+    has_crop = any("=" in cell for cell in crops)
+    dataset = by_path(request, tables, columns, ["crop"] if has_crop else [])
+    dataset.warnings += [warning for table in tables for warning in read_warnings(table.path)]
+    if has_crop:
+        dataset.crop = common_crop(tables[0].path, crops)
+    if set(map(class_key, set(dataset.names))) <= set(map(class_key, known.names)):
+        dataset.draft = known
     return dataset
 
 
@@ -74,7 +123,7 @@ def _with_interval(columns: Columns, table: Table) -> Columns:
             for given, names in ((columns.start, STARTS), (columns.end, ENDS))
         )
         path, video = (columns.path, columns.video) if columns.path else (columns.video, None)
-        if len(starts) == len(ends) == 1 and path and not _names_images(table, path):
+        if len(starts) == len(ends) == 1 and not (path and _names_images(table, path)):
             return replace(columns, path=path, video=video, start=starts[0], end=ends[0])
     if columns.start or columns.end:
         raise InputError(
@@ -85,9 +134,9 @@ def _with_interval(columns: Columns, table: Table) -> Columns:
 
 def _names_images(table: Table, column: str) -> bool:
     """By its first row."""
-    own = replace(table)  # a copy, which keeps its complaints to itself
-    at = own.column(column)
-    return any(as_path(cells[at]).suffix.lower() in IMAGE_SUFFIXES for _, cells in islice(own.rows(), 1))
+    return any(
+        as_path(cell).suffix.lower() in IMAGE_SUFFIXES for _, cell in islice(table.cells_of(column), 1)
+    )
 
 
 def by_path(
@@ -105,13 +154,16 @@ def by_path(
         own_split = request.split_of(table.path)
         times = [one for like in (STARTS, ENDS, MOMENTS) for one in columns_like(like, table, columns.named)]
         for row in reader.rows(table):
+            if row.is_skipped:
+                continue
+            row.path = row.path if columns.path else LABEL_ENDING.sub("", table.title)
             name, folder = row.path, row.video
             row.split, row.video = row.split or own_split, row.video or video_of(name)
             is_video = as_path(name).suffix.lower() in VIDEO_SUFFIXES
             if not name:
                 row.complain("the path is empty")
-            elif not is_video and (images.has(name) or not clips.has(name)):
-                images.add(name, row.labels, table.path, row.where, row.video, row.split, folder)
+            elif not is_video and (images.has(name) or not (columns.start or clips.has(name))):
+                images.add(name, row.labels, table.path, row.where, row.video, row.split, folder, row.fold)
             elif row.frame:
                 if (frame := row.frame_number(columns.first_frame)) is not None:
                     clips.add(row, frame)
@@ -142,18 +194,26 @@ def by_frame(
     dataset, videos = Dataset(), list[LabelledVideo]()
     reader = LabelReader(columns, request.columns, dataset, no_class)
     for table in tables:
-        own_name = video_of(plain_name(table.path).stem)
+        own_name = video_of(table.title)
         found = {} if columns.video else {own_name: LabelledVideo(table.path, own_name, {})}
         for row in reader.rows(table):
             name = row.video or own_name
             video = found.get(name) or found.setdefault(name, LabelledVideo(table.path, name, {}))
             if (number := row.frame_number(columns.first_frame)) is None:
                 continue
-            if (frame := number * FPS if counting.in_seconds else number) in video.labels:
+            frame = number * FPS if counting.in_seconds else number
+            if row.is_skipped:
+                video.last_skipped = max(video.last_skipped, frame)
+                if row.keep == "0":
+                    video.not_kept.append(frame)
+                continue
+            if frame in video.labels:
                 row.complain(f"frame {row.frame} is listed twice", "twice")
             video.labels[frame] = row.labels
             if row.split:
                 video.splits[frame] = row.split
+            if row.fold:
+                video.folds[frame] = row.fold
         videos += found.values()
     reader.finish()
     return FramesByNumber(request, dataset, counting).join(videos)

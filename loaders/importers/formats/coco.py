@@ -42,6 +42,14 @@ def read(request: Request) -> Dataset:
     return dataset
 
 
+def read_endoscapes(request: Request) -> Dataset:
+    dataset = read(request)
+    dataset.warnings.append(
+        "Endoscapes has one class, tool, for all instruments; its other classes are anatomy"
+    )
+    return dataset
+
+
 def _id(value: object) -> str:
     """Exporters write one as a number in one place and as a string in another."""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)

@@ -2,16 +2,21 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from endoshot.loaders.common.errors import InputError
-from endoshot.loaders.importers.matching.naming import as_path, split_in, video_in
+from endoshot.loaders.common.folders import files_below
+from endoshot.loaders.importers.matching.by_number import FramesByNumber, LabelledVideo
+from endoshot.loaders.importers.matching.naming import as_path, split_in, video_in, video_key
+from endoshot.loaders.importers.matching.numbering import Counting
 from endoshot.loaders.importers.matching.paths import PathMatcher
-from endoshot.loaders.importers.matching.recordings import operation_of_image
+from endoshot.loaders.importers.matching.recordings import operation_of_image, operations_of_videos
 from endoshot.loaders.importers.reading import Dataset, Request, Row
-from endoshot.loaders.source import IMAGE_SUFFIXES
+from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 
 MASKS = re.compile(r"segmentation(class|object)\w*|masks?", re.IGNORECASE)
+CVAT_FRAME = re.compile(r"frame_([0-9]{6,9})(?:\.\w+)?")
 
 
 def _named_in(written: PurePosixPath) -> str:
@@ -24,21 +29,34 @@ class ImagesByName:
 
     def __init__(self, request: Request, dataset: Dataset) -> None:
         self.root, self.given, self.dataset = request.image_root, request.images is not None, dataset
-        self._images = PathMatcher(request, IMAGE_SUFFIXES)
+        self._request, self._images = request, PathMatcher(request, IMAGE_SUFFIXES)
         self.joined: dict[Path, str] = {}
         self.absent: list[Row] = []
+        self._absent_from: list[Path] = []  # the label file of each
         self._elsewhere: list[str] = []
 
     def has(self, name: str) -> bool:
         return bool(self._images.alike(name))
 
     def add(
-        self, name: str, labels: list[str], file: Path, where: str, video: str, split: str, folder: str = ""
+        self,
+        name: str,
+        labels: list[str],
+        file: Path,
+        where: str,
+        video: str,
+        split: str,
+        folder: str = "",
+        fold: str = "",
     ) -> None:
         """Add a row for the image `name`, which the label file `file` names at `where`, perhaps with a `folder`."""
+        name = self._images.original(name)
         written, paths = as_path(name), self._find(name, file, folder)
         if not paths:
-            self.absent.append(Row(self.root / written, labels, video or _named_in(written), split))
+            self.absent.append(
+                Row(self.root / written, labels, video or _named_in(written), split, fold=fold)
+            )
+            self._absent_from.append(file)
         elif len(paths) > 1:
             self.dataset.problems.append(
                 f"{where}: {name} could be {paths[0]} or {paths[1]}; give the right folder with --images"
@@ -48,11 +66,18 @@ class ImagesByName:
         else:
             self.joined[paths[0]] = where
             video = video or operation_of_image(paths[0].relative_to(self.root)) or _named_in(written)
-            self.dataset.rows.append(Row(paths[0], labels, video, split))
+            self.dataset.rows.append(Row(paths[0], labels, video, split, fold=fold))
 
-    def finish(self) -> Dataset:
-        """Say how many had no partner, and return the dataset."""
+    def finish(self, is_cvat: bool = False) -> Dataset:
+        """Say how many had no partner, and return the dataset. Names like CVAT's may stand for frames of videos."""
         dataset = self.dataset
+        are_frames = (
+            self.absent and not dataset.rows and all(CVAT_FRAME.fullmatch(r.path.name) for r in self.absent)
+        )
+        if are_frames and (videos := files_below(self.root, VIDEO_SUFFIXES)):
+            return self._in_videos(videos, is_cvat)
+        if (self._request.every or 1) > 1:
+            dataset.notes.append("--every leaves all images that the labels name")
         dataset.notes.append(
             f"joined by file name: {len(dataset.rows):,} frames; without a partner: "
             f"{len(self.absent):,} label rows, {len(self._images.files) - len(self.joined):,} images"
@@ -69,7 +94,7 @@ class ImagesByName:
             if self.given:
                 raise InputError(f"{cause}\n{hint}".strip())
             dataset.rows = self.absent
-            dataset.warnings.append(f"{cause}; the table expects them here, or import again with --images")
+            dataset.to_mend.append(f"{cause}; the table expects them here, or import again with --images")
         elif len(self.absent) > len(self._elsewhere):
             dataset.notes.append(f"the first label row without an image is for {self.absent[0].path.name}")
         if not any(row.split for row in dataset.rows):
@@ -77,6 +102,40 @@ class ImagesByName:
             for row, split in zip(dataset.rows, folders if all(folders) else (), strict=False):
                 row.split = split
         return dataset
+
+    def _in_videos(self, files: list[Path], is_cvat: bool) -> Dataset:
+        """frame_N is frame N of the video that the label, its file or its folder names, or of the only one given.
+
+        Images extracted by hand may have such names too. So unless `is_cvat`, the labels must span the video.
+        """
+        request, videos = self._request, dict[str, LabelledVideo]()
+        known = {video_key(file.name): file.stem for file in files}
+        for row, file in zip(self.absent, self._absent_from, strict=True):
+            folders = file.relative_to(request.source.parent).parts[-2::-1]
+            names = (row.video, row.path.parent.name, file.stem, *folders)
+            own = (known[key] for key in map(video_key, filter(None, names)) if key in known)
+            if not (name := next(own, self.root.stem if self.root.is_file() else "")):
+                raise InputError(
+                    f"{file}: names no video in {self.root}; call the file or its folder as its video"
+                )
+            video = videos.setdefault(name, LabelledVideo(file, name, {}))
+            if (frame := int(row.path.stem.removeprefix("frame_"))) in video.labels:
+                raise InputError(f"{file}: frame {frame} of {name} already has labels in {video.file}")
+            video.labels[frame], video.splits[frame], video.folds[frame] = row.labels, row.split, row.fold
+        for video in videos.values():
+            if min(video.labels) and not is_cvat and request.numbering != "frame":
+                self.dataset.problems.append(
+                    f"{video.file}: has no frame_000000, so its images may be numbered otherwise than the frames of "
+                    f"{video.name}. Give the images, or --numbering frame if they are not"
+                )
+        counting = Counting("frame", is_native=True, is_dense=not is_cvat)
+        FramesByNumber(replace(request, every=request.every or 1), self.dataset, counting).join(
+            [*videos.values()]
+        )
+        operations = operations_of_videos({row.path for row in self.dataset.rows}, self.root)
+        for row in self.dataset.rows:
+            row.video = operations[row.path]
+        return self.dataset
 
     def _find(self, name: str, file: Path, folder: str) -> list[Path]:
         written = as_path(name)

@@ -1,8 +1,9 @@
 """Joining a video's labels to its images, or to the video file, by frame number."""
 
+import bisect
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,10 +11,17 @@ from typing import Any, NamedTuple
 from endoshot.loaders.common.errors import InputError, listed, refuse
 from endoshot.loaders.common.folders import files_below
 from endoshot.loaders.importers.matching import naming
-from endoshot.loaders.importers.matching.clips import shifted, thinned
-from endoshot.loaders.importers.matching.numbering import FPS, NUMBERINGS, SPARE, Counting, find_numbering
+from endoshot.loaders.importers.matching.numbering import (
+    FPS,
+    NUMBERINGS,
+    SPARE,
+    Counting,
+    find_numbering,
+    shifted,
+)
+from endoshot.loaders.importers.matching.thinning import thinned
 from endoshot.loaders.importers.reading import Dataset, Request, Row
-from endoshot.loaders.media.video import probe_video
+from endoshot.loaders.media.video import frame_times, probe_video
 from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 
 M2CAI_IMAGE = re.compile(r"v(0[1-9]|10)_[0-9]{6}")
@@ -29,7 +37,21 @@ class LabelledVideo:
     name: str
     labels: dict[int, list[str]]
     splits: dict[int, str] = field(default_factory=dict)
-    """By frame, where the file has a column for that."""
+    folds: dict[int, str] = field(default_factory=dict)
+    """Both by frame, where the file has a column for them."""
+    last_skipped: int = 0
+    not_kept: list[int] = field(default_factory=list)
+
+    @property
+    def end(self) -> int:
+        """The last frame that the file has a row for."""
+        return max(self.last_skipped, *self.labels)
+
+    def fit(self, frames: int) -> None:
+        """CATARACTS 2018 pads its tables with rows not to keep. A video with a frame for each other row lacks those."""
+        if (padding := sorted(self.not_kept)) and frames == self.end + 1 - len(padding):
+            self.labels = {n - bisect.bisect(padding, n): own for n, own in self.labels.items()}
+            self.last_skipped = frames - 1
 
 
 class Found(NamedTuple):
@@ -37,10 +59,10 @@ class Found(NamedTuple):
 
     how: str  # they are numbered, for the notes
     frames: Mapping[int, tuple[Path, int | None]]  # each one's file, and its number in a video file
-    rate: int  # frames a second
+    second: Callable[[int], float] | None = None  # of a frame
 
 
-NOTHING = Found("no numbered images", {}, 1)
+NOTHING = Found("no numbered images", {})
 
 
 @dataclass
@@ -67,11 +89,18 @@ class FramesByNumber:
                 found = self._in_recording(video, by_video[key]) or self._in_images(video, by_video[key])
                 split = request.split_of(video.file)
                 rows = {
-                    frame: Row(path, video.labels[frame], video.name, video.splits.get(frame, split), number)
+                    frame: Row(
+                        path,
+                        video.labels[frame],
+                        video.name,
+                        video.splits.get(frame, split),
+                        number,
+                        video.folds.get(frame, ""),
+                    )
                     for frame, (path, number) in found.frames.items()
                     if frame in video.labels
                 }
-                dataset.rows += thinned(rows, request.every or (found.rate if self.counting.is_dense else 1))
+                dataset.rows += thinned(rows, request.every, found.second if self.counting.is_dense else None)
                 numberings[found.how] += 1
                 joined += rows.values()
             labelled_by[key] = video.file
@@ -131,7 +160,7 @@ class FramesByNumber:
         if not (recordings := [path for path in files if path.suffix.lower() in VIDEO_SUFFIXES]):
             return None
         path, *others = sorted(recordings, key=lambda path: len(path.parts))
-        counting, problems, last = self.counting, self.dataset.problems, max(video.labels)
+        counting, problems = self.counting, self.dataset.problems
         # HeiChole has each video again in a folder below.
         if rivals := [one for one in others if not counting.is_native or path.parent not in one.parents[1:]]:
             problems.append(f"{video.file}: both {path} and {rivals[0]} could be its video")
@@ -141,16 +170,19 @@ class FramesByNumber:
         except InputError as error:
             problems.append(str(error))
             return NOTHING
+        if counting.is_dense:
+            video.fit(count)
         if self.request.numbering != "frame":  # by which the user vouches for the video's frames
             if abs(fps - FPS) > 0.1 and not counting.is_native:
                 problems.append(
                     f"{path}: runs at {fps:.4g} fps, but {video.file.name} counts frames at {FPS} fps. "
                     "Use the original video, or give --numbering frame if it still has the same frames"
                 )
-            elif count + FPS < last or (counting.is_dense and count > last + SPARE * fps):
-                problems.append(shifted(path, count, last))
+            elif count + FPS < video.end or (counting.is_dense and count > video.end + SPARE * fps):
+                problems.append(shifted(path, count, video.end))
         frames = {frame: (path, frame) for frame in video.labels if frame < count}
-        return Found("frames read from the video file", frames, max(1, round(fps)))
+        is_timed = counting.is_dense and not self.request.every
+        return Found("frames read from the video file", frames, frame_times(path).item if is_timed else None)
 
     def _in_images(self, video: LabelledVideo, files: list[Path]) -> Found:
         images: dict[int, Path] = {}
@@ -164,20 +196,33 @@ class FramesByNumber:
                 return NOTHING
         if not images:
             return NOTHING
-        first, last, end = min(images), max(images), max(video.labels)
-        rate = min(self.counting.rates, key=lambda rate: abs(end / rate - last) if last < end / 2 else 0)
+        first, last = min(images), max(images)
+        if self.counting.is_dense and first <= 1:
+            video.fit(last - first + 1)
+        end, rates = video.end, [self.request.fps] if self.request.fps else self.counting.rates
+        rate = min(rates, key=lambda rate: abs(end / rate - last - (first == 0)) if last < end / 2 else 0)
         given = self.request.numbering
-        name = find_numbering(images, video.labels, rate, self.counting) if given == "auto" else given
+        name = find_numbering(images, video.labels, round(rate), self.counting) if given == "auto" else given
         if name is None:
             self.dataset.problems.append(
                 f"{video.file}: cannot tell how the images in {images[first].parent} are numbered: "
                 f"{len(images):,} run from {first} to {last}, and the labels end at frame {end}, second "
-                f"{end // rate}. Give --numbering from-0 or from-1 for images at 1 fps, or frame or frame-from-1 "
+                f"{end // rate:.0f}. Give --numbering from-0 or from-1 for images at 1 fps, or frame or frame-from-1 "
                 "for the video's own frame numbers"
             )
             return NOTHING
-        frames = {NUMBERINGS[name].frame(number, rate): (path, None) for number, path in images.items()}
-        return Found(NUMBERINGS[name].description, frames, rate)
+        numbering, how = NUMBERINGS[name], NUMBERINGS[name].description
+        if numbering.in_seconds and self.counting.is_native:
+            how += f", of a video at {rate:g} fps (--fps changes that)"
+            # Sparse labels may end before their video does, but not after it.
+            beyond = end / rate - (last - numbering.first)
+            if not self.request.fps and (abs(beyond) if self.counting.is_dense else beyond) > SPARE:
+                self.dataset.problems.append(
+                    f"{video.file}: at {rate:g} fps its labels end at second {end / rate:.0f}, and its images at "
+                    f"{last - numbering.first}, so the labels would drift. Import the video files, or give their --fps"
+                )
+        frames = {numbering.frame(number, rate): (path, None) for number, path in images.items()}
+        return Found(how, frames, lambda frame: (frame + 0.5) / rate)
 
 
 def _m2cai_offset(root: Path, files: list[Path], videos: list[LabelledVideo], imaged: set[int]) -> int:

@@ -2,6 +2,7 @@
 
 import functools
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,10 @@ from endoshot.loaders.importers.columns import LabelRow
 from endoshot.loaders.importers.matching.by_name import ImagesByName
 from endoshot.loaders.importers.matching.intervals import Interval
 from endoshot.loaders.importers.matching.naming import as_path
+from endoshot.loaders.importers.matching.numbering import shifted
 from endoshot.loaders.importers.matching.paths import PathMatcher
 from endoshot.loaders.importers.matching.recordings import operations_of_videos
+from endoshot.loaders.importers.matching.thinning import kept_frames, thinned
 from endoshot.loaders.importers.reading import Dataset, Request, Row
 from endoshot.loaders.media.video import VideoInfo, frame_times, probe_video
 from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES, UnreadableError
@@ -47,14 +50,17 @@ class Clips:
         elif len(paths) > 1:
             row.complain(f"{row.path} could be {paths[0]} or {paths[1]}; give the right folder with --images")
         elif isinstance(frame, Interval):
-            first = self._rows[paths[0]].setdefault(None, Row(paths[0], [], row.video, row.split))
-            if (first.video, first.split) != (row.video, row.split):
-                row.complain(f"{row.path} has another video or split in an earlier row", "twice")
+            first = self._rows[paths[0]].setdefault(
+                None, Row(paths[0], [], row.video, row.split, fold=row.fold)
+            )
+            if (first.video, first.split, first.fold) != (row.video, row.split, row.fold):
+                row.complain(f"{row.path} has another video, split or fold in an earlier row", "twice")
             self._intervals[paths[0]].append((frame, row))
         elif (own := self._rows[paths[0]]) and (frame is None or frame in own or None in own):
-            row.complain(f"{row.path} already has labels for these frames", "twice")
+            advice = "if a column numbers them, name it with --frame-column"
+            row.complain(f"{row.path} already has labels for these frames; {advice}", "twice")
         else:
-            own[frame] = Row(paths[0], row.labels, row.video, row.split, frame)
+            own[frame] = Row(paths[0], row.labels, row.video, row.split, frame, row.fold)
 
     def finish(self, images: ImagesByName) -> Dataset:
         """Add the frames to the images' dataset: one a second of a whole clip, unless the request says otherwise."""
@@ -68,21 +74,22 @@ class Clips:
                 f"{self._root}: no video such as {self._absent[0]} is here; give their folder with --images"
             )
         before = len(dataset.rows)
-        for path, info in map_ahead(lambda path: (path, _probe(path, dataset)), self._rows):
-            if isinstance(info, str):
-                unreadable.append(f"{path.name} ({info})")
-            elif path in self._intervals:
-                dataset.rows += self._within_intervals(path, info, dataset)
+        for path, probed in map_ahead(lambda path: (path, self._probe(path, dataset)), self._rows):
+            if isinstance(probed, str):
+                unreadable.append(f"{path.name} ({probed})")
+                continue
+            info, times = probed
+            if path in self._intervals:
+                dataset.rows += self._within_intervals(path, times, info.fps, dataset) if len(times) else []
             elif whole := self._rows[path].get(None):
-                frames = range(0, info.frames, self._every or max(1, round(info.fps)))
-                dataset.rows += [Row(path, whole.labels, whole.video, whole.split, frame) for frame in frames]
+                dataset.rows += [replace(whole, number=n) for n in kept_frames(times, self._every).tolist()]
             else:
                 labelled = {frame or 0: row for frame, row in self._rows[path].items()}
                 rows = {frame: row for frame, row in labelled.items() if frame < info.frames}
                 if (last := max(labelled)) > info.frames + info.fps and self._request.numbering != "frame":
                     dataset.problems.append(shifted(path, info.frames, last))
                 late += len(labelled) - len(rows)
-                dataset.rows += thinned(rows, self._every or 1)
+                dataset.rows += thinned(rows, self._every)
         operations = operations_of_videos(self._rows, self._root)
         for one in dataset.rows[before:]:
             one.video = one.video or operations[one.path]
@@ -91,50 +98,38 @@ class Clips:
             f"read from {len(self._rows) - len(unreadable):,} video files: {len(dataset.rows) - before:,} frames; "
             f"without a partner: {absent:,} label rows"
         )
+        if self._absent:
+            dataset.warnings.append(f"no video file found for {listed(dict.fromkeys(self._absent), 5)}")
+        if blank := [row.where for own in self._intervals.values() for _, row in own if not row.labels]:
+            dataset.warnings.append(
+                f"{len(blank):,} intervals name no class, first {blank[0]}; a merged cell counts only in its first row"
+            )
         if unreadable:
             dataset.warnings.append(
                 f"left out {len(unreadable):,} unreadable videos: {listed(unreadable, 3)}"
             )
         return dataset
 
-    def _within_intervals(self, path: Path, info: VideoInfo, dataset: Dataset) -> list[Row]:
+    def _within_intervals(self, path: Path, times: np.ndarray, fps: float, dataset: Dataset) -> list[Row]:
         """A frame outside all of the video's intervals shows no class."""
-        if not len(times := frame_times(path)):
-            return []
-        first_of_second = np.unique(times.astype(int), return_index=True)[1]
-        frames = np.arange(0, len(times), self._every) if self._every else first_of_second
-        whole = self._rows[path][None]
-        rows = [Row(path, [], whole.video, whole.split, frame) for frame in frames.tolist()]
+        frames = kept_frames(times, self._every)
+        rows = [replace(self._rows[path][None], labels=[], number=frame) for frame in frames.tolist()]
         for interval, row in self._intervals[path]:
-            if interval.outlasts(times, info.fps):
+            if interval.outlasts(times, fps):
                 dataset.problems.append(
                     f"{row.where}: the interval ends after {path.name}, which has {len(times):,} frames in "
                     f"{times[-1]:,.1f} s. Name the unit in the column's header, as in start_frame or start_ms; "
-                    "if the file is already cut to the interval, delete both columns"
+                    "see that no spreadsheet has made hours of minutes; if the file is already cut to the interval, "
+                    "delete both columns"
                 )
             for place in np.flatnonzero(interval.holds(frames, times)):
                 rows[place].labels += row.labels
         return rows
 
-
-def shifted(path: Path, frames: int, last_labelled: int) -> str:
-    """The problem with a video that does not end where its labels do."""
-    return (
-        f"{path}: has {frames:,} frames, but its labels end at frame {last_labelled:,}; if its start was cut or its "
-        "rate changed, every label is shifted. Use the original, or give --numbering frame if only its end differs"
-    )
-
-
-def thinned(rows: dict[int, Row], step: int) -> list[Row]:
-    """Of one video's rows by frame, the first of each `step` frames."""
-    first: dict[int, Row] = {}
-    for frame in sorted(rows):
-        first.setdefault(frame // step, rows[frame])
-    return list(first.values())
-
-
-def _probe(path: Path, dataset: Dataset) -> VideoInfo | str:
-    try:
-        return probe_video(path, dataset.warnings.append)
-    except UnreadableError as error:
-        return error.cause
+    def _probe(self, path: Path, dataset: Dataset) -> tuple[VideoInfo, np.ndarray] | str:
+        """With each frame's second, unless the rows number its frames; or why the file cannot be read."""
+        try:
+            info = probe_video(path, dataset.warnings.append)
+            return info, frame_times(path) if None in self._rows[path] else np.empty(0)
+        except UnreadableError as error:
+            return error.cause

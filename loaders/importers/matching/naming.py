@@ -3,6 +3,7 @@
 import os
 import re
 from pathlib import PurePath, PurePosixPath
+from urllib.parse import unquote
 
 from endoshot.loaders.source import VIDEO_SUFFIXES
 from endoshot.loaders.tables.csv_io import name_key
@@ -24,11 +25,18 @@ HASH = re.compile(
     r"|[_.-](?:[a-z0-9]*[0-9][a-z][a-z0-9]*|(?=[0-9a-f]{6})[a-f]{2,}[0-9]+|[0-9]{13,})$",
     re.IGNORECASE,
 )
+ADDRESS = re.compile(r"(?:.*/local-files/?\?d=|(?:https?|s3|gs|azure-blob)://[^/]*|(?=/data/upload/))([^?]*)")
 
 
 def as_path(written: str) -> PurePosixPath:
     """Also one that was written on Windows."""
     return PurePosixPath(written.replace("\\", "/"))
+
+
+def without_address(name: str) -> str:
+    """The path within a web address, as Label Studio names its files. Nothing is fetched."""
+    match = ADDRESS.match(name)
+    return "/" + unquote(match[1]).lstrip("/") if match else name
 
 
 def without_hash(stem: str) -> str:

@@ -1,6 +1,7 @@
 """Which frame of its video an extracted image shows. A wrong guess would shift every label."""
 
 from collections.abc import Collection
+from pathlib import Path
 from typing import NamedTuple
 
 FPS = 25  # of the videos whose frames the label files count
@@ -15,8 +16,8 @@ class Numbering(NamedTuple):
     in_seconds: bool
     description: str
 
-    def frame(self, image: int, fps: int) -> int:
-        return (image - self.first) * (fps if self.in_seconds else 1)
+    def frame(self, image: int, fps: float) -> int:
+        return round((image - self.first) * (fps if self.in_seconds else 1))
 
 
 class Counting(NamedTuple):
@@ -26,7 +27,7 @@ class Counting(NamedTuple):
     """The numbering of the dataset's own images."""
     in_seconds: bool = False
     """Whether they count seconds instead, of a video at FPS."""
-    rates: tuple[int, ...] = (FPS,)
+    rates: tuple[float, ...] = (FPS,)
     """Frames a second that its videos may have."""
     is_native: bool = False
     """Whether they count each video's own frames at any rate, and name it in any way."""
@@ -40,6 +41,14 @@ NUMBERINGS = {
     "frame": Numbering(0, False, "the video's own frame numbers"),
     "frame-from-1": Numbering(1, False, "the video's own frame numbers, from 1"),
 }
+
+
+def shifted(path: Path, frames: int, last_labelled: int) -> str:
+    """The problem with a video that does not end where its labels do."""
+    return (
+        f"{path}: has {frames:,} frames, but its labels end at frame {last_labelled:,}; if its start was cut or its "
+        "rate changed, every label is shifted. Use the original, or give --numbering frame if only its end differs"
+    )
 
 
 def find_numbering(images: Numbers, labelled: Numbers, fps: int, counting: Counting) -> str | None:

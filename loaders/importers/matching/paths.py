@@ -9,10 +9,20 @@ from pathlib import Path, PurePath, PurePosixPath
 from typing import NamedTuple
 
 from endoshot.loaders.common.folders import files_below
-from endoshot.loaders.importers.matching.naming import PLAIN, VIDEO, as_path, split_in, split_named, video_key
+from endoshot.loaders.importers.matching.naming import (
+    PLAIN,
+    VIDEO,
+    as_path,
+    split_in,
+    split_named,
+    video_key,
+    without_address,
+)
 from endoshot.loaders.importers.reading import Request
 
 MOST_ALIKE = 100  # files of one name that are looked at, if no folder tells them apart
+# Label Studio puts eight hex digits before an uploaded name. Outside its own folder, a date is not taken for them.
+UPLOADED = re.compile(r"(?:.*upload/[0-9]+/|(?:.*/)?(?!(?:19|20)[0-9]{6}))[0-9a-f]{8}-([^/]+)")
 
 
 class Folder(NamedTuple):
@@ -60,13 +70,31 @@ class PathMatcher:
         self._is_elsewhere = functools.lru_cache(1 << 16)(self._lies_elsewhere)
         self._holds = functools.cache(lambda folder, suffix: any(folder.rglob(f"*{suffix}")))
 
+    def original(self, name: str) -> str:
+        """What the file was called before a labelling tool took it in, unless it is here under the tool's name."""
+        name = without_address(name)
+        if (
+            not (uploaded := UPLOADED.fullmatch(as_path(name).as_posix()))
+            or self._stem(as_path(name)) in self._by_stem
+        ):
+            return name
+        return self._by_uploaded_stem.get(self._stem(as_path(uploaded[1])), name)
+
+    @functools.cached_property
+    def _by_uploaded_stem(self) -> dict[str, str]:
+        """An upload's spaces become underscores, and most signs go. A name that two files then share finds none."""
+        names = defaultdict(list)
+        for stem, paths in self._by_stem.items():
+            names[re.sub(r"[^-\w.]", "", stem.replace(" ", "_"))].append(paths[0].name)
+        return {stem: own[0] for stem, own in names.items() if len(own) == 1}
+
     def alike(self, name: str) -> list[Path]:
         """The files of this name, in any folder, letter case and file type."""
-        return self._by_stem.get(self._stem(as_path(name)), [])
+        return self._by_stem.get(self._stem(as_path(self.original(name))), [])
 
     def choose(self, name: str, label_file: Path, video: str = "") -> list[Path]:
         """Of the files `alike`, those that can be what `label_file` calls `name`, in a row of `video`."""
-        alike, written = self.alike(name), as_path(name)
+        alike, written = self.alike(name), as_path(self.original(name))
         is_own = label_file.stem.casefold() == written.stem.casefold()  # a label file for each image
         title = label_file.name.partition(".")[0]
         hints = tuple(filter(None, (video, "" if is_own or split_named(title) else title)))

@@ -71,7 +71,9 @@ def test_a_column_of_lists_by_the_command(tmp_path, out):
         ("[hook,\xa0nan]", {"hook"}),
         ("set()", set()),
         ("nan", set()),
-        ('[{"x": 3, "labels": ["hook"]}]', None),
+        ('[{"x": 3, "rectanglelabels": ["hook"]}, {"x": 4, "rectanglelabels": ["bag"]}]', {"hook", "bag"}),
+        ('[{"x": 3, "kind": "hook"}]', None),
+        ('{"hook": 1, "bag": 0}', None),
     ],
 )
 def test_lists_as_programs_print_them(tmp_path, out, cell, expected):

@@ -195,6 +195,16 @@ def test_intervals_go_by_timestamps_where_the_rate_varies(tmp_path, out):
 
 
 @needs_av
+def test_one_frame_a_second_goes_by_timestamps(tmp_path, out):
+    save_video(tmp_path / "train01.mkv", 24, times=[*range(20), 20, 25, 30, 40], rate=10, b_frames=0)
+    dense = "\n".join(["Frame,hook", *(f"{n},1" for n in range(1, 25))])
+    put(tmp_path, {"clips.csv": "file,labels\ntrain01.mkv,hook", "train01.csv": dense})
+    for format, source in (("table", "clips.csv"), ("cataracts", "train01.csv")):
+        rows, _, _ = imported(format, tmp_path / source, out)
+        assert list(rows) == [f"train01.mkv#{frame}" for frame in (0, 10, 20, 22, 23)]
+
+
+@needs_av
 @pytest.mark.parametrize(
     ("header", "cells", "cause"),
     [

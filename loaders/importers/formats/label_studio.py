@@ -1,0 +1,61 @@
+"""Label Studio's JSON export: a task for each image, with what each person made of it."""
+
+from typing import Any
+
+from endoshot.loaders.importers.attributes import Attributes, region_labels
+from endoshot.loaders.importers.known_classes import in_known_order
+from endoshot.loaders.importers.matching.by_name import ImagesByName
+from endoshot.loaders.importers.matching.naming import as_path, without_address
+from endoshot.loaders.importers.reading import Dataset, Request, read_json
+from endoshot.loaders.source import IMAGE_SUFFIXES
+
+
+def read(request: Request) -> Dataset:
+    """An image's classes are its choices and its regions' labels. A model's predictions are no labels."""
+    dataset, attributes, left_out = Dataset(), Attributes(request.columns.attributes), {}
+    images = ImagesByName(request, dataset)
+    for file in request.label_files("*.json"):
+        tasks = read_json(file)
+        if file != request.source and not isinstance(tasks, list):
+            continue
+        dataset.read.add(file)
+        for place, task in enumerate(tasks if isinstance(tasks, list) else [tasks], 1):
+            where = f"{file}, task {place}"
+            try:
+                name, answers = _image(task["data"]), _answers(task["annotations"], attributes)
+            except (AttributeError, LookupError, TypeError) as error:
+                cause = f"no entry {error}" if isinstance(error, KeyError) else str(error)
+                dataset.problems.append(f"{where}: not an image's task in Label Studio's full JSON ({cause})")
+                continue
+            if len(answers) == 1:
+                images.add(name, labels := sorted(*answers), file, where, "", request.split_of(file))
+                dataset.names += labels
+            else:
+                why = "whose annotations disagree" if answers else "that were skipped or never labelled"
+                left_out[why] = left_out.get(why, 0) + 1
+    attributes.finish(request.source)
+    dataset.warnings += [f"left out {count:,} images {why}" for why, count in left_out.items()]
+    dataset.names = in_known_order(dataset.names)
+    return images.finish()
+
+
+def _image(data: dict[str, Any]) -> str:
+    names = [
+        one for one in data.values() if as_path(without_address(str(one))).suffix.lower() in IMAGE_SUFFIXES
+    ]
+    if len(names) != 1:
+        raise TypeError(f"its data names {len(names)} image files")
+    return str(names[0])
+
+
+def _answers(annotations: list[Any], attributes: Attributes) -> set[frozenset[str]]:
+    """Each different set of classes that was given; those marked as ground truth overrule the others."""
+    done = [one for one in annotations if not one.get("was_cancelled")]
+    return {
+        frozenset(
+            name
+            for result in one["result"]
+            for name in attributes.labels(result.get("from_name", ""), region_labels(result.get("value", {})))
+        )
+        for one in [one for one in done if one.get("ground_truth")] or done
+    }

@@ -1,0 +1,48 @@
+"""Sentences for the classes of the surgical datasets that can be imported. They are model-written."""
+
+ROBOTIC = {  # SurgToolLoc's
+    "bipolar dissector": "A bipolar dissector is a robotic wrist with slim, curved jaws that taper to a point.",
+    "cadiere forceps": "Cadiere forceps are a robotic wrist with long, blunt steel jaws, each with an oval window.",
+    "force bipolar": "A force bipolar is an insulated robotic wrist with stout, windowed jaws that grip and coagulate.",
+    "grasping retractor": "A grasping retractor is a robotic wrist with very long, narrow jaws that hold organs aside.",
+    "monopolar curved scissors": "Monopolar curved scissors are small bent blades below a grey insulating cover.",
+    "needle driver": "A needle driver is a robotic wrist with short, solid jaws that clamp a suture needle.",
+    "permanent cautery hook/spatula": "A cautery hook or spatula is a robotic wrist with one bent or flat electrode.",
+    "prograsp forceps": "ProGrasp forceps are a robotic wrist with wide, slotted jaws on a visible steel hinge.",
+    "tip-up fenestrated grasper": "A tip-up grasper is a robotic wrist with long, slotted jaws that bend upward.",
+    "vessel sealer": "A vessel sealer is a robotic wrist with broad, coated jaws that fuse tissue and divide it.",
+}
+OPHTHALMIC = {  # CATARACTS'
+    "biomarker": "A biomarker is a small marking tool that stamps dots of ink on the surface of the eye.",
+    "Charleux cannula": "A Charleux cannula is a thin, curved, blunt tube that sucks lens remnants out of the eye.",
+    "hydrodissection cannula": "A hydrodissection cannula is a flat, angled tube that injects fluid around the lens.",
+    "Rycroft cannula": "A Rycroft cannula is a very fine tube with a short bent tip that injects fluid at an incision.",
+    "viscoelastic cannula": "A viscoelastic cannula is an angled, blunt tube that fills the eye with a clear gel.",
+    "cotton": "Cotton is a soft white swab that dabs fluid and blood off the surface of the eye.",
+    "capsulorhexis cystotome": "A cystotome is a fine needle with a hooked point that tears the lens capsule open.",
+    "Bonn forceps": "Bonn forceps are small, straight tweezers with toothed tips that steady the eye at its rim.",
+    "capsulorhexis forceps": "Capsulorhexis forceps are long, fine, angled tweezers that peel a circle off the lens.",
+    "Troutman forceps": "Troutman forceps are fine, smooth-tipped tweezers that hold an implant or tie a thread.",
+    "needle holder": "A needle holder has two short, curved, sturdy jaws that clamp a suture needle.",
+    "irrigation/aspiration handpiece": "An irrigation and aspiration handpiece is a blunt tip with a side hole.",
+    "phacoemulsifier handpiece": "A phacoemulsifier is a thick, sleeved, hollow needle that breaks up the cloudy lens.",
+    "vitrectomy handpiece": "A vitrectomy handpiece is a slim, straight probe with a cutting port near its closed tip.",
+    "implant injector": "An implant injector is a wide, clear plastic nozzle that pushes a folded lens into the eye.",
+    "primary incision knife": "A primary incision knife is a broad, flat, spear-shaped blade that enters the cornea.",
+    "secondary incision knife": "A secondary incision knife is a narrow, pointed blade that makes a side opening.",
+    "micromanipulator": "A micromanipulator is a thin, solid, angled rod with a small tip that moves the lens.",
+    "suture needle": "A suture needle is a tiny curved needle that trails a fine, dark thread.",
+    "Mendez ring": "A Mendez ring is a flat metal ring, marked in degrees, that lies around the cornea.",
+    "Vannas scissors": "Vannas scissors are tiny spring scissors with short, sharp blades that cut threads in the eye.",
+}
+LAPAROSCOPIC = {  # those of HeiChole and Endoscapes that Cholec80 lacks
+    "coagulation": "A coagulation instrument is an insulated hook or forceps that burns tissue with current.",
+    "stapler": "A stapler is a thick shaft with two long, heavy jaws that lay rows of staples and cut between them.",
+    "undefined shaft": "An undefined shaft is the long, straight rod of an instrument whose tip is out of sight.",
+    "tool": "A tool is a long, straight shaft with a metal tip that reaches in from the edge of the picture.",
+    "gallbladder": "The gallbladder is a smooth, pale, pear-shaped sac under the liver.",
+    "cystic duct": "The cystic duct is a short, whitish tube that leaves the neck of the gallbladder.",
+    "cystic artery": "The cystic artery is a thin, red vessel that runs to the gallbladder beside its duct.",
+    "cystic plate": "The cystic plate is the pale, fibrous bed on the liver from which the gallbladder is lifted.",
+    "calot triangle": "The Calot triangle is the window that is dissected between the cystic duct and the liver.",
+}
