@@ -30,6 +30,8 @@ class LabelRow:
     table: Table
     number: int
     labels: list[str]
+    is_skipped: bool
+    """Such a row labels nothing, but still shows how far a video's labels reach."""
     path: str = ""
     frame: str = ""
     video: str = ""
@@ -38,8 +40,6 @@ class LabelRow:
     keep: str = "1"
     start: str = ""
     end: str = ""
-    is_skipped: bool = False
-    """Such a row labels nothing, but still shows how far a video's labels reach."""
 
     @property
     def where(self) -> str:
@@ -116,7 +116,7 @@ class LabelReader:
         from_flags = functools.lru_cache(4096)(functools.partial(self._from_flags, tuple(classes)))
         from_list = functools.lru_cache(4096)(self._from_list)
         for number, cells in table.rows():
-            row = LabelRow(table, number, [], **{role: cells[at] for role, at in roles.items()})
+            row = LabelRow(table, number, [], False, **{role: cells[at] for role, at in roles.items()})
             if (is_kept := parse_flag(row.keep)) is None:
                 row.complain(f"column {self._columns.keep!r} holds {row.keep[:40]!r}, not 0 or 1", "keep")
                 continue
@@ -214,6 +214,8 @@ class LabelReader:
                 return self._from_json(cell)
             pieces = re.split(QUOTED, inner)  # bare text, then a quote's mark and its content, and so on
             items = [*pieces[2::3], *(item for bare in pieces[::3] for item in re.split(marks, bare))]
+        elif '{"' in cell:  # damaged JSON
+            return None
         else:
             items = re.split(marks, cell)
         empty = ("", "nan", "none", "null") if printed else ("", "nan")

@@ -1,7 +1,6 @@
 """A first classes table to edit. The sentences are model-written; they are not the paper's."""
 
 import functools
-import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -63,7 +62,7 @@ OTHER_NAMES = {
 }
 OTHER_SURGERY = {class_key(name): sentence for name, sentence in (ROBOTIC | OPHTHALMIC).items()}
 SENTENCES = OTHER_SURGERY | {class_key(name): sentence for name, sentence in LAPAROSCOPIC.items()}
-MOST_LOST = 0.2  # of the frames that show a class: what unseen classes chosen by rarity may cost the training
+MOST_LOST = 0.25  # of the frames that show a class: what rare classes may cost the training as unseen ones
 CHOLEC80 = ("Grasper", "Bipolar", "Hook", "Scissors", "Clipper", "Irrigator", "SpecimenBag")
 # in the order of its COCO files
 CHOLEC_INSTANCE_SEG = ("grasper", "hook", "irrigator", "clipper", "bipolar", "scissors", "snare")
@@ -110,10 +109,8 @@ def _groups_by_rarity(names: Sequence[str], rows: Sequence[Row]) -> list[str]:
         if len(lost | places[key]) <= allowed:
             lost |= places[key]
             unseen.insert(0, key)
-    turns = itertools.cycle(("s2", "s1"))
-    groups = {
-        key: next(turns) if len({rows[i].video or i for i in places[key]}) > 1 else "s2" for key in unseen
-    }
+    s1 = [key for key in unseen if len({rows[i].video or i for i in places[key]}) > 1][: len(unseen) // 2]
+    groups = dict.fromkeys(unseen, "s2") | dict.fromkeys(s1 if len(s1) > 1 else [], "s1")
     return [groups.get(class_key(name), "seen") for name in names]
 
 

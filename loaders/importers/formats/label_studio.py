@@ -1,5 +1,6 @@
 """Label Studio's JSON export: a task for each image, with what each person made of it."""
 
+from collections import Counter
 from typing import Any
 
 from endoshot.loaders.importers.attributes import Attributes, region_labels
@@ -12,7 +13,7 @@ from endoshot.loaders.source import IMAGE_SUFFIXES
 
 def read(request: Request) -> Dataset:
     """An image's classes are its choices and its regions' labels. A model's predictions are no labels."""
-    dataset, attributes, left_out = Dataset(), Attributes(request.columns.attributes), {}
+    dataset, attributes, left_out = Dataset(), Attributes(request.columns.attributes), Counter[str]()
     images = ImagesByName(request, dataset)
     for file in request.label_files("*.json"):
         tasks = read_json(file)
@@ -31,8 +32,9 @@ def read(request: Request) -> Dataset:
                 images.add(name, labels := sorted(*answers), file, where, "", request.split_of(file))
                 dataset.names += labels
             else:
-                why = "whose annotations disagree" if answers else "that were skipped or never labelled"
-                left_out[why] = left_out.get(why, 0) + 1
+                left_out[
+                    "whose annotations disagree" if answers else "that were skipped or never labelled"
+                ] += 1
     attributes.finish(request.source)
     dataset.warnings += [f"left out {count:,} images {why}" for why, count in left_out.items()]
     dataset.names = in_known_order(dataset.names)

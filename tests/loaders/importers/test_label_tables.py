@@ -74,6 +74,7 @@ def test_a_column_of_lists_by_the_command(tmp_path, out):
         ('[{"x": 3, "rectanglelabels": ["hook"]}, {"x": 4, "rectanglelabels": ["bag"]}]', {"hook", "bag"}),
         ('[{"x": 3, "kind": "hook"}]', None),
         ('{"hook": 1, "bag": 0}', None),
+        ('{"tool": "ho', None),
     ],
 )
 def test_lists_as_programs_print_them(tmp_path, out, cell, expected):

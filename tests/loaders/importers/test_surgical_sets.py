@@ -131,7 +131,7 @@ def test_a_robotic_draft_holds_out_rare_tools(tmp_path, out):
     classes = import_dataset("table", tmp_path, out).classes
     groups = dict(zip(classes.names, classes.groups, strict=True))
     unseen = [name for name in counts if groups[name] != "seen"]
-    assert set(list(counts)[-5:]) <= set(unseen) and sum(map(counts.get, unseen)) <= len(rows) / 5
+    assert set(list(counts)[-5:]) <= set(unseen) and sum(map(counts.get, unseen)) <= len(rows) / 4
     assert groups["bipolar forceps"] == "seen" and groups["bipolar dissector"] == "s2"
     assert min(map(classes.groups.count, ("s1", "s2"))) > 1
 
