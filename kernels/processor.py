@@ -19,12 +19,11 @@ def instruction_set() -> str:
 
 
 def has_bf16_instructions() -> bool:
-    return instruction_set() == "avx512bf16"
+    return instruction_set() in ("amx", "avx512bf16")
 
 
 def has_amx() -> bool:
-    """Whether the processor has Intel's matrix unit for bf16, and ENDOSHOT_INSTRUCTIONS does not rule bf16 out."""
-    return has_bf16_instructions() and "amx_bf16" in cpuinfo("flags").split()
+    return instruction_set() == "amx"
 
 
 def cpuinfo(key: str) -> str:

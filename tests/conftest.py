@@ -43,8 +43,7 @@ def cache(tmp_path_factory, monkeypatch):
 @pytest.fixture(autouse=True)
 def no_amx(monkeypatch):
     """With AMX, a timing would choose the back end, and the tests would differ between processors."""
-    for module in ("configure.for_training", "backbones.embedder"):
-        monkeypatch.setattr(f"endoshot.engine.{module}.has_amx", lambda: False)
+    monkeypatch.setattr("endoshot.engine.configure.for_training.has_amx", lambda: False)
 
 
 @pytest.fixture(scope="session")

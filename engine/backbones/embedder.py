@@ -10,7 +10,7 @@ from torch import Tensor
 
 from endoshot import _native
 from endoshot.engine.backbones.tuned_vit import tuned
-from endoshot.kernels.processor import has_amx, instruction_set
+from endoshot.kernels.processor import instruction_set
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.log import log
 from endoshot.loaders.pretrained import Pretrained, library_versions
@@ -32,9 +32,7 @@ class Engine(NamedTuple):
         """`plain`, `graph`, or `tuned`, which is plain for all but vision transformers."""
         if self.backend == "reference":
             return "plain"
-        if self.device.type == "cuda":
-            return "graph"
-        return "plain" if self.precision == "bf16" and has_amx() else "tuned"  # only torch uses AMX
+        return "graph" if self.device.type == "cuda" else "tuned"
 
     def autocast(self, cache: bool) -> torch.autocast:
         """With `cache` it keeps the rounded weights until it ends, which a CUDA graph would outlive."""

@@ -72,7 +72,7 @@ def choose_on_cpu(options: Options, shapes: list[LaneShape], jobs: int) -> tuple
     all_fused = all(isinstance(backbone, FusedBackbone) for backbone in backbones)
     if not (options.backend == AUTO and options.precision != "fp32" and all_fused and has_amx()):
         return ours
-    try:  # stock PyTorch uses AMX in bf16, and our kernels do not
+    try:  # stock PyTorch uses AMX for all its products, and our kernels not for the 3 x 3 gradients
         stock = _share_cores(options, Compute(device, "reference", "bf16", 1), shapes, jobs)
     except InputError:  # it needs more memory
         return ours

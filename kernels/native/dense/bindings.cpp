@@ -4,12 +4,24 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <mutex>
 
 #include "../arrays.h"
 #include "scratch.h"
 
 namespace endoshot {
+
+#ifdef ENDOSHOT_X86
+bool dense::has_tiles() {
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  static const bool granted = syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  return granted && __builtin_cpu_supports("avx512bf16");
+}
+#endif
+
 namespace {
 
 using namespace dense;
@@ -30,12 +42,13 @@ struct InstructionSet {
   std::tuple<const Kernels<float>*, const Kernels<Bf16>*> tables;
 };
 
-// Those that this processor can run, the best first. Only the first below has instructions for bf16.
+// Those that this processor can run, the best first. Only the first two below have instructions for bf16.
 std::vector<InstructionSet> usable_sets() {
   std::vector<InstructionSet> found;
 #ifdef ENDOSHOT_X86
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f");
+  if (has_avx512 && has_tiles()) found.push_back({"amx", {&avx512_float, &amx_Bf16}});
   if (has_avx512 && __builtin_cpu_supports("avx512bf16"))
     found.push_back({"avx512bf16", {&avx512_float, &avx512_Bf16}});
   if (has_avx512) found.push_back({"avx512", {&avx512_float, &avx2_Bf16}});

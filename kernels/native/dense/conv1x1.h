@@ -93,6 +93,15 @@ void conv1x1_backward(Team& team, Map x, const Norm* norm, const Element* w, Map
       const Left<Index> gradient{words(pixel(dy, first)), dy.stride / kPacked};
       const Right down = rows_as_depth(pixel(dy, first), dy.stride, rows, outputs,
                                        words(packed_gradients[share]), outputs + kLine);
+#ifdef AMX  // whose tiles cannot be loaded transposed. Packed, the gradients fill only half of their room.
+      Word* turned = words(packed_gradients[share]) + kRows / kPacked * down.step;
+      for (Index k = 0; k < ceil_div(rows, kPacked); ++k) {
+        for (Index o = 0; o < outputs; ++o) turned[o * (kRows / kPacked) + k] = down.data[k * down.step + o];
+      }
+      const Left<Fixed<kRows / kPacked>> by_output{turned};
+#else
+      const Left<Fixed<1>, Index> by_output{down.data, {}, down.step};
+#endif
       for (Index panel = 0; panel < panels; ++panel) {
         const Index c = panel * kPanel;
         const Element* from = pixel(x, first) + c;
@@ -114,8 +123,7 @@ void conv1x1_backward(Team& team, Map x, const Norm* norm, const Element* w, Map
         }
         const Right read = rows_as_depth(norm ? a : from, norm ? kPanel : x_stride, rows, kPanel,
                                          words(packed_activations[share]), kPanel);
-        product(in_elements, outputs, ceil_div(rows, kPacked),
-                Left<Fixed<1>, Index>{down.data, {}, down.step}, read, nothing,
+        product(in_elements, outputs, ceil_div(rows, kPacked), by_output, read, nothing,
                 add_to(partials[share] + panel * panel_size, Fixed<kPanel>{}));
       }
       reader.carry(share);

@@ -2,7 +2,8 @@
 //
 // The data gradient is the convolution of dy with the flipped weights, and the weight gradient is that
 // convolution's adjoint. So both share the transform of dy, which is the narrow map, and read the wide map in
-// tiles that do not overlap. bf16 maps take the same way, in fp32: that beats a direct convolution at bf16's peak.
+// tiles that do not overlap. bf16 maps take the same way, in fp32: that beats a direct convolution at bf16's peak,
+// except AMX's.
 #pragma once
 
 #include "norm.h"
@@ -92,6 +93,45 @@ inline Index tiles(const Map& map) {
   return map.frames * ceil_div(map.height, kTile) * ceil_div(map.width, kTile);
 }
 
+#ifdef AMX
+// Directly, on a few lines with zeros around them. Three pixels side by side are then one row of a product.
+void conv3x3(Team& team, Map x, Norm norm, const Element* w, Map out, Stats stats) {
+  constexpr Index kPixel = kWide / kPacked, kPixels = 512;
+  const Index pitch = x.width + 1, lines = ceil_div(kPixels, pitch), strips = ceil_div(x.height, lines);
+  const Word* weights = transposed_panels(team, words(w), kNarrow, 9 * kPixel);
+  const Reader reader(team, norm, kWide);
+  const PerShare inputs(team, ((lines + 2) * pitch + 2) * kPixel), results(team, lines * pitch * kNarrow);
+
+  in_runs(team, x.frames * strips, 1, true, [&](Index share, Index strip, Index) {
+    const Index frame = strip / strips, top = strip % strips * lines, height = min(lines, x.height - top);
+    float *padded = inputs[share], *sums = results[share];
+    for (Index y = -1; y <= height; ++y) {
+      float* line = padded + (y + 1) * pitch * kPixel;
+      const bool is_inside = inside(x, top + y, 0);
+      zero(line, (is_inside ? 1 : pitch) * kPixel);
+      if (is_inside) reader.read(pixel(x, frame, top + y, 0), x.stride, x.width, 0, kWide, elements(line + kPixel), kWide);
+    }
+    zero(padded + (height + 2) * pitch * kPixel, 2 * kPixel);
+    zero(sums, height * pitch * kNarrow);
+    for (Index i = 0; i < 3; ++i) {
+      const Left<Fixed<kPixel>> left{words(padded + i * pitch * kPixel)};
+      const auto fetch = [=, next = pixel(x, frame, top + height, 0)](Index row) INLINED {
+        prefetch(next + row * x.stride + i * kLineElements), prefetch(next + row * x.stride + 3 * kLineElements);
+      };
+      product(in_elements, height * pitch, 3 * kPixel, left, {weights + i * 3 * kPixel * kPanel}, fetch,
+              add_to(sums, Fixed<kNarrow>{}));
+    }
+    for (Index y = 0; y < height; ++y) {
+      for (Index i = 0; i < x.width; ++i) {
+        const float* from = sums + (y * pitch + i) * kNarrow;
+        Element* to = pixel(out, frame, top + y, i);
+        store(to, vec(from)), store(to + kLanes, vec(from + kLanes));
+      }
+    }
+  });
+  take_stats(team, out, stats);
+}
+#else
 inline const float* as_floats(Team&, const float* w) { return w; }
 inline const float* as_floats(Team& team, const Bf16* w) {
   float* wide = team.scratch(kNarrow * 9 * kWide);
@@ -146,6 +186,7 @@ void conv3x3(Team& team, Map x, Norm norm, const Element* w, Map out, Stats stat
   });
   take_stats(team, out, stats);
 }
+#endif
 
 void conv3x3_backward(Team& team, Map x, Norm norm, const Element* w, Map dy, float* dw, Sink sink) {
   constexpr Index kTiles = 36, kWideStep = kTiles * kWide + kLine, kNarrowStep = kTiles * kNarrow + kLine;

@@ -67,6 +67,9 @@ struct Kernels {
 
 // portable16 has the vector width of AVX-512, so that the sanitized build tests that width on any processor.
 extern const Kernels<float> portable_float, portable16_float, avx2_float, avx512_float;
-extern const Kernels<Bf16> portable_Bf16, portable16_Bf16, avx2_Bf16, avx512_Bf16;
+extern const Kernels<Bf16> portable_Bf16, portable16_Bf16, avx2_Bf16, avx512_Bf16, amx_Bf16;
+
+// Whether the processor has AMX, and Linux lets this process use it.
+bool has_tiles();
 
 }  // namespace endoshot::dense

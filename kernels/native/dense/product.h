@@ -3,6 +3,9 @@
 #pragma once
 
 #include "element.h"
+#ifdef AMX
+#include "tiles.h"
+#endif
 
 namespace endoshot::dense {
 namespace {
@@ -75,7 +78,53 @@ __attribute__((noinline)) auto product(auto step, Index rows, Index depth, auto 
   return finish;
 }
 
+#ifdef AMX
+// The same in tiles, where the left operand is bf16 and not transposed. A last tile steps back over finished rows
+// instead of reading past the end. While one pair of tiles is multiplied, the vector units finish the pair before.
+template <typename Row>
+__attribute__((noinline)) auto product(decltype(in_elements) step, Index rows, Index depth, Left<Row> a, Right b,
+                                       auto before, auto finish) {
+  const Index height = min(kSide, rows), steps = depth / kSide, each = steps ? ceil_div(2 * kSide, steps) : 0;
+  const auto top = [=](Index first) { return min(first, rows - height); };
+  alignas(64) float sums[2 * kSide * kPanel];
+  Index done = 0;
+  const auto finish_up_to = [&](Index end) INLINED {
+    for (; done < end; ++done) {
+      const float* row = sums + (done & kSide) * kPanel + (done - top(done & -kSide)) * kPanel;
+      Vec low = vec(row), high = vec(row + kLanes);
+      for (Index k = steps * kSide; k < depth; ++k) {
+        low = step(low, a.data[done * a.row + k], word_vec(b.data + k * b.step));
+        high = step(high, a.data[done * a.row + k], word_vec(b.data + k * b.step + kLanes));
+      }
+      finish(done, 0, low), finish(done, 1, high);
+    }
+  };
+  shape_tiles(height);
+  for (Index first = 0, next = 0; first < rows; first += 2 * kSide) {
+    const Word* lower = first + kSide < rows ? a.data + top(first + kSide) * a.row : nullptr;
+    if (!steps) finish_up_to(first);
+    tile_product(steps, a.data + top(first) * a.row, lower, a.row, b.data, b.step, sums, [&](Index i) INLINED {
+      for (const Index end = min(rows, first + min((i + 1) * each, 2 * kSide)); next < end; ++next) before(next);
+      finish_up_to(min(first, done + each));
+    });
+  }
+  finish_up_to(rows);
+  return finish;
+}
+#endif
+
 // The product's arithmetic without its memory, to measure the processor's peak.
+#ifdef AMX
+void spin(Team& team, Index steps, Index* operations) {
+  in_shares(team, team.threads, [&](Index, Index, Index) {
+    shape_tiles(kSide);
+    for (Index step = 0; step < steps; ++step) {
+      multiply_tiles<0, 4, 6>(), multiply_tiles<1, 4, 7>(), multiply_tiles<2, 5, 6>(), multiply_tiles<3, 5, 7>();
+    }
+  });
+  *operations = team.threads * steps * kPanel * kPanel * kSide * kPacked * 2;
+}
+#else
 void spin(Team& team, Index steps, Index* operations) {
   const PerShare kept(team, 2 * kTileRows * kLanes);
   zero(kept.data, kept.size * kept.shares);
@@ -91,6 +140,7 @@ void spin(Team& team, Index steps, Index* operations) {
   });
   *operations = team.threads * steps * 2 * kTileRows * kLanes * kPacked * 2;
 }
+#endif
 
 constexpr auto nothing = [](Index) {};
 

@@ -30,6 +30,7 @@ const Kernels& find_kernels(const std::string& instructions, const std::string& 
   if (__builtin_cpu_supports("avx2")) offer("avx2", avx2_fp32, avx2_bf16, avx2_int8);
   if (__builtin_cpu_supports("avx512f")) offer("avx512", avx512_fp32, avx2_bf16, bytes);
   if (__builtin_cpu_supports("avx512bf16")) offer("avx512bf16", avx512_fp32, avx512_bf16, bytes);
+  if (dense::has_tiles()) offer("amx", avx512_fp32, amx_bf16, bytes);
 #endif
   const Kernels* found = usable[instructions][precision];
   require(found, "this processor lacks that instruction set, or there is no such precision");

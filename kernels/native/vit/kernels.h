@@ -36,7 +36,7 @@ struct Kernels {
 };
 
 extern const Kernels portable_fp32, portable16_fp32, avx2_fp32, avx512_fp32;
-extern const Kernels portable_bf16, portable16_bf16, avx2_bf16, avx512_bf16;
+extern const Kernels portable_bf16, portable16_bf16, avx2_bf16, avx512_bf16, amx_bf16;
 extern const Kernels portable_int8, portable16_int8, avx2_int8, avx512_int8;
 
 }  // namespace endoshot::vit

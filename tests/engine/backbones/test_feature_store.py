@@ -107,16 +107,10 @@ def test_another_model_engine_or_precision_gets_another_store(store, models):
 
 
 @pytest.mark.parametrize(
-    ("precision", "backend", "amx", "is_tuned"),
-    [
-        ("fp32", "auto", True, True),
-        ("bf16", "auto", False, True),
-        ("bf16", "auto", True, False),
-        ("fp32", "reference", False, False),
-    ],
+    ("precision", "backend", "is_tuned"),
+    [("fp32", "auto", True), ("bf16", "auto", True), ("fp32", "reference", False)],
 )
-def test_it_says_which_engine_runs(store, monkeypatch, heard, precision, backend, amx, is_tuned):
-    monkeypatch.setattr("endoshot.engine.backbones.embedder.has_amx", lambda: amx)
+def test_it_says_which_engine_runs(store, heard, precision, backend, is_tuned):
     store(precision=precision, backend=backend)
     assert ("in C++" if is_tuned else "through transformers") in heard[-1]
 

@@ -1,18 +1,18 @@
-"""On a processor with AMX, `auto` times our kernels against stock bf16. Flags and timings are made up."""
+"""On a processor with AMX, `auto` times our kernels against stock bf16. Processors and timings are made up."""
 
 import pytest
 import torch
 
 from endoshot import Options, Settings
 from endoshot.engine.backbones import densenet
-from endoshot.engine.configure import auto, for_training
+from endoshot.engine.configure import for_training
 from endoshot.engine.configure.capacity import lane_bytes
 from endoshot.engine.device import machine
 from endoshot.engine.lanes.dry_run import frames_per_second, random_task
 from endoshot.kernels import processor as kernels_processor
 
 CPU, SMALL = torch.device("cpu"), Settings(backbone="densenet21", image_size=32, batch_size=8, epochs=1)
-AMX, AVX512 = "avx2 avx512_bf16 amx_bf16 amx_tile", "avx2 avx512_bf16"
+AMX, AVX512 = "amx", "avx512bf16"
 OURS, STOCK = ("fused", "bf16"), ("reference", "bf16")
 
 
@@ -20,17 +20,16 @@ OURS, STOCK = ("fused", "bf16"), ("reference", "bf16")
 def processor(monkeypatch, tmp_path):
     """One on which `fused` trains 10 frames/s. Returns the list of what has been timed, with its lanes."""
 
-    def pretend(flags, stock_rate, lead=1.6, name="Made up"):
+    def pretend(instructions, stock_rate, lead=1.6, name="Made up"):
         def rate(lanes, job, seconds):
             compute = lanes[0].compute
             timed.append((compute.backend, compute.precision, len(lanes)))
             return stock_rate if compute.backend == "reference" else 10
 
         timed = []
-        (tmp_path / "cpuinfo").write_text(f"model\t\t: 143\nmodel name\t: {name}\nflags\t\t: {flags}\n")
+        (tmp_path / "cpuinfo").write_text(f"model\t\t: 143\nmodel name\t: {name}\n")
         monkeypatch.setattr(kernels_processor, "CPUINFO", tmp_path / "cpuinfo")
-        for module in (kernels_processor, auto):
-            monkeypatch.setattr(module, "has_bf16_instructions", lambda: True)
+        monkeypatch.setattr(kernels_processor, "instruction_set", lambda: instructions)
         monkeypatch.setattr(densenet, "bf16_lead", lambda primitives: lead)
         monkeypatch.setattr(for_training, "has_amx", kernels_processor.has_amx)
         monkeypatch.setattr(for_training, "frames_per_second", rate)
@@ -63,11 +62,11 @@ def test_the_faster_is_taken_and_said(processor, heard, stock_rate, lead, ours, 
 
 
 @pytest.mark.parametrize(
-    ("flags", "options", "taken"),
+    ("instructions", "options", "taken"),
     [(AVX512, {}, OURS), (AMX, {"backend": "fused"}, OURS), (AMX, {"precision": "fp32"}, ("fused", "fp32"))],
 )
-def test_nothing_is_timed_without_amx_or_against_the_users_choice(processor, flags, options, taken):
-    timed = processor(flags, 12)
+def test_nothing_is_timed_without_amx_or_against_the_users_choice(processor, instructions, options, taken):
+    timed = processor(instructions, 12)
     assert (choose(**options), timed) == (taken, [])
 
 

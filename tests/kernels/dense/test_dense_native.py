@@ -37,7 +37,7 @@ def test_primitive_matches_its_reference_on_every_instruction_set(name, dtype, b
 def test_emulated_bf16_products_give_the_bits_of_the_instructions(name):
     case = make_case(name, 2, 9, 11, 160, torch.bfloat16, "cpu")
     results = []
-    for instructions in _native.instruction_sets():
+    for instructions in set(_native.instruction_sets()) - {"amx"}:  # whose tiles sum in another order
         (copy := case.clone()).run(NativePrimitives(1, instructions))
         results.append([output for output in copy.outputs if output.ndim == 4])
     assert all(all(map(torch.equal, results[0], other)) for other in results[1:])
