@@ -81,7 +81,7 @@ def trained_design(record: VariantRecord, backbone: str | None, head: object) ->
 
 def load_thresholds(run: Run, variant: str, replicate: int | None, classes: Classes) -> np.ndarray:
     """For the mean score. A class that is new or has another sentence gets the shared one."""
-    own, shared = thresholds_of(run, variant, choose_replicates(run, variant, replicate))
+    own, shared, *_ = thresholds_of(run, variant, choose_replicates(run, variant, replicate))
     kept = kept_classes(run.record.variants[variant], classes)
     return np.array([own[kept[place]] if place in kept else shared for place in range(len(classes.names))])
 
@@ -106,16 +106,19 @@ def load_trained(
     models = []
     for number in numbers:
         tensors, _ = read_tensors(run.replicate(variant, number).weights)
-        width = tensors["class_vectors"].shape[1]
+        rows = tensors.get("class_rows", tensors["class_vectors"]).numpy()
+        width, text_width = rows.shape[1], tensors["class_vectors"].shape[1]
         vectors = np.empty((len(classes.names), width), np.float32)
-        vectors[list(kept)] = tensors["class_vectors"].numpy()[list(kept.values())]
+        vectors[list(kept)] = rows[list(kept.values())]
         if encoded is not None and new:
-            if encoded.shape[1] != width:
+            if encoded.shape[1] != text_width:
                 raise InputError(
-                    f"the encoder gives {encoded.shape[1]} numbers a class, and the run has {width}"
+                    f"the encoder gives {encoded.shape[1]} numbers a class, and the run has {text_width}"
                 )
             moments = (tensors[f"normalization.{name}"].numpy() for name in ("mean", "deviation"))
-            vectors[new] = Normalization(settings.normalize, *moments).apply(encoded)
+            vectors[new] = design.head.class_rows(
+                tensors, Normalization(settings.normalize, *moments).apply(encoded)
+            )
         flats = []
         for layout in flat_layouts(design.backbone, width, design.head):
             flats.append(layout.zeros())

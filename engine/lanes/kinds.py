@@ -37,7 +37,7 @@ def make_lane(shape: LaneShape, compute: Compute, data: Data, trains: bool = Tru
 
 def how_heads_run(shape: LaneShape, compute: Compute) -> str:
     if not shape.head.trains:
-        return "is not trained"
+        return "is solved in closed form" if shape.head.name == "ridge" else "is not trained"
     way = "with whole steps in C++" if is_native(shape, compute) else "through autograd"
     if is_stacked(shape, compute):
         way = "with the replicates as a batch axis"

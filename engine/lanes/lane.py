@@ -82,6 +82,7 @@ class Lane:
     def prepare(self, job: Job, state: Tensors | None) -> Start:
         """The slow half of `reset`, which any thread may call."""
         b, variant, settings = self.buffers, job.variant, job.variant.settings
+        vectors, fitted = job.solution()
         if state is None:
             state = {"parameters": b.layout.zeros(), "statistics": b.statistics_layout.zeros()}
             named = b.named(state["parameters"], state["statistics"])
@@ -93,10 +94,9 @@ class Lane:
                 head=self.shape.head,
                 width=self.shape.width,
             )
-            for name, tensor in ((variant.init or {}) | (variant.fitted or {})).items():
+            for name, tensor in ((variant.init or {}) | fitted).items():
                 named[name].copy_(tensor)
             state |= {"step": torch.tensor([0]), "best_f1": torch.tensor(-1.0)}
-        vectors, _ = job.class_vectors()
         scheduled = min(len(b.schedule), variant.shape.steps * self.shape.epochs)
         values = [
             *((tensor, state.get(name)) for name, tensor in b.state.items()),
@@ -134,7 +134,7 @@ class Lane:
         return self._scores.flatten(0, 1)[:count]
 
     def final_scores(self, frames: np.ndarray) -> Task[Tensor]:
-        """The scores of these rows as a user gets them, in a tensor of their own on the device.
+        """The scores of these rows, before any context, in a tensor of their own on the device.
 
         All stored scores come from here, so those of folds and rotations too, and so do those of `predict`.
         """

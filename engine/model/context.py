@@ -1,10 +1,13 @@
 """`--context video`: a frame's scores mixed with those of its neighbours in its own video. No label is read."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 from scipy.ndimage import gaussian_filter1d
+
+from endoshot.engine.model.moments import unit
 
 ANCHORS = 2048  # the most frames of a video among which neighbours are sought, which keeps the cost linear
 ROWS = 4096  # compared with them at a time
@@ -47,8 +50,12 @@ class Context:
         return self._bins @ gaussian_filter1d(self._bins.T @ values, self._mixing.seconds, 0, mode="constant")
 
 
-def unit(rows: np.ndarray) -> np.ndarray:
-    return rows / np.maximum(np.linalg.norm(rows, axis=-1, keepdims=True), 1e-12)
+def in_context(videos: Sequence[tuple[np.ndarray, Context]], scores: np.ndarray) -> np.ndarray:
+    """`videos` has each one's rows of `scores`, `[..., frames, classes]`."""
+    mixed = scores.copy()
+    for rows, context in videos:
+        mixed[..., rows, :] = context(scores[..., rows, :])
+    return mixed
 
 
 def _links(features: np.ndarray, order: np.ndarray, neighbours: int) -> sparse.csr_array:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from endoshot.engine.backbones.base import Tensors
-from endoshot.engine.model import method
+from endoshot.engine.model import method, ridge
 from endoshot.engine.model.criteria import MainLoss
 from endoshot.engine.model.method import HEAD_WIDTHS, Heads, Terms
 from endoshot.engine.settings import head_choice
@@ -43,6 +43,8 @@ class Head(ABC):
     """Of a user's source."""
 
     centres_classes = False
+    extra_width = 0
+    """By how much the rows that it scores with are longer than the class vectors."""
 
     @property
     def trains(self) -> bool:
@@ -86,6 +88,10 @@ class Head(ABC):
     def fitted(self, features: np.ndarray, train: np.ndarray) -> Tensors:
         """What it takes from the rows `train` of a frozen backbone's store, before the first step."""
         return {}
+
+    def class_rows(self, tensors: Tensors, vectors: np.ndarray) -> np.ndarray:
+        """What `scores` takes as `vectors`, for classes that have only their normalised vectors."""
+        return vectors
 
     def checking_weights(self, widths: Widths) -> Tensors:
         """Values that replace its first ones in the self-checks."""
@@ -186,7 +192,24 @@ class NoHead(CosineHead):
         return features, vectors
 
 
+class Ridge(Head):
+    """Each class brings its own linear function. ridge.py has the formulas, and plan/solving.py fits them."""
+
+    centres_classes, extra_width = True, 1
+
+    def shapes(self, widths: Widths) -> tuple[Shapes, Shapes]:
+        width = widths.features
+        return {}, {ridge.MEAN: (width,), ridge.TEXT_SCALE: (1,), ridge.UNEXPLAINED: (width + 1,)}
+
+    def scores(self, tensors: Heads, features: Tensor, vectors: Tensor) -> Tensor:
+        return ridge.linear_scores(features, vectors)
+
+    def class_rows(self, tensors: Tensors, vectors: np.ndarray) -> np.ndarray:
+        return ridge.rows_of_text(tensors, vectors)
+
+
 MLP = PaperHeads("mlp", native_step="mlp")
 HEADS: dict[str, Head] = {
-    head.name: head for head in (MLP, Adapter("adapter", native_step="adapter"), NoHead("none"))
+    head.name: head
+    for head in (MLP, Adapter("adapter", native_step="adapter"), Ridge("ridge"), NoHead("none"))
 }

@@ -14,6 +14,7 @@ class Purpose(IntEnum):
     VISUAL = 5
     SEMANTIC = 6
     TEXT = 7
+    EXAMPLES = 8
 
 
 def generator(seed: int, replicate: int, purpose: Purpose, epoch: int = 0) -> np.random.Generator:

@@ -17,6 +17,7 @@ from endoshot.engine.plan.protocol import (
     repeated_later,
     select_frames,
     selection_problems,
+    shot_warnings,
     strided,
     untrained_class_problems,
 )
@@ -27,6 +28,7 @@ from endoshot.engine.settings import Options, Settings, suggestion
 from endoshot.loaders.common.errors import InputError, refuse
 from endoshot.loaders.pretrained import Pretrained, is_feature_file
 from endoshot.loaders.tables.classes import GROUPS, Classes, class_key, parse_group
+from endoshot.loaders.tables.frame_seconds import recordings
 from endoshot.loaders.tables.frames import SPLITS, Frames, frame_name
 from endoshot.loaders.text.vector_files import is_vector_file
 from endoshot.loaders.vectors import class_texts, class_vectors, vector_warnings
@@ -133,8 +135,10 @@ def load_inputs(
         if not earlier or name not in earlier.record.variants:
             _require_a_pair(name, classes[name], settings)
             # A rotation pools only its unseen classes.
-            if settings.trained_epochs and not options.rotate_unseen:
+            if settings.head != "none" and not options.rotate_unseen:
                 refuse(untrained_class_problems(table, classes[name], selection))
+        if settings.context == "video":
+            recordings(table, np.concatenate([selection.val, selection.test]))
         designs[name].loss.check(settings.batch_size, classes[name].groups.count("seen"))
         unknown = np.zeros((len(classes[name].names), 1))
         drafts[name] = Variant(name, settings, classes[name], unknown, selection, designs[name])
@@ -179,11 +183,15 @@ def load_inputs(
         counts = {BY_STRIDE: int((~kept[settings.stride]).sum()), UNREADABLE: int((mask & ~readable).sum())}
         selection.left_out = {reason: n for reason, n in (selection.left_out | counts).items() if n}
         _require_frames(frames, classes[name], settings, selection)
-        design, fitted = designs[name], None
-        if design.backbone.frozen and (model := design.backbone.pretrained):
-            fitted = design.head.fitted(stores.features[model], selection.train)
+        design = designs[name]
+        model = design.backbone.pretrained if design.backbone.frozen else None
+        features = stores.features[model] if model else None
+        fitted = None if features is None else design.head.fitted(features, selection.train)
+        splits = {"val": selection.val, "test": selection.test} if settings.context == "video" else {}
+        contexts = {split: opened.contexts(frames, own, model, features) for split, own in splits.items()}
         init = inits[settings.init, design.backbone] if settings.init else None
         warnings = [*vector_warnings(classes[name].names, vectors(name)), *unused_sentences(settings)]
+        warnings += shot_warnings(frames, classes[name], selection, settings.shots)
         if not first_rules:
             fingerprints[f"{REPEATS} in {name}"] = str(repeated.sum())
         elif repeated.any():
@@ -198,6 +206,7 @@ def load_inputs(
                 selection=selection,
                 init=init,
                 fitted=fitted,
+                contexts=contexts,
                 warnings=warnings,
             )
         )

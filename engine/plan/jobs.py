@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from endoshot.engine.backbones.base import Backbone, Tensors
+from endoshot.engine.metrics.decisions import StandIns
+from endoshot.engine.model.context import Context, in_context
 from endoshot.engine.model.criteria import Criterion
 from endoshot.engine.model.design import Design
 from endoshot.engine.model.heads import Head, Widths
@@ -48,6 +50,14 @@ class LaneShape(NamedTuple):
         return flat_layouts(self.backbone, self.width, self.head)
 
 
+class Solution(NamedTuple):
+    """What a replicate's lane starts from."""
+
+    rows: np.ndarray
+    """For each class, what the head scores with."""
+    tensors: Tensors
+
+
 @dataclass(frozen=True, eq=False)
 class Variant:
     """`vectors` are as the encoder gave them; `selection` holds rows of the frame store."""
@@ -67,6 +77,15 @@ class Variant:
     """Room that its lanes keep for the frames of other variants."""
     warnings: list[str] = field(default_factory=list)
     """About its class vectors and the content of its frames."""
+    contexts: dict[str, list[tuple[np.ndarray, Context]]] = field(default_factory=dict)
+    """Under `--context video`, for `val` and `test`: each video's places in that split."""
+    solutions: list[Solution] = field(default_factory=list)
+    """Each replicate's, if the head has a closed form."""
+    stand_ins: dict[str, StandIns] = field(default_factory=dict)
+    """Then also the trials of seen classes as its `unseen` ones, and as ones that are `added` by their text."""
+
+    def in_context(self, split: str, scores: np.ndarray) -> np.ndarray:
+        return in_context(self.contexts.get(split, ()), scores)
 
     def columns(self, *groups: str) -> np.ndarray:
         return np.flatnonzero(np.isin(self.classes.groups, groups))
@@ -84,7 +103,7 @@ class Variant:
             backbone=design.backbone,
             batch=settings.batch_size,
             size=settings.image_size,
-            width=self.vectors.shape[1],
+            width=self.vectors.shape[1] + design.head.extra_width,
             classes=len(self.vectors),
             seen=len(self.columns("seen")),
             training_classes=len(self.training_classes),
@@ -107,6 +126,12 @@ class Job(NamedTuple):
     def place(self) -> str:
         """Its folder within that of the command."""
         return f"{self.variant.part}/{self}" if self.variant.part else str(self)
+
+    def solution(self) -> Solution:
+        solved = self.variant.solutions
+        return (
+            solved[self.replicate] if solved else Solution(self.class_vectors()[0], self.variant.fitted or {})
+        )
 
     def class_vectors(self) -> tuple[np.ndarray, Normalization]:
         """The normalised vectors that this replicate sees, and the normalisation."""

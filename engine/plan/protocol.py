@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -33,6 +33,8 @@ class Selection:
     val: np.ndarray
     test: np.ndarray
     left_out: dict[str, int]
+    spare: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    """The training videos' rows that show an unseen class, from which `--shots` draws."""
 
     def by_split(self) -> dict[str, np.ndarray]:
         return {"train": self.train, "val": self.val, "test": self.test}
@@ -88,6 +90,7 @@ def select_frames(
         np.flatnonzero(val & ~s2),
         np.flatnonzero(test),
         {reason: int(rows.sum()) for reason, rows in reasons.items() if rows.any()},
+        np.flatnonzero(train & (s1 | s2)),
     )
 
 
@@ -127,6 +130,15 @@ def untrained_class_problems(frames: Frames, classes: Classes, selection: Select
     return [
         f"{frames.table}: no usable training frame shows {listed(np.array(classes.names)[untrained].tolist())} of "
         "the group 'seen'. Move such a class into s1 or s2, or train on a video that shows it without an unseen class"
+    ]
+
+
+def shot_warnings(frames: Frames, classes: Classes, selection: Selection, shots: int) -> list[str]:
+    counts = zip(classes.names, classes.groups, frames.labels[selection.spare].sum(0), strict=True)
+    return [
+        f"class {name} has {count} of its {shots} examples, as the training videos show it in no more frames"
+        for name, group, count in counts
+        if group != "seen" and count < shots
     ]
 
 

@@ -14,6 +14,11 @@ def resample(frames: np.ndarray, seed: int, replicate: int) -> np.ndarray:
     return frames[generator(seed, replicate, Purpose.RESAMPLE).integers(len(frames), size=len(frames))]
 
 
+def draw_examples(frames: np.ndarray, settings: Settings, replicate: int, column: int) -> np.ndarray:
+    """A class's `--shots`, of the frames that show it. More shots keep the earlier ones."""
+    return generator(settings.seed, replicate, Purpose.EXAMPLES, column).permutation(frames)[: settings.shots]
+
+
 def training_plan(frames: np.ndarray, settings: Settings, replicate: int, epoch: int) -> np.ndarray:
     """One epoch as `[steps, batch, PLAN_COLUMNS]`. The last partial batch is dropped."""
     seed, batch = settings.seed, settings.batch_size

@@ -11,12 +11,14 @@ from endoshot.engine.backbones.base import Backbone
 from endoshot.engine.backbones.embedder import Engine
 from endoshot.engine.backbones.extractor import Extractor
 from endoshot.engine.backbones.feature_store import FeatureStore, open_features
+from endoshot.engine.model.context import Context
 from endoshot.engine.settings import Options
 from endoshot.loaders.cache.row_file import content_hashes
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.pretrained import NPY, Pretrained
 from endoshot.loaders.pretrained.feature_file import copy_features, rows_not_finite
 from endoshot.loaders.store import Store, open_store
+from endoshot.loaders.tables.frame_seconds import recordings
 from endoshot.loaders.tables.frames import Frames
 
 
@@ -39,6 +41,18 @@ class Opened:
     frames: dict[int, Store] = field(default_factory=dict)
     feature_files: dict[Pretrained, np.ndarray] = field(default_factory=dict)
     _hashes: dict[Pretrained, np.ndarray] = field(default_factory=dict)
+    _contexts: dict[object, list[tuple[np.ndarray, Context]]] = field(default_factory=dict)
+
+    def contexts(
+        self, frames: Frames, rows: np.ndarray, model: Pretrained | None, features: np.ndarray | None
+    ) -> list[tuple[np.ndarray, Context]]:
+        """Of the videos among these rows. Only a frozen model's features say which frames look alike."""
+        if (key := (model, rows.tobytes())) not in self._contexts:
+            self._contexts[key] = [
+                (places, Context(seconds, None if features is None else features[rows[places]]))
+                for places, seconds in recordings(frames, rows)
+            ]
+        return self._contexts[key]
 
     def hashes(self, model: Pretrained, features: np.ndarray) -> np.ndarray:
         """Of each frame's features, which are the same for every fold and rotation."""

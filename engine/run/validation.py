@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from endoshot.engine.metrics import GroundTruth, named_values
-from endoshot.engine.metrics.decisions import choose_thresholds
+from endoshot.engine.metrics.decisions import UNTRIED, StandIns, choose_thresholds, stand_ins
 from endoshot.engine.run.folder import Record, Run, joined
 from endoshot.engine.run.replicate import Metrics, ReplicateFolder
 from endoshot.engine.settings import Settings, suggestion
@@ -31,6 +31,16 @@ class Candidate(NamedTuple):
         return np.array([one[group][metric] for one in self.metrics], float)
 
 
+class Thresholds(NamedTuple):
+    own: np.ndarray
+    """For each of the run's classes."""
+    added: float
+    """For a class that is added later by its text."""
+    unseen_doubt: str | None
+    """Why decisions on the run's `s2` classes should not be trusted."""
+    added_doubt: str | None
+
+
 def keep_validation(
     files: ReplicateFolder,
     classes: Classes,
@@ -38,17 +48,34 @@ def keep_validation(
     scores: np.ndarray,
     test: Frames,
     test_scores: np.ndarray,
+    held_out: Mapping[str, StandIns],
 ) -> None:
-    """Write the validation scores and metrics, and how the thresholds that they give do on the test frames."""
+    """Write the validation scores and metrics, and how the thresholds that they give do on the test frames.
+
+    For `held_out`, see `Variant.stand_ins`.
+    """
     write_scores(files.validation_scores, frames.paths, frames.numbers, classes.names, scores)
     used = np.array(classes.groups) != "s2"
     groups = [group for group in classes.groups if group != "s2"]
     truth = GroundTruth(frames.labels[:, used], groups, video_numbers(frames))
     write_json(files.validation, named_values(truth.evaluate(scores[None, :, used])[0]))
-    thresholds, _ = choose_thresholds(scores, frames.labels, classes.groups)
+    thresholds = _thresholds(scores, frames.labels, classes, held_out).own
     picks = test_scores >= thresholds
     counts = {"correct": (picks & test.labels).sum(0).tolist(), "picked": picks.sum(0).tolist()}
-    write_json(files.decisions, {"thresholds": thresholds.tolist(), **counts})
+    tried = {"stand_ins": {kind: one._asdict() for kind, one in held_out.items()}} if held_out else {}
+    write_json(files.decisions, {"thresholds": thresholds.tolist(), **counts, **tried})
+
+
+def _thresholds(
+    scores: np.ndarray, truth: np.ndarray, classes: Classes, held_out: Mapping[str, StandIns]
+) -> Thresholds:
+    if not held_out and (s1 := np.flatnonzero((np.array(classes.groups) == "s1") & truth.any(0))).size:
+        held_out = dict.fromkeys(("unseen", "added"), stand_ins(scores[:, s1], truth[:, s1], s1))
+    if not held_out:
+        return Thresholds(*choose_thresholds(scores, truth, classes.groups), UNTRIED, UNTRIED)
+    unseen, added = held_out["unseen"], held_out["added"]
+    own, _ = choose_thresholds(scores, truth, classes.groups, unseen.threshold)
+    return Thresholds(own, added.threshold, unseen.doubt, added.doubt)
 
 
 def validation_metrics(files: ReplicateFolder) -> Metrics | None:
@@ -67,8 +94,8 @@ def decided(files: ReplicateFolder) -> np.ndarray | None:
         return None
 
 
-def thresholds_of(run: Run, variant: str, replicates: Sequence[int]) -> tuple[np.ndarray, float]:
-    """`choose_thresholds` for the mean score of these replicates."""
+def thresholds_of(run: Run, variant: str, replicates: Sequence[int]) -> Thresholds:
+    """For the mean score of these replicates."""
     classes, paths = run.classes(variant), [run.replicate(variant, i).validation_scores for i in replicates]
     if lost := [path for path in (run.validation_frames_path(variant), *paths) if not path.exists()]:
         raise InputError(
@@ -80,7 +107,9 @@ def thresholds_of(run: Run, variant: str, replicates: Sequence[int]) -> tuple[np
         if run.replicate(variant, number).has_changed(path):
             raise InputError(f"{path} is damaged: repeat the run's command to train that replicate again")
         total += joined(read_scores(path, classes), frames)
-    return choose_thresholds(total / len(paths), frames.labels, classes.groups)
+    tried = json.loads(run.replicate(variant, replicates[0]).decisions.read_bytes()).get("stand_ins", {})
+    held_out = {kind: StandIns(**one) for kind, one in tried.items()}
+    return _thresholds(total / len(paths), frames.labels, classes, held_out)
 
 
 def replaced_variants(earlier: Record, asked: Mapping[str, Settings]) -> list[str]:

@@ -12,10 +12,11 @@ import torch
 
 from endoshot.engine.configure.capacity import lane_bytes
 from endoshot.engine.configure.for_training import choose_on_cpu, choose_on_gpu
-from endoshot.engine.device.machine import Compute, computing, find_rank
+from endoshot.engine.device.machine import Compute, computing, find_rank, usable_cores
 from endoshot.engine.errors import FaultyPathError
 from endoshot.engine.plan.inputs import Inputs
 from endoshot.engine.plan.jobs import Job
+from endoshot.engine.plan.solving import solve_ridges
 from endoshot.engine.run.command import STUDY_FILE, study_command, study_file
 from endoshot.engine.run.folder import ALIVE, Run, lock_run
 from endoshot.engine.run.untrained import clear_if_untrained
@@ -68,6 +69,8 @@ def study(
         device, loaded = request.load()
     # The parts have the same rows and stores, so one pool of lanes serves them all.
     inputs = replace(loaded[-1], variants=[variant for own in loaded for variant in own.variants])
+    with computing(usable_cores()):
+        inputs = replace(inputs, variants=solve_ridges(inputs, options.replicates, device))
     # Replicate by replicate, so that a study that is still going already compares all its variants.
     jobs = [Job(variant, replicate) for replicate in range(options.replicates) for variant in inputs.variants]
 

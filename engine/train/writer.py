@@ -156,12 +156,18 @@ class ReplicateWriter:
                 "normalization.mean": normalization.mean,
                 "normalization.deviation": normalization.std,
             }
+            if job.variant.solutions:
+                text["class_rows"] = job.solution().rows
             tensors = weights | {name: torch.tensor(array) for name, array in text.items()}
             part, name, classes = job.variant.part, job.variant.name, job.variant.classes
             write_tensors(files.weights, tensors, {"format": str(FORMAT)})
-            test, validated, values = self._test(part), self._validated(part, name), scores.numpy()
+            test, validated = self._test(part), self._validated(part, name)
+            values, checked = (
+                job.variant.in_context(*one)
+                for one in (("test", scores.numpy()), ("val", validation.numpy()))
+            )
             write_scores(files.scores, test.paths, test.numbers, classes.names, values)
-            keep_validation(files, classes, validated, validation.numpy(), test, values)
+            keep_validation(files, classes, validated, checked, test, values, job.variant.stand_ins)
             if is_constant(values):
                 log.warning(f"Warning: replicate {job.place} {CONSTANT}")
             self._conclude(job, best_epoch=epoch)

@@ -46,6 +46,7 @@ class Frames:
     folds: list[str] = field(default_factory=list)  # read in place of the splits, if the table has them
     crop: Crop = WHOLE  # of every frame
     warnings: tuple[str, ...] = ()  # of the import that wrote the table
+    origins: list[str] = field(default_factory=list)  # the `frame` cells, if the table has that column
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -63,6 +64,7 @@ class Frames:
             videos=[self.videos[i] for i in rows],
             lines=[self.lines[i] for i in rows],
             folds=[self.folds[i] for i in rows] if self.folds else [],
+            origins=[self.origins[i] for i in rows] if self.origins else [],
         )
 
     def source(self, i: int) -> Source:
@@ -189,6 +191,7 @@ def read_valid_frames(
     path_at, split_at = table.column("path"), table.column("split") if with_splits else None
     fold_at = table.column("fold") if table.has("fold") and not with_splits else None
     frame_at, video_at = table.column("frame", False), table.column("video", False)
+    has_frame = table.has("frame")
     crop_at = None if as_written else table.column("crop", False)
     refuse(table.problems)
 
@@ -217,6 +220,8 @@ def read_valid_frames(
         frames.numbers.append(number)
         frames.videos.append(videos.setdefault(cells[video_at], cells[video_at]))
         frames.lines.append(row)
+        if has_frame:
+            frames.origins.append(cells[frame_at])
         if fold_at is not None:
             numbered = parse_whole_number(cells[fold_at])
             frames.folds.append(cells[fold_at].casefold() if numbered is None else str(numbered))

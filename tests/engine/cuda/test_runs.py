@@ -174,3 +174,11 @@ def test_the_papers_study_on_real_frames(cuda, real_data, tmp_path, monkeypatch)
         and [len(run.finished(name)) for name in variants] == [2] * 6
     )
     assert all(name in (run.folder / "report.html").read_text() for name in variants)
+
+
+def test_the_closed_form_gives_the_cpus_scores(cuda, heads, tmp_path):
+    asked = {"head": "ridge", "shots": 2, "context": "video"}
+    right = heads(tmp_path / "cpu", **asked)
+    with cuda():
+        run = heads(tmp_path / "gpu", device="cuda", **asked)
+    np.testing.assert_allclose(*(one.scores("phrases-zscore", 1) for one in (run, right)), atol=1e-3)

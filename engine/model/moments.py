@@ -1,0 +1,84 @@
+"""Closed forms on a frozen backbone's features at unit length: ridge regression, and a class from its examples."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy.linalg import cho_factor, cho_solve
+
+PENALTY = 1.0  # of ridge regression, as a share of the features' mean variance
+ROWS, COLUMNS = 4096, 192  # of the products
+PASS_BYTES = 1 << 28  # of the sums that one pass over the features keeps
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Of some frames. A *direction* is `[width]`, and a *row* is a direction and then a bias."""
+
+    mean: np.ndarray
+    covariance: np.ndarray
+    rates: np.ndarray
+    """The share of the frames that show each class."""
+    cross: np.ndarray
+    """`[classes, width]`: the covariance of each label with the features."""
+
+    @cached_property
+    def _factor(self) -> tuple[np.ndarray, bool]:
+        penalty = PENALTY * max(self.covariance.diagonal().mean(), 1e-6)
+        return cho_factor(self.covariance + penalty * np.eye(len(self.mean)), check_finite=False)
+
+    def whitened(self, directions: np.ndarray) -> np.ndarray:
+        """Less of what varies among these frames anyway. For `cross`, that is ridge regression."""
+        return cho_solve(self._factor, directions.T, check_finite=False).T
+
+    def deviation(self, directions: np.ndarray) -> np.ndarray:
+        return np.sqrt(((directions @ self.covariance) * directions).sum(-1, keepdims=True).clip(1e-30))
+
+    def rows(self, directions: np.ndarray) -> np.ndarray:
+        """Whose scores have the mean 0 and the deviation 1 on these frames."""
+        return centred_rows(directions / self.deviation(directions), self.mean)
+
+    def from_examples(self, features: np.ndarray) -> np.ndarray:
+        """The row that tells frames like these, `[..., examples, width]`, from the rest."""
+        return self.rows(self.whitened(unit(features).mean(-2) - self.mean))
+
+
+def unit(rows: np.ndarray) -> np.ndarray:
+    return rows / np.maximum(np.linalg.norm(rows, axis=-1, keepdims=True), 1e-12)
+
+
+def centred_rows(directions: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    return np.concatenate([directions, -directions @ mean[:, None]], -1)
+
+
+def weighted_moments(
+    features: np.ndarray, labels: np.ndarray, draws: Iterable[np.ndarray], device: torch.device
+) -> Iterator[Moments]:
+    """For each draw, a list of rows that may repeat. As many draws as fit share a pass over the features."""
+    width, draws = features.shape[1], iter(draws)
+    side = width + labels.shape[1] + 1
+    dtype = torch.float32 if device.type == "cpu" else torch.float64  # where fp32 may mean TF32
+    while group := list(islice(draws, max(1, PASS_BYTES // (8 * side**2)))):
+        counts = np.stack([np.bincount(rows, minlength=len(labels)).astype(np.int32) for rows in group])
+        sums = torch.zeros(len(group), side, side, dtype=torch.float64, device=device)
+        for start in range(0, len(labels), ROWS):
+            if not len(rows := start + np.flatnonzero(counts[:, start : start + ROWS].any(0))):
+                continue
+            x, y = (torch.from_numpy(table[rows]).to(device, dtype) for table in (features, labels))
+            joined = F.pad(torch.cat([F.normalize(x, dim=1), y], 1), (0, 1), value=1)
+            for total, own in zip(sums, counts[:, rows], strict=True):
+                drawn = np.flatnonzero(own)
+                root = torch.from_numpy(np.sqrt(own[drawn, None])).to(joined)
+                z = joined.index_select(0, torch.from_numpy(drawn).to(device)).mul_(root)
+                for end in range(side, 0, -COLUMNS):  # the lower triangle
+                    block = slice(max(0, end - COLUMNS), end)
+                    total[block, :end] += z[:, block].T @ z[:, :end]
+        for lower in sums.cpu().numpy():
+            products = (np.tril(lower) + np.tril(lower, -1).T) / lower[-1, -1]
+            means = products[-1, :-1]
+            joint = products[:-1, :-1] - np.outer(means, means)
+            yield Moments(means[:width], joint[:width, :width], means[width:], joint[width:, :width])

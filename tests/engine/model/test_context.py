@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+from pictures import save_video
+from tiny import write_csv
+
+from endoshot.engine.model import context
+from endoshot.engine.model.context import Context, Mixing
+from endoshot.engine.model.moments import unit
+from endoshot.loaders.tables.classes import Classes
+from endoshot.loaders.tables.frame_seconds import APART, recordings
+from endoshot.loaders.tables.frames import read_frames
+
+
+@pytest.fixture
+def video():
+    random = np.random.default_rng(0)
+    return (
+        random.permutation(200)[:90].astype(float),
+        random.normal(size=(90, 6)),
+        random.normal(size=(90, 3)),
+    )
+
+
+def test_it_is_the_dense_formula(video, monkeypatch):
+    monkeypatch.setattr(context, "ROWS", 32)
+    (seconds, features, scores), mixing = video, Mixing()
+    centred = unit(unit(features) - unit(features).mean(0))
+    alike = centred @ centred.T - 2 * np.eye(90)
+    links = np.where(alike >= np.sort(alike)[:, [-mixing.neighbours]], alike.clip(0) ** 3, 0)
+    links = (links + links.T) / (links + links.T).sum(1, keepdims=True)
+    spread = (1 - mixing.spread) * np.linalg.solve(np.eye(90) - mixing.spread * links, scores)
+    near = np.exp(-0.5 * ((seconds[:, None] - seconds) / mixing.seconds) ** 2)
+    right = near / near.sum(1, keepdims=True) @ spread
+    np.testing.assert_allclose(Context(seconds, features)(scores), right, atol=2e-3)
+
+
+@pytest.mark.parametrize("frames", [1, 2, 90])
+@pytest.mark.parametrize("with_features", [True, False])
+def test_constant_scores_stay_also_in_a_video_with_more_frames_than_anchors(
+    video, monkeypatch, frames, with_features
+):
+    monkeypatch.setattr(context, "ANCHORS", 16)
+    mixed = Context(video[0][:frames], video[1][:frames] if with_features else None)(
+        np.full((2, frames, 3), -4.0)
+    )
+    np.testing.assert_allclose(mixed, np.full((2, frames, 3), -4.0))
+
+
+def test_the_order_of_the_rows_does_not_matter(video):
+    (seconds, features, scores), order = video, np.random.default_rng(1).permutation(90)
+    shuffled = Context(seconds[order], features[order])(scores[order])
+    np.testing.assert_allclose(shuffled, Context(seconds, features)(scores)[order], atol=1e-5)
+
+
+def seconds_of(folder, paths, frames=None):
+    rows = [{"path": path, "video": "a", "labels": ""} for path in paths]
+    write_csv(
+        folder / "t.csv",
+        [row | {"frame": n} for row, n in zip(rows, frames, strict=True)] if frames else rows,
+    )
+    table = read_frames(folder / "t.csv", Classes(("Hook",), ("seen",), ("",)), with_splits=False)
+    [(_, seconds)] = recordings(table.take([*range(len(rows))]), np.arange(len(rows)))
+    return seconds.tolist()
+
+
+@pytest.mark.parametrize(
+    ("paths", "frames", "right"),
+    [
+        (["v01_002075.jpg", "v01_002000.jpg", "v01_002025.jpg"], None, [3, 0, 1]),
+        (["7/1.jp2", "7/2.jp2", "7/10.jp2"], None, [0, 1, 9]),
+        (["0.png", "600.png"], None, [0, 10]),
+        (["c.png", "b9.png", "a.png"], [50, 100, 25], [1, 3, 0]),
+        (["clip1_5.png", "clip1_6.png", "clip2_5.png"], None, [0, 1, 1 + APART]),
+    ],
+)
+def test_an_images_time_comes_from_its_number(tmp_path, paths, frames, right):
+    assert seconds_of(tmp_path, paths, frames) == right
+
+
+def test_a_video_files_frames_have_its_times(tmp_path):
+    pytest.importorskip("av")
+    save_video(tmp_path / "a.mp4", rate=10)
+    assert seconds_of(tmp_path, ["a.mp4"] * 3, [30, 5, 6]) == pytest.approx([3, 0.5, 0.6])
