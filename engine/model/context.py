@@ -41,8 +41,9 @@ class Context:
         """`[..., frames, classes]`"""
         by_frame = np.moveaxis(scores, -2, 0)
         own = mixed = by_frame.reshape(len(by_frame), -1).astype(np.float64)
-        for _ in range(0 if self._links is None else ROUNDS):
-            mixed = own + self._mixing.spread * (self._links @ mixed - own)
+        if self._links is not None:
+            for _ in range(ROUNDS):
+                mixed = own + self._mixing.spread * (self._links @ mixed - own)
         mixed = self._smoothed(mixed) / self._smoothed(np.ones((len(own), 1)))
         return np.moveaxis(mixed.reshape(by_frame.shape), 0, -2).astype(scores.dtype)
 

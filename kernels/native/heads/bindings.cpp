@@ -49,7 +49,8 @@ struct WithoutDenormals {
 auto steps_for(const std::string& instructions) {
 #ifdef ENDOSHOT_X86
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (instructions.starts_with("avx512") && __builtin_cpu_supports("avx512f")) return avx512_steps;
+  const bool is_wide = instructions == "amx" || instructions.starts_with("avx512");
+  if (is_wide && __builtin_cpu_supports("avx512f")) return avx512_steps;
   if (instructions == "avx2" && has_avx2) return avx2_steps;
 #endif
 #ifdef ENDOSHOT_SANITIZE

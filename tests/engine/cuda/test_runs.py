@@ -177,8 +177,5 @@ def test_the_papers_study_on_real_frames(cuda, real_data, tmp_path, monkeypatch)
 
 
 def test_the_closed_form_gives_the_cpus_scores(cuda, heads, tmp_path):
-    asked = {"head": "ridge", "shots": 2, "context": "video"}
-    right = heads(tmp_path / "cpu", **asked)
-    with cuda():
-        run = heads(tmp_path / "gpu", device="cuda", **asked)
-    np.testing.assert_allclose(*(one.scores("phrases-zscore", 1) for one in (run, right)), atol=1e-3)
+    run = on_both(cuda, heads, tmp_path, head="ridge", shots=2, context="video")
+    assert path_of(run)[0] == "cuda"

@@ -85,9 +85,11 @@ def test_a_replicates_seen_scores_are_the_regression_on_its_resample(data):
 
 
 def test_text_examples_and_context_each_help_unseen_classes(data):
-    steps = [{"shuffle_text": True}, {}, {"shots": 20}, {"shots": 20, "context": "video"}]
-    figures = [auroc(data, data.run(f"run{i}", **changes), UNSEEN) for i, changes in enumerate(steps)]
-    assert (np.diff(figures) > 0.02).all(), figures
+    steps = [{}, {"shuffle_text": True}, {"shots": 20}, {"context": "video"}]
+    text, shuffled, shots, context = (
+        auroc(data, data.run(f"run{i}", replicates=1, **changes), UNSEEN) for i, changes in enumerate(steps)
+    )
+    assert shuffled + 0.2 < text < min(shots, context) - 0.02
 
 
 def test_scores_are_log_odds_and_decisions_on_unseen_classes_beat_always_present(data):
