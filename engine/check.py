@@ -21,6 +21,7 @@ from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.decode import unreadable_reason
 from endoshot.loaders.media.video import probe_video
 from endoshot.loaders.tables.classes import Classes, read_classes
+from endoshot.loaders.tables.data_frames import TableLike, table_file
 from endoshot.loaders.tables.frames import Frames, frame_name, has_splits, read_valid_frames, repeated_frames
 
 SHOWN_CLASSES = 40
@@ -49,9 +50,10 @@ class CheckResult:
 
 
 def check(
-    frames: Path | str, classes: Path | str, root: Path | str | None = None, allow_shared_videos: bool = False
+    frames: TableLike, classes: TableLike, root: Path | str | None = None, allow_shared_videos: bool = False
 ) -> CheckResult:
     """Read both tables, open each file's header, and gather all problems rather than raising the first."""
+    frames, classes = table_file(frames), table_file(classes)
     try:
         known = read_classes(Path(classes))
         is_split = has_splits(Path(frames), known)

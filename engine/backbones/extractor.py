@@ -71,6 +71,11 @@ class Extractor:
                         bar.update(len(features))
                         yield features
 
+    def embed(self, frames: list[Pixels]) -> np.ndarray:
+        """`[N, width]`, for frames that are in memory and have the model's size."""
+        self._embed = self._embed or self._start(frames)
+        return self._embed(frames, [False] * len(frames))
+
     def _start(self, first: list[Pixels]) -> Callable[[Sequence[Pixels], Sequence[bool]], np.ndarray]:
         if self.engine.device.type == "cuda":
             return gpu_embedder.GpuEmbedder(self.model, self.engine, first)

@@ -11,7 +11,7 @@ from importlib import import_module
 from types import FrameType
 
 import endoshot
-from endoshot.engine.cli import cache, check, doctor, import_, predict, runs, score, training
+from endoshot.engine.cli import cache, check, doctor, import_, models, runs, score, training
 from endoshot.engine.errors import FaultyPathError
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.log import quiet
@@ -23,8 +23,10 @@ COMMANDS = {
     "status": (runs.configure_status, runs.status),
     "report": (runs.configure_report, runs.report),
     "score": (score.configure, score.run),
-    "predict": (predict.configure, predict.run),
-    "export": (runs.configure_export, runs.export),
+    "predict": (models.configure_predict, models.predict),
+    "evaluate": (models.configure_evaluate, models.evaluate),
+    "explain": (models.configure_explain, models.explain),
+    "export": (models.configure_export, models.export),
     "import": (import_.configure, import_.run),
     "check": (check.configure, check.run),
     "cache": (cache.configure, cache.run),

@@ -1,10 +1,9 @@
-"""The commands that read a run folder: `status`, `report` and `export`."""
+"""The commands that read a run folder: `status` and `report`."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import endoshot
-from endoshot.engine.cli.declared import add_model_choice, check_output, say_written
 
 
 def configure_status(parser: ArgumentParser) -> None:
@@ -34,21 +33,4 @@ def report(arguments: Namespace) -> int:
     from endoshot.engine.train.record import report_run
 
     print(report_run(arguments.folder, arguments.all_variants))
-    return 0
-
-
-def configure_export(parser: ArgumentParser) -> None:
-    add_model_choice(parser, "default: the best on the validation frames")
-    parser.add_argument(
-        "--out", type=Path, required=True, metavar="FILE", help="the .safetensors file to write"
-    )
-
-
-def export(arguments: Namespace) -> int:
-    """Write one replicate as a safetensors file that plain torch can use."""
-    check_output(arguments.out, arguments.folder)
-    variant, replicate = endoshot.export(
-        arguments.folder, arguments.out, arguments.variant, arguments.replicate
-    )
-    say_written(f"Wrote replicate {replicate} of {variant} to {arguments.out}", arguments.out)
     return 0

@@ -122,7 +122,7 @@ def find_precision(name: str, device: torch.device, backend: str) -> str:
 
 
 def usable_cores() -> int:
-    """This rank's share of the physical cores, within its affinity, its control groups and what Slurm has granted."""
+    """This rank's share of the physical cores, within its affinity, control groups, Slurm and OMP_NUM_THREADS."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     granted, for_task = (
         float(os.environ.get(f"SLURM_CPUS_{name}") or "inf") for name in ("ON_NODE", "PER_TASK")
@@ -130,8 +130,11 @@ def usable_cores() -> int:
     shared = min(psutil.cpu_count(logical=False) or allowed, core_quota(), granted)
     own = min(allowed, for_task)
     ranks = find_rank().local_world
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    # torchrun sets it to 1 unasked.
+    most = int(asked) if asked.isdecimal() and int(asked) > _under_torchrun() else allowed
     # srun binds each task to its own cores, where torchrun's ranks all have the same.
-    return max(1, int(min(shared / ranks, own / ranks if _under_torchrun() else own)))
+    return max(1, int(min(most, shared / ranks, own / ranks if _under_torchrun() else own)))
 
 
 def free_memory(device: torch.device) -> int:

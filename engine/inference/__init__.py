@@ -1,1 +1,1 @@
-"""Using what was trained: predicting, exporting, and scoring any model's output."""
+"""Using a model: predicting, evaluating, explaining and exporting; and scoring any model's output."""

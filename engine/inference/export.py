@@ -1,32 +1,69 @@
-"""One replicate as a file that plain torch can use."""
+"""`export`, and its file for plain torch, which holds one replicate."""
 
 import json
 import math
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from endoshot.engine.backends.buffers import F1_TIE
 from endoshot.engine.inference.load import choose_replicates, note_lost_weights
+from endoshot.engine.inference.model import load
 from endoshot.engine.model.design import backbone_of
 from endoshot.engine.run.folder import FORMAT, Run, open_run
 from endoshot.engine.run.tensor_files import read_tensors, write_tensors
 from endoshot.engine.run.validation import choose_variant
-from endoshot.loaders.common.errors import InputError
+from endoshot.engine.settings import builtin
+from endoshot.loaders.common.errors import InputError, as_path, listed
 from endoshot.loaders.common.outputs import output_file
 from endoshot.loaders.pretrained import is_feature_file
 
+OTHER_FORMATS = (
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".pkl",
+    ".h5",
+    ".pb",
+    ".tflite",
+    ".engine",
+    ".mlmodel",
+    ".xml",
+    ".ort",
+)
+
 
 def export(
-    folder: Path | str, out: Path | str, variant: str | None = None, replicate: int | None = None
-) -> tuple[str, int]:
-    """Write a safetensors file as docs/models.md describes it, and return the variant and replicate in it.
+    folder: Path | str,
+    out: Path | str,
+    variant: str | None = None,
+    replicate: int | None = None,
+    **choices: Any,
+) -> tuple[str, int | None]:
+    """Write a file as docs/models.md describes it, and return the variant and the replicate in it.
 
-    Without `replicate`, it is the one with the best validation macro-F1; test results have no say. A frozen
-    backbone is named, with its revision, and not copied.
+    A `.onnx` file is `Model.export` of what `load` gives for the same arguments. A safetensors file holds `replicate`,
+    or else the one with the best validation macro-F1. A frozen backbone is named there, and not copied.
     """
+    out, replicate = as_path(out, "out"), builtin(replicate)
+    if out.suffix.lower() == ".onnx":
+        model = load(folder, lazy=True, variant=variant, replicate=replicate, **choices)
+        model.export(out)
+        return model.origin.variant, replicate
+    if out.suffix.lower() in OTHER_FORMATS:
+        raise InputError(f"{out}: export writes .onnx or .safetensors, and no {out.suffix} file")
+    if used := [key for key, value in choices.items() if value is not None and key != "options"]:
+        raise InputError(
+            f"a safetensors file holds a replicate as it was trained; with {listed(used)}, write a .onnx file"
+        )
     run = open_run(folder)
+    if run.record.parts and run.record.parts.kind == "folds":
+        raise InputError(
+            f"a safetensors file holds one replicate, and {run.folder} is the mean of its folds. Write a .onnx file, "
+            f"or export {run.folder / run.record.parts.folders[0]} or another fold."
+        )
     variant = choose_variant(run, variant)
     record = run.record.variants[variant]
     numbers = choose_replicates(run, variant, replicate)

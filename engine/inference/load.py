@@ -34,17 +34,19 @@ def choose_replicates(run: Run, variant: str, replicate: int | None) -> list[int
     """The one asked for, or all the finished ones that still have their weights."""
     if run.record.parts:
         raise InputError(
-            f"{run.folder} pools scores and has no weights: "
+            f"{run.folder} pools the scores of its {run.record.parts.kind} and has no weights of its own: "
             f"use {run.folder / run.record.parts.folders[0]} or another part"
         )
+    if run.record.variants[variant].frames.get("train") == 0:
+        raise InputError(f"{run.folder} holds an evaluation and no model: give the run that was evaluated")
     finished = run.finished(variant)
     if not finished:
         raise InputError(f"{run.folder}: no replicate of {variant} has finished")
-    if replicate is not None and replicate not in finished:
+    if replicate is not None and (type(replicate) is not int or replicate not in finished):
         raise InputError(
-            f"{run.folder}: replicate {replicate} of {variant} is not among the finished: {listed(finished, 40)}"
+            f"{run.folder}: replicate {replicate!r} of {variant} is not among the finished: {listed(finished, 40)}"
         )
-    numbers = finished if replicate is None else [int(replicate)]
+    numbers = finished if replicate is None else [replicate]
     if usable := [number for number in numbers if run.replicate(variant, number).weights.exists()]:
         return usable
     raise InputError(

@@ -15,15 +15,16 @@ from endoshot.loaders.common.errors import listed as briefly
 from endoshot.loaders.common.files import write_json
 from endoshot.loaders.common.log import log
 from endoshot.loaders.tables.classes import Classes, class_key, read_classes
+from endoshot.loaders.tables.data_frames import TableLike, table_file
 from endoshot.loaders.tables.frame_order import video_numbers
 from endoshot.loaders.tables.frames import SPLITS, Frames, frame_key, frame_name, has_splits, read_frames
 from endoshot.loaders.tables.scores import match_frames, read_scores, write_scores
 
 
 def score(
-    scores: Path | str,
-    frames: Path | str,
-    classes: Path | str,
+    scores: TableLike,
+    frames: TableLike,
+    classes: TableLike,
     root: Path | str | None = None,
     *,
     split: str | None = None,
@@ -37,6 +38,7 @@ def score(
     It uses the test frames, which `scores` must all list unless `allow_missing`. `split` names another, or `all`.
     With `into`, they must cover that run's test frames, and join its results and report as the method `name`.
     """
+    scores, frames, classes = map(table_file, (scores, frames, classes))
     if (into is None) != (name is None) or (into is not None and (split is not None or allow_missing)):
         raise InputError(
             "--into and --name go together, and take all the run's test frames, so no --split or --allow-missing"

@@ -1,28 +1,184 @@
-"""The frames that `predict` is given as files and folders."""
+"""The frames that a model is given: files, folders, tables and pictures in memory. No model is needed to check them."""
 
-from collections.abc import Sequence
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from endoshot.loaders.common.errors import InputError, listed
+import numpy as np
+from PIL import Image
+
+from endoshot.engine.settings import Options
+from endoshot.loaders.common.errors import InputError, listed, refuse
 from endoshot.loaders.common.folders import files_below
 from endoshot.loaders.common.log import Note, log
 from endoshot.loaders.decode import count_frames, unreadable_reason
+from endoshot.loaders.media.crop import Crop, parse_crop
+from endoshot.loaders.media.pillow_decoder import NO_RANGE, upright_rgb
+from endoshot.loaders.media.video import frame_times
+from endoshot.loaders.pretrained import Pretrained, is_feature_file
+from endoshot.loaders.pretrained.feature_file import map_features, rows_not_finite
 from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Source
+from endoshot.loaders.tables.classes import Classes
+from endoshot.loaders.tables.csv_io import plain_name
+from endoshot.loaders.tables.data_frames import is_data_frame, table_file
+from endoshot.loaders.tables.frames import Frames, read_frames
 
-Given = Sequence[Path | str] | Path | str
+Given = Any
+"""A path, a DataFrame, a PIL image, a uint8 RGB array `[height, width, 3]` or `[N, height, width, 3]`, or a list."""
+Picture = Image.Image | np.ndarray
 SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
+TABLES = (".csv", ".tsv", ".txt", ".xlsx")
 
 
-def paths_of(inputs: Given) -> list[Path]:
-    if not (paths := list(map(Path, [inputs] if isinstance(inputs, str | Path) else inputs))):
-        raise InputError("there is nothing to score")
-    return paths
+@dataclass
+class Inputs:
+    """Frames to score. They get the crop of the options, or else their table's, or else `crop`."""
+
+    options: Options
+    crop: Crop
+    sources: list[Source] = field(default_factory=list)
+    paths: list[str] = field(default_factory=list)
+    """As the scores name them. A byte of a file's name that is not UTF-8 is written as in `\\xe9`."""
+    held: dict[int, Picture] = field(default_factory=dict)
+    """The frames that need no decoding: pictures in memory, or the rows of a file of features."""
+    unreadable: dict[int, str] = field(default_factory=dict)
+    steps: dict[Path, int] = field(default_factory=dict)
+    """For each video that was given whole, how many frames a scored one stands for."""
+    tables: dict[int, Frames] = field(default_factory=dict)
+    """By the place of their first row."""
+
+    def add(self, inputs: Given, every: int = 1, features: Pretrained | None = None) -> "Inputs":
+        """A model on a file of `features` takes only such files."""
+        if type(every) is not int or every < 1:
+            raise InputError(f"--every must be a whole number of at least 1, not {every!r}")
+        known = set()
+        for item in _items(inputs):
+            if features:
+                self._add_features(item, every, features)
+            elif not isinstance(item, Path):
+                self.held[len(self.sources)] = item
+                self._append([Source(Path(f"<frame {len(self.sources)}>"))], self.crop)
+            elif plain_name(item).suffix.lower() in TABLES and not item.is_dir():
+                root = Path(self.options.root) if self.options.root else None
+                self.add_table(read_frames(item, Classes((), (), ()), root, with_splits=False))
+            else:
+                for file in [file for file in list_files([item], log.warning) if file not in known]:
+                    known.add(file)
+                    sources, self.steps[file] = list_sources(file, every), every
+                    if cause := unreadable_reason(sources[0]):
+                        self.unreadable[len(self.sources)] = cause
+                    self._append(sources, self.crop)
+        if not self.sources:
+            raise InputError("there is nothing to score")
+        return self.checked()
+
+    def add_table(self, frames: Frames) -> "Inputs":
+        sources, start = list(map(frames.source, range(len(frames)))), len(self.sources)
+        self.tables[start] = frames
+        self.unreadable |= {
+            i: cause for i, one in enumerate(sources, start) if (cause := unreadable_reason(one))
+        }
+        self._append(sources, frames.crop or self.crop)
+        self.paths[start:] = frames.paths
+        return self
+
+    def checked(self) -> "Inputs":
+        if not self.options.skip_unreadable or len(self.unreadable) == len(self.sources):
+            refuse(self.problems(self.unreadable))
+        return self
+
+    def problems(self, causes: Mapping[int, str]) -> list[str]:
+        places = {
+            at + row: f"{one.where(row)}: "
+            for at, one in self.tables.items()
+            for row in range(len(one))
+            if at + row in causes
+        }
+        return list(dict.fromkeys(f"{places.get(i, '')}{self.paths[i]}: {causes[i]}" for i in sorted(causes)))
+
+    def spans(self, rows: Sequence[int]) -> np.ndarray:
+        """As `Prediction.spans`. A table's frame stands for the usual step between its video's rows, at most."""
+        sources, spans = [self.sources[row] for row in rows], np.full((len(rows), 2), np.nan)
+        for video, own in video_rows(sources).items():
+            times, numbers = frame_times(video), np.array([sources[row].frame for row in own])
+            times = np.append(times, times[-1] + (np.median(np.diff(times)) if len(times) > 1 else 0))
+            gaps = np.diff(np.unique(numbers))
+            step = self.steps.get(video) or (np.quantile(gaps, 0.5, method="higher") if len(gaps) else 1)
+            ends = np.minimum(numbers + step, np.append(numbers[1:], len(times) - 1))
+            spans[own] = times[np.stack([numbers, ends], 1).clip(max=len(times) - 1)]
+        return spans
+
+    def _append(self, sources: list[Source], crop: Crop) -> None:
+        crop = crop if self.options.crop is None else parse_crop(self.options.crop)
+        self.sources += (
+            [source._replace(crop=crop) for source in sources] if crop or sources[0].crop else sources
+        )
+        self.paths += [os.fsencode(sources[0].path).decode(errors="backslashreplace")] * len(sources)
+
+    def _add_features(self, path: Path | Picture, every: int, model: Pretrained) -> None:
+        """A row's number stands as its frame's."""
+        if not isinstance(path, Path) or not is_feature_file(path):
+            raise InputError(
+                f"{path if isinstance(path, Path) else 'a picture'}: the run was trained on the features in "
+                f"{model.name} and has no model to look at frames with; give a .npy file of their features"
+            )
+        features, start = np.asarray(map_features(path))[::every], len(self.sources)
+        if features.shape[1] != model.width:
+            raise InputError(f"{path}: has {features.shape[1]} features a row, and the run has {model.width}")
+        self.held |= dict(enumerate(features, start))
+        self.unreadable |= {
+            start + row: f"row {row * every + 1} is not finite" for row in rows_not_finite(features)
+        }
+        self._append([Source(path, row * every) for row in range(len(features))], self.crop)
 
 
-def list_files(inputs: Given, note: Note = lambda notice: None) -> list[Path]:
+def video_rows(sources: Sequence[Source]) -> dict[Path, np.ndarray]:
+    """For each video file, the places of its frames, in the order of time."""
+    found: dict[Path, list[tuple[int, int]]] = defaultdict(list)
+    for row, (path, frame, _) in enumerate(sources):
+        if frame is not None:
+            found[path].append((frame, row))
+    return {path: np.array(sorted(own))[:, 1] for path, own in found.items() if not is_feature_file(path)}
+
+
+def as_image(picture: Picture) -> Image.Image:
+    return upright_rgb(Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture)
+
+
+def _items(given: Given) -> list[Path | Picture]:
+    if isinstance(given, str | os.PathLike) or is_data_frame(given):
+        return [table_file(given)]
+    if isinstance(given, Image.Image):
+        if given.mode in ("F", "I") or 0 in given.size:
+            raise InputError(
+                f"a {given.width} x {given.height} image of mode {given.mode}: it is empty, or {NO_RANGE}"
+            )
+        return [given]
+    if isinstance(given, np.ndarray) and given.dtype.kind not in "UO":
+        if given.dtype != np.uint8 or given.ndim not in (3, 4) or given.shape[-1] != 3 or not given.size:
+            raise InputError(
+                "an array must be uint8 RGB, [height, width, 3] or [N, height, width, 3], "
+                f"not {given.dtype} {list(given.shape)}"
+            )
+        return [given] if given.ndim == 3 else list(given)
+    if (
+        not isinstance(given, Iterable)
+        or isinstance(given, Mapping | bytes)
+        or hasattr(given, "requires_grad")
+    ):
+        raise InputError(
+            f"an input must be a path, a DataFrame, a PIL image or a NumPy array, not {type(given).__name__}"
+        )
+    return [item for one in given for item in _items(one)]
+
+
+def list_files(paths: Iterable[Path], note: Note = lambda notice: None) -> list[Path]:
     """Files in the order given; a folder's images and videos, at any depth, by name. Hidden files are left out."""
     files: list[Path] = []
-    for path in paths_of(inputs):
+    for path in paths:
         if not path.is_dir():
             files.append(path)
             continue
@@ -36,13 +192,11 @@ def list_files(inputs: Given, note: Note = lambda notice: None) -> list[Path]:
     return list(dict.fromkeys(files))
 
 
-def list_sources(inputs: Given, every: int) -> list[Source]:
-    """Of `list_files`, each image and every `every`-th frame of each video. An unreadable file has one source."""
-    return [source for file in list_files(inputs, log.warning) for source in _sources(file, every)]
+def list_sources(file: Path, every: int) -> list[Source]:
+    """An image, or every `every`-th frame of a video. An unreadable file has one source.
 
-
-def _sources(file: Path, every: int) -> list[Source]:
-    """A file with an unknown ending is a video if it is no image and PyAV reads it."""
+    A file with an unknown ending is a video if it is no image and PyAV reads it.
+    """
     suffix = file.suffix.lower()
     if suffix in IMAGE_SUFFIXES or (suffix not in VIDEO_SUFFIXES and not unreadable_reason(Source(file))):
         return [Source(file)]

@@ -48,6 +48,8 @@ class Inputs:
     notices: list[str]
     features: dict[Pretrained, np.ndarray] = field(default_factory=dict)
     """The store for each frozen backbone."""
+    digests: np.ndarray | None = None
+    """Of each frame's file, if any variant opens them."""
 
     def store(self, variant: Variant) -> np.ndarray:
         """The pixels or the features that a variant's lanes read."""
@@ -216,6 +218,7 @@ def load_inputs(
         frames=frames,
         pixels=stores.pixels,
         features=stores.features,
+        digests=stores.digests,
         variants=ready,
         fingerprints=fingerprints,
         skipped={_frame_name(frames, row): cause for row, cause in sorted(unreadable.items())},

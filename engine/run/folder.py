@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from endoshot.engine.run.replicate import LOCK, Outcome, ReplicateFolder
-from endoshot.engine.settings import Settings
-from endoshot.loaders.common.errors import InputError
+from endoshot.engine.settings import Settings, suggestion
+from endoshot.loaders.common.errors import InputError, as_path, expect
 from endoshot.loaders.common.files import write_json
 from endoshot.loaders.common.locks import Lock, wait_for_lock
 from endoshot.loaders.media.crop import parse_crop
@@ -20,6 +20,9 @@ from endoshot.loaders.pretrained import Pretrained
 from endoshot.loaders.tables.classes import Classes
 from endoshot.loaders.tables.frames import Frames, frame_name, read_frames
 from endoshot.loaders.tables.scores import Scores, match_frames, read_scores
+
+if TYPE_CHECKING:
+    import pandas
 
 FORMAT = 3  # the one that is written; all earlier ones are read
 RECORD, RESULTS, REPORT, TEST_FRAMES = "run.json", "results.csv", "report.html", "test-frames.csv"
@@ -129,12 +132,28 @@ class Record:
         return not any(REPEATS in key for key in self.fingerprints)
 
 
-@dataclass
+@dataclass(repr=False)
 class Run:
     """A run folder, finished or still going."""
 
     folder: Path
     record: Record
+
+    def __repr__(self) -> str:
+        from endoshot.engine.run.display import as_text
+
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        from endoshot.engine.run.display import as_html
+
+        return as_html(self)
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """results.csv"""
+        import pandas
+
+        return pandas.read_csv(self.folder / RESULTS, dtype={"variant": str})
 
     def save(self) -> None:
         write_json(self.folder / RECORD, {"format": FORMAT, **asdict(self.record)})
@@ -154,10 +173,18 @@ class Run:
 
     def classes(self, variant: str) -> Classes:
         """Another method has those of the first variant."""
+        self._require(variant)
         return self.record.variants.get(variant, next(iter(self.record.variants.values()))).classes
+
+    def _require(self, name: str) -> None:
+        expect(name, str, "a variant's name must be text")
+        if name not in self.record.variants and name not in (others := self.other_methods()):
+            known = [*self.record.variants, *others]
+            raise InputError(f"{self.folder} has no variant {name!r}; {suggestion(name, known)}")
 
     def ended(self, variant: str) -> dict[int, Outcome]:
         """The replicates that have ended, failed ones included. No scores are measured."""
+        self._require(variant)
         own = self.record.variants.get(variant)
         numbers = range(own.replicates if own else self.other_methods()[variant])
         return {i: outcome for i in numbers if (outcome := self.replicate(variant, i).outcome())}
@@ -229,6 +256,7 @@ class Run:
 
     def vectors(self, variant: str) -> np.ndarray:
         """The class vectors as the encoder gave them."""
+        self._require(variant)
         path = self.vectors_path(variant)
         try:
             vectors = np.asarray(np.load(path, allow_pickle=False))
@@ -260,7 +288,7 @@ def lock_run(folder: Path) -> Lock:
 
 def open_run(folder: Path | str) -> Run:
     """Read a run folder that `train` or `study` wrote."""
-    path = Path(folder) / RECORD
+    path = as_path(folder, "a run's folder") / RECORD
     if not path.is_file():
         raise InputError(f"{folder} is not a run folder: it has no {RECORD}")
     try:

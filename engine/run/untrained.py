@@ -12,7 +12,7 @@ from endoshot.loaders.common.locks import is_held, try_lock
 
 REPORTED = ".reported"
 BEFORE_TRAINING = (
-    *(RECORD, TEST_FRAMES, "vectors.npy", "validation-frames.csv", "history.csv"),
+    *(RECORD, TEST_FRAMES, "vectors.npy", "validation-frames.csv", "trained-on.npz", "history.csv"),
     *(f"{figure}.{suffix}" for figure in ("curves", "cosines") for suffix in ("png", "pdf")),
 )
 

@@ -11,7 +11,7 @@ from endoshot.engine.metrics.decisions import UNTRIED, StandIns, choose_threshol
 from endoshot.engine.run.folder import Record, Run, joined
 from endoshot.engine.run.replicate import Metrics, ReplicateFolder
 from endoshot.engine.settings import Settings, suggestion
-from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.common.errors import InputError, expect
 from endoshot.loaders.common.files import write_json
 from endoshot.loaders.tables.classes import Classes
 from endoshot.loaders.tables.frame_order import video_numbers
@@ -173,6 +173,7 @@ def losers(run: Run) -> dict[str, str]:
 
 def choose_variant(run: Run, name: str | None) -> str:
     """`name`; or without one the only variant, or else the paper's best. A sweep stands for its winner."""
+    expect(name, str | None, "a variant's name must be text")
     chosen, names = _chosen_variants(run), list(run.record.variants)
     if name is None and len(chosen) == 1:
         return next(iter(chosen.values()))

@@ -26,6 +26,7 @@ from endoshot.engine.run.folder import (
     vectors_key,
 )
 from endoshot.engine.run.status import status
+from endoshot.engine.run.trained_on import write_trained_on
 from endoshot.engine.run.untrained import REPORTED
 from endoshot.engine.run.validation import replaced_variants
 from endoshot.engine.settings import Options
@@ -112,6 +113,7 @@ def record_run(
     for variant in inputs.variants:
         remove_partials(out / variant.name)
         write_frames(run.validation_frames_path(variant.name), validated[variant.name], variant.classes)
+        write_trained_on(run, variant.name, inputs.frames, inputs.digests)
         content = io.BytesIO()  # writing to a file, NumPy would not say why that failed
         np.save(content, variant.vectors)
         with whole_file(run.vectors_path(variant.name)) as partial:

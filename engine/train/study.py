@@ -26,16 +26,17 @@ from endoshot.engine.train.pool import Pool
 from endoshot.engine.train.record import conclude_run
 from endoshot.engine.train.request import Request
 from endoshot.engine.variants import check_names, paper_variants
-from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.common.errors import InputError, as_path, expect
 from endoshot.loaders.common.files import write_text
 from endoshot.loaders.common.locks import share_lock
 from endoshot.loaders.common.log import Note, log, quiet
 from endoshot.loaders.pretrained import NPY, keeping_models
+from endoshot.loaders.tables.data_frames import TableLike, table_file
 
 
 def train(
-    frames: Path | str,
-    classes: Path | str,
+    frames: TableLike,
+    classes: TableLike,
     out: Path | str,
     settings: Settings | None = None,
     options: Options | None = None,
@@ -43,13 +44,14 @@ def train(
     command: str | None = None,
 ) -> Run:
     """Train the replicates of one variant into the folder `out`, or resume them. See `study`."""
-    settings = settings or Settings()
+    settings = Settings() if settings is None else settings
+    expect(settings, Settings, "settings must be an endoshot.Settings")
     return study(frames, classes, out, {settings.name: settings}, options, command=command, estimate=False)
 
 
 def study(
-    frames: Path | str,
-    classes: Path | str,
+    frames: TableLike,
+    classes: TableLike,
     out: Path | str,
     variants: Mapping[str, Settings] | None = None,
     options: Options | None = None,
@@ -64,8 +66,10 @@ def study(
     rotations, `out` holds a run for each, and the run that is returned pools them.
     """
     options, rank = options or Options(), find_rank()
+    expect(options, Options, "options must be an endoshot.Options")
+    frames, classes, out = table_file(frames), table_file(classes), as_path(out, "out")
     with quiet(rank.number > 0), keeping_models():
-        request = Request(Path(frames), Path(classes), Path(out), _checked(variants), options)
+        request = Request(frames, classes, out, _checked(variants), options)
         device, loaded = request.load()
     # The parts have the same rows and stores, so one pool of lanes serves them all.
     inputs = replace(loaded[-1], variants=[variant for own in loaded for variant in own.variants])
@@ -80,7 +84,7 @@ def study(
             compute, lanes = _choose(
                 request.options, device, inputs, -(-len(jobs) // rank.world), request.note
             )
-            repeat = command or study_command(Path(frames), Path(classes), Path(out), options)
+            repeat = command or study_command(frames, classes, out, options)
             runs = request.record(began, loaded, compute, lanes, repeat)
             if command is None:
                 write_text(request.out / STUDY_FILE, study_file(request.variants))
@@ -107,6 +111,10 @@ def study(
 
 def _checked(variants: Mapping[str, Settings] | None) -> dict[str, Settings]:
     variants = paper_variants() if variants is None else variants
+    expect(variants, Mapping, "variants must be a dict of endoshot.Settings by name")
+    for name, settings in variants.items():
+        expect(name, str, "a variant's name must be text")
+        expect(settings, Settings, f"variant {name!r} must be an endoshot.Settings")
     if not variants:
         raise InputError("a study needs at least one variant")
     sweeps = {settings.sweep for settings in variants.values() if settings.sweep}

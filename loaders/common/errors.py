@@ -1,7 +1,10 @@
 """The one error that stands for a mistake in what the user gave us."""
 
+import os
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
 
 LISTED_PROBLEMS = 200
 FEW_PROBLEMS, OF_A_KIND = 60, 5
@@ -11,6 +14,17 @@ LISTED = 12
 
 class InputError(ValueError):
     """Bad input. The message names the file, the row and the cause; the command exits with status 2."""
+
+
+def expect(value: object, kind: Any, what: str) -> None:
+    """For an argument of a Python call. `what` says what it must be."""
+    if not isinstance(value, kind):
+        raise InputError(f"{what}, not {type(value).__name__}")
+
+
+def as_path(value: Any, name: str) -> Path:
+    expect(value, str | os.PathLike, f"{name} must be a path")
+    return Path(value)
 
 
 def refuse(problems: Sequence[str]) -> None:

@@ -100,15 +100,19 @@ def tiff_levels(image: Image.Image) -> tuple[int, bool]:
 
 def _as_rgb(path: Path, content: bytes) -> Image.Image:
     with open_image(path, io.BytesIO(content)) as image:
-        bits, is_inverted = tiff_levels(image)
-        image.load()
-        image = _upright(image)
-        if image.mode.startswith("I"):  # convert() would clip these, and Pillow inverts only up to 8 bits
-            top = (1 << bits) - 1
-            grey = (np.asarray(image).astype(np.uint32) * 255 + top // 2) // top
-            return Image.fromarray((255 - grey if is_inverted else grey).astype(np.uint8)).convert("RGB")
-        image.info.pop("transparency", None)
-        return image.convert("RGB")
+        return upright_rgb(image)
+
+
+def upright_rgb(image: Image.Image) -> Image.Image:
+    bits, is_inverted = tiff_levels(image)
+    image.load()
+    image = _upright(image)
+    if image.mode.startswith("I"):  # convert() would clip these, and Pillow inverts only up to 8 bits
+        top = (1 << bits) - 1
+        grey = (np.asarray(image).astype(np.uint32) * 255 + top // 2) // top
+        return Image.fromarray((255 - grey if is_inverted else grey).astype(np.uint8)).convert("RGB")
+    image.info.pop("transparency", None)
+    return image.convert("RGB")
 
 
 def _check_tiff(path: Path, image: TiffImagePlugin.TiffImageFile) -> None:

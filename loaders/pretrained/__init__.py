@@ -16,15 +16,18 @@ _kept: ContextVar[dict[object, Any]] = ContextVar("kept")
 
 
 @contextmanager
-def keeping_models() -> Iterator[None]:
-    """Meanwhile each model is loaded only once, and shared: nobody may move or change it."""
-    kept: dict[object, Any] = {}
+def keeping_models(keeper: dict[object, Any] | None = None) -> Iterator[None]:
+    """Meanwhile each model is loaded only once, and shared: nobody may move or change it.
+
+    The models in a `keeper` stay there afterwards.
+    """
+    kept = {} if keeper is None else keeper
     token = _kept.set(kept)
     try:
         yield
     finally:
         _kept.reset(token)
-        if kept:
+        if kept and keeper is None:
             kept.clear()
             gc.collect()
 

@@ -23,6 +23,7 @@ from endoshot.loaders.tables.csv_io import (
     text_lines,
     write_table,
 )
+from endoshot.loaders.tables.data_frames import table_root
 from endoshot.loaders.tables.video_names import common_names
 
 SPLITS = ("train", "val", "test")
@@ -195,7 +196,7 @@ def read_valid_frames(
     crop_at = None if as_written else table.column("crop", False)
     refuse(table.problems)
 
-    root = (path.parent if root is None else root).absolute()
+    root = (table_root(path) if root is None else root).absolute()
     frames = Frames(path, root, [], [], np.empty(0), np.empty(0), [], [])
     labels, splits = bytearray(), bytearray()
     split_codes = {split: code for code, split in enumerate(SPLITS)}
@@ -248,6 +249,8 @@ def common_crop(path: Path, first_rows: dict[str, int]) -> Crop:
 
 def _label_reader(table: Table, classes: Classes) -> Callable[[list[str]], tuple[bytes, dict[str, str]]]:
     """A function from a row's cells to one byte per class, and what is wrong with those cells, by kind."""
+    if not classes.names:  # the caller wants only the frames
+        return lambda cells: (b"", {})
     index = {class_key(name): c for c, name in enumerate(classes.names)}
     flag_columns = sum(map(table.has, classes.names))
     labels_is_a_class = "labels" in index and flag_columns == len(index) > 1

@@ -14,7 +14,7 @@ from endoshot.loaders.tables.classes import Classes
 from endoshot.loaders.tables.csv_io import Table, format_cell, format_row, open_table
 from endoshot.loaders.tables.frames import Frames, frame_key, frame_name, read_location
 
-COLUMNS = ("path", "frame")
+COLUMNS = ("path", "frame", "seconds")
 
 
 @dataclass(eq=False)
@@ -33,16 +33,22 @@ class Scores:
 
 
 def write_scores(
-    path: Path, paths: Sequence[str], numbers: Sequence[int | None], names: Sequence[str], scores: np.ndarray
+    path: Path,
+    paths: Sequence[str],
+    numbers: Sequence[int | None],
+    names: Sequence[str],
+    scores: np.ndarray,
+    seconds: np.ndarray | None = None,
 ) -> None:
-    """Write `path`, `frame` if any row is in a video, and the scores, with every digit of a float32."""
+    """Write `path`, `frame` if any row is in a video, any `seconds`, and the scores with every digit of a float32."""
     numbered = any(number is not None for number in numbers)
+    places = [numbers] if seconds is None else [numbers, seconds.round(6).tolist()]
+    places = places if numbered else []
     values = ",%.9g" * len(names) + "\n"
     with whole_file(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-        file.write(format_row([*COLUMNS[: 1 + numbered], *names]))
-        for name, number, row in zip(paths, numbers, scores, strict=True):
-            frame = f",{format_cell(number)}" if numbered else ""
-            file.write(format_cell(name) + frame + values % tuple(row.tolist()))
+        file.write(format_row([*COLUMNS[: 1 + len(places)], *names]))
+        for row, *place in zip(scores, paths, *places, strict=True):
+            file.write(",".join(map(format_cell, place)) + values % tuple(row.tolist()))
 
 
 def read_scores(path: Path, classes: Classes) -> Scores:

@@ -8,7 +8,10 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from endoshot.engine.check import check as check
     from endoshot.engine.inference.export import export as export
-    from endoshot.engine.inference.predict import predict as predict
+    from endoshot.engine.inference.model import Model as Model
+    from endoshot.engine.inference.model import evaluate as evaluate
+    from endoshot.engine.inference.model import load as load
+    from endoshot.engine.inference.model import predict as predict
     from endoshot.engine.inference.score import score as score
     from endoshot.engine.report import write_report as write_report
     from endoshot.engine.run.folder import open_run as open_run
@@ -30,7 +33,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "engine.check": ("check",),
     "engine.inference.export": ("export",),
-    "engine.inference.predict": ("predict",),
+    "engine.inference.model": ("Model", "evaluate", "load", "predict"),
     "engine.report": ("write_report",),
     "engine.run.folder": ("open_run",),
     "engine.inference.score": ("score",),

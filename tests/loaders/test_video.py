@@ -4,7 +4,7 @@ from field_video import save_fields
 from pictures import DECODERS, decoded, difference, picture, save_pictures, save_video, shown_number
 
 import endoshot
-from endoshot.engine.inference.sources import list_sources
+from endoshot.engine.inference.sources import list_files, list_sources
 from endoshot.loaders import source as source_module
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.decode import unreadable_reason
@@ -86,7 +86,7 @@ def test_other_containers_are_scored_by_ending_or_by_content(tmp_path, name, cod
     path = save_video(tmp_path / name, 10, codec, b_frames=0 if codec == "wmv2" else 2)
     (tmp_path / "notes.txt").touch()
     assert numbers(path) == [(number, number) for number in range(10)]
-    assert list_sources(tmp_path, 1) == [Source(path, number) for number in range(10)]
+    assert list_sources(*list_files([tmp_path]), 1) == [Source(path, number) for number in range(10)]
     assert "Passing over 1 file(s)" in capsys.readouterr().err
     assert len(list_sources(path.rename(tmp_path / "recording.001"), 1)) == 10
 

@@ -41,6 +41,7 @@ DOCKER_V1 = {  # a container sees its own group at the top
 @pytest.fixture
 def node(tmp_path, monkeypatch):
     """32 cores and 64 GiB. Call it with the files of the control groups."""
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(32))
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 32)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=64 * GIB, total=64 * GIB))
@@ -108,3 +109,15 @@ def test_a_wait_says_for_what_and_outlasts_the_lock_s_file(tmp_path):
     with diverted(notify), wait_for_lock(path, "pruning"):
         assert is_held(path)
     assert lines == ["Waiting for another process that is pruning"] and not is_held(path)
+
+
+@pytest.mark.parametrize(
+    ("value", "alone", "launched"), [("3", 3, 3), ("4,2", 4, 4), ("1", 1, 32), ("99", 32, 32), ("", 32, 32)]
+)
+def test_omp_num_threads_limits_the_cores(node, monkeypatch, value, alone, launched):
+    node({"own": "0::/"})
+    monkeypatch.setenv("OMP_NUM_THREADS", value)
+    assert usable_cores() == alone
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    assert usable_cores() == launched

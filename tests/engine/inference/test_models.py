@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from field_video import save_fields
@@ -20,7 +21,7 @@ from torchvision.models import DenseNet
 
 import endoshot
 from endoshot.engine.cli import main
-from endoshot.engine.inference import predict
+from endoshot.engine.inference import scorer
 from endoshot.loaders.media import video
 
 VARIANT = "phrases-zscore"
@@ -46,7 +47,7 @@ def command(*words):
 
 def test_predict_reproduces_the_scores_with_their_mean_and_spread(trained, tmp_path, monkeypatch):
     tiny, run = trained
-    monkeypatch.setattr(predict, "CHUNK_BYTES", 9 * 3 * 32 * 32)
+    monkeypatch.setattr(scorer, "CHUNK_BYTES", 9 * 3 * 32 * 32)
     each = np.stack([run.scores(VARIANT, i) for i in range(3)])
     out, spread = tmp_path / "mean.csv", tmp_path / "spread.csv"
     assert command("predict", run.folder, *held_out(tiny), "--out", out, "--spread", spread) == 0
@@ -247,6 +248,25 @@ def test_an_export_scores_a_frame_with_plain_torch(trained, tmp_path):
     np.testing.assert_allclose(raw, np.load(tiny.vectors), atol=1e-5)
 
 
+def test_onnx_runtime_gives_the_mean_of_the_densenets_and_a_large_mean_is_refused(
+    trained, tmp_path, monkeypatch, capsys
+):
+    tiny, run = trained
+    words = "export", run.folder, "--out", tmp_path / "model.onnx"
+    frames = np.stack(
+        [np.array(Image.open(path).resize((32, 32), Image.BILINEAR)) for path in held_out(tiny)]
+    )
+    assert command(*words) == 0
+    [scores] = onnxruntime.InferenceSession(words[-1]).run(["scores"], {"frames": frames})
+    np.testing.assert_allclose(scores, np.mean([run.scores(VARIANT, i) for i in range(3)], 0), atol=1e-5)
+    monkeypatch.setattr("endoshot.engine.inference.onnx_file.MOST_MEAN", 1 << 20)
+    assert command(*words) == 2 and "Export one with --replicate 0" in capsys.readouterr().err
+    assert command(*words[:-1], tmp_path / "model.pt") == 2
+    assert (
+        command(*words[:-1], tmp_path / "m.safetensors") == 0 and "one replicate" in capsys.readouterr().out
+    )
+
+
 def test_score_gives_a_runs_own_results_in_any_row_order(trained, tmp_path, capsys):
     tiny, run = trained
     write_csv(tmp_path / "scores.csv", read_csv(run.replicate(VARIANT, 2).scores)[::-1])
@@ -304,4 +324,4 @@ def test_the_python_examples_in_the_docs_run(tiny, monkeypatch):
         exec(example, names)
     assert names["prediction"].mean.shape == (81, 7)
     assert 0 <= names["metrics"]["harmonic", "auroc"] <= 1
-    assert (tiny.folder / "model.safetensors").exists()
+    assert (tiny.folder / "model.onnx").exists() and (tiny.folder / "why.png").exists()

@@ -88,7 +88,7 @@ def test_folds_test_each_video_once_share_lanes_and_are_pooled(data, tmp_path, m
     assert [one.variant for one in endoshot.status(run.folder)][::2] == [
         f"fold-{k}/{VARIANT}" for k in range(3)
     ]
-    with pytest.raises(InputError, match="pools scores and has no weights"):
+    with pytest.raises(InputError, match="is the mean of its folds"):
         endoshot.export(run.folder, tmp_path / "model.safetensors")
 
     # The last fold is an ordinary run on its splits, whatever lanes it shared.

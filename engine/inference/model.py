@@ -1,0 +1,287 @@
+"""The model object, on which `predict`, `evaluate`, `explain` and `export` are built."""
+
+import gc
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from numbers import Real
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from endoshot.engine.inference.origins import FromRun, Untrained
+from endoshot.engine.inference.prediction import NO_THRESHOLDS, Prediction
+from endoshot.engine.inference.scorer import Scorer
+from endoshot.engine.inference.sources import Given, Inputs, as_image
+from endoshot.engine.run.folder import RECORD, Run
+from endoshot.engine.settings import Options, builtin, suggestion
+from endoshot.loaders.common.errors import InputError, as_path, expect, listed
+from endoshot.loaders.common.log import log
+from endoshot.loaders.media.pillow_decoder import read_picture
+from endoshot.loaders.media.resize import cropped
+from endoshot.loaders.pretrained import keeping_models
+from endoshot.loaders.source import MAX_PIXELS
+from endoshot.loaders.tables.classes import Classes, class_key, read_classes
+from endoshot.loaders.tables.data_frames import TableLike, table_file
+
+if TYPE_CHECKING:
+    from endoshot.engine.inference.load import Trained
+    from endoshot.engine.inference.pictures.heat_maps import HeatMaps
+
+
+@dataclass(eq=False, repr=False)
+class Model:
+    """The mean of a run's replicates and folds, or a pretrained model with two towers. `endoshot.load` gives one.
+
+    Its weights are read when they are first needed, and then stay.
+    """
+
+    origin: FromRun | Untrained
+    classes: Classes
+    options: Options
+    given_thresholds: dict[str, float]
+    kept: dict[object, Any] = field(default_factory=dict)
+    """For `keeping_models`."""
+
+    def __post_init__(self) -> None:
+        for name, value in self.given_thresholds.items():
+            self.place(name)
+            if not isinstance(value, Real) or not math.isfinite(value):
+                raise InputError(f"the threshold of {name} must be a finite number, not {value!r}")
+
+    def __repr__(self) -> str:
+        parts = self.origin.parts
+        folds = f" in {len(parts)} folds" if len(parts) > 1 else ""
+        replicates = f", {sum(len(part.numbers) for part in parts)} replicate(s){folds}" if parts else ""
+        return f"Model {self.origin.name} ({self.origin.variant}{replicates}): {listed(self.names)}"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of the scores' columns."""
+        return self.classes.names
+
+    def place(self, name: str) -> int:
+        """A class's column."""
+        expect(name, str, "a class's name must be text")
+        if class_key(name) not in (keys := list(map(class_key, self.names))):
+            raise InputError(f"unknown class {name!r}; {suggestion(name, self.names)}")
+        return keys.index(class_key(name))
+
+    @cached_property
+    def replicates(self) -> list["Trained"]:
+        with keeping_models(self.kept):
+            return self.origin.trained(self.classes)
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        return Scorer(self.origin, self.replicates, self.options)
+
+    @cached_property
+    def _validated(self) -> np.ndarray | str:
+        """Or why there are none."""
+        try:
+            return self.origin.thresholds(self.classes)
+        except InputError as error:
+            return str(error)
+
+    @cached_property
+    def thresholds(self) -> np.ndarray:
+        """For each class: the one that was given, or else that of the validation frames, or else NaN."""
+        found = (
+            np.full(len(self.names), np.nan) if isinstance(self._validated, str) else self._validated.copy()
+        )
+        if isinstance(self._validated, str) and self.origin.parts:
+            log.warning(self._validated)
+        for name, value in self.given_thresholds.items():
+            found[self.place(name)] = value
+        return found
+
+    def threshold_origins(self) -> list[str]:
+        given = set(map(self.place, self.given_thresholds))
+        usual = "none" if isinstance(self._validated, str) else "validation"
+        return ["given" if c in given else usual for c in range(len(self.names))]
+
+    def require_thresholds(self) -> None:
+        if not self.given_thresholds and isinstance(self._validated, str):
+            raise InputError(f"{self._validated} {NO_THRESHOLDS}")
+
+    def gather(self, inputs: Given, every: int = 1) -> Inputs:
+        """List and check what `predict` is given, without loading anything."""
+        if isinstance(inputs, Inputs):
+            return inputs
+        return Inputs(self.options, self.origin.crop).add(inputs, builtin(every), self.origin.feature_file)
+
+    def score(self, inputs: Inputs, take: Callable[[list[int], np.ndarray], None]) -> list[int]:
+        """`take` gets places in `inputs` and their scores `[replicates, frames, classes]`. Returns all such places."""
+        scored: list[int] = []
+        with keeping_models(self.kept), closing(self.scorer(inputs)) as chunks:
+            for rows, scores in chunks:
+                take(rows, scores)
+                scored += rows
+        return sorted(scored)
+
+    def predict(self, inputs: Given, *, every: int = 1, decide: bool = True) -> Prediction:
+        """Score images, folders, frames tables, PIL images, uint8 RGB arrays and every `every`-th frame of videos.
+
+        A run on a `.npy` file of features takes such files. Without `decide`, no thresholds are looked for.
+        """
+        given = self.gather(inputs, every)
+        mean, deviation = np.full((2, len(given.sources), len(self.names)), np.nan, np.float32)
+
+        def take(rows: list[int], scores: np.ndarray) -> None:
+            mean[rows] = scores.mean(0)
+            deviation[rows] = scores.std(0, ddof=1) if len(scores) > 1 else np.nan
+
+        rows = self.score(given, take)
+        return Prediction(
+            sources=[given.sources[row] for row in rows],
+            paths=[given.paths[row] for row in rows],
+            spans=given.spans(rows),
+            names=self.names,
+            mean=mean[rows],
+            deviation=deviation[rows],
+            thresholds=self.thresholds if decide else None,
+        )
+
+    def explain(self, image: Given, *names: str, frame: int | None = None) -> "HeatMaps":
+        """Heat maps of these classes, or of all, for one image or for frame number `frame` of a video."""
+        from endoshot.engine.inference.pictures.heat_maps import occlusion  # matplotlib is slow to import
+
+        places, given = list(map(self.place, names)) or list(range(len(self.names))), self.gather(image)
+        fitting = [source for source in given.sources if source.frame == frame]
+        if self.origin.feature_file or len(fitting) != 1:
+            raise InputError(
+                "a heat map needs one image, or one video and --frame, counted from 0; "
+                f"the input has {len(given.sources):,} frame(s)"
+            )
+        [source] = fitting
+        picture = (
+            cropped(as_image(given.held[0]), source.crop) if given.held else read_picture(source, MAX_PIXELS)
+        )
+        return occlusion(
+            picture,
+            self.scorer.size,
+            tuple(self.names[c] for c in places),
+            lambda frames: self.predict(self.prepared(frames), decide=False).mean[:, places],
+        )
+
+    def prepared(self, frames: np.ndarray) -> Inputs:
+        """Frames that have been cropped already."""
+        return Inputs(replace(self.options, crop="none"), self.origin.crop).add(frames)
+
+    def evaluate(
+        self,
+        frames: TableLike,
+        out: Path | str,
+        *,
+        rename: Mapping[str, str] | None = None,
+        split: str | None = None,
+        command: str | None = None,
+    ) -> Run:
+        """Test on a labelled frames table, or its `split`, and write the results and the report into the folder `out`.
+
+        `rename` maps the table's class names to the model's. `command` is recorded as the one that repeats this.
+        """
+        from endoshot.engine.inference.evaluation import evaluate_model
+
+        return evaluate_model(self, table_file(frames), as_path(out, "out"), rename or {}, split, command)
+
+    def export(self, out: Path | str) -> None:
+        """Write all that `predict` computes for a frame as one ONNX file, once ONNX Runtime has reproduced that."""
+        from endoshot.engine.inference.onnx_file import write_onnx
+
+        write_onnx(self, as_path(out, "out"))
+
+
+def load(
+    source: Path | str,
+    classes: TableLike | None = None,
+    *,
+    variant: str | None = None,
+    replicate: int | None = None,
+    thresholds: Mapping[str, float] | None = None,
+    options: Options | None = None,
+    encoder: Path | str | None = None,
+    backbone: Path | str | None = None,
+    head: str | Callable[..., Any] | None = None,
+    lazy: bool = False,
+) -> Model:
+    """A model that stays loaded: a run folder's, with or without folds, or a hub name or folder with two towers.
+
+    `classes` is a table, or a list of names, that replaces the run's; new ones need no retraining.
+
+    - `variant`, `replicate`: by default, the mean of all finished replicates of the only or the paper's best variant.
+    - `thresholds`: by class name, in place of those from the validation frames.
+    - `options`: its device, back end, precision, decoder, threads, root, crop and `skip_unreadable` count. `auto` means
+      all cores, and otherwise what the run used if this machine has it.
+    - `encoder`, `backbone`, `head`: stand in for the run's if they have moved, and must equal them in content.
+    - `lazy`: read the weights only when they are first needed, so that an input is checked before.
+    """
+    folder, thresholds = as_path(source, "a run or a model"), {} if thresholds is None else thresholds
+    expect(options, Options | None, "options must be an endoshot.Options")
+    expect(thresholds, Mapping, "thresholds must be a dict of numbers by class name")
+    if isinstance(classes, list | tuple) and all(isinstance(name, str) for name in classes):
+        import pandas
+
+        classes = pandas.DataFrame({"name": classes})
+    table = None if classes is None else read_classes(table_file(classes), need_groups=False)
+    of_a_run = {
+        "variant": variant,
+        "replicate": replicate,
+        "encoder": encoder,
+        "backbone": backbone,
+        "head": head,
+    }
+    origin: FromRun | Untrained
+    if (folder / RECORD).exists():
+        origin = FromRun(folder, **{key: builtin(value) for key, value in of_a_run.items()})
+    elif (used := [f"--{key}" for key, value in of_a_run.items() if value is not None]) or table is None:
+        need = f"takes no {listed(used)}" if used else "needs --classes"
+        raise InputError(f"{source} is not a run folder: it has no {RECORD}. A pretrained model {need}.")
+    else:
+        origin = Untrained(builtin(source))
+    model = Model(origin, table or origin.own, options or Options(), dict(thresholds))
+    if not lazy:
+        _ = model.replicates
+    return model
+
+
+def predict(
+    folder: Path | str, inputs: Given, *, every: int = 1, decide: bool = False, **choices: Any
+) -> Prediction:
+    """`Model.predict` of the model that `load` gives for `folder` and the `choices`."""
+    with _used_once(folder, choices) as model:
+        given = model.gather(inputs, every)
+        if decide:
+            model.require_thresholds()
+        return model.predict(given, decide=decide or bool(model.given_thresholds))
+
+
+def evaluate(
+    folder: Path | str,
+    frames: TableLike,
+    out: Path | str,
+    *,
+    rename: Mapping[str, str] | None = None,
+    split: str | None = None,
+    **choices: Any,
+) -> Run:
+    """`Model.evaluate` of the model that `load` gives for `folder` and the `choices`."""
+    with _used_once(folder, choices) as model:
+        return model.evaluate(frames, out, rename=rename, split=split)
+
+
+@contextmanager
+def _used_once(source: Path | str, choices: dict[str, Any]) -> Iterator[Model]:
+    """A pretrained network has cycles, so it takes a collection to free its memory."""
+    model = load(source, lazy=True, **choices)
+    try:
+        yield model
+    finally:
+        has_loaded = bool(model.kept)
+        vars(model).clear()
+        if has_loaded:
+            gc.collect()

@@ -1,0 +1,123 @@
+"""A loaded model at work on a device: from frames to each replicate's scores, a chunk at a time."""
+
+from collections.abc import Generator, Iterator, Sequence
+from functools import cached_property
+from itertools import islice
+
+import numpy as np
+
+from endoshot.engine.backbones.embedder import Engine
+from endoshot.engine.backbones.extractor import Extractor
+from endoshot.engine.configure.for_scoring import choose_for_scoring
+from endoshot.engine.configure.tiles import with_tiles
+from endoshot.engine.device.machine import computing, find_device
+from endoshot.engine.inference.ensemble import Ensemble
+from endoshot.engine.inference.features import stored_features
+from endoshot.engine.inference.load import Trained
+from endoshot.engine.inference.origins import FromRun, Untrained
+from endoshot.engine.inference.sources import Inputs, as_image
+from endoshot.engine.plan.jobs import LaneShape
+from endoshot.engine.settings import AUTO, Options
+from endoshot.loaders.common.errors import listed, refuse
+from endoshot.loaders.common.log import log, progress
+from endoshot.loaders.decode import choose_decoder, decode, readable, working_decoder
+from endoshot.loaders.media.resize import resize
+from endoshot.loaders.media.video import PAST_THE_END
+
+CHUNK_BYTES = 1 << 27  # of decoded frames held at a time
+CPU_CHUNK = 128  # frames through a trained backbone between two steps of the progress bar
+HELD = 32  # pictures in memory that a frozen model gets at a time
+FEW = 8  # fewer images than this are not worth a feature store
+
+
+class Scorer:
+    def __init__(self, origin: FromRun | Untrained, models: Sequence[Trained], options: Options) -> None:
+        self._origin, self._models, self._options = origin, models, options
+        device, backbone, settings = (
+            find_device(options.device),
+            origin.design.backbone,
+            origin.record.settings,
+        )
+        self.size, batch = settings.image_size, settings.batch_size
+        chunk = CHUNK_BYTES // (3 * self.size**2)
+        self._shape = LaneShape(
+            **origin.design._asdict(),
+            batch=batch,
+            size=self.size,
+            width=models[0].vectors.shape[1],
+            classes=len(models[0].vectors),
+            scored=max(
+                batch, min(chunk, CPU_CHUNK if device.type == "cpu" and not backbone.frozen else 1024)
+            ),
+            seen=0,
+            training_classes=0,
+            steps=0,
+            epochs=0,
+        )
+        self.compute = compute = choose_for_scoring(origin.configuration, options, device, self._shape)
+        was_pillow = options.decoder == AUTO and origin.configuration["decoder"] == "pillow"
+        self.decoder = "pillow" if was_pillow else options.decoder
+        model, engine = backbone.pretrained, Engine(device, compute.precision, compute.backend)
+        self._extractor = Extractor(model, engine, self.decoder) if backbone.frozen and model else None
+
+    def __call__(self, inputs: Inputs) -> Generator[tuple[list[int], np.ndarray], None, None]:
+        """Places in `inputs`, with their scores `[replicates, frames, classes]`. Unreadable frames never come."""
+        causes = dict(inputs.unreadable)
+        frames = readable(self._frames(inputs), causes)
+
+        def problems() -> list[str]:
+            # A video's packets count too many if it turns to coding fields after its start.
+            whole = {
+                i
+                for i, cause in causes.items()
+                if cause.startswith(PAST_THE_END) and inputs.sources[i].path in inputs.steps
+            }
+            return inputs.problems({i: cause for i, cause in causes.items() if i not in whole})
+
+        with computing(self.compute.threads), progress("Scored", len(inputs.sources), "frames") as bar:
+            while chunk := dict(islice(frames, self._shape.scored)):
+                if self._options.skip_unreadable or not problems():  # else it goes on only to list them all
+                    yield list(chunk), self._ensemble.score(np.stack(list(chunk.values())))
+                    bar.update(len(chunk))
+        if not self._options.skip_unreadable or len(causes) == len(inputs.sources):
+            refuse(problems())
+        if skipped := problems():
+            log.warning(f"Skipped {len(skipped):,} file(s): {listed(skipped)}")
+
+    @cached_property
+    def _ensemble(self) -> Ensemble:
+        return Ensemble(self._shape, with_tiles(self.compute, self._shape), self._models)
+
+    def _frames(self, inputs: Inputs) -> Iterator[tuple[int, np.ndarray | str]]:
+        """Pixels, or a frozen backbone's features, or why there are none."""
+        held = (i for i in inputs.held if i not in inputs.unreadable)
+        while some := list(islice(held, HELD)):
+            if self._origin.feature_file:
+                yield from ((i, np.asarray(inputs.held[i])) for i in some)
+                continue
+            pixels = [resize(as_image(inputs.held[i]), self.size, inputs.sources[i].crop) for i in some]
+            yield from zip(some, self._extractor.embed(pixels) if self._extractor else pixels, strict=True)
+        places = [
+            i for i in range(len(inputs.sources)) if i not in inputs.held and i not in inputs.unreadable
+        ]
+        if not (sources := [inputs.sources[i] for i in places]):
+            return
+        compute, gpu = self.compute, self.compute.device.index
+        if has_images := any(source.frame is None for source in sources):
+            self.decoder = working_decoder(self.decoder, gpu, log.warning)
+        decoder = choose_decoder(self.decoder)
+        log.info(
+            f"Device {compute.device.type}, back end {compute.backend}, precision {compute.precision}, "
+            f"decoder {decoder}, threads {compute.threads}"
+        )
+        for crop in filter(None, dict.fromkeys(source.crop for source in sources)):
+            log.info(f"Cropping {crop} off each frame")
+        log.info(
+            f"Scoring {len(sources):,} frame(s) with {len(self._models)} replicate(s) of {self._origin.variant}"
+        )
+        if self._extractor:
+            self._extractor.decoder = decoder
+            found = stored_features(sources, self._extractor, keep=not has_images or len(sources) >= FEW)
+        else:
+            found = decode(sources, self.size, decoder, gpu, log.warning)
+        yield from ((places[i], frame) for i, frame in found)

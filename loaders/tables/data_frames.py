@@ -1,0 +1,42 @@
+"""Tables that a Python call gets as pandas DataFrames. They are saved, and then read as any other table is."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.common.files import cache_dir, write_text
+from endoshot.loaders.tables.csv_io import format_table
+
+TableLike = Path | str | Any
+"""A file or a DataFrame."""
+
+
+def is_data_frame(value: object) -> bool:
+    return hasattr(value, "itertuples")
+
+
+def table_file(table: TableLike) -> Path:
+    """A DataFrame's file stays in the cache, so that the command which a run records can be repeated."""
+    if isinstance(table, str | os.PathLike):
+        return Path(table)
+    if not is_data_frame(table):
+        raise InputError(f"a table must be a path or a pandas DataFrame, not {type(table).__name__}")
+    table = table.reset_index(drop=not set(table.index.names) - {None, *table.columns})
+    rows = table.astype(object).where(table.notna(), None).itertuples(index=False)
+    text = format_table(list(table.columns), (map(_cell, row) for row in rows))
+    path = cache_dir("tables") / f"DataFrame-{hashlib.sha256(text.encode()).hexdigest()[:16]}.csv"
+    write_text(path, text)
+    return path
+
+
+def table_root(path: Path) -> Path:
+    """What a table's relative paths start from: its folder, or for a DataFrame the working directory."""
+    return Path.cwd() if path.match("tables/DataFrame-*.csv") else path.parent
+
+
+def _cell(value: object) -> object:
+    return "|".join(map(str, value)) if isinstance(value, list | tuple | set | np.ndarray) else value

@@ -1,0 +1,367 @@
+"""`endoshot.load` and the commands built on it, behind a tiny frozen SigLIP."""
+
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+import torch
+from pictures import save_video
+from PIL import Image
+from sklearn.metrics import roc_auc_score
+from tiny import NAMES, make_tiny, read_csv, read_matrix, write_csv
+
+import endoshot
+from endoshot import InputError, Options, Settings
+from endoshot.engine.cli import main, make_parser
+from endoshot.engine.inference import onnx_file
+from endoshot.engine.inference.pictures.heat_maps import occlusion
+from endoshot.engine.inference.prediction import Prediction
+from endoshot.engine.inference.sources import Inputs
+from endoshot.loaders.media.crop import WHOLE
+from endoshot.loaders.source import Source
+
+VARIANT = "phrases-zscore"
+CPU = Options(device="cpu", precision="fp32", decoder="pillow", threads=1)
+ON_CPU = "--device", "cpu", "--precision", "fp32", "--threads", 1
+
+
+def command(*words):
+    return main([str(word) for word in words])
+
+
+@pytest.fixture(scope="module")
+def folds(tmp_path_factory, models):
+    """A run with two folds of two replicates, and its data."""
+    folder = tmp_path_factory.mktemp("folds")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ENDOSHOT_CACHE", str(folder / "cache"))
+        patch.setattr("endoshot.engine.report.write_report", lambda *arguments: None)
+        tiny = make_tiny(folder / "data")
+        tiny.edit(lambda rows: [row.update(video=f"video{i % 9}") for i, row in enumerate(rows)])
+        settings = Settings(backbone=models.siglip, head="adapter", epochs=1, batch_size=4, lr=1e-2)
+        return tiny, endoshot.train(
+            tiny.frames, tiny.classes, folder / "run", settings, tiny.options(folds=2)
+        )
+
+
+@pytest.fixture(scope="module")
+def site(folds, tmp_path_factory):
+    """Other frames in three videos, where a hook is a `cautery` or a `spatula` and an irrigator a `stapler`."""
+    tiny, folder, rows = folds[0], tmp_path_factory.mktemp("site"), []
+    for i, row in enumerate(read_csv(tiny.frames)[-21:]):
+        with Image.open(tiny.folder / row["path"]) as image:
+            image.transpose(Image.FLIP_TOP_BOTTOM).save(folder / f"{i:02}.png")
+        labels = row["labels"].replace("Hook", ("cautery", "spatula")[i % 2]).replace("Irrigator", "stapler")
+        rows.append({"path": f"{i:02}.png", "labels": labels, "video": f"case{i % 3}"})
+    write_csv(folder / "frames.csv", rows)
+    write_csv(folder / "classes.csv", [{"name": "stapler", "group": "seen", "phrase": "a thin stapler"}])
+    return folder
+
+
+@pytest.fixture(scope="module")
+def model(folds):
+    return endoshot.load(folds[1].folder, options=CPU)
+
+
+def images(site):
+    return sorted(site.glob("*.png"))
+
+
+def pixels(site, size=48):
+    return np.stack(
+        [np.array(Image.open(path).resize((size, size), Image.BILINEAR)) for path in images(site)]
+    )
+
+
+def test_a_pretrained_model_needs_only_names_and_gives_the_library_s_cosines(models, site, tmp_path, capsys):
+    from transformers import AutoModel, AutoTokenizer
+
+    (tmp_path / "names.csv").write_text("name\nHook\nSpecimenBag\n")
+    words = "predict", models.siglip, site / "frames.csv", "--classes", tmp_path / "names.csv", *ON_CPU
+    words += "--decoder", "pillow"
+    assert command(*words, "--out", tmp_path / "scores.csv") == 0
+    assert [row["path"] for row in read_csv(tmp_path / "scores.csv")] == [path.name for path in images(site)]
+    frames = (torch.from_numpy(pixels(site)) / 255 - torch.tensor([0.5, 0.4, 0.3])) / torch.tensor(
+        [0.5, 0.6, 0.7]
+    )
+    tokens = AutoTokenizer.from_pretrained(models.siglip)(
+        ["hook", "specimen bag"], padding="max_length", max_length=8
+    )
+    with torch.no_grad():
+        both = AutoModel.from_pretrained(models.siglip)(
+            torch.tensor(tokens["input_ids"]), frames.permute(0, 3, 1, 2)
+        )
+    got = read_matrix(tmp_path / "scores.csv", ["Hook", "SpecimenBag"])
+    np.testing.assert_allclose(got, both.image_embeds @ both.text_embeds.T, atol=1e-5)
+
+    more = "--out", tmp_path / "scores.csv", "--decisions", tmp_path / "present.csv"
+    assert command(*words, *more) == 2 and "--threshold NAME=VALUE" in capsys.readouterr().err
+    assert command(*words, *more, "--threshold", f"specimen bag={np.median(got[:, 1]) + 1e-7}") == 0
+    assert list(read_csv(tmp_path / "present.csv")[0]) == ["path", "SpecimenBag"]
+    assert read_matrix(tmp_path / "present.csv", ["SpecimenBag"]).sum() == 10
+    assert re.search(r"SpecimenBag +-?0\.\d{4} +given", capsys.readouterr().out)
+
+
+def test_a_run_with_folds_is_their_mean(folds, model, site):
+    each = [
+        endoshot.predict(folds[1].folder / f"fold-{k}", images(site), decide=True, options=CPU)
+        for k in (0, 1)
+    ]
+    assert np.abs(each[0].mean - each[1].mean).max() > 1e-3
+    got = model.predict(images(site))
+    np.testing.assert_allclose(got.mean, np.mean([one.mean for one in each], 0), atol=1e-6)
+    np.testing.assert_allclose(got.thresholds, np.mean([one.thresholds for one in each], 0))
+
+
+def test_a_model_stays_loaded_and_takes_pictures_arrays_and_data_frames(model, site, monkeypatch):
+    want = model.predict(images(site))
+    monkeypatch.setattr("transformers.AutoModel.from_pretrained", None)
+    monkeypatch.setattr("endoshot.engine.inference.load.read_tensors", None)
+    opened = [Image.open(path).convert("RGBA") for path in images(site)]
+    arrays, table = np.stack([np.array(one)[..., :3] for one in opened]), pd.read_csv(site / "frames.csv")
+    monkeypatch.chdir(site)
+    for given in (opened, arrays, [arrays[0], *images(site)[1:-1], opened[-1]], table, table["path"]):
+        np.testing.assert_allclose(model.predict(given).mean, want.mean, atol=1e-6)
+    frame = model.predict(table).to_frame()
+    assert list(frame) == ["path", *NAMES] and frame["path"].equals(table["path"])
+
+
+def test_wrong_types_and_names_raise_input_errors(folds, model, tmp_path):
+    tiny, run = folds
+    for call, cause in [
+        (lambda: model.predict(7), "not int"),
+        (lambda: model.predict([None]), "not NoneType"),
+        (lambda: model.predict(np.zeros((8, 8, 3))), "not float64"),
+        (lambda: model.predict(np.zeros((3, 8, 8), np.uint8)), r"not uint8 \[3, 8, 8\]"),
+        (lambda: model.predict(torch.zeros(8, 8, 3)), "not Tensor"),
+        (lambda: model.predict([]), "nothing to score"),
+        (lambda: model.predict(tiny.frames, every="2"), "whole number"),
+        (lambda: endoshot.load(None), "must be a path"),
+        (lambda: endoshot.load(run.folder, 3), "DataFrame"),
+        (lambda: endoshot.load(run.folder, options={}), "endoshot.Options"),
+        (lambda: endoshot.load(run.folder, replicate="0"), "not among the finished"),
+        (lambda: endoshot.load(run.folder, thresholds={"Hok": 1}), "did you mean 'Hook'"),
+        (lambda: endoshot.load(run.folder, thresholds={"Hook": "1"}), "finite number"),
+        (lambda: endoshot.load(run.folder, variant="phrases-zcore"), "did you mean"),
+        (lambda: run.outcomes("phrases-zcore"), "did you mean"),
+        (lambda: run.scores("phrases-zcore", 0), "did you mean"),
+        (lambda: endoshot.train(tiny.frames, tiny.classes, tmp_path, {"epochs": 1}), "endoshot.Settings"),
+        (lambda: endoshot.study(tiny.frames, tiny.classes, tmp_path, [Settings()]), "not list"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            call()
+
+
+def test_data_frames_train_the_run_that_their_files_do(tiny, tmp_path, monkeypatch, no_report):
+    settings, options = tiny.settings(backbone=tiny.random_features(24), epochs=1), tiny.options(replicates=1)
+    frames = pd.read_csv(tiny.frames)
+    frames["labels"] = frames["labels"].str.split("|")
+    monkeypatch.chdir(tiny.folder)
+    classes = pd.read_csv(tiny.classes, index_col="name")
+    run = endoshot.train(frames, classes, tmp_path / "a", settings, options)
+    same = endoshot.train(tiny.frames, tiny.classes, tmp_path / "b", settings, options)
+    assert run.to_frame().equals(same.to_frame()) and len(run.to_frame()) > 10
+    assert endoshot.check(frames, classes).problems == []
+    seen = f"{100 * run.outcomes(VARIANT)[0].metrics['seen']['auroc']:.1f}"
+    assert repr(run).splitlines()[2].split()[:3] == [VARIANT, "1", seen] and len(repr(run).splitlines()) == 3
+    assert f"<td>{VARIANT}</td><td>1</td><td>{seen}</td>" in run._repr_html_()
+
+
+def test_a_video_gets_seconds_segments_minutes_and_a_timeline(folds, model, tmp_path, capsys):
+    video = save_video(tmp_path / "a.mp4", 23, rate=2)
+    scores = model.predict(video, every=5).mean[:, 2]
+    threshold, words = np.sort(scores)[1:3].mean(), ["predict", folds[1].folder, video, "--every", 5, *ON_CPU]
+    for option, name in (("--out", "scores.csv"), ("--segments", "segments.csv"), ("--timeline", "t.png")):
+        words += option, tmp_path / name
+    assert command(*words, "--threshold", f"Hook={threshold}") == 0
+    assert [float(row["seconds"]) for row in read_csv(tmp_path / "scores.csv")] == [0, 2.5, 5, 7.5, 10]
+    hook = [row for row in read_csv(tmp_path / "segments.csv") if row["class"] == "Hook"]
+    seconds = np.array([2.5, 2.5, 2.5, 2.5, 1.5]) @ (scores >= threshold)
+    assert sum(float(row["end"]) - float(row["start"]) for row in hook) == seconds
+    assert list(hook[0]) == ["path", "class", "start", "end"] and hook[0]["path"] == str(video)
+    assert capsys.readouterr().out.splitlines()[-5].split()[::2] == ["Hook", "given"]
+    with Image.open(tmp_path / "t.png") as picture:
+        assert np.asarray(picture).std() > 10
+
+
+def test_segments_end_at_gaps_in_a_table_and_at_the_video_s_end(tmp_path):
+    video, numbers = save_video(tmp_path / "a.mp4", 20, rate=1), [18, 0, 2, 4, 10, 12]
+    write_csv(tmp_path / "t.csv", [{"path": "a.mp4", "frame": number} for number in numbers])
+    inputs = Inputs(Options(), WHOLE).add(tmp_path / "t.csv")
+    assert inputs.sources == [Source(video, number) for number in numbers]
+    scores = np.array([[1], [1], [0], [1], [1], [1]])
+    got = Prediction(inputs.sources, inputs.paths, inputs.spans(range(6)), ("A",), scores, scores, np.ones(1))
+    assert [one[2:] for one in got.segments()] == [(0, 2), (4, 6), (10, 14), (18, 20)]
+    assert got.minutes() == {"A": pytest.approx(10 / 60)}
+    assert got.to_frame()["seconds"].tolist() == numbers
+
+
+def test_scores_are_on_disk_before_the_timeline_is_drawn(folds, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        Prediction, "draw_timeline", lambda *arguments: (_ for _ in ()).throw(OSError("full"))
+    )
+    words = folds[1].folder, save_video(tmp_path / "a.mp4", 3), "--timeline", tmp_path / "t.png", *ON_CPU
+    assert command("predict", *words, "--out", tmp_path / "scores.csv") == 1
+    assert len(read_csv(tmp_path / "scores.csv")) == 3
+
+
+RENAMED = {"cautery": "hook", "spatula": "Hook"}
+
+
+def test_evaluate_renames_adds_an_unseen_class_and_reports(folds, site, tmp_path):
+    words = [
+        "evaluate",
+        folds[1].folder,
+        site / "frames.csv",
+        "--out",
+        tmp_path,
+        "--classes",
+        site / "classes.csv",
+    ]
+    assert command(*words, "--rename", "cautery=hook", "--rename", "spatula=Hook", *ON_CPU) == 0
+    run = endoshot.open_run(tmp_path)
+    classes, table = (
+        run.classes(VARIANT),
+        run.to_frame().set_index(["variant", "replicate", "group", "metric"])["value"],
+    )
+    groups = dict(zip(classes.names, classes.groups, strict=True))
+    assert (groups["stapler"], groups["Hook"], groups["Bipolar"]) == (
+        "s2",
+        "seen",
+        "s1",
+    ) and "Irrigator" not in groups
+    labels = [
+        re.sub("cautery|spatula", "Hook", row["labels"]).split("|") for row in read_csv(site / "frames.csv")
+    ]
+    truth = np.array([[name in own for name in classes.names] for own in labels])
+    ours = pd.DataFrame({"name": classes.names, "phrase": classes.phrases})
+    for name, number, replicate in ((VARIANT, 1, 1), (f"{VARIANT}-mean", 0, None)):
+        scores = endoshot.predict(
+            folds[1].folder, images(site), classes=ours, replicate=replicate, options=CPU
+        ).mean
+        np.testing.assert_allclose(run.scores(name, number), scores, atol=1e-6)
+        assert table[name, number, "all", "auroc"] == pytest.approx(
+            roc_auc_score(truth, run.scores(name, number))
+        )
+    assert "stapler" in (tmp_path / "report.html").read_text()
+    with pytest.raises(InputError, match="holds an evaluation"):
+        endoshot.load(tmp_path)
+
+
+def test_evaluate_takes_a_column_for_each_class_and_replaces_only_an_evaluation(
+    folds, models, site, tmp_path, no_report
+):
+    table = pd.read_csv(site / "frames.csv")
+    flags = table.pop("labels").str.get_dummies("|")[["cautery", "spatula", "Grasper"]]
+    table, options = table.join(flags), replace(CPU, root=site)
+    for source, classes in ((folds[1].folder, None), (models.siglip, ["Grasper", "Hook"])):
+        run = endoshot.evaluate(
+            source, table, tmp_path / "out", rename=RENAMED, classes=classes, options=options
+        )
+        want = np.stack([flags["Grasper"], flags["cautery"] | flags["spatula"]], 1)
+        assert np.array_equal(run.test_frames().labels, want)
+    assert set(run.to_frame()["variant"]) == {"untrained"} and not (run.folder / VARIANT).exists()
+    with pytest.raises(InputError, match="is no earlier evaluation"):
+        endoshot.evaluate(folds[1].folder, table, folds[1].folder, rename=RENAMED, options=options)
+
+
+def test_evaluate_refuses_what_the_run_trained_on(folds, site, tmp_path):
+    (tiny, run), asked = folds, {"out": tmp_path / "out", "options": replace(CPU, root=site)}
+    table = pd.DataFrame({"path": ["00.png", "01.png"], "labels": "Hook", "video": ["other", "VID03"]})
+    with pytest.raises(InputError, match=r"row 3: .* trained or validated on the video VID03"):
+        endoshot.evaluate(run.folder, table, **asked)
+    (copy := tmp_path / "copy.png").write_bytes((tiny.folder / "images/train07.png").read_bytes())
+    with pytest.raises(InputError, match=r"row 3: .* this very frame"):
+        endoshot.evaluate(run.folder, table.assign(path=["00.png", copy], video="other"), **asked)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_fold_evaluated_on_its_test_frames_has_its_own_results(folds, tmp_path, no_report):
+    fold = endoshot.open_run(folds[1].folder / "fold-0")
+    options = replace(CPU, root=folds[0].folder)
+    run = endoshot.evaluate(
+        fold.folder, fold.folder / "test-frames.csv", tmp_path, split="test", options=options
+    )
+    pd.testing.assert_frame_equal(run.to_frame().query("variant == @VARIANT"), fold.to_frame())
+
+
+def test_onnx_holds_the_backbone_the_folds_and_an_added_class(folds, site, tmp_path, monkeypatch):
+    model = endoshot.load(folds[1].folder, ["Hook", "stapler"], thresholds={"stapler": 0.25}, options=CPU)
+    model.export(tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    [given], [found], notes = (
+        session.get_inputs(),
+        session.get_outputs(),
+        session.get_modelmeta().custom_metadata_map,
+    )
+    assert (given.type, given.shape, found.shape) == ("tensor(uint8)", ["N", 48, 48, 3], ["N", 2])
+    want = model.predict(images(site))
+    np.testing.assert_allclose(session.run(["scores"], {"frames": pixels(site)})[0], want.mean, atol=1e-5)
+    assert json.loads(notes["names"]) == ["Hook", "stapler"]
+    assert json.loads(notes["thresholds"]) == [want.thresholds[0], 0.25]
+
+    before, forward = (tmp_path / "model.onnx").read_bytes(), onnx_file.Whole.forward
+    monkeypatch.setattr(onnx_file.Whole, "forward", lambda whole, frames: forward(whole, frames) + 1e-3)
+    with pytest.raises(InputError, match="is not kept"):
+        model.export(tmp_path / "model.onnx")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
+
+
+def test_a_heat_map_peaks_on_what_the_score_rests_on():
+    frame = np.zeros((90, 160, 3), np.uint8)
+    frame[25:31, 105:115, 0] = frame[70:76, 25:35, 1] = 255
+    maps = occlusion(
+        Image.fromarray(frame), 64, ("red", "green"), lambda frames: frames.max((1, 2))[:, :2] / 255
+    )
+    assert np.abs(np.subtract([maps.peak("red"), maps.peak("green")], [(110, 28), (30, 73)])).max() <= 5
+    assert maps.values("red").shape == (90, 160)
+
+
+def test_explain_draws_a_video_s_frame(folds, model, tmp_path):
+    video = save_video(tmp_path / "a.mp4", 4)
+    maps = model.explain(video, "hook", frame=2)
+    assert maps.names == ("Hook",) and maps.scores[0] == pytest.approx(
+        model.predict(video).mean[2, 2], abs=1e-5
+    )
+    words = "explain", folds[1].folder, video, "--class", "Hook", "--out", tmp_path / "why.png", *ON_CPU
+    assert (command(*words), command(*words, "--frame", 2)) == (2, 0)
+    with Image.open(tmp_path / "why.png") as picture:
+        assert np.asarray(picture).std() > 10
+
+
+def test_input_is_checked_before_a_model_is_loaded_and_hints_name_real_options(
+    folds, models, site, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr("endoshot.engine.inference.origins.describe", None)
+    monkeypatch.setattr("endoshot.engine.inference.load.read_tensors", None)
+    monkeypatch.chdir(tmp_path)
+    Path("text.png").write_text("no picture")
+    Path("gone.csv").write_text("path,labels\ngone.png,stapler\n")
+    bare, run, image = [models.siglip, "--classes", site / "classes.csv"], folds[1].folder, site / "00.png"
+    commands = make_parser()._subparsers._group_actions[0].choices
+    for name, *words, cause in [
+        ("predict", *bare, "text.png", "not an image"),
+        ("predict", *bare, "gone.mp4", "missing"),
+        ("predict", *bare, "gone.csv", "row 2: gone.png"),
+        ("predict", *bare, image, "--variant", "a", "takes no --variant"),
+        ("predict", *bare, image, "--segments", "s.csv", "needs a video"),
+        ("predict", *bare, image, "--threshold", "stapler=high", "must be a number"),
+        ("predict", *bare, image, "--threshold", "0.3", "NAME=VALUE"),
+        ("predict", models.siglip, image, "needs --classes"),
+        ("predict", run, image, "--timeline", "t.png", "1 to 12 videos"),
+        ("evaluate", *bare, "gone.csv", "row 2: gone.png"),
+        ("evaluate", run, site / "frames.csv", "--rename THEIRS=OURS"),
+        ("evaluate", run, site / "frames.csv", "--rename", "cautery=Hok", "did you mean 'Hook'"),
+        ("explain", run, image, "--class", "Hok", "did you mean 'Hook'"),
+        ("export", run, "mean of its folds"),
+    ]:
+        assert command(name, *words, "--out", "out.png") == 2
+        said = capsys.readouterr().err
+        assert cause in said and set(re.findall(r"--[a-z-]+", said)) <= set(
+            commands[name]._option_string_actions
+        )
