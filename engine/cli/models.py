@@ -1,6 +1,5 @@
 """The commands that use a model: `predict`, `evaluate`, `explain` and `export`."""
 
-import math
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -19,13 +18,18 @@ if TYPE_CHECKING:
 
 COMPUTING = ("device", "backend", "precision", "threads", "crop")
 READING = ("decoder", "root", "skip_unreadable")
+CONTEXT: dict[str, Any] = {
+    "choices": ("none", "video"),
+    "help": "video: mix in the scores of neighbours in time and appearance (default: as the run did)",
+}
 
 
 def configure_predict(parser: ArgumentParser) -> None:
     _add_model(parser, (*COMPUTING, *READING))
     add = parser.add_argument
     add("inputs", type=Path, nargs="+", metavar="INPUT", help="images, folders, videos or frames tables")
-    add("--out", type=Path, required=True, metavar="SCORES", help="the scores table to write")
+    add("--out", type=Path, default="/dev/stdout", metavar="SCORES", help="default: standard output")
+    add("--context", **CONTEXT)
     add("--every", type=int, default=1, metavar="N", help="score every Nth frame of a video")
     add("--spread", type=Path, metavar="FILE", help="also write the deviation over replicates")
     add("--decisions", type=Path, metavar="FILE", help="also write which classes are present, as 0 and 1")
@@ -55,7 +59,8 @@ def predict(arguments: Namespace) -> int:
     if a.decisions or a.segments:
         model.require_thresholds()
 
-    prediction = model.predict(inputs, decide=bool(a.decisions or a.segments or a.timeline or a.threshold))
+    decide = bool(a.decisions or a.segments or a.timeline or a.threshold)
+    prediction = model.predict(inputs, context=a.context, decide=decide)
     prediction.write(a.out)
     if a.spread:
         prediction.write(a.spread, spread=True)
@@ -66,7 +71,7 @@ def predict(arguments: Namespace) -> int:
     if a.timeline:
         prediction.draw_timeline(a.timeline)
     lines = [f"Wrote the scores of {len(prediction.sources):,} frame(s) to {a.out}"]
-    if prediction.thresholds is not None and not all(map(math.isnan, prediction.thresholds)):
+    if decide and model.chosen_thresholds:
         lines += _threshold_table(model, prediction.minutes() if has_video else {})
     _say(lines, *written)
     return 0
@@ -90,6 +95,7 @@ def configure_evaluate(parser: ArgumentParser) -> None:
         choices=("train", "val", "test"),
         help="take only these rows (default: all)",
     )
+    add("--context", **CONTEXT)
 
 
 def evaluate(arguments: Namespace) -> int:
@@ -97,10 +103,9 @@ def evaluate(arguments: Namespace) -> int:
     from endoshot.engine.run.folder import REPORT
     from endoshot.engine.run.results import summary
 
-    rename = _pairs(arguments.rename, "--rename", "THEIRS=OURS")
-    run = endoshot.load(arguments.model, lazy=True, **_choices(arguments)).evaluate(
-        arguments.frames, arguments.out, rename=rename, split=arguments.split, command=arguments.command
-    )
+    a, rename = arguments, _pairs(arguments.rename, "--rename", "THEIRS=OURS")
+    model = endoshot.load(a.model, lazy=True, **_choices(a))
+    run = model.evaluate(a.frames, a.out, rename=rename, split=a.split, context=a.context, command=a.command)
     print(f"{summary(run)}\nReport: {run.folder / REPORT}")
     return 0
 
@@ -192,12 +197,10 @@ def _pairs(texts: list[str], option: str, form: str) -> dict[str, str]:
 
 def _threshold_table(model: "Model", minutes: dict[str, float]) -> list[str]:
     rows = [["class", "threshold", "from", "minutes" if minutes else ""]]
-    for name, value, origin in zip(model.names, model.thresholds, model.threshold_origins(), strict=True):
-        if not math.isnan(value):
-            rows.append([name, f"{value:.4f}", origin, f"{minutes[name]:.2f}" if minutes else ""])
-    if undecided := [
-        name for name, value in zip(model.names, model.thresholds, strict=True) if math.isnan(value)
-    ]:
+    for name, (value, origin, doubt) in model.chosen_thresholds.items():
+        source = f"{origin} (doubtful)" if doubt else origin
+        rows.append([name, f"{value:.4f}", source, f"{minutes[name]:.2f}" if minutes else ""])
+    if undecided := [name for name in model.names if name not in model.chosen_thresholds]:
         log.warning(f"Not decided, as they have no threshold: {listed(undecided)}")
     return aligned(rows, left=(0, 2))
 

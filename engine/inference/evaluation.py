@@ -48,7 +48,14 @@ UNKNOWN = "Give --rename THEIRS=OURS for a class that the model has, or list a n
 
 
 def evaluate_model(
-    model: Model, table: Path, out: Path, rename: Mapping[str, str], split: str | None, command: str | None
+    model: Model,
+    table: Path,
+    out: Path,
+    rename: Mapping[str, str],
+    *,
+    split: str | None,
+    context: str | None,
+    command: str | None,
 ) -> Run:
     """Replicate I of a run with folds is the mean of the folds' replicates I. The mean of all is a method beside it."""
     origin, variant = model.origin, model.origin.variant
@@ -62,17 +69,15 @@ def evaluate_model(
     _earlier_files(out, variant)
     check_writable(out / RECORD)
     inputs = Inputs(model.options, origin.crop).add_table(frames).checked()
-    warnings = _refuse_trained_on(model, frames, inputs)
+    warnings, context = _refuse_trained_on(model, frames, inputs), model.context_for(inputs, context)
 
     numbers = np.array([number for part in origin.parts for number in part.numbers] or [0])
     shares = (numbers == np.unique(numbers)[:, None]).astype(float)
     shares = np.vstack([shares, np.ones(len(numbers))]) if len(shares) > 1 else shares
     scores = np.zeros((len(shares), len(frames), len(model.names)), np.float32)
-
-    def take(rows: list[int], each: np.ndarray) -> None:
-        scores[:, rows] = np.tensordot(shares / shares.sum(1, keepdims=True), each, 1)
-
-    is_scored = np.isin(np.arange(len(frames)), model.score(inputs, take))
+    is_scored = np.zeros(len(frames), bool)
+    for rows, each, _ in model.score(inputs, context):
+        scores[:, rows], is_scored[rows] = np.tensordot(shares / shares.sum(1, keepdims=True), each, 1), True
     skipped = {
         frame_name(frames.paths[row], frames.numbers[row]): inputs.unreadable.get(row, "it cannot be decoded")
         for row in np.flatnonzero(~is_scored).tolist()
@@ -82,7 +87,7 @@ def evaluate_model(
     compute, replicates = model.scorer.compute, max(1, len(scores) - 1)
     own = replace(
         origin.record,
-        settings=replace(origin.record.settings, sweep=None, groups={}, phrases={}),
+        settings=replace(origin.record.settings, context=context, sweep=None, groups={}, phrases={}),
         classes=classes,
         replicates=replicates,
         frames={"train": 0, "val": 0, "test": len(frames)},

@@ -30,6 +30,14 @@ class Trained(NamedTuple):
     vectors: np.ndarray
 
 
+class Threshold(NamedTuple):
+    value: float
+    origin: str
+    """`validation`, `examples` or `given`."""
+    doubt: str | None = None
+    """Why decisions at it should not be trusted."""
+
+
 def choose_replicates(run: Run, variant: str, replicate: int | None) -> list[int]:
     """The one asked for, or all the finished ones that still have their weights."""
     if run.record.parts:
@@ -81,11 +89,16 @@ def trained_design(record: VariantRecord, backbone: str | None, head: object) ->
     return Design(backbone_of(settings, model), found, RANKING)  # scoring calls no loss
 
 
-def load_thresholds(run: Run, variant: str, replicate: int | None, classes: Classes) -> np.ndarray:
+def load_thresholds(run: Run, variant: str, replicate: int | None, classes: Classes) -> list[Threshold]:
     """For the mean score. A class that is new or has another sentence gets the shared one."""
-    own, shared, *_ = thresholds_of(run, variant, choose_replicates(run, variant, replicate))
-    kept = kept_classes(run.record.variants[variant], classes)
-    return np.array([own[kept[place]] if place in kept else shared for place in range(len(classes.names))])
+    found = thresholds_of(run, variant, choose_replicates(run, variant, replicate))
+    record = run.record.variants[variant]
+    own = [
+        Threshold(float(value), "validation", found.unseen_doubt if group == "s2" else None)
+        for value, group in zip(found.own, record.classes.groups, strict=True)
+    ]
+    kept, added = kept_classes(record, classes), Threshold(found.added, "validation", found.added_doubt)
+    return [own[kept[place]] if place in kept else added for place in range(len(classes.names))]
 
 
 def load_trained(

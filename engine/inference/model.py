@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from endoshot.engine.inference.load import Threshold, Trained
 from endoshot.engine.inference.origins import FromRun, Untrained
 from endoshot.engine.inference.prediction import NO_THRESHOLDS, Prediction
-from endoshot.engine.inference.scorer import Scorer
+from endoshot.engine.inference.scoring.scorer import Chunk, Scorer
+from endoshot.engine.inference.scoring.whole_videos import in_context
 from endoshot.engine.inference.sources import Given, Inputs, as_image
 from endoshot.engine.run.folder import RECORD, Run
 from endoshot.engine.settings import Options, builtin, suggestion
@@ -28,7 +30,6 @@ from endoshot.loaders.tables.classes import Classes, class_key, read_classes
 from endoshot.loaders.tables.data_frames import TableLike, table_file
 
 if TYPE_CHECKING:
-    from endoshot.engine.inference.load import Trained
     from endoshot.engine.inference.pictures.heat_maps import HeatMaps
 
 
@@ -71,7 +72,7 @@ class Model:
         return keys.index(class_key(name))
 
     @cached_property
-    def replicates(self) -> list["Trained"]:
+    def replicates(self) -> list[Trained]:
         with keeping_models(self.kept):
             return self.origin.trained(self.classes)
 
@@ -80,7 +81,7 @@ class Model:
         return Scorer(self.origin, self.replicates, self.options)
 
     @cached_property
-    def _validated(self) -> np.ndarray | str:
+    def _validated(self) -> list[Threshold] | str:
         """Or why there are none."""
         try:
             return self.origin.thresholds(self.classes)
@@ -88,21 +89,24 @@ class Model:
             return str(error)
 
     @cached_property
-    def thresholds(self) -> np.ndarray:
-        """For each class: the one that was given, or else that of the validation frames, or else NaN."""
-        found = (
-            np.full(len(self.names), np.nan) if isinstance(self._validated, str) else self._validated.copy()
-        )
+    def chosen_thresholds(self) -> dict[str, Threshold]:
+        """By name, for the classes that have one: the one that was given, or else that of the validation frames."""
+        found = {} if isinstance(self._validated, str) else dict(enumerate(self._validated))
         if isinstance(self._validated, str) and self.origin.parts:
             log.warning(self._validated)
         for name, value in self.given_thresholds.items():
-            found[self.place(name)] = value
-        return found
+            found[self.place(name)] = Threshold(float(value), "given")
+        chosen = {self.names[c]: found[c] for c in sorted(found)}
+        for doubt in filter(None, dict.fromkeys(one.doubt for one in chosen.values())):
+            doubted = [name for name, one in chosen.items() if one.doubt == doubt]
+            log.warning(f"Do not trust the decisions on the unseen {listed(doubted)}: {doubt}")
+        return chosen
 
-    def threshold_origins(self) -> list[str]:
-        given = set(map(self.place, self.given_thresholds))
-        usual = "none" if isinstance(self._validated, str) else "validation"
-        return ["given" if c in given else usual for c in range(len(self.names))]
+    @property
+    def thresholds(self) -> np.ndarray:
+        """For each class, or NaN."""
+        chosen = self.chosen_thresholds
+        return np.array([chosen[name].value if name in chosen else np.nan for name in self.names])
 
     def require_thresholds(self) -> None:
         if not self.given_thresholds and isinstance(self._validated, str):
@@ -114,28 +118,57 @@ class Model:
             return inputs
         return Inputs(self.options, self.origin.crop).add(inputs, builtin(every), self.origin.feature_file)
 
-    def score(self, inputs: Inputs, take: Callable[[list[int], np.ndarray], None]) -> list[int]:
-        """`take` gets places in `inputs` and their scores `[replicates, frames, classes]`. Returns all such places."""
-        scored: list[int] = []
-        with keeping_models(self.kept), closing(self.scorer(inputs)) as chunks:
-            for rows, scores in chunks:
-                take(rows, scores)
-                scored += rows
-        return sorted(scored)
+    def context_for(self, inputs: Inputs, asked: str | None) -> str:
+        """The one asked for, or else the run's. A warning says where scores then differ from the run's."""
+        if asked not in (None, "none", "video"):
+            raise InputError(f"--context must be none or video, not {asked!r}")
+        own = self.origin.context
+        if (context := asked or own) != own and self.origin.parts:
+            log.warning(
+                f"The run's thresholds were chosen with --context {own}, and fit these scores less well"
+            )
+        if context == "none":
+            return context
+        try:
+            videos = inputs.recordings(sorted(set(range(len(inputs.sources))) - inputs.unreadable.keys()))
+        except InputError as error:
+            raise InputError(f"{error}, or give --context none") from None
+        if alone := len(inputs.sources) - len(inputs.unreadable) - sum(len(rows) for rows, _ in videos):
+            log.warning(
+                f"Scoring {alone:,} frame(s) without a video's context. For images to have one, list them in a "
+                "frames table with the column `video`."
+            )
+        return context
 
-    def predict(self, inputs: Given, *, every: int = 1, decide: bool = True) -> Prediction:
+    def score(self, inputs: Inputs, context: str) -> Iterator[Chunk]:
+        """Each readable frame once, in any order."""
+        with keeping_models(self.kept), closing(self.scorer(inputs)) as chunks:
+            yield from in_context(chunks, inputs) if context == "video" else chunks
+
+    def predict(
+        self, inputs: Given, *, every: int = 1, context: str | None = None, decide: bool = True
+    ) -> Prediction:
         """Score images, folders, frames tables, PIL images, uint8 RGB arrays and every `every`-th frame of videos.
 
-        A run on a `.npy` file of features takes such files. Without `decide`, no thresholds are looked for.
+        A run on a `.npy` file of features takes such files. `context` is `none` or `video`, and by default the run's.
+        Without `decide`, no thresholds are looked for.
         """
         given = self.gather(inputs, every)
+        return self._predict(given, self.context_for(given, context), decide)
+
+    def frame_scores(self, frames: np.ndarray) -> np.ndarray:
+        """`[frames, classes]`, for uint8 frames that have been cropped already, each on its own."""
+        given = Inputs(replace(self.options, crop="none"), self.origin.crop).add(frames)
+        return self._predict(given, "none", decide=False).mean
+
+    def _predict(self, given: Inputs, context: str, decide: bool) -> Prediction:
         mean, deviation = np.full((2, len(given.sources), len(self.names)), np.nan, np.float32)
-
-        def take(rows: list[int], scores: np.ndarray) -> None:
-            mean[rows] = scores.mean(0)
-            deviation[rows] = scores.std(0, ddof=1) if len(scores) > 1 else np.nan
-
-        rows = self.score(given, take)
+        rows: list[int] = []
+        for some, scores, _ in self.score(given, context):
+            mean[some] = scores.mean(0)
+            deviation[some] = scores.std(0, ddof=1) if len(scores) > 1 else np.nan
+            rows += some
+        rows.sort()
         return Prediction(
             sources=[given.sources[row] for row in rows],
             paths=[given.paths[row] for row in rows],
@@ -165,12 +198,8 @@ class Model:
             picture,
             self.scorer.size,
             tuple(self.names[c] for c in places),
-            lambda frames: self.predict(self.prepared(frames), decide=False).mean[:, places],
+            lambda frames: self.frame_scores(frames)[:, places],
         )
-
-    def prepared(self, frames: np.ndarray) -> Inputs:
-        """Frames that have been cropped already."""
-        return Inputs(replace(self.options, crop="none"), self.origin.crop).add(frames)
 
     def evaluate(
         self,
@@ -179,6 +208,7 @@ class Model:
         *,
         rename: Mapping[str, str] | None = None,
         split: str | None = None,
+        context: str | None = None,
         command: str | None = None,
     ) -> Run:
         """Test on a labelled frames table, or its `split`, and write the results and the report into the folder `out`.
@@ -187,7 +217,10 @@ class Model:
         """
         from endoshot.engine.inference.evaluation import evaluate_model
 
-        return evaluate_model(self, table_file(frames), as_path(out, "out"), rename or {}, split, command)
+        table, folder = table_file(frames), as_path(out, "out")
+        return evaluate_model(
+            self, table, folder, rename or {}, split=split, context=context, command=command
+        )
 
     def export(self, out: Path | str) -> None:
         """Write all that `predict` computes for a frame as one ONNX file, once ONNX Runtime has reproduced that."""
@@ -250,14 +283,20 @@ def load(
 
 
 def predict(
-    folder: Path | str, inputs: Given, *, every: int = 1, decide: bool = False, **choices: Any
+    folder: Path | str,
+    inputs: Given,
+    *,
+    every: int = 1,
+    context: str | None = None,
+    decide: bool = False,
+    **choices: Any,
 ) -> Prediction:
     """`Model.predict` of the model that `load` gives for `folder` and the `choices`."""
     with _used_once(folder, choices) as model:
         given = model.gather(inputs, every)
         if decide:
             model.require_thresholds()
-        return model.predict(given, decide=decide or bool(model.given_thresholds))
+        return model.predict(given, context=context, decide=decide or bool(model.given_thresholds))
 
 
 def evaluate(
@@ -267,11 +306,12 @@ def evaluate(
     *,
     rename: Mapping[str, str] | None = None,
     split: str | None = None,
+    context: str | None = None,
     **choices: Any,
 ) -> Run:
     """`Model.evaluate` of the model that `load` gives for `folder` and the `choices`."""
     with _used_once(folder, choices) as model:
-        return model.evaluate(frames, out, rename=rename, split=split)
+        return model.evaluate(frames, out, rename=rename, split=split, context=context)
 
 
 @contextmanager

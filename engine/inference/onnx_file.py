@@ -91,7 +91,12 @@ def write_onnx(model: Model, out: Path) -> None:
     frames = np.stack([resize(pattern, size) for pattern in patterns])
     exact = replace(model, options=replace(model.options, precision="fp32", device="cpu"))
     exact.replicates = model.replicates
-    wanted = exact.predict(exact.prepared(frames), decide=False).mean
+    wanted = exact.frame_scores(frames)
+    if origin.context != "none":
+        log.warning(
+            "The file holds no context: it scores each frame on its own, as `predict --context none` does. Its "
+            "thresholds were chosen with context, and fit these scores less well."
+        )
 
     log.info(f"Tracing {len(model.replicates)} replicate(s), and checking the file in ONNX Runtime")
     with output_file(out) as path, whole_file(path) as partial:
@@ -149,6 +154,7 @@ def _metadata(model: Model) -> dict[str, str]:
         "thresholds": json.dumps([None if np.isnan(value) else value for value in model.thresholds.tolist()]),
         "image_size": str(settings.image_size),
         "crop": model.options.crop or str(model.origin.crop),
+        "context": "none",
         "variant": model.origin.variant,
         "replicates": str(len(model.replicates)),
         "endoshot": endoshot.__version__,

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import torch
 
 from endoshot.engine.inference.added_classes import kept_classes
 from endoshot.engine.inference.load import (
+    Threshold,
     Trained,
     choose_replicates,
     load_thresholds,
@@ -65,16 +67,9 @@ class FromRun:
         self.parts = [Part(one, own, choose_replicates(one, own, replicate)) for one, own in chosen]
         self.record, self.configuration = self.parts[0].record, self.parts[0].run.record.configuration
         self.own, self.crop = self.record.classes, parse_crop(run.record.crop)
-        settings = [part.record.settings for part in self.parts]
-        if (
-            len(
-                {
-                    (one.backbone, one.finetune, one.head, one.image_size, one.encoder, one.context)
-                    for one in settings
-                }
-            )
-            > 1
-        ):
+        self.context = self.record.settings.context
+        kind = attrgetter("backbone", "finetune", "head", "image_size", "encoder", "context")
+        if len({kind(part.record.settings) for part in self.parts}) > 1:
             raise InputError(
                 f"{folder}: in its folds, {self.variant} was won by different kinds of model, which have no common "
                 f"mean. Give --variant one of {listed(dict.fromkeys(own for _, own in chosen))}."
@@ -95,10 +90,18 @@ class FromRun:
             for one in load_trained(run, variant, self._replicate, classes, self._encoder, self.design)
         ]
 
-    def thresholds(self, classes: Classes) -> np.ndarray:
+    def thresholds(self, classes: Classes) -> list[Threshold]:
         """The mean of the folds' own, as each one's validation frames are the others' training frames."""
         each = [load_thresholds(run, variant, self._replicate, classes) for run, variant, _ in self.parts]
-        return np.average(each, 0, [len(part.numbers) for part in self.parts])
+        weights = [len(part.numbers) for part in self.parts]
+
+        def pooled(own: tuple[Threshold, ...]) -> Threshold:
+            doubts = [one.doubt for one in own if one.doubt]
+            where = f"in {len(doubts)} of {len(own)} folds; in the first, " if len(own) > 1 else ""
+            mean = float(np.average([one.value for one in own], weights=weights))
+            return Threshold(mean, "validation", where + doubts[0] if doubts else None)
+
+        return list(map(pooled, zip(*each, strict=True)))
 
 
 @dataclass
@@ -110,7 +113,7 @@ class Untrained:
     def __post_init__(self) -> None:
         self.variant, self.own, self.crop = "untrained", Classes((), (), ()), WHOLE
         self.parts: list[Part] = []
-        self.feature_file = None
+        self.feature_file, self.context = None, "none"
         self.configuration: dict[str, Any] = dict.fromkeys(
             ("device", "backend", "precision", "decoder"), AUTO
         )
@@ -146,7 +149,7 @@ class Untrained:
             )
         return [Trained(torch.zeros(0), torch.zeros(0), vectors)]
 
-    def thresholds(self, classes: Classes) -> np.ndarray:
+    def thresholds(self, classes: Classes) -> list[Threshold]:
         raise InputError(f"{self.name} has no validation frames, so no thresholds can be chosen.")
 
 

@@ -24,6 +24,7 @@ from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Source
 from endoshot.loaders.tables.classes import Classes
 from endoshot.loaders.tables.csv_io import plain_name
 from endoshot.loaders.tables.data_frames import is_data_frame, table_file
+from endoshot.loaders.tables.frame_seconds import recordings
 from endoshot.loaders.tables.frames import Frames, read_frames
 
 Given = Any
@@ -110,6 +111,17 @@ class Inputs:
             ends = np.minimum(numbers + step, np.append(numbers[1:], len(times) - 1))
             spans[own] = times[np.stack([numbers, ends], 1).clip(max=len(times) - 1)]
         return spans
+
+    def recordings(self, rows: Sequence[int]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each video among these rows, its rows and their seconds. Only a table gives images a video."""
+        found, loose = [], np.array(rows)
+        for start, table in self.tables.items():
+            inside = (start <= loose) & (loose < start + len(table))
+            own, loose = loose[inside], loose[~inside]
+            found += [(own[places], seconds) for places, seconds in recordings(table, own - start)]
+        for places in video_rows([self.sources[row] for row in loose]).values():
+            found.append((loose[places], self.spans(loose[places].tolist())[:, 0]))
+        return found
 
     def _append(self, sources: list[Source], crop: Crop) -> None:
         crop = crop if self.options.crop is None else parse_crop(self.options.crop)

@@ -12,7 +12,7 @@ import torch
 import endoshot
 from endoshot import Options, Settings
 from endoshot.engine.cli import main
-from endoshot.engine.inference.ensemble import Ensemble
+from endoshot.engine.inference.scoring.ensemble import Ensemble
 
 
 def test_settings_hold_pythons_own_types():

@@ -9,7 +9,7 @@ from simulated_cuda import simulated_cuda
 import endoshot
 from endoshot import Options
 from endoshot.engine.device.machine import Compute
-from endoshot.engine.inference.ensemble import Ensemble
+from endoshot.engine.inference.scoring.ensemble import Ensemble
 from endoshot.engine.lanes import lane
 from endoshot.engine.lanes.streams import STEPS_AHEAD, CudaStream, Yield, interleave, result_of
 from endoshot.engine.train import loop, pool, writer

@@ -146,7 +146,7 @@ def test_a_signal_and_resuming(cuda, tiny, heads, tmp_path, monkeypatch, request
 
 @pytest.mark.parametrize("kind", ["densenet", "frozen"])
 def test_predict(cuda, tiny, models, tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("endoshot.engine.inference.scorer.CHUNK_BYTES", 1)  # one batch at a time
+    monkeypatch.setattr("endoshot.engine.inference.scoring.scorer.CHUNK_BYTES", 1)  # one batch at a time
     frozen = {"backbone": models.resnet18, "image_size": 64} if kind == "frozen" else {}
     run = tiny.train(tmp_path / "run", epochs=1, replicates=3, **frozen)
     frames = [tiny.folder / row["path"] for row in read_csv(tiny.frames) if row["split"] == "test"]

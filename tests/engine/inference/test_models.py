@@ -21,7 +21,7 @@ from torchvision.models import DenseNet
 
 import endoshot
 from endoshot.engine.cli import main
-from endoshot.engine.inference import scorer
+from endoshot.engine.inference.scoring import scorer
 from endoshot.loaders.media import video
 
 VARIANT = "phrases-zscore"

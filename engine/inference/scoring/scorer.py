@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,10 +12,10 @@ from endoshot.engine.backbones.extractor import Extractor
 from endoshot.engine.configure.for_scoring import choose_for_scoring
 from endoshot.engine.configure.tiles import with_tiles
 from endoshot.engine.device.machine import computing, find_device
-from endoshot.engine.inference.ensemble import Ensemble
-from endoshot.engine.inference.features import stored_features
 from endoshot.engine.inference.load import Trained
 from endoshot.engine.inference.origins import FromRun, Untrained
+from endoshot.engine.inference.scoring.ensemble import Ensemble
+from endoshot.engine.inference.scoring.features import stored_features
 from endoshot.engine.inference.sources import Inputs, as_image
 from endoshot.engine.plan.jobs import LaneShape
 from endoshot.engine.settings import AUTO, Options
@@ -28,6 +29,15 @@ CHUNK_BYTES = 1 << 27  # of decoded frames held at a time
 CPU_CHUNK = 128  # frames through a trained backbone between two steps of the progress bar
 HELD = 32  # pictures in memory that a frozen model gets at a time
 FEW = 8  # fewer images than this are not worth a feature store
+
+
+class Chunk(NamedTuple):
+    rows: list[int]
+    """Places in the inputs."""
+    scores: np.ndarray
+    """`[replicates, frames, classes]`"""
+    features: np.ndarray | None
+    """A frozen backbone's."""
 
 
 class Scorer:
@@ -60,8 +70,8 @@ class Scorer:
         model, engine = backbone.pretrained, Engine(device, compute.precision, compute.backend)
         self._extractor = Extractor(model, engine, self.decoder) if backbone.frozen and model else None
 
-    def __call__(self, inputs: Inputs) -> Generator[tuple[list[int], np.ndarray], None, None]:
-        """Places in `inputs`, with their scores `[replicates, frames, classes]`. Unreadable frames never come."""
+    def __call__(self, inputs: Inputs) -> Generator[Chunk, None, None]:
+        """Each frame on its own, in any order. Unreadable frames never come."""
         causes = dict(inputs.unreadable)
         frames = readable(self._frames(inputs), causes)
 
@@ -77,7 +87,9 @@ class Scorer:
         with computing(self.compute.threads), progress("Scored", len(inputs.sources), "frames") as bar:
             while chunk := dict(islice(frames, self._shape.scored)):
                 if self._options.skip_unreadable or not problems():  # else it goes on only to list them all
-                    yield list(chunk), self._ensemble.score(np.stack(list(chunk.values())))
+                    held = np.stack(list(chunk.values()))
+                    features = held if self._shape.backbone.frozen else None
+                    yield Chunk(list(chunk), self._ensemble.score(held), features)
                     bar.update(len(chunk))
         if not self._options.skip_unreadable or len(causes) == len(inputs.sources):
             refuse(problems())

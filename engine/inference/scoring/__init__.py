@@ -1,0 +1,1 @@
+"""From frames to scores: decoding, stored features, lanes, and a whole video's context."""

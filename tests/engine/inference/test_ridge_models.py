@@ -1,0 +1,84 @@
+"""A run with `--head ridge --context video` as a model, behind a tiny frozen SigLIP."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+from pictures import save_video
+from PIL import Image
+from tiny import make_tiny, read_matrix
+
+import endoshot
+from endoshot import InputError, Options, Settings
+from endoshot.engine.cli import main
+from endoshot.engine.inference.scoring import scorer
+
+VARIANT = "phrases-zscore"
+CPU = Options(device="cpu", precision="fp32", decoder="pillow", threads=1)
+
+
+@pytest.fixture(scope="module")
+def solved(tmp_path_factory, models):
+    folder = tmp_path_factory.mktemp("solved")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ENDOSHOT_CACHE", str(folder / "cache"))
+        patch.setattr("endoshot.engine.report.write_report", lambda *arguments: None)
+        tiny = make_tiny(folder / "data")
+        settings = Settings(backbone=models.siglip, head="ridge", context="video", batch_size=4)
+        return tiny, endoshot.train(tiny.frames, tiny.classes, folder / "run", settings, tiny.options())
+
+
+@pytest.fixture
+def model(solved):
+    return endoshot.load(solved[1].folder, options=replace(CPU, root=solved[0].folder))
+
+
+def test_predict_and_evaluate_give_the_scores_that_the_run_gave_its_test_videos(
+    solved, model, tmp_path, monkeypatch, no_report
+):
+    monkeypatch.setattr(scorer, "CHUNK_BYTES", 1)  # so that a video spans several chunks
+    run, table = solved[1], solved[1].folder / "test-frames.csv"
+    each = np.stack([run.scores(VARIANT, i) for i in (0, 1)])
+    got = model.predict(table)
+    np.testing.assert_allclose(got.mean, each.mean(0), atol=1e-4)
+    np.testing.assert_allclose(got.deviation, each.std(0, ddof=1), atol=1e-4)
+    np.testing.assert_allclose(model.evaluate(table, tmp_path).scores(VARIANT, 1), each[1], atol=1e-4)
+    assert np.abs(model.predict(table, context="none").mean - got.mean).max() > 0.1
+
+
+def test_a_video_has_its_own_context_and_an_image_has_none(solved, model, tmp_path, capsys):
+    first, second = save_video(tmp_path / "a.mp4", 12, rate=1), save_video(tmp_path / "b.mp4", 7, rate=1)
+    image = solved[0].folder / "images/test00.png"
+    together = model.predict([first, image, second]).mean
+    assert "Scoring 1 frame(s) without a video's context" in capsys.readouterr().err
+    listed = pd.DataFrame({"path": str(second), "frame": range(7)})
+    apart = [model.predict(first), model.predict(image, context="none"), model.predict(listed)]
+    np.testing.assert_allclose(together, np.concatenate([one.mean for one in apart]), atol=1e-4)
+    assert together[:12].std(0).max() < model.predict(first, context="none").mean.std(0).max() / 2
+    with pytest.raises(InputError, match=r"row 2: .*'video' filled in, or give --context none"):
+        model.predict(pd.DataFrame({"path": [str(image)]}))
+
+
+def test_predict_says_which_decisions_validation_does_not_bear_out(solved, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("endoshot.engine.metrics.decisions.StandIns.doubt", "no better than chance")
+    words = "predict", solved[1].folder, save_video(tmp_path / "a.mp4", 3), "--out", tmp_path / "scores.csv"
+    words += "--segments", tmp_path / "segments.csv", "--threshold", "Irrigator=0", "--device", "cpu"
+    assert main(list(map(str, words))) == 0
+    printed, said = capsys.readouterr()
+    assert "decisions on the unseen Scissors: no better than chance" in said
+    assert [line.split()[0] for line in printed.splitlines() if "doubtful" in line] == ["Scissors"]
+    assert read_matrix(tmp_path / "scores.csv").shape == (3, 7)
+
+
+def test_onnx_scores_each_frame_alone_and_says_so(solved, model, tmp_path, capsys):
+    model.export(tmp_path / "model.onnx")
+    assert "The file holds no context" in capsys.readouterr().err
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    notes, images = session.get_modelmeta().custom_metadata_map, sorted(solved[0].folder.glob("*/test*"))
+    frames = np.stack([np.array(Image.open(path).resize((48, 48), Image.BILINEAR)) for path in images])
+    want = model.predict(images, context="none")
+    np.testing.assert_allclose(session.run(["scores"], {"frames": frames})[0], want.mean, atol=1e-4)
+    assert notes["context"] == "none" and json.loads(notes["thresholds"]) == want.thresholds.tolist()
