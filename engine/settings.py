@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import Field, dataclass, field, fields
 from difflib import get_close_matches
@@ -13,13 +12,13 @@ from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.media.crop import parse_crop
 from endoshot.loaders.pretrained import is_feature_file
 from endoshot.loaders.tables.classes import BETWEEN_SENTENCES
+from endoshot.loaders.user_code import CODE_NAME
 
 if TYPE_CHECKING:
     from endoshot.engine.backbones.base import Backbone
 
 AUTO = "auto"
 VARIANT_AXES = ("embedding", "normalize", "optimizer")
-CODE_NAME = re.compile(r"[^\s:]+:[\w.<>]+")
 
 
 class HeadChoice(NamedTuple):
@@ -191,7 +190,7 @@ class Settings:
     augment: str = declare("none", "crop: random resized crop and flip", choices=("none", "flip", "crop"))
     backbone: str = declare(
         PAPER_BACKBONE,
-        f"{', '.join(MAKERS)}; a transformers or timm name or folder; or a .npy file of features",
+        f"{', '.join(MAKERS)}; a transformers, timm or open_clip name or folder; MODULE:NAME; or FEATURES.npy",
         metavar="NAME",
         names=MAKERS,
         file=True,

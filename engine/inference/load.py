@@ -9,7 +9,6 @@ from torch import Tensor
 from endoshot.engine.inference.added_classes import encode_added, kept_classes
 from endoshot.engine.model.criteria import RANKING
 from endoshot.engine.model.design import Design, backbone_of
-from endoshot.engine.model.source_digest import is_comparable, same_source
 from endoshot.engine.model.user_code import find_head
 from endoshot.engine.model.weights import flat_layouts
 from endoshot.engine.plan.inputs import encoder_of
@@ -19,6 +18,7 @@ from endoshot.engine.run.validation import thresholds_of
 from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.common.log import log
 from endoshot.loaders.tables.classes import Classes
+from endoshot.loaders.user_code.source_digest import is_comparable, same_source
 from endoshot.loaders.vectors import Normalization
 
 

@@ -2,9 +2,6 @@
 
 import contextlib
 import functools
-import importlib
-import os
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -19,10 +16,11 @@ from endoshot.engine.backbones.modules import fill_from, place, stored_shapes
 from endoshot.engine.model.criteria import CRITERIA, Criterion, MainLoss
 from endoshot.engine.model.heads import HEADS, CosineHead, Generators, Head, Widths
 from endoshot.engine.model.method import Heads, Terms
-from endoshot.engine.model.source_digest import source_digest
 from endoshot.engine.settings import Code
 from endoshot.kernels.layout import Shapes
 from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.user_code import find_code
+from endoshot.loaders.user_code.source_digest import source_digest
 
 OWN = "head"  # the prefix of its tensors
 _GLOBAL_GENERATOR = threading.Lock()
@@ -120,23 +118,7 @@ def find_criterion(name: str) -> Criterion:
 
 
 def _find_code(name: str, option: str) -> Callable[..., Any]:
-    """What `module:name` stands for, from Python's path or the current directory."""
-    if isinstance(name, Code):
-        return name.function
-    module, _, attribute = name.partition(":")
-    importlib.invalidate_caches()
-    sys.path.append(directory := os.getcwd())
-    try:
-        found = functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
-    except Exception as error:  # the user's module may raise anything
-        raise InputError(
-            f"{option} {name}: cannot be imported from {directory} or Python's path ({type(error).__name__}: {error})"
-        ) from None
-    finally:
-        del sys.path[-1 - sys.path[::-1].index(directory)]
-    if not callable(found):
-        raise InputError(f"{option} {name}: this is not a function or a class")
-    return found
+    return name.function if isinstance(name, Code) else find_code(name, option)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from endoshot.engine.model.design import Design, design_of
-from endoshot.engine.model.source_digest import is_comparable
 from endoshot.engine.run.folder import Run, VariantRecord
 from endoshot.engine.settings import DefaultEncoder, DefaultSize, Settings
 from endoshot.loaders.common.errors import InputError
@@ -17,6 +16,7 @@ from endoshot.loaders.common.log import log
 from endoshot.loaders.pretrained import NPY, Pretrained, is_feature_file
 from endoshot.loaders.pretrained.feature_file import describe_features
 from endoshot.loaders.pretrained.model import describe
+from endoshot.loaders.user_code.source_digest import is_comparable
 
 ENCODERS = ("label_encoder", "phrase_encoder")
 

@@ -5,7 +5,6 @@ from dataclasses import fields, replace
 from pathlib import Path
 
 from endoshot.engine.model.design import Design
-from endoshot.engine.model.source_digest import same_source
 from endoshot.engine.plan.inputs import Inputs, init_digest
 from endoshot.engine.run.folder import RECORD, REPORT, RESULTS, TEST_FRAMES, Run, VariantRecord, open_run
 from endoshot.engine.settings import AUTO, VARIANT_AXES, Options, Settings, flag
@@ -13,6 +12,7 @@ from endoshot.engine.variants import check_names
 from endoshot.loaders.common.errors import LISTED, InputError, listed
 from endoshot.loaders.media.crop import Crop, parse_crop
 from endoshot.loaders.tables.classes import Classes, class_key
+from endoshot.loaders.user_code.source_digest import same_source
 
 KEPT_OPTIONS = ("device", "backend", "precision", "decoder", "threads")
 BY_CONTENT = ("init", "label_encoder", "phrase_encoder", "groups", "phrases")  # files may move

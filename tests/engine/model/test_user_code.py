@@ -18,8 +18,8 @@ import endoshot
 from endoshot import InputError
 from endoshot.engine.cli import main
 from endoshot.engine.model.criteria import asymmetric_loss, bce_loss
-from endoshot.engine.model.source_digest import source_digest
 from endoshot.engine.model.user_code import find_head
+from endoshot.loaders.user_code.source_digest import source_digest
 
 pytestmark = pytest.mark.usefixtures("no_report")
 VARIANT = "phrases-zscore"
@@ -196,7 +196,7 @@ def test_the_files_that_a_head_imports_count_and_their_place_does_not(tmp_path, 
 @pytest.mark.slow
 def test_another_process_finds_the_same_digest_at_its_prompt():
     script = (
-        "import functools, torch\nfrom endoshot.engine.model.source_digest import source_digest\n"
+        "import functools, torch\nfrom endoshot.loaders.user_code.source_digest import source_digest\n"
         "class Head(torch.nn.Module):\n    def __init__(self, kinds, inner):\n        super().__init__()\n"
         "made = functools.partial(Head, kinds={'a', 'b', 'c'}, inner=torch.nn.GELU())\n"
     )

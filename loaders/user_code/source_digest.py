@@ -1,4 +1,4 @@
-"""The digest by which a run notices an edit to a user's head or loss."""
+"""The digest by which a run notices an edit to a user's code."""
 
 import contextlib
 import dis
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from endoshot.engine.model.source_files import file_of, is_library, with_imports
+from endoshot.loaders.user_code.source_files import file_of, is_library, with_imports
 
 LENGTH = 24
 ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
