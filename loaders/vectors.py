@@ -18,6 +18,7 @@ from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.common.files import cache_dir, whole_file
 from endoshot.loaders.common.log import diverted, log
 from endoshot.loaders.pretrained import Pretrained
+from endoshot.loaders.pretrained.locate import hub_name, is_code
 from endoshot.loaders.tables.classes import sentences
 from endoshot.loaders.text import encoders, word_vectors
 from endoshot.loaders.text.vector_files import is_vector_file, read_vector_file
@@ -158,11 +159,12 @@ def _encoder(
     encoder: str | Pretrained, embedding: str, as_released: bool
 ) -> tuple[str, list[object], Callable[[list[str]], np.ndarray]]:
     """Its name for messages, what its vectors are cached by, and a call that takes texts."""
-    if isinstance(encoder, Pretrained):
-        from endoshot.loaders.pretrained.model import encode_texts  # needs torch
+    if isinstance(encoder, Pretrained) or is_code(encoder):
+        from endoshot.loaders.pretrained.model import behaviour, describe, encode_texts  # needs torch
 
-        tower = functools.partial(encode_texts, encoder, as_released=as_released)
-        return encoder.name, ["tower", encoder.revision, as_released], tower
+        model = encoder if isinstance(encoder, Pretrained) else describe(encoder, None)
+        tower = functools.partial(encode_texts, model, as_released=as_released)
+        return model.name, ["tower", model.revision, as_released, *behaviour(model)], tower
     local = Path(os.path.expanduser(encoder))
     if not local.exists() and (encoder.startswith(("/", ".", "~")) or local.suffix in word_vectors.SUFFIXES):
         raise InputError(f"{encoder}: the encoder's file or folder is missing")
@@ -171,7 +173,7 @@ def _encoder(
     identity: list[object] = [embedding, _state(local) if local.exists() else encoder]
     if local.is_file():
         return encoder, identity, functools.partial(word_vectors.encode_names, local)
-    name = str(local) if local.exists() else encoder
+    name = str(local) if local.exists() else hub_name(encoder)
     encode = functools.partial(encoders.encode, name, embedding, as_released=as_released)
     return encoder, [*identity, as_released], encode
 

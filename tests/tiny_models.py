@@ -4,6 +4,7 @@ import json
 import shutil
 from functools import cached_property
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -22,8 +23,22 @@ def embed(model, frames, precision="fp32"):
     return CpuEmbedder(model, Engine(torch.device("cpu"), precision, "reference"), frames)(frames)
 
 
+def random_frames(size):
+    """Three frames, and the same as a network takes them."""
+    frames = np.random.default_rng(0).integers(0, 256, (3, size, size, 3), np.uint8)
+    images = (torch.from_numpy(frames) / 255 - torch.tensor(MEAN)) / torch.tensor(DEVIATION)
+    return frames, images.movedim(3, 1)
+
+
 def _update(file, **changes):
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+class OwnTower(torch.nn.Sequential):
+    image_size, mean, std = 32, MEAN, DEVIATION
+
+    def __init__(self):
+        super().__init__(torch.nn.Conv2d(3, 4, 16, 16), torch.nn.BatchNorm2d(4), torch.nn.Flatten())
 
 
 class TinyModels:
@@ -60,6 +75,51 @@ class TinyModels:
         """A classifier's checkpoint, which has no pooler."""
         sizes = LAYERS | {"image_size": 32, "patch_size": 8}
         return self._save("vit", lambda t: t.ViTForImageClassification(t.ViTConfig(**sizes)), 32)
+
+    def two_towers(self, folder, kind, **vision):
+        """A transformers class of the CLIP family, with SigLIP's processor and tokenizer."""
+        import transformers
+
+        torch.manual_seed(0)
+        shutil.copytree(self.siglip, folder)
+        text = LAYERS | {"vocab_size": len(WORDS.split()), "max_position_embeddings": 8}
+        make = getattr(transformers, kind)
+        model = make(make.config_class(text_config=text, vision_config=LAYERS | {"patch_size": 8} | vision))
+        model.save_pretrained(folder)
+        return model.eval()
+
+    def naflex(self, folder):
+        from transformers import Siglip2ImageProcessor
+
+        model = self.two_towers(folder, "Siglip2Model", num_patches=16)
+        colours = {"image_mean": MEAN, "image_std": DEVIATION}
+        Siglip2ImageProcessor(patch_size=8, max_num_patches=16, **colours).save_pretrained(folder)
+        return model
+
+    def open_clip(self, folder, bert=False):
+        """Its own towers; or as BiomedCLIP is, with timm's and a BERT whose configuration lies elsewhere."""
+        import open_clip
+        import transformers
+
+        vision = {"image_size": 32, "patch_size": 8, "width": 24, "head_width": 12, "layers": 1}
+        text = {"context_length": 8, "width": 4, "heads": 1, "layers": 1}
+        folder.mkdir()
+        if bert:
+            sizes = {"img_size": 32, "patch_size": 8, "depth": 1, "embed_dim": 24}
+            vision = {"image_size": 32, "timm_model_name": "vit_tiny_patch16_224", "timm_model_kwargs": sizes}
+            vision |= {"timm_pool": "", "timm_proj": "linear"}
+            transformers.BertConfig(vocab_size=20, **LAYERS).save_pretrained(elsewhere := f"{folder}-bert")
+            text = {"context_length": 8, "hf_model_name": elsewhere, "hf_tokenizer_name": elsewhere}
+            text |= {"hf_proj_type": "mlp", "hf_pooler_type": "cls_last_hidden_state_pooler"}
+            for file in self.siglip.glob("*token*"):
+                shutil.copy(file, folder)
+        config = {"model_cfg": {"embed_dim": 10, "vision_cfg": vision, "text_cfg": text}}
+        config["preprocess_cfg"] = {"mean": MEAN, "std": DEVIATION}
+        (folder / "open_clip_config.json").write_text(json.dumps(config))
+        torch.manual_seed(0)
+        model = open_clip.create_model(f"local-dir:{folder}", pretrained_text=False)
+        torch.save(model.state_dict(), folder / "open_clip_pytorch_model.bin")
+        return model.eval()
 
     def cased_siglip(self, folder, **settings):
         """Its tokenizer keeps capitals whatever its settings say, as SigLIP 2's does."""

@@ -13,8 +13,8 @@ from endoshot.engine.backbones.tuned_vit import tuned
 from endoshot.kernels.processor import instruction_set
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.log import log
-from endoshot.loaders.pretrained import Pretrained, library_versions
-from endoshot.loaders.pretrained.model import load_network
+from endoshot.loaders.pretrained import OWN, Pretrained, library_versions
+from endoshot.loaders.pretrained.model import behaviour, load_network
 
 BATCH = 8  # always filled, so that a frame's features do not depend on how many are left
 CHECKED = 2  # frames on which the tuned model is compared with the library's
@@ -46,7 +46,7 @@ def embedder_key(model: Pretrained, engine: Engine) -> list[object]:
     """
     versions = library_versions("torch", model.library)
     rounding = _native.vit_kernels(instruction_set(), "int8").levels if engine.precision == "int8" else None
-    return [engine.name, engine.device.type, engine.precision, rounding, versions]
+    return [engine.name, engine.device.type, engine.precision, rounding, versions, *behaviour(model)]
 
 
 class CpuEmbedder:
@@ -56,7 +56,9 @@ class CpuEmbedder:
         self._network, self._engine, self._threads = load_network(model), engine, torch.get_num_threads()
         self._mean, self._std = torch.tensor([model.mean, model.deviation])
         images = self._images(np.stack(first[:CHECKED]))
-        self._tuned = tuned(self._network, images, engine.precision) if engine.name == "tuned" else None
+        # A user's code may keep state between its steps, which threads would share.
+        may_tune = engine.name == "tuned" and model.library != OWN
+        self._tuned = tuned(self._network, images, engine.precision) if may_tune else None
         if self._tuned is None:
             if engine.precision == "int8":
                 raise InputError(

@@ -17,7 +17,8 @@ from endoshot.loaders.common.log import log
 KINDS = {  # the blocks that may have the formula of kernels/vit.py
     *("modeling_siglip.SiglipEncoderLayer", "modeling_clip.CLIPEncoderLayer", "modeling_vit.ViTLayer"),
     *("modeling_dinov2.Dinov2Layer", "modeling_dinov2_with_registers.Dinov2WithRegistersLayer"),
-    "vision_transformer.Block",
+    "modeling_siglip2.Siglip2EncoderLayer",
+    *("vision_transformer.Block", "transformer.ResidualAttentionBlock"),  # timm's and open_clip's
 }
 QKV = ("qkv", "q_proj", "query", "k_proj", "key", "v_proj", "value")
 LEAST_COSINE = {"fp32": 0.999999, "bf16": 0.995, "int8": 0.99}  # to the library's features; below is a fault
@@ -108,6 +109,7 @@ def _block(module: nn.Module) -> Block | None:
     parts = list(module.named_modules())
     linears = [(name.rpartition(".")[2], m) for name, m in parts if isinstance(m, nn.Linear)]
     qkv = [m for wanted in QKV for name, m in linears if name == wanted]
+    qkv += [_joint_projection(m) for _, m in parts if getattr(m, "in_proj_weight", None) is not None]
     others = [m for name, m in linears if name not in QKV]
     norms = [m for _, m in parts if isinstance(m, nn.LayerNorm) and m.weight is not None]
     known = {id(weight) for m in (*qkv, *others, *norms) for weight in m.parameters()}
@@ -131,6 +133,13 @@ def _block(module: nn.Module) -> Block | None:
         Linear(expand.weight.data, _bias(expand), second, activations[0]),
         Linear(contract.weight.data * after_mlp[:, None], _bias(contract) * after_mlp),
     )
+
+
+def _joint_projection(attention: Any) -> nn.Linear:
+    """open_clip keeps the weights of query, key and value outside any layer."""
+    layer = nn.Linear(1, 1, device="meta")
+    layer.weight, layer.bias = attention.in_proj_weight, attention.in_proj_bias
+    return layer
 
 
 def _bias(module: nn.Linear | nn.LayerNorm | nn.Conv2d) -> Tensor:

@@ -23,7 +23,7 @@ from endoshot.loaders.common.log import Note, log
 
 PACKAGES = (
     *("torch", "torchvision", "triton", "numpy", "scikit-learn", "pillow", "av", "sentence-transformers"),
-    *("nvidia-dali-cuda120", "nvidia-dali-cuda130", "transformers", "timm"),
+    *("nvidia-dali-cuda120", "nvidia-dali-cuda130", "transformers", "timm", "open_clip_torch"),
 )
 MEMORY_SHARE = 0.85  # of what is free; the rest is for libraries' workspaces and for fragmentation
 

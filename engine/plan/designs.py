@@ -79,7 +79,7 @@ def _like_neighbours(name: str, model: Pretrained, recorded: Mapping[str, Varian
 
 def _completed(settings: Settings, model: Pretrained) -> Settings:
     if settings.finetune and model.library != "timm":
-        raise InputError(f"--finetune takes a timm model, and {settings.backbone} is a {model.library} one")
+        raise InputError(f"--finetune takes a timm model, not {settings.backbone} ({model.library})")
     name = model.name if Path(model.name).is_absolute() else settings.backbone
     changes: dict[str, Any] = {"backbone": name} | (
         {} if model.library == NPY else {"image_size": model.size}

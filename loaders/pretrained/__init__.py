@@ -7,10 +7,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib import metadata
-from typing import Any, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
-NPY = "npy"
-Key = TypeVar("Key")
+NPY, OWN, OPEN_CLIP = "npy", "own code", "open_clip"
+OPEN_CLIP_CONFIG = "open_clip_config.json"
+PACKAGES = {OPEN_CLIP: ("open_clip_torch", "timm")}  # where they are not named as the library is
+Key = TypeVarTuple("Key")
 Loaded = TypeVar("Loaded")
 _kept: ContextVar[dict[object, Any]] = ContextVar("kept")
 
@@ -32,14 +34,15 @@ def keeping_models(keeper: dict[object, Any] | None = None) -> Iterator[None]:
             gc.collect()
 
 
-def once(load: Callable[[Key], Loaded]) -> Callable[[Key], Loaded]:
+def once(load: Callable[[*Key], Loaded]) -> Callable[[*Key], Loaded]:
     """`load`, with its results kept within `keeping_models`."""
-    return lambda key: _kept.get({}).setdefault(load, functools.cache(load))(key)
+    return lambda *key: _kept.get({}).setdefault(load, functools.cache(load))(*key)
 
 
 def library_versions(*names: str) -> dict[str, str]:
     """Of those that are installed, without importing them."""
-    return {name: found.version for name in names for found in list(metadata.distributions(name=name))[:1]}
+    packages = [package for name in names for package in PACKAGES.get(name, [name])]
+    return {name: found.version for name in packages for found in list(metadata.distributions(name=name))[:1]}
 
 
 def is_feature_file(name: object) -> bool:
@@ -51,11 +54,11 @@ class Pretrained:
     """What a run records of a pretrained model, or of a file of features. It is enough to load that again."""
 
     name: str
-    """A hub name, or an absolute path."""
+    """A hub name, an absolute path, or `module:name`."""
     library: str
-    """`transformers`, `timm` or NPY."""
+    """`transformers`, `timm`, OPEN_CLIP, OWN or NPY."""
     revision: str
-    """The hub's commit, or a digest of the files."""
+    """The hub's commit, or a digest of the files or weights."""
     width: int
     size: int = 0
     mean: tuple[float, float, float] = (0.0, 0.0, 0.0)

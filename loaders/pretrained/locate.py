@@ -1,5 +1,6 @@
 """From a model's name to the folder that holds it, and its revision."""
 
+import functools
 import hashlib
 import json
 import re
@@ -9,13 +10,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from endoshot.loaders.cache.facts import cached_fact
-from endoshot.loaders.common.errors import InputError
-from endoshot.loaders.pretrained import library_versions
+from endoshot.loaders.common.errors import InputError, listed
+from endoshot.loaders.pretrained import OPEN_CLIP, OPEN_CLIP_CONFIG, library_versions
+from endoshot.loaders.user_code import CODE_NAME
 
 SMALL_FILES = ("*.json", "*.txt", "*.model")  # never a model's own code
 HUB_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # the first kind that a repository has
+OPEN_CLIP_WEIGHTS = ("open_clip*.safetensors", "open_clip*.bin")
 WEIGHTS = ("*.safetensors", "*.bin", "*.pth")
 LOADED = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?")  # the names of weights that the libraries take
+VARIANT = re.compile(r"(?:pytorch_)?model\.(\w+)(-\d+-of-\d+)?")  # as in model.fp16.safetensors
 ADAPTER_FILES = ("adapter_model.*", "adapter_config.json")
 
 
@@ -45,11 +49,24 @@ def _folder_revision(folder: Path, recorded: str | None) -> str:
     return hashlib.sha256(json.dumps([digest, spare]).encode()).hexdigest()[:40]
 
 
+def is_code(name: str) -> bool:
+    """Whether it is a user's `module:name`, and not a path with a colon."""
+    return (
+        bool(CODE_NAME.fullmatch(name)) and not name.startswith(("/", ".", "~")) and not Path(name).exists()
+    )
+
+
+def hub_name(name: str) -> str:
+    """Without the prefix that model cards give it for open_clip and timm."""
+    return re.sub(r"^hf[-_]hub:", "", name)
+
+
 def locate(name: str, revision: str | None = None) -> Location:
     """A folder as it is now; a hub model at `revision`, or else at its newest. It is fetched once."""
     folder = Path(name).expanduser()
     if folder.is_dir() and not (folder / "run.json").exists():  # a run may be named after its model
-        name, revision = str(folder.absolute()), _folder_revision(folder, revision)
+        name, folder = str(folder.absolute()), _image_module(folder)
+        revision = _folder_revision(folder, revision)
     elif folder.is_file():
         raise InputError(f"--backbone {name}: give the model's folder, or a .npy file of features")
     elif name.startswith(("/", ".", "~")):
@@ -57,16 +74,61 @@ def locate(name: str, revision: str | None = None) -> Location:
     else:
         if "/" not in name:
             name = cached_fact(["repository", name, library_versions("timm")], lambda: _timm_repository(name))
-        folder = fetch(name, revision)
-        revision = folder.name
-    has_config = (folder / "config.json").is_file()
-    if not has_config or not any(any(folder.glob(pattern)) for pattern in WEIGHTS):
+        name = hub_name(name)
+        snapshot = fetch(name, revision)
+        folder, revision = _image_module(snapshot), snapshot.name
+    library, weights = library_of(folder), _weights(folder)
+    if not library or not weights:
         refuse_adapter(folder)
-        if has_config:
-            raise InputError(f"--backbone {name}: its weights are missing (such as model.safetensors)")
-        raise InputError(f"--backbone {name}: has no config.json, so it is no transformers or timm model")
-    is_timm = "architecture" in json.loads((folder / "config.json").read_bytes())
-    return Location(name, folder, revision, "timm" if is_timm else "transformers")
+        if library:
+            raise InputError(f"its weights are missing: {library} reads a .safetensors or .bin file")
+        raise InputError(f"it has no config.json (transformers, timm) and no {OPEN_CLIP_CONFIG}")
+    stems = [file.stem for file in weights]
+    is_named = any(LOADED.fullmatch(stem.removeprefix("open_clip_")) for stem in stems)
+    if library == OPEN_CLIP and len(stems) > 1 and not is_named:  # it would take the first
+        raise InputError(f"it has several checkpoints ({listed(stems)}). Keep only one there.")
+    return Location(name, folder, revision, library)
+
+
+def library_of(folder: Path) -> str | None:
+    """Many open_clip models also come in the form of timm or transformers, which is then the one taken."""
+    config = json.loads(file.read_bytes()) if (file := folder / "config.json").is_file() else None
+    if config and "architecture" in config:
+        return "timm"
+    is_whole = config and "auto_map" not in config and any(any(folder.glob(kind)) for kind in HUB_WEIGHTS)
+    if not is_whole and (folder / OPEN_CLIP_CONFIG).is_file():
+        return OPEN_CLIP
+    return None if config is None else "transformers"
+
+
+def weights_variant(folder: Path) -> str | None:
+    """`fp16` if model.fp16.safetensors is all there is, as transformers must be told."""
+    stems = [file.stem for file in _weights(folder)]
+    variants = sorted({found[1] for found in map(VARIANT.fullmatch, stems) if found})
+    if not variants or any(map(LOADED.fullmatch, stems)):
+        return None
+    if len(variants) > 1:
+        raise InputError(f"it has several variants of its weights ({listed(variants)}). Keep only one there.")
+    return variants[0]
+
+
+def _weights(folder: Path) -> list[Path]:
+    return sorted(file for pattern in WEIGHTS for file in folder.glob(pattern))
+
+
+def modules_of(folder: Path) -> list[str]:
+    """The subfolders in which sentence-transformers has saved the network, and then each step after it."""
+    file = folder / "modules.json"
+    return [module["path"] for module in json.loads(file.read_bytes())] if file.is_file() else [""]
+
+
+def _image_module(folder: Path) -> Path:
+    first, *others = modules_of(folder)
+    if not first or (folder / "config.json").is_file():
+        return folder
+    if steps := [other for other in others if not other.endswith("Normalize")]:
+        raise InputError(f"its modules.json adds {listed(steps)} to the network, which is not applied")
+    return folder / first
 
 
 def refuse_adapter(folder: Path) -> None:
@@ -97,11 +159,11 @@ def _timm_repository(name: str) -> str:
 def fetch(name: str, revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
 
-    for weights in HUB_WEIGHTS:
-        wanted = [*SMALL_FILES, weights]
-        folder = Path(
-            snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*")
-        )
-        if any(folder.glob(weights)):
+    download = functools.partial(snapshot_download, name, revision=revision)
+    for weights in (*HUB_WEIGHTS, *OPEN_CLIP_WEIGHTS):
+        folder = Path(download(allow_patterns=[*SMALL_FILES, weights], ignore_patterns="*/*"))
+        if (module := _image_module(folder)) != folder:
+            download(allow_patterns=[f"{module.name}/{kind}" for kind in (*SMALL_FILES, weights)])
+        if any(module.glob(weights)) and (weights in OPEN_CLIP_WEIGHTS or library_of(module) != OPEN_CLIP):
             break
     return folder

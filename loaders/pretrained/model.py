@@ -2,20 +2,26 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from endoshot.loaders.cache.facts import cached_fact
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.log import log
-from endoshot.loaders.pretrained import Pretrained, library_versions, once
+from endoshot.loaders.pretrained import OPEN_CLIP, OWN, Pretrained, library_versions, once
+from endoshot.loaders.pretrained.failures import explain
 from endoshot.loaders.pretrained.libraries import ImageModel, encode_with_tower, load_timm, load_transformers
-from endoshot.loaders.pretrained.locate import Location, locate, refuse_adapter
+from endoshot.loaders.pretrained.locate import Location, is_code, locate, refuse_adapter
+from endoshot.loaders.pretrained.open_clip_models import encode_with_open_clip, load_open_clip
+from endoshot.loaders.pretrained.own import encode_with_own, load_own
 from endoshot.loaders.text.encoders import quietly
 
 FORMAT = 1  # raise it when what `_measure` finds or refuses changes
+LOADERS = {"transformers": load_transformers, "timm": load_timm, OPEN_CLIP: load_open_clip}
+WRONG_SIZE = (RuntimeError, ValueError, AssertionError, TypeError)  # what the libraries raise for one
 
 
 def describe(
@@ -27,11 +33,13 @@ def describe(
     `began` is what a variant that is being resumed has recorded. The same files then mean what they meant to it.
     """
     with _using(name, "hub"):
-        location = locate(name, revision)
-        if began is None or began.revision != location.revision:
+        location = _locate(name, revision)
+        if began and began.revision != location.revision:
             began = None
+        if not began and location.library != OWN:
             refuse_adapter(location.folder)
-    question = [FORMAT, location.revision, size, library_versions(location.library)]
+    versions = library_versions(location.library)
+    question: list[object] = [FORMAT, location.revision, size, versions, *behaviour(location)]
     width, side, mean, std, has_text = cached_fact(question, lambda: _measure(location, size))
     mean, std = (began.mean, began.deviation) if began else (tuple(mean), tuple(std))
     return Pretrained(location.name, location.library, location.revision, width, side, mean, std, has_text)
@@ -43,16 +51,15 @@ def _measure(location: Location, size: int | None) -> tuple[int, int, list[float
     with _using(location.name, location.library):
         model = _load(location)
         size = size or model.size
-        cause = None
-        if size != model.size and size % model.patch:
-            cause = f"it is no multiple of the {model.patch}-pixel patches"
         try:
-            with torch.no_grad():
-                features = model.network(torch.zeros(1, 3, size, size))
-        except (RuntimeError, ValueError, AssertionError) as error:
-            cause = cause or str(error)
-        if cause:
-            raise InputError(f"it cannot take --image-size {size} (its own is {model.size}): {cause}")
+            if size != model.size and size % model.patch:
+                raise ValueError(f"it is no multiple of the {model.patch}-pixel patches")
+            features = _try(_network(model, size), size)
+        except WRONG_SIZE as error:
+            if size == model.size:
+                raise
+            cause = f"it cannot take --image-size {size} (its own is {model.size}): {error}"
+            raise InputError(cause) from error
         if features.dim() != 2 or not features.isfinite().all():
             raise InputError("it does not give one finite vector for a frame")
     return features.shape[1], int(size), [*map(float, model.mean)], [*map(float, model.std)], model.has_text
@@ -61,23 +68,58 @@ def _measure(location: Location, size: int | None) -> tuple[int, int, list[float
 def load_network(model: Pretrained) -> nn.Module:
     """In fp32 and evaluation mode, on the CPU."""
     with _using(model.name, model.library):
-        return _load(_located_again(model)).network
+        return _network(_load(_located_again(model)), model.size)
 
 
 def encode_texts(model: Pretrained, texts: Sequence[str], as_released: bool) -> np.ndarray:
     with _using(model.name, model.library):
-        return encode_with_tower(_located_again(model).folder, texts, as_released)
+        location = _located_again(model)
+        if location.library == OWN:
+            return encode_with_own(location.name, texts)
+        if location.library == OPEN_CLIP:
+            return encode_with_open_clip(location.folder, texts)
+        return encode_with_tower(location.folder, texts, as_released)
+
+
+def behaviour(model: Pretrained | Location) -> list[str]:
+    """What a cache's key needs besides the revision. A user's code may read files that no revision covers."""
+    if model.library != OWN:
+        return []
+    with _using(model.name, OWN):
+        return [load_own(_located_again(model).name).behaviour]
+
+
+def _locate(name: str, revision: str | None) -> Location:
+    return Location(name, Path(), load_own(name).revision, OWN) if is_code(name) else locate(name, revision)
 
 
 def _load(location: Location) -> ImageModel:
-    return (load_timm if location.library == "timm" else load_transformers)(location.folder)
+    if location.library == OWN:
+        return load_own(location.name).image
+    return LOADERS[location.library](location.folder)
+
+
+def _network(model: ImageModel, size: int) -> nn.Module:
+    """No library says which of its models take any size as they are, so that is tried."""
+    if size != model.size and model.resized:
+        try:
+            _try(model.network, size)
+        except WRONG_SIZE:
+            return model.resized(size)
+    return model.network
+
+
+@torch.no_grad()
+def _try(network: nn.Module, size: int) -> Tensor:
+    return network(torch.zeros(1, 3, size, size))
 
 
 @once
-def _located_again(model: Pretrained) -> Location:
-    location = locate(model.name, model.revision)
+def _located_again(model: Pretrained | Location) -> Location:
+    location = _locate(model.name, model.revision)
     if location.revision != model.revision:
-        raise InputError("its files are no longer those that the run was trained with")
+        what = "code or weights" if model.library == OWN else "files"
+        raise InputError(f"its {what} are no longer those that the run was trained with")
     return location
 
 
@@ -87,9 +129,6 @@ def _using(name: str, library: str) -> AbstractContextManager[None]:
     def message(error: Exception) -> str:
         if isinstance(error, InputError):
             return str(error) if str(error).startswith("--backbone") else f"{start}{error}"
-        return (
-            f"{start}this model cannot be loaded. A hub name needs the network once, and code that comes with a "
-            f"model is never run.\n{str(error)[:600]}"
-        )
+        return f"{start}{explain(error, name)}"
 
     return quietly(message, library)

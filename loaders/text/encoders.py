@@ -6,7 +6,6 @@ rounding, and a cached vector must equal the one that would be computed afresh.
 
 import contextlib
 import gc
-import json
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -17,10 +16,12 @@ from typing import Any
 import numpy as np
 
 from endoshot.loaders.common.errors import InputError
-from endoshot.loaders.pretrained.locate import fetch, refuse_adapter
+from endoshot.loaders.pretrained import OPEN_CLIP, OPEN_CLIP_CONFIG
+from endoshot.loaders.pretrained.failures import explain
+from endoshot.loaders.pretrained.locate import fetch, locate, modules_of, refuse_adapter, weights_variant
 from endoshot.loaders.text.tokens import NO_TOKENIZER, check_texts, has_tokenizer
 
-LIBRARIES = ("transformers", "sentence_transformers", "huggingface_hub", "timm")  # their loggers
+LIBRARIES = ("transformers", "sentence_transformers", "huggingface_hub", "timm", "open_clip")  # their loggers
 Check = Callable[[Any, int], None]
 """Takes a tokenizer, and the most tokens that its model reads."""
 
@@ -34,20 +35,27 @@ def encode(encoder: str, embedding: str, texts: Sequence[str], as_released: bool
         from transformers.utils.peft_utils import find_adapter_config_file
 
         from endoshot.loaders.pretrained.libraries import encode_with_tower, has_towers
+        from endoshot.loaders.pretrained.open_clip_models import encode_with_open_clip
 
-        place = _first_module(encoder)
+        place = modules_of(Path(encoder))[0]
         if adapter := find_adapter_config_file(encoder, subfolder=place):
             refuse_adapter(Path(adapter).parent)
+        if _has_open_clip_config(encoder) and (location := locate(encoder)).library == OPEN_CLIP:
+            return encode_with_open_clip(location.folder, texts)
         if has_towers(_model_class(encoder, place)):
             folder = Path(encoder, place) if Path(encoder).is_dir() else fetch(encoder, None)
             return encode_with_tower(folder, texts)
         return by_text_model(encoder, texts, lambda tokenizer, limit: check_texts(tokenizer, texts, limit))
 
 
-def _first_module(encoder: str) -> str:
-    """Where in its folder sentence-transformers has saved the network."""
-    modules = Path(encoder, "modules.json")
-    return str(json.loads(modules.read_bytes())[0]["path"]) if modules.exists() else ""
+def _has_open_clip_config(encoder: str) -> bool:
+    from huggingface_hub import errors, hf_hub_download
+
+    if Path(encoder).is_dir():
+        return Path(encoder, OPEN_CLIP_CONFIG).is_file()
+    with contextlib.suppress(OSError, errors.EntryNotFoundError):  # the next step names a fault of the hub
+        return bool(hf_hub_download(encoder, OPEN_CLIP_CONFIG))
+    return False
 
 
 def _model_class(encoder: str, place: str) -> object:
@@ -66,7 +74,9 @@ def _mean_of_tokens(encoder: str, names: Sequence[str], check: Check) -> np.ndar
     import torch
     from transformers import AutoModel, AutoTokenizer
 
-    model, loading = AutoModel.from_pretrained(encoder, trust_remote_code=False, output_loading_info=True)
+    model, loading = AutoModel.from_pretrained(
+        encoder, trust_remote_code=False, output_loading_info=True, variant=weights_variant(Path(encoder))
+    )
     _check_weights(loading)
     model = model.float().eval()
     tokenizer = AutoTokenizer.from_pretrained(encoder, trust_remote_code=False)
@@ -84,11 +94,14 @@ def _sentence_embeddings(encoder: str, phrases: Sequence[str], check: Check) -> 
     """With the pooling and scaling that the model defines."""
     from sentence_transformers import SentenceTransformer
 
-    model = SentenceTransformer(encoder, device="cpu", trust_remote_code=False).float().eval()
+    place = modules_of(Path(encoder))[0]
+    weights = {"variant": variant} if (variant := weights_variant(Path(encoder, place))) else {}
+    model = SentenceTransformer(encoder, device="cpu", trust_remote_code=False, model_kwargs=weights)
+    model.float().eval()
     if (network := getattr(model[0], "auto_model", None)) is not None:
         # sentence-transformers does not pass on which weights were missing, so the file is loaded once more.
-        place = _first_module(encoder)
-        _check_weights(type(network).from_pretrained(encoder, subfolder=place, output_loading_info=True)[1])
+        again = type(network).from_pretrained(encoder, subfolder=place, output_loading_info=True, **weights)
+        _check_weights(again[1])
         check(model.tokenizer, model.max_seq_length)
     return np.stack([model.encode(phrase, show_progress_bar=False) for phrase in phrases])
 
@@ -113,10 +126,7 @@ def _encoding(encoder: str, embedding: str) -> contextlib.AbstractContextManager
             return f"{encoder}: {error}"
         if Path(encoder, "config.json").exists() and not has_tokenizer(Path(encoder)):
             return f"{encoder}: {NO_TOKENIZER}"  # transformers 4 fails on that
-        return (
-            f"{option} {encoder}: this encoder cannot be used. Give a model folder, a .npy file, "
-            f"or a hub name, which needs the network once.\n{error}"
-        )
+        return f"{option} {encoder}: {explain(error, encoder)}"
 
     return quietly(message)
 

@@ -1,6 +1,6 @@
 """Whether a model's tokenizer can read the texts that it is given."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,7 @@ def check_texts(tokenizer: Any, texts: Sequence[str], limit: int) -> None:
     if len(tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)) <= 1:
         raise InputError(NO_TOKENIZER)
     tokens = {text: tokenizer(text)["input_ids"] for text in texts}
-    if cut := [text for text in texts if len(tokens[text]) > limit]:
-        raise InputError(
-            f"it reads only {limit} tokens, and would lose the end of {_quoted(cut)}. Shorten the text, or give "
-            "the class several sentences."
-        )
+    check_lengths(tokens, limit)
     odd = [
         text
         for text in texts
@@ -35,6 +31,14 @@ def check_texts(tokenizer: Any, texts: Sequence[str], limit: int) -> None:
         raise InputError(f"it knows no word of {_quoted(unread)}. Reword that, or choose another encoder.")
     if odd:
         log.warning(f"The encoder reads part of {_quoted(odd)} as its unknown token")
+
+
+def check_lengths(tokens: Mapping[str, Sequence[int]], limit: int) -> None:
+    if cut := [text for text in tokens if len(tokens[text]) > limit]:
+        raise InputError(
+            f"it reads only {limit} tokens, and would lose the end of {_quoted(cut)}. Shorten the text, or give "
+            "the class several sentences."
+        )
 
 
 def _quoted(texts: Sequence[str]) -> str:

@@ -15,6 +15,7 @@ TOWERS = {
 }
 CONFIGS = {
     "siglip": TOWERS,  # which SigLIP 2 is too, at a fixed size
+    "siglip2": TOWERS,
     "clip": TOWERS,
     "dinov2": VISION | {"image_size": 70},
     "dinov2_with_registers": VISION,
@@ -40,6 +41,13 @@ def from_timm(**changes):
     return disturbed(timm.create_model("vit_tiny_patch16_224", **sizes | changes))
 
 
+def from_open_clip():
+    from open_clip.transformer import QuickGELU, VisionTransformer
+
+    sizes = {"image_size": 35, "patch_size": 7, "width": 42, "layers": 2, "heads": 3, "mlp_ratio": 2}
+    return disturbed(VisionTransformer(**sizes, ls_init_value=0.5, act_layer=QuickGELU))
+
+
 def images(count=2):
     return torch.randn(count, 35, 35, 3).permute(0, 3, 1, 2)
 
@@ -49,15 +57,16 @@ def blocks(network):
 
 
 @pytest.mark.parametrize(("precision", "bound"), [("fp32", 1e-5), ("bf16", 0.02), ("int8", 0.05)])
-@pytest.mark.parametrize("kind", [*CONFIGS, "timm", "timm-scaled"])
+@pytest.mark.parametrize("kind", [*CONFIGS, "timm", "timm-scaled", "open_clip"])
 @torch.no_grad()
 def test_it_gives_the_features_of_the_library_and_leaves_that_model_alone(kind, precision, bound):
     scaled = {"init_values": 0.5, "reg_tokens": 2, "global_pool": "map", "act_layer": "gelu_tanh"}
-    network = from_transformers(kind) if kind in CONFIGS else from_timm(**scaled if "scaled" in kind else {})
+    others = {"timm": from_timm, "timm-scaled": lambda: from_timm(**scaled), "open_clip": from_open_clip}
+    network = from_transformers(kind) if kind in CONFIGS else others[kind]()
     ours, new = tuned(network, images(), precision), images(3)
     assert (blocks(ours), blocks(network)) == (2, 0)
     shortened = [module.first_token_only for module in ours.modules() if isinstance(module, TunedBlock)]
-    assert shortened == [False, kind not in ("siglip", "timm-scaled")]
+    assert shortened == [False, kind not in ("siglip", "siglip2", "timm-scaled")]
     assert (ours(new) - network(new)).norm() < bound * network(new).norm()
 
 

@@ -36,7 +36,7 @@ def frozen(tiny, models, monkeypatch):
     """Computes the features of 40 frames and of two of them flipped, with the model that `use` has chosen."""
 
     def use(kind):
-        own.model = describe(str(getattr(models, kind)), None)
+        own.model = describe(str(getattr(models, str(kind), kind)), None)
         frames = np.stack([decode_image(path, own.model.size) for path in own.paths])
         own.want = embed(own.model, np.concatenate([frames, frames[[3, 20], :, ::-1]]))
         return load_network(own.model)
@@ -78,6 +78,17 @@ def test_the_graph_gives_the_plain_models_features_in_any_batch(
     frozen.check(features, allowed)
     assert np.array_equal(few, features[39:24:-7])
     assert warnings_in(heard) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["open_clip", "naflex", "own"])
+def test_other_kinds_of_model_give_the_features_that_they_give_on_a_cpu(cuda, frozen, models, tmp_path, kind):
+    if kind != "own":
+        getattr(models, kind)(tmp_path / "model")
+    frozen.use("tiny_models:OwnTower" if kind == "own" else tmp_path / "model")
+    with cuda():
+        features = frozen.compute()
+    frozen.check(features)
 
 
 @simulated

@@ -262,7 +262,7 @@ def test_a_compiled_step_of_finetuning_agrees_with_the_reference(models, kind, d
     ("words", "cause"),
     [
         ("{siglip} --image-size 48 --augment crop", "a frozen backbone sees each frame once"),
-        ("{siglip}", "cannot take --image-size 32"),
+        ("{siglip} --image-size 36", "cannot take --image-size 36"),
         ("{vit} --finetune", "takes a timm model"),
         ("{vit} --init x.pth", "--init is for a backbone that trains"),
         ("{resnet18} --head adapter", "gives 16 numbers a frame and the encoder 24"),

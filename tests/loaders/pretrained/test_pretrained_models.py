@@ -49,7 +49,7 @@ def test_features_are_the_librarys_at_the_models_own_size_and_colours(models, ki
     assert 1e-4 < np.linalg.norm(rounded - want) / np.linalg.norm(want) < 5e-2
 
 
-@pytest.mark.parametrize(("kind", "size"), [("siglip", 64), ("siglip", 50), ("vit", 40), ("timm_vit", 32)])
+@pytest.mark.parametrize(("kind", "size"), [("siglip", 50), ("vit", 36), ("timm_vit", 40)])
 def test_a_size_that_the_model_cannot_take_is_refused(models, kind, size):
     with pytest.raises(InputError, match=f"cannot take --image-size {size} .its own is"):
         describe(str(getattr(models, kind)), size)

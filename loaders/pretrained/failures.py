@@ -1,0 +1,51 @@
+"""Why a library could not fetch or load a model, in words that say what to do."""
+
+import json
+import pickle
+from pathlib import Path
+
+from endoshot.loaders.common.errors import listed
+
+LFS_POINTER = b"version https://git-lfs"
+MODEL_FILES = (".safetensors", ".bin", ".pth", ".json", ".txt", ".model")
+
+
+def explain(error: BaseException, name: str) -> str:
+    """The cause, if it is a known one, and then the library's own words. `name` is a hub name or a folder."""
+    cause = _damaged_files(Path(name).expanduser()) or _known_cause(error)
+    return f"{cause or 'this model cannot be loaded.'}\n{type(error).__name__}: {str(error)[:600]}"
+
+
+def _damaged_files(folder: Path) -> str | None:
+    files = sorted(f for f in (*folder.glob("*"), *folder.glob("[0-9]_*/*")) if f.suffix in MODEL_FILES)
+    if links := [file.name for file in files if not file.exists()]:
+        return f"it has a broken link in place of {listed(links)}. Copy the folder with `cp -rL`."
+    small = [file for file in files if file.is_file() and file.stat().st_size < 1024]
+    if pointers := [file.name for file in small if file.read_bytes().startswith(LFS_POINTER)]:
+        return f"it has only a Git LFS pointer in place of {listed(pointers)}. Run `git lfs pull` in that folder."
+    return None
+
+
+def _known_cause(error: BaseException) -> str | None:
+    from huggingface_hub import errors as hub
+    from safetensors import SafetensorError
+
+    match error:
+        case hub.GatedRepoError():
+            return "the hub gates this model. Accept its terms on its page, and run `hf auth login`."
+        case hub.RepositoryNotFoundError() | hub.HFValidationError():
+            return "there is no such folder, and the hub shows no such model. A private one needs `hf auth login`."
+        case hub.HfHubHTTPError() | hub.LocalEntryNotFoundError(__cause__=hub.HfHubHTTPError()):
+            return "this is no folder, or it needs a file from the hub, and the hub answered with an error."
+        case hub.LocalEntryNotFoundError() | hub.OfflineModeIsEnabled():
+            return "this is no folder, or it needs a file from the hub, and the hub could not be reached."
+        case _ if "trust_remote_code" in str(error):
+            return "it needs code that comes with it, which is never run. If you trust that, load it in a MODULE:NAME."
+        case pickle.UnpicklingError():
+            return "its weights file is damaged, or holds code, which is never run. Save only the state dict."
+        case _ if isinstance(error, SafetensorError | EOFError) or "PytorchStreamReader" in str(error):
+            return "its weights file is damaged or cut short. Download or copy it again."
+        case json.JSONDecodeError():
+            return "one of its .json files is damaged."
+    inner = error.__cause__ or error.__context__  # transformers wraps most errors in an OSError of its own
+    return _known_cause(inner) if inner else None
