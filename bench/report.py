@@ -1,81 +1,200 @@
-"""Whether the report on a whole study grows linearly with the test frames, and what a second one saves."""
+"""How long a user waits for the report, and whether its time and memory grow linearly."""
 
 import os
-import shutil
+import time
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from itertools import compress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from endoshot.bench.scale import CLASSES, GROUPS, SLACK
 from endoshot.bench.setup import SIZES, Setup
 from endoshot.bench.timing.harness import Harness
-from endoshot.bench.timing.results import Candidate, Measurement, Offers, Results, Target, fastest, speedup
-from endoshot.engine.report import write_report
+from endoshot.bench.timing.results import Candidate, Measurement, Offers, Results, Target
+from endoshot.engine.cli import main
 from endoshot.engine.run.folder import TEST_FRAMES, Record, Run, VariantRecord
-from endoshot.engine.run.measured import FOLDER
-from endoshot.engine.run.results import write_results
 from endoshot.engine.variants import paper_variants
-from endoshot.loaders.tables.frames import Frames, write_frames
+from endoshot.loaders.tables.csv_io import write_table
+from endoshot.loaders.tables.frames import read_frames
 from endoshot.loaders.tables.scores import write_scores
 
-CHOICES = ()
 CONDITIONS = {"device": "cpu", "precision": "fp32"} | dict.fromkeys(SIZES, "none")
-FRAMES, REPLICATES, VIDEOS = (10_000, 30_000, 100_000), 25, 40
+ROWS, WIDTH, VIDEOS, REPLICATES = 630, 32, 40, 25
 DISTINCT = 2  # tables of scores in a variant; the others are links to them, and are read all the same
+CPU_SECONDS = "cpu-seconds.txt"
+NOTE = (
+    "Whole commands on synthetic features, with their imports and two epochs of training. folds: 3 folds x 5 rotations "
+    "x 3 replicates. sweep, frames: one replicate. replicates: `endoshot report` of 6 variants x 25 replicates, with no "
+    "metric stored beforehand. --only tenfold measures growth upwards from each stated size, which takes long."
+)
 
 
-def synthetic_run(folder: Path, count: int, replicates: int) -> Run:
-    random, classes = np.random.default_rng(0), CLASSES
+def _frames(path: Path, splits: list[str], classes: int) -> np.ndarray:
+    """Writes a frames table, and returns its labels."""
+    truth, rows = np.random.default_rng(0).random((len(splits), classes)) < 0.25, len(splits)
+    cells = (
+        (f"{i:08d}.jpg", "|".join(compress(CLASSES.names, truth[i])), f"{split}{i * VIDEOS // rows}", split)
+        for i, split in enumerate(splits)
+    )
+    write_table(path, ("path", "labels", "video", "split"), cells)
+    return truth
+
+
+def _training(folder: Path, splits: list[str], classes: int = len(GROUPS)) -> list[object]:
+    """Writes synthetic features and their tables, and returns the options that train on them."""
+    truth, random = _frames(folder / "frames.csv", splits, classes), np.random.default_rng(1)
+    vectors = random.standard_normal((classes, WIDTH), np.float32)
+    np.save(folder / "vectors.npy", vectors)
+    np.save(
+        folder / "features.npy", truth @ vectors + 4 * random.standard_normal((len(truth), WIDTH), np.float32)
+    )
+    rows = list(zip(CLASSES.names, GROUPS, CLASSES.phrases, strict=True))[:classes]
+    write_table(folder / "classes.csv", ("name", "group", "phrase"), rows)
+    words = [
+        folder / "frames.csv",
+        "--classes",
+        folder / "classes.csv",
+        "--out",
+        folder / "run",
+        "--epochs",
+        2,
+    ]
+    return [
+        *words,
+        "--backbone",
+        folder / "features.npy",
+        "--phrase-encoder",
+        folder / "vectors.npy",
+        "--device",
+        "cpu",
+    ]
+
+
+def _folds(folder: Path, rows: int) -> list[object]:
+    return [
+        "train",
+        *_training(folder, ["train"] * rows, 5),
+        "--replicates",
+        3,
+        "--folds",
+        3,
+        "--rotate-unseen",
+    ]
+
+
+def _sweep(folder: Path, variants: int) -> list[object]:
+    words = _training(folder, ["train"] * (ROWS - 300) + ["val"] * 100 + ["test"] * 200)
+    sweeps = (
+        f"[variants.sweep{first}]\nseed = {list(range(variants))[first : first + 256]}\n"
+        for first in range(0, variants, 256)
+    )
+    (folder / "sweep.toml").write_text("".join(sweeps))
+    return ["study", *words, "--replicates", 1, "--config", folder / "sweep.toml"]
+
+
+def _test_frames(folder: Path, frames: int) -> list[object]:
+    return [
+        "train",
+        *_training(folder, ["train"] * 400 + ["val"] * 200 + ["test"] * frames),
+        "--replicates",
+        1,
+    ]
+
+
+def _replicates(folder: Path, frames: int, replicates: int = REPLICATES) -> list[object]:
+    """Writes the paper's study with synthetic scores."""
     variants = {
-        name: VariantRecord(settings, classes, replicates, {"test": count}, {}, [], None)
+        name: VariantRecord(settings, CLASSES, replicates, {"test": frames}, {}, [], None)
         for name, settings in paper_variants().items()
     }
-    run = Run(folder, Record("", "", "", str(folder), {}, {}, {}, {}, {}, [], variants))
+    run = Run(folder / "run", Record("", "", "", str(folder), {}, {}, {}, {}, {}, [], variants))
     run.save()
-    truth, paths = random.random((count, len(GROUPS))) < 0.2, [f"{row:08d}.jpg" for row in range(count)]
-    videos = [f"v{row * VIDEOS // count}" for row in range(count)]
-    frames = Frames(folder, folder, paths, [None] * count, truth, np.full(count, "test"), videos, [])
-    write_frames(folder / TEST_FRAMES, frames, classes)
+    truth, random = (
+        _frames(run.folder / TEST_FRAMES, ["test"] * frames, len(GROUPS)),
+        np.random.default_rng(1),
+    )
+    table = read_frames(run.folder / TEST_FRAMES, CLASSES)
     for name in variants:
         for number in range(replicates):
             files = run.replicate(name, number)
             if number < DISTINCT:
                 scores = truth + random.standard_normal(truth.shape, np.float32)
-                write_scores(files.scores, paths, frames.numbers, classes.names, scores)
+                write_scores(files.scores, table.paths, table.numbers, CLASSES.names, scores)
             else:
                 files.folder.mkdir()
                 os.link(run.replicate(name, number % DISTINCT).scores, files.scores)
             files.conclude()
-    return run
+    return ["report", run.folder]
 
 
-def _reports(folder: Path, count: int, replicates: int) -> Offers:
-    run = synthetic_run(folder, count, replicates)
+class Case(NamedTuple):
+    command: Callable[[Path, int], list[object]]
+    size: int
+    unit: str
+    goals: dict[str, float]
+    other: float = 0.1
+    """The multiple of `size` with which growth is measured."""
 
-    def again() -> None:
-        write_results(run)
-        write_report(folder)
 
-    def first() -> None:
-        shutil.rmtree(folder / FOLDER, ignore_errors=True)
-        again()
+CASES = {
+    "folds": Case(_folds, ROWS, "rows", {"CPU seconds": 26.5}, other=10),
+    "sweep": Case(_sweep, 256, "variants", {"seconds": 30, "GB": 1}),
+    "frames": Case(_test_frames, 300_000, "test frames", {"seconds": 20}),
+    "replicates": Case(_replicates, 100_000, "test frames", {"seconds": 40}),
+}
+CHOICES = (*CASES, "tenfold")
 
-    yield [Measurement("first report", first), Measurement("again", again)]
+
+def _timed(case: str, folder: Path, words: list[str]) -> Offers:
+    def command() -> None:
+        started = time.process_time()
+        if status := main(words):
+            raise RuntimeError(f"endoshot {words[0]} ended with status {status}")
+        (folder / CPU_SECONDS).write_text(str(time.process_time() - started))
+
+    yield [Measurement(case, command)]
+
+
+def _once(setup: Setup, scratch: Path, name: str, size: int) -> tuple[Measurement, dict[str, float]]:
+    """In a fresh process, and only once, as a second command would find its work done."""
+    folder = scratch / f"{name}-{size}"
+    timed = partial(_timed, name, folder, list(map(str, CASES[name].command(folder, size))))
+    with Harness(replace(setup, rounds=1, trace=False), rounds=1, seconds=0) as harness:
+        [found] = harness.race(name, [Candidate(f"{size:,} {CASES[name].unit}", timed)])
+    if found.failure:
+        return found, {}
+    cpu = float((folder / CPU_SECONDS).read_text())
+    return found, {"seconds": found.median, "CPU seconds": cpu, "GB": found.host_peak / 1e9}
 
 
 def run(setup: Setup, scratch: Path) -> Results:
-    counts, replicates = ((80, 800), 2) if setup.quick else (FRAMES, REPLICATES)
-    candidates = [
-        Candidate(f"{n:,} frames", partial(_reports, scratch / str(n), n, replicates)) for n in counts
-    ]
-    with Harness(setup, rounds=1, seconds=0) as harness:
-        found = harness.race("report", candidates)
-    slower = speedup(*(fastest(found, "first report", candidates[i].name) for i in (0, -1)))
-    growth = slower and slower * counts[0] / counts[-1]
-    note = (
-        f"6 variants x {replicates} replicates of synthetic scores, {len(GROUPS)} classes and {VIDEOS} videos, with no "
-        "metric stored beforehand. Times include results.csv and all figures."
-    )
-    target = Target("time a frame at 10 times the frames, over that at 1", growth, "<=", SLACK)
-    return Results(found, [target], [note])
+    results = Results([], notes=[NOTE])
+    for name in setup.chosen(list(CASES)):
+        case = CASES[name]
+        multiples = (
+            [min(1, case.other**2)] if setup.quick else [1, 10 if "tenfold" in setup.only else case.other]
+        )
+        figures = {}
+        for multiple in sorted(multiples):
+            found, figures[multiple] = _once(setup, scratch, name, round(multiple * case.size))
+            results.measurements.append(found)
+        stated = figures.get(1, {})
+        results.targets += [
+            Target(f"{name}: {unit}", stated.get(unit), "<=", goal) for unit, goal in case.goals.items()
+        ]
+        if len(figures) == 2 and all(figures.values()):
+            small, large = figures.values()
+            results.targets += [
+                Target(
+                    f"{name}: {unit} at 10 times the size, over 10 times those at 1",
+                    large[unit] / (10 * small[unit]),
+                    "<=",
+                    SLACK,
+                )
+                for unit in ("seconds", "GB")
+            ]
+    return results

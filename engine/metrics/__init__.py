@@ -94,6 +94,11 @@ class GroundTruth:
     """Each frame's video, from 0."""
     pooling: Pooling = ONE_MODEL
 
+    @functools.cached_property
+    def support(self) -> np.ndarray:
+        """How many frames show each class."""
+        return np.asarray(self.labels.sum(0))
+
     @property
     def folds(self) -> np.ndarray:
         """Each frame's fold. The scores of one model are one fold."""
@@ -112,7 +117,7 @@ class GroundTruth:
 
         It is NaN for a metric that cannot be taken, and for a group that no frame shows.
         """
-        members, shown = every_membership(self.groups), self.labels.any(0)
+        members, shown = every_membership(self.groups), self.support > 0
         table = np.full((len(members), len(METRIC_TABLE)), np.nan)
         for m, metric in enumerate(METRIC_TABLE.values()):
             if (parts := self.parts(metric)) is not None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from endoshot.kernels.auroc import auroc
 from endoshot.kernels.average_precision import average_precision
+from endoshot.kernels.rank_areas import rank_areas
 from endoshot.kernels.topk import topk_counts
 
 
@@ -27,6 +28,8 @@ class Counts:
     @functools.cached_property
     def auroc(self) -> Tensor:
         """`[replicates, classes]`, as is `average_precision`: the mean over the folds in which it is defined."""
+        if not self.scores.is_cuda:
+            return self._in_folds[0].nanmean(1)
         if self.folds is None:
             return auroc(self.scores, self.truth)
         folds = (self.folds == fold for fold in self.folds.unique())
@@ -34,12 +37,31 @@ class Counts:
 
     @functools.cached_property
     def average_precision(self) -> Tensor:
-        return average_precision(self.scores, self.truth, self.folds).nanmean(1)
+        on_gpu = self.scores.is_cuda
+        return (
+            average_precision(self.scores, self.truth, self.folds) if on_gpu else self._in_folds[1]
+        ).nanmean(1)
 
     @functools.cached_property
     def video_precision(self) -> Tensor:
         """`[replicates, videos, classes]`; only with `videos`."""
-        return average_precision(self.scores, self.truth, self.videos)
+        on_gpu = self.scores.is_cuda
+        return (
+            average_precision(self.scores, self.truth, self.videos) if on_gpu else self._areas(self.videos)[1]
+        )
+
+    @functools.cached_property
+    def present(self) -> Tensor:
+        """`[groups, frames]`: how many of the group's classes the frame shows."""
+        return (self.members.float() @ self.truth.float().T).double()
+
+    @functools.cached_property
+    def _in_folds(self) -> Tensor:
+        return self._areas(self.folds)
+
+    def _areas(self, parts: Tensor | None) -> Tensor:
+        parts = torch.zeros(len(self.truth), dtype=torch.int64) if parts is None else parts.long()
+        return torch.from_numpy(rank_areas(self.scores.detach().numpy(), self.truth.numpy(), parts.numpy()))
 
 
 def mean_auroc(counts: Counts) -> Tensor:
@@ -81,6 +103,6 @@ def _class_mean(values: Tensor, counts: Counts) -> Tensor:
 
 
 def _share_found(hits: Tensor, counts: Counts) -> Tensor:
-    """A frame with no class of the group gives 0 / 0, which the mean leaves out."""
-    present = torch.stack([counts.truth[:, row.bool()].sum(1) for row in counts.members]).double()
-    return torch.stack([(found / present).nanmean(1) for found in hits])
+    """The mean over the frames that show a class of the group."""
+    present, frames = counts.present.clamp(min=1), counts.present.count_nonzero(1)
+    return torch.stack([(found / present).sum(1) for found in hits]) / frames

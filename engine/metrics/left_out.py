@@ -52,19 +52,19 @@ def _class_mean(values: np.ndarray, members: np.ndarray) -> np.ndarray:
 
 def _ranked(scores: np.ndarray, present: np.ndarray, blocks: np.ndarray, count: int) -> np.ndarray:
     """One class's AUROC and average precision, from counts at each score that a present frame has."""
-    levels = np.unique(-scores[present])  # the best first
-
-    def at_each_level(rows: np.ndarray, side: str) -> np.ndarray:
-        places = np.searchsorted(levels, -scores[rows], side)  # type: ignore[call-overload]
-        own = np.bincount(blocks[rows] * (len(levels) + 1) + places, minlength=count * (len(levels) + 1))
-        return _others(own.reshape(count, -1))
-
-    hits = at_each_level(present, "left")[:, :-1]
-    reaching, above = (at_each_level(~present, side).cumsum(1) for side in ("left", "right"))
-    positives, negatives, found = hits.sum(1), reaching[:, -1], hits.cumsum(1)
-    twice_losses = (hits * (reaching + above)[:, :-1]).sum(1)
-    precision = found / np.maximum(found + reaching[:, :-1], 1)
-    return np.stack([1 - twice_losses / (2 * positives * negatives), (hits * precision).sum(1) / positives])
+    order = np.argsort(-scores)
+    scores, present, blocks = scores[order], present[order], blocks[order]
+    run = np.concatenate([[0], scores[1:] != scores[:-1]]).cumsum()  # of equal scores
+    is_level = np.bincount(run[present], minlength=run[-1] + 1) > 0
+    level, width = (is_level.cumsum() - is_level)[run], is_level.sum() + 1  # the first that the frame reaches
+    cells = (present * count + blocks) * width + level
+    absent, hits = map(_others, np.bincount(cells, minlength=2 * count * width).reshape(2, count, -1))
+    reaching, found = absent.cumsum(1), hits.cumsum(1)
+    tied = np.flatnonzero(is_level[run] & ~present)
+    ties = (hits[:, level[tied]] * (blocks[tied] != np.arange(count)[:, None])).sum(1)
+    twice_losses = 2 * np.einsum("bl,bl->b", hits, reaching) - ties
+    precision = np.einsum("bl,bl->b", hits, found / np.maximum(found + reaching, 1))
+    return np.stack([1 - twice_losses / (2 * found[:, -1] * reaching[:, -1]), precision / found[:, -1]])
 
 
 def _top_k(
@@ -73,12 +73,13 @@ def _top_k(
     """Each group's accuracy and strict accuracy, and each class's F1 in each group."""
     own = []
     for block in range(count):
-        shown = truth[blocks == block]
-        operands = scores[blocks == block][None], shown.astype(np.uint8), members.astype(np.uint8)
+        rows = np.flatnonzero(blocks == block)
+        shown = truth.take(rows, 0)
+        operands = scores.take(rows, 0)[None], shown.astype(np.uint8), members.astype(np.uint8)
         hits, strict, picked, correct = (
             one[0].numpy() for one in topk_counts(*map(torch.from_numpy, operands))
         )
-        k = members.astype(np.int64) @ shown.T
+        k = members.astype(float) @ shown.T.astype(float)
         shares = [(found / np.maximum(k, 1)).sum(1) for found in (hits, strict)]
         own.append((*shares, (k > 0).sum(1), picked, correct, shown.sum(0, keepdims=True)))
     hits, strict, frames, picked, correct, support = (

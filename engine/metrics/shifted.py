@@ -34,7 +34,7 @@ def shifted_values(scores: np.ndarray, truth: GroundTruth, order: np.ndarray) ->
         starts, lengths = np.repeat(sizes.cumsum() - sizes, sizes), np.repeat(sizes, sizes)
         for _ in range(shifts):
             places = np.arange(len(order)) - starts + np.repeat(rng.integers(sizes), sizes)
-            yield scores[order[starts + places % lengths]]
+            yield scores.take(order[starts + places % lengths], 0)
 
     pooling = truth.pooling._replace(folds=None if truth.pooling.folds is None else folds[order])
     in_time = GroundTruth(

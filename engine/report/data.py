@@ -18,6 +18,7 @@ from endoshot.engine.run.replicate import Epoch, Outcome
 from endoshot.engine.run.validation import decided, losers
 from endoshot.engine.settings import Settings
 from endoshot.loaders.common.errors import InputError, listed
+from endoshot.loaders.common.log import progress
 from endoshot.loaders.tables.classes import GROUPS
 from endoshot.loaders.tables.frames import Frames
 
@@ -171,22 +172,29 @@ def merged(variants: Sequence[AnyMethod], finding: Callable[[AnyMethod], Iterabl
     return [text if len(own) == len(variants) else f"{listed(own)}: {text}" for text, own in holders.items()]
 
 
-def gather(folder: Path | str, all_variants: bool = False) -> ReportData:
+def measurer_for_report(run: Run, all_variants: bool = False) -> Measurer:
+    withheld = {} if all_variants else losers(run)
+    return Measurer(run, {*run.record.variants, *run.other_methods()} - withheld.keys())
+
+
+def gather(folder: Path | str, all_variants: bool = False, measurer: Measurer | None = None) -> ReportData:
     """Read a run folder, holding one replicate's scores at a time."""
-    run = open_run(folder)
-    measurer, withheld = Measurer(run), set() if all_variants else set(losers(run))
+    measurer = measurer or measurer_for_report(open_run(folder), all_variants)
+    run = measurer.run
     records = run.record.variants | {
         name: VariantRecord(Settings(), run.classes(name), replicates, {}, {}, [], None)
         for name, replicates in run.other_methods().items()
     }
-    methods, chances = [], {}
-    for name, record in records.items():
-        method, groups = _read_method(run, name, record), record.classes.groups
-        if method.finished and name not in withheld:
-            if groups not in chances:
-                chances[groups] = every_chance(measurer.truth(name))
-            method = _with_results(run, method, measurer, chances[groups])
-        methods.append(method)
+    methods, chances, withheld = [], {}, {name for name in records if name not in measurer.shown}
+    with progress("Tested", len(records) - len(withheld), "methods against chance") as bar:
+        for name, record in records.items():
+            method, groups = _read_method(run, name, record), record.classes.groups
+            if method.finished and name not in withheld:
+                if groups not in chances:
+                    chances[groups] = every_chance(measurer.truth(name))
+                method = _with_results(run, method, measurer, chances[groups])
+                bar.update()
+            methods.append(method)
     return ReportData(run, measurer.frames, measurer.videos, measurer.pooling, methods, withheld)
 
 

@@ -25,6 +25,7 @@ from endoshot.engine.report.tables import by_class, by_group, special
 from endoshot.engine.report.tables.latex import format_latex
 from endoshot.engine.report.tables.layout import Table
 from endoshot.engine.run.folder import REPORT
+from endoshot.engine.run.measured import Measurer
 from endoshot.loaders.common.errors import listed
 from endoshot.loaders.common.files import write_text
 from endoshot.loaders.tables.classes import sentences
@@ -33,12 +34,13 @@ from endoshot.loaders.tables.csv_io import write_table
 FILES = "report"
 
 
-def write_report(folder: Path | str, all_variants: bool = False) -> Path:
+def write_report(folder: Path | str, all_variants: bool = False, measurer: Measurer | None = None) -> Path:
     """Write DIR/report.html and DIR/report/ for a run, finished or not, and return the page's path.
 
-    `all_variants` gives test figures also for the variants that lost a sweep.
+    `all_variants` gives test figures also for the variants that lost a sweep. `measurer` saves reading the
+    test frames again.
     """
-    data = gather(folder, all_variants)
+    data = gather(folder, all_variants, measurer)
     files, comparisons = data.run.folder / FILES, compare(data)
     examples = find_examples(data, files / "examples")
     tables = {

@@ -3,13 +3,12 @@
 Replicates share their test frames, so their spread alone gives no interval: it leaves out the choice of videos.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import stats
+from scipy.special import stdtr, stdtrit
 
 CONFIDENCE = 0.95
 FEW_VIDEOS = 5  # below this, there is no interval over them
@@ -28,10 +27,9 @@ class Estimate:
     p: float | None = None
 
 
-@functools.lru_cache
 def t_quantile(freedom: float) -> float:
     """How many standard errors a two-sided interval reaches."""
-    return float(stats.t.ppf((1 + CONFIDENCE) / 2, freedom))
+    return float(stdtrit(freedom, (1 + CONFIDENCE) / 2))
 
 
 def estimate(values: np.ndarray) -> Estimate:
@@ -68,7 +66,7 @@ def over_videos(
         return replace(result, low=result.mean, high=result.mean)
     freedom = min(showing - 1, error**4 / sum(variance**2 / own for variance, own in terms))
     reach = t_quantile(freedom) * error
-    p = float(2 * stats.t.sf(abs(result.mean) / error, freedom))
+    p = float(2 * stdtr(freedom, -abs(result.mean) / error))
     return replace(result, low=max(least, result.mean - reach), high=min(1.0, result.mean + reach), p=p)
 
 

@@ -19,7 +19,7 @@ from endoshot.loaders.media.crop import parse_crop
 from endoshot.loaders.pretrained import Pretrained
 from endoshot.loaders.tables.classes import Classes
 from endoshot.loaders.tables.frames import Frames, frame_name, read_frames
-from endoshot.loaders.tables.scores import Scores, match_frames, read_scores
+from endoshot.loaders.tables.scores import Scores, match_frames, read_scores, read_written_scores
 
 if TYPE_CHECKING:
     import pandas
@@ -248,8 +248,10 @@ class Run:
 
     def scores(self, variant: str, replicate: int, frames: Frames | None = None) -> np.ndarray:
         """fp32 `[test frames, classes]`, joined to `test_frames` by frame. Give those as `frames` if you have them."""
-        scores = read_scores(self.replicate(variant, replicate).scores, self.classes(variant))
-        return joined(scores, self.test_frames() if frames is None else frames).astype(np.float32)
+        path, classes = self.replicate(variant, replicate).scores, self.classes(variant)
+        frames = self.test_frames() if frames is None else frames
+        values = read_written_scores(path, classes.names, frames)
+        return (joined(read_scores(path, classes), frames) if values is None else values).astype(np.float32)
 
     def vectors_path(self, variant: str) -> Path:
         return self.folder / variant / "vectors.npy"

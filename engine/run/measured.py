@@ -4,7 +4,7 @@ import contextlib
 import functools
 import hashlib
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from endoshot.engine.metrics import (
     CLASS_METRICS,
     EVERY_METRIC,
     GroundTruth,
+    Pooling,
     membership,
     metric_values,
     named_values,
@@ -21,11 +22,12 @@ from endoshot.engine.metrics import (
 )
 from endoshot.engine.metrics.left_out import without_each_block
 from endoshot.engine.metrics.shifted import shifted_values
-from endoshot.engine.run.folder import Run, digest, paths_fingerprint, rows_fingerprint
-from endoshot.engine.run.pooling import find_pooling
+from endoshot.engine.run.folder import TEST_FRAMES, Run, digest
+from endoshot.engine.run.pooling import find_pooling, open_parts
 from endoshot.engine.run.replicate import Metrics, Outcome
 from endoshot.loaders.common.files import file_state, whole_file
 from endoshot.loaders.tables.frame_order import time_order, video_numbers
+from endoshot.loaders.tables.frames import Frames
 
 FOLDER = ".measured"
 VERSION = 3  # raise it when a figure that is kept changes
@@ -65,12 +67,14 @@ class Measured(NamedTuple):
 
 
 def is_constant(scores: np.ndarray) -> bool:
-    spans = [np.ptp(scores, axis).max() for axis in (0, 1) if scores.shape[axis] > 1]
+    columns = np.ascontiguousarray(scores.T)  # NumPy is slow along a short last axis
+    spans = [np.ptp(columns, axis).max() for axis in (0, 1) if columns.shape[axis] > 1]
     return any(span <= FLAT * np.abs(scores).max() for span in spans)
 
 
-def measure(scores: np.ndarray, truth: GroundTruth, blocks: np.ndarray) -> Measured:
-    counts, support, classes = truth.count(scores[None]), truth.labels.sum(0), scores.shape[1]
+def measure(scores: np.ndarray, truth: GroundTruth, blocks: np.ndarray | None) -> Measured:
+    """Without `blocks`, nothing is left out, which is most of the work."""
+    counts, support, classes = truth.count(scores[None]), truth.support, scores.shape[1]
     [values] = truth.reported(metric_values(counts))
     # A class is in one group, so the sum over those before `all` is its own group's count.
     correct, picked = (one[0, :-1].sum(0).numpy() for one in (counts.top_k.correct, counts.top_k.picked))
@@ -79,19 +83,35 @@ def measure(scores: np.ndarray, truth: GroundTruth, blocks: np.ndarray) -> Measu
     means = [EVERY_METRIC.index(metric) for metric in CLASS_METRICS.values()]
     class_values[np.isnan(values[np.ix_(membership(truth.groups).argmax(0), means)]).T] = np.nan
     video_ap = np.empty((0, classes)) if truth.videos is None else counts.video_precision[0].numpy()
-    left_out, class_left_out = without_each_block(scores, truth, blocks, video_ap)
+    left_out = np.empty((2, 0)) if blocks is None else without_each_block(scores, truth, blocks, video_ap)
     constant = any(is_constant(scores[truth.folds == fold]) for fold in range(truth.folds.max() + 1))
-    return Measured(values, left_out, class_values, class_left_out, video_ap, np.array(constant))
+    return Measured(values, left_out[0], class_values, left_out[1], video_ap, np.array(constant))
 
 
 class Measurer:
-    def __init__(self, run: Run) -> None:
-        self._run, self.frames = run, run.test_frames()
-        self.videos = video_numbers(self.frames)
-        self.blocks = np.zeros(len(self.frames), int) if self.videos is None else self.videos % MOST_BLOCKS
-        self.pooling = folds, is_rotated = find_pooling(run, self.frames)
-        divided = None if folds is None else digest([folds]), is_rotated
-        self._frames_key = paths_fingerprint(self.frames), rows_fingerprint(self.frames), divided
+    """The methods that are `shown` in the report also get their left-out figures and mean scores."""
+
+    def __init__(self, run: Run, shown: Container[str] = ()) -> None:
+        self.run, self.shown, self._truths = run, shown, dict[tuple[str, ...], GroundTruth]()
+        tables = [one.folder / TEST_FRAMES for one in (run, *open_parts(run).values())]
+        content = digest(path.read_bytes() if path.exists() else b"" for path in tables)
+        self._frames_key = content, run.record.parts
+
+    @functools.cached_property
+    def frames(self) -> Frames:
+        return self.run.test_frames()
+
+    @functools.cached_property
+    def videos(self) -> np.ndarray | None:
+        return video_numbers(self.frames)
+
+    @functools.cached_property
+    def blocks(self) -> np.ndarray:
+        return np.zeros(len(self.frames), int) if self.videos is None else self.videos % MOST_BLOCKS
+
+    @functools.cached_property
+    def pooling(self) -> Pooling:
+        return find_pooling(self.run, self.frames)
 
     @functools.cached_property
     def _order(self) -> np.ndarray:
@@ -99,31 +119,37 @@ class Measurer:
 
     def truth(self, name: str) -> GroundTruth:
         """Of a variant or another method."""
-        return GroundTruth(self.frames.labels, self._run.classes(name).groups, self.videos, self.pooling)
+        groups = self.run.classes(name).groups
+        return self._truths.setdefault(
+            groups, GroundTruth(self.frames.labels, groups, self.videos, self.pooling)
+        )
 
     def replicate(self, name: str, number: int) -> Measured:
         return self._known(name, number) or self._measure(name, number, self._scores(name, number))
 
-    def replicates(self, name: str, ended: Mapping[int, Outcome]) -> tuple[dict[int, Measured], np.ndarray]:
-        """Those that have not failed, and their mean scores."""
+    def replicates(
+        self, name: str, ended: Mapping[int, Outcome], done: Callable[[], object] = lambda: None
+    ) -> tuple[dict[int, Measured], np.ndarray]:
+        """Those that have not failed, and if they are shown their mean scores. `done` is called after each."""
         keys = {i: self._key(name, i) for i, outcome in ended.items() if outcome.failure is None}
-        summed, found = self._load(name, "sum"), {}
+        summed, found, is_shown = self._load(name, "sum"), {}, name in self.shown
         if not summed or not set(summed["keys"]) <= set(keys.values()):
-            summed = {"keys": np.array([], str), "sum": np.zeros(self.frames.labels.shape)}
+            summed = {"keys": np.array([], str), "sum": np.zeros(self.frames.labels.shape if is_shown else 0)}
         for number, key in keys.items():
             measured = self._known(name, number)
-            if key not in summed["keys"]:
+            if is_shown and key not in summed["keys"]:
                 scores = self._scores(name, number)
                 summed["sum"] += scores
                 measured = measured or self._measure(name, number, scores)
             found[number] = (measured or self.replicate(name, number)).with_digits_of(ended[number])
-        if len(summed["keys"]) < len(keys):
+            done()
+        if is_shown and len(summed["keys"]) < len(keys):
             self._save(name, "sum", keys=np.array(list(keys.values())), sum=summed["sum"])
         return found, (summed["sum"] / max(1, len(keys))).astype(np.float32)
 
     def shifted(self, name: str, mean: np.ndarray) -> np.ndarray:
         """`shifted_values` of a variant's mean scores. Those vary more under a shift than the mean of its metrics."""
-        key = self._digest(self._run.classes(name).groups, hashlib.sha256(mean.tobytes()).hexdigest())
+        key = self._digest(self.run.classes(name).groups, hashlib.sha256(mean.tobytes()).hexdigest())
         kept = self._load(name, "shifted")
         if kept.get("key") != key:
             kept = {"key": np.array(key), "values": shifted_values(mean, self.truth(name), self._order)}
@@ -131,26 +157,27 @@ class Measurer:
         return kept["values"]
 
     def _scores(self, name: str, number: int) -> np.ndarray:
-        return self._run.scores(name, number, self.frames)
+        return self.run.scores(name, number, self.frames)
 
     def _known(self, name: str, number: int) -> Measured | None:
         kept = self._load(name, str(number))
-        return Measured(**kept) if kept.pop("key", None) == self._key(name, number) else None
+        is_current = kept.pop("key", None) == self._key(name, number)
+        return Measured(**kept) if is_current and (len(kept["left_out"]) or name not in self.shown) else None
 
     def _measure(self, name: str, number: int, scores: np.ndarray) -> Measured:
-        measured = measure(scores, self.truth(name), self.blocks)
+        measured = measure(scores, self.truth(name), self.blocks if name in self.shown else None)
         self._save(name, str(number), key=np.array(self._key(name, number)), **measured._asdict())
         return measured
 
     def _key(self, name: str, number: int) -> str:
-        state = file_state(self._run.replicate(name, number).scores)
-        return self._digest(self._run.classes(name).groups, number, state)
+        state = file_state(self.run.replicate(name, number).scores)
+        return self._digest(self.run.classes(name).groups, number, state)
 
     def _digest(self, *facts: object) -> str:
         return hashlib.sha256(repr((VERSION, self._frames_key, facts)).encode()).hexdigest()
 
     def _path(self, name: str, what: str) -> Path:
-        return self._run.folder / FOLDER / name / f"{what}.npz"
+        return self.run.folder / FOLDER / name / f"{what}.npz"
 
     def _load(self, name: str, what: str) -> dict[str, np.ndarray]:
         """Nothing if it is missing or fails the archive's checksum."""

@@ -1,6 +1,6 @@
 """A run's metrics as results.csv and as a table of means and deviations."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -17,12 +17,12 @@ COLUMNS = ("variant", "replicate", "group", "metric", "value")
 UNDEFINED = stacked_values({})
 
 
-def write_results(run: Run) -> None:
+def write_results(measurer: Measurer, done: Callable[[], object] = lambda: None) -> None:
     """results.csv, and validation.csv in the same form if any replicate has kept its validation metrics."""
-    measurer, tested, validated = Measurer(run), [], []
+    run, tested, validated = measurer.run, [], []
     for variant in (*run.record.variants, *run.other_methods()):
         ended = run.ended(variant)
-        measured, _ = measurer.replicates(variant, ended)
+        measured, _ = measurer.replicates(variant, ended, done)
         for number in ended:
             tested += _rows(variant, number, measured[number].values if number in measured else UNDEFINED)
         for number in measured:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 LINE_SECONDS = 15.0  # between lines of progress, where there is no terminal for a bar
+FIRST_LINE_SECONDS = 2.0
 Note = Callable[[str], None]
 """Takes a warning that is to be stored, with a run or a cache, as well as logged."""
 
@@ -61,9 +62,11 @@ def progress(done: str, total: int, unit: str) -> Any:
 
         def refresh(self, *unused: object, **options: object) -> None:
             log.info(str(self))  # outside tqdm's lock, which the log's handler takes after its own
+            self.mininterval = LINE_SECONDS
 
     text = f"{done} {{n:,}} of {{total:,}} {unit}, {{rate_noinv_fmt}}, {{remaining}} left"
     how: dict[str, Any] = {"total": total, "unit": "", "miniters": 1, "leave": False}
     if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
         return tqdm(bar_format=text + " |{bar}|", **how)
-    return Lines(bar_format=text, file=io.StringIO(), delay=LINE_SECONDS, mininterval=LINE_SECONDS, **how)
+    first = min(FIRST_LINE_SECONDS, LINE_SECONDS)
+    return Lines(bar_format=text, file=io.StringIO(), delay=first, mininterval=first, **how)

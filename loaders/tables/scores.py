@@ -1,9 +1,11 @@
 """The scores table: one row per frame, one column per class."""
 
+import contextlib
 import math
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -49,6 +51,22 @@ def write_scores(
         file.write(format_row([*COLUMNS[: 1 + len(places)], *names]))
         for row, *place in zip(scores, paths, *places, strict=True):
             file.write(",".join(map(format_cell, place)) + values % tuple(row.tolist()))
+
+
+def read_written_scores(path: Path, names: Sequence[str], frames: Frames) -> np.ndarray | None:
+    """The values, if the table is still what `write_scores` made of `frames`. `read_scores` reads any other."""
+    numbered = frames.numbers.count(None) < len(frames)
+    own = list(COLUMNS[: 1 + numbered])
+    row = np.dtype([*((name, object) for name in own), ("values", float, (len(names),))])
+    with contextlib.suppress(OSError, ValueError), path.open(encoding="utf-8") as file:
+        if file.readline() == format_row([*own, *names]) and (first := file.readline()).strip():
+            table = np.loadtxt(
+                chain([first], file), row, comments=None, delimiter=",", quotechar='"', ndmin=1
+            )
+            numbers = [int(cell) if cell else None for cell in table["frame"]] if numbered else frames.numbers
+            is_same = (table["path"].tolist(), numbers) == (frames.paths, frames.numbers)
+            return table["values"] if is_same and np.isfinite(table["values"]).all() else None
+    return None
 
 
 def read_scores(path: Path, classes: Classes) -> Scores:

@@ -278,11 +278,9 @@ def test_every_candidate_on_stored_features_does_the_references_work(head, monke
         task.check(1.01 * torch.tensor(heads_peers.Stock(task, torch.device("cpu"), None).epoch()))
 
 
-def test_the_reports_benchmark_scores_every_replicate(tmp_path):
-    assert [m.case for m in once(report._reports(tmp_path / "run", 80, 3))] == [
-        "first report",
-        "again",
-    ]
+def test_the_reports_benchmark_scores_every_replicate(tmp_path, no_report):
+    words = list(map(str, report._replicates(tmp_path, 80, 3)))
+    assert [m.case for m in once(report._timed("replicates", tmp_path, words))] == ["replicates"]
     with (tmp_path / "run/results.csv").open() as file:
         areas = [float(row["value"]) for row in csv.DictReader(file) if row["metric"] == "auroc"]
     assert len(areas) == 6 * 3 * 5 and min(areas) > 0.5

@@ -12,7 +12,10 @@ PANELS = (*LOSSES, "val_macro_f1")
 
 
 def curves(data: ReportData) -> Figure | None:
-    variants, colours = [v for v in data.variants if v.histories], variant_colours(data)
+    variants, colours = (
+        [v for v in data.variants if v.histories and v.name not in data.withheld],
+        variant_colours(data),
+    )
     if not variants:
         return None
     figure = new_figure(0.6 + 1.55 * len(variants))

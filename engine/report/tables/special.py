@@ -121,12 +121,13 @@ def parts_table(data: ReportData) -> Table | None:
     if pool.kind == "rotations":
         note += " In the last row of a block, the mean and deviation are over the turns."
     table = Table(f"The {pool.kind} one by one", note, ["Part", *(_title(*column) for column in columns)])
+    measurers = {folder: Measurer(part) for folder, part in parts.items()}
     for variant in variants:
         table.rows.append(Row(variant.name, kind="heading"))
         rows = {}
         for turn, (folder, part) in enumerate(parts.items()):
             own = choose_variant(part, variant.name)
-            measured = Measurer(part).replicates(own, part.ended(own))[0].values()
+            measured = measurers[folder].replicates(own, part.ended(own))[0].values()
             label = f"{folder} ({names[turn]})" if pool.kind == "rotations" else folder
             rows[label] = [estimate(np.array([one.values[place(*c)] for one in measured])) for c in columns]
         if pool.kind == "rotations":  # the mean over folds is the main result, which takes it class by class
