@@ -27,9 +27,9 @@ ROWS, WIDTH, VIDEOS, REPLICATES = 630, 32, 40, 25
 DISTINCT = 2  # tables of scores in a variant; the others are links to them, and are read all the same
 CPU_SECONDS = "cpu-seconds.txt"
 NOTE = (
-    "Whole commands on synthetic features, with their imports and two epochs of training. folds: 3 folds x 5 rotations "
-    "x 3 replicates. sweep, frames: one replicate. replicates: `endoshot report` of 6 variants x 25 replicates, with no "
-    "metric stored beforehand. --only tenfold measures growth upwards from each stated size, which takes long."
+    "Whole commands on synthetic features, with two epochs of training. The targets also count the imports. folds: 3 "
+    "folds x 5 rotations x 3 replicates. sweep, frames: one replicate. replicates: `endoshot report` of 6 variants x "
+    "25 replicates, with no metric stored beforehand. --only tenfold measures growth upwards from each stated size."
 )
 
 
@@ -154,7 +154,7 @@ def _timed(case: str, folder: Path, words: list[str]) -> Offers:
         started = time.process_time()
         if status := main(words):
             raise RuntimeError(f"endoshot {words[0]} ended with status {status}")
-        (folder / CPU_SECONDS).write_text(str(time.process_time() - started))
+        (folder / CPU_SECONDS).write_text(f"{started} {time.process_time()}")
 
     yield [Measurement(case, command)]
 
@@ -167,8 +167,8 @@ def _once(setup: Setup, scratch: Path, name: str, size: int) -> tuple[Measuremen
         [found] = harness.race(name, [Candidate(f"{size:,} {CASES[name].unit}", timed)])
     if found.failure:
         return found, {}
-    cpu = float((folder / CPU_SECONDS).read_text())
-    return found, {"seconds": found.median, "CPU seconds": cpu, "GB": found.host_peak / 1e9}
+    imports, cpu = map(float, (folder / CPU_SECONDS).read_text().split())
+    return found, {"seconds": imports + found.median, "CPU seconds": cpu, "GB": found.host_peak / 1e9}
 
 
 def run(setup: Setup, scratch: Path) -> Results:

@@ -17,7 +17,7 @@ def rank_areas(scores: np.ndarray, truth: np.ndarray, parts: np.ndarray) -> np.n
     """
     replicates, frames, classes = scores.shape
     sizes, columns = np.bincount(parts), replicates * classes
-    at_once, fixed = max(1, KEYS_PER_CHUNK // frames), np.ascontiguousarray(truth.T) | parts << 33
+    at_once, present, high = max(1, KEYS_PER_CHUNK // frames), np.ascontiguousarray(truth.T), parts << 33
     areas = np.empty((2, columns, len(sizes)))
     for start in range(0, columns, at_once):
         replicate, column = np.divmod(np.arange(start, min(start + at_once, columns)), classes)
@@ -25,8 +25,9 @@ def rank_areas(scores: np.ndarray, truth: np.ndarray, parts: np.ndarray) -> np.n
         bits = (values + np.float32(0)).view(np.int32)  # -0.0 becomes 0.0
         keys = (bits ^ (~bits >> 31 & 0x7FFFFFFF)).view(np.uint32).astype(np.int64)
         keys <<= 1
-        keys += fixed[column]
-        keys += np.arange(len(keys))[:, None] * len(sizes) << 33
+        keys += present[column]
+        keys += high
+        keys[1:] += np.arange(1, len(keys))[:, None] * len(sizes) << 33
         keys.sort()
         found = _of_sorted(keys.ravel(), np.tile(sizes, len(keys))).reshape(2, len(keys), -1)
         found[:, ~np.isfinite(values).all(1)] = np.nan
@@ -36,16 +37,24 @@ def rank_areas(scores: np.ndarray, truth: np.ndarray, parts: np.ndarray) -> np.n
 
 def _of_sorted(keys: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """`[2, parts]`. Present frames with one score form a run, which follows the absent frames with that score."""
-    places = np.flatnonzero((keys.astype(np.uint8) & 1).view(bool))
-    runs = np.flatnonzero(np.diff(keys[places], prepend=-1))
-    hits, heads = np.diff(runs, append=len(places)), places[runs]
-    part, tied = keys[heads] >> 33, np.flatnonzero(keys[heads - 1] == keys[heads] - 1)
-    positives = np.bincount(part, hits, len(sizes))
-    found = runs + hits - (positives.cumsum() - positives)[part]
-    taken = heads + hits - (sizes.cumsum() - sizes)[part]
-    twice_lost = 2 * (taken - found)
-    twice_lost[tied] -= heads[tied] - np.searchsorted(keys, keys[heads[tied]] - 1)
+    places, starts = np.flatnonzero((keys.astype(np.uint8) & 1).view(bool)), sizes.cumsum() - sizes
+    own, firsts = keys[places], np.searchsorted(places, starts)
+    positives, found = np.diff(firsts, append=len(places)), np.arange(1, len(places) + 1)
+
+    def in_parts(values: np.ndarray) -> np.ndarray:
+        sums = np.zeros(len(sizes), values.dtype)
+        sums[positives > 0] = np.add.reduceat(values, firsts[positives > 0])
+        return sums
+
+    twice_lost = 2 * (places + 1 - found)  # the absent frames before it, also those of earlier parts
+    heads = np.flatnonzero(own - keys[places - 1] == 1)  # of the runs that tie with absent frames
+    ties = places[heads] - np.searchsorted(keys, own[heads] - 1)
+    twice_lost[heads] -= ties * (np.searchsorted(own, own[heads], "right") - heads)
+    inner = np.flatnonzero(own[1:] == own[:-1])  # a run has one precision, that at its end
+    found[inner] = np.searchsorted(own, own[inner], "right")
+    places[inner] = places[found[inner] - 1]
+    precision = (found - firsts.repeat(positives)) / (places - (starts - 1).repeat(positives))
     twice_pairs = 2 * positives * (sizes - positives)
+    twice_won = twice_pairs - in_parts(twice_lost) + 2 * positives * (starts - firsts)
     with np.errstate(invalid="ignore"):
-        auroc = (twice_pairs - np.bincount(part, hits * twice_lost, len(sizes))) / twice_pairs
-        return np.stack([auroc, np.bincount(part, hits * found / taken, len(sizes)) / positives])
+        return np.stack([twice_won / twice_pairs, in_parts(precision) / positives])

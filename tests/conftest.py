@@ -87,6 +87,12 @@ def tiny(tmp_path):
 
 
 @pytest.fixture
+def no_figures(monkeypatch):
+    """Drawing takes most of a report's time."""
+    monkeypatch.setattr("endoshot.engine.report.page.save_figure", lambda *arguments: b"unsaved")
+
+
+@pytest.fixture
 def no_report(monkeypatch):
     """Drawing the report takes longer than training a tiny run."""
     monkeypatch.setattr("endoshot.engine.report.write_report", lambda *arguments: None)

@@ -4,12 +4,12 @@ A shift keeps all that makes neighbouring frames alike, in the scores and in the
 """
 
 import math
-from collections.abc import Iterator
-from itertools import islice
 
 import numpy as np
 
 from endoshot.engine.metrics import GroundTruth
+from endoshot.engine.metrics.threads import side_by_side
+from endoshot.loaders.common.log import progress
 
 SHIFTED_SCORES, AT_ONCE = 1 << 22, 1 << 21  # the first sets the number of shifts, within SHIFTS
 SHIFTS = (39, 199)
@@ -30,23 +30,28 @@ def shifted_values(scores: np.ndarray, truth: GroundTruth, order: np.ndarray) ->
     if videos is not None and 0 < videos.max() < FEW_VIDEOS:
         rings.append(np.unique(folds * FEW_VIDEOS + videos, return_counts=True)[1])
 
-    def turned(sizes: np.ndarray) -> Iterator[np.ndarray]:
-        starts, lengths = np.repeat(sizes.cumsum() - sizes, sizes), np.repeat(sizes, sizes)
-        for _ in range(shifts):
-            places = np.arange(len(order)) - starts + np.repeat(rng.integers(sizes), sizes)
-            yield scores.take(order[starts + places % lengths], 0)
-
     pooling = truth.pooling._replace(folds=None if truth.pooling.folds is None else folds[order])
     in_time = GroundTruth(
         truth.labels[order], truth.groups, None if videos is None else videos[order], pooling
     )
-    kinds = []
-    for sizes in rings:
-        tables, values = turned(sizes), []
-        while batch := list(islice(tables, max(1, AT_ONCE // scores.size))):
-            values.append(in_time.evaluate(np.stack(batch)))
-        kinds.append(np.concatenate(values))
-    return np.stack(kinds)
+    ordered, at_once = scores[order], max(1, AT_ONCE // scores.size)
+    turns = [(sizes, rng.integers(sizes)) for sizes in rings for _ in range(shifts)]
+
+    def evaluated(first: int) -> np.ndarray:
+        pieces = [
+            piece
+            for sizes, steps in turns[first : first + at_once]
+            for start, step, end in zip(sizes.cumsum() - sizes, steps, sizes.cumsum(), strict=True)
+            for piece in (ordered[start + step : end], ordered[start : start + step])
+        ]
+        return in_time.evaluate(np.concatenate(pieces).reshape(-1, *scores.shape))
+
+    values = []
+    with progress("Measured", len(turns), "shifts in time") as bar:
+        for batch in side_by_side(evaluated, range(0, len(turns), at_once)):
+            values.append(batch)
+            bar.update(len(batch))
+    return np.concatenate(values).reshape(len(rings), shifts, *batch.shape[1:])
 
 
 def reach(values: np.ndarray, level: np.ndarray) -> np.ndarray:

@@ -123,6 +123,8 @@ def _of_the_data(variant: Method) -> Iterator[str]:
 
 def _few_replicates(variant: Method) -> Iterator[str]:
     n = len(variant.finished)
+    if variant.record.settings.head == "none" and not variant.record.settings.shuffle_text:
+        return  # all its replicates are the same
     if n == 1:
         yield "one replicate gives no deviation and no verdict, and its intervals leave out the randomness of training"
     elif 1 < n < FEW_REPLICATES:
@@ -131,8 +133,8 @@ def _few_replicates(variant: Method) -> Iterator[str]:
 
 def _with_verdict(data: ReportData, verdict: Verdict) -> list[str]:
     def finding(variant: Method) -> Iterator[str]:
-        if not isinstance(variant, Results):
-            return
+        if not isinstance(variant, Results) or variant.is_baseline or variant.record.settings.shuffle_text:
+            return  # nobody expects much of these
         parts = []
         for group in data.groups:
             own = [METRIC_TITLES[m] for m in data.metrics if variant.verdict(group, m) == verdict]
@@ -187,11 +189,11 @@ def _support_warnings(data: ReportData) -> Iterator[Caveat]:
 
 
 def _unlike(comparison: Comparison) -> Iterator[str]:
-    both = f"{comparison.first.name} and {comparison.second.name}"
+    both = f"“{comparison.first.title}” and “{comparison.second.title}”"
     finished = {*comparison.first.finished, *comparison.second.finished}
     if comparison.paired and len(comparison.pairs) < len(finished):
         yield f"{both} are compared on the {counted(len(comparison.pairs), 'replicate')} that both finished"
     if len(by_grouping([comparison.first, comparison.second])) > 1:
         yield f"{both} group the classes differently, so only groups with the same classes are compared"
     if comparison.table and comparison.confounders:
-        yield f"{both}, in Table {comparison.table}, also differ in {listed(comparison.confounders)}"
+        yield f"{both} also differ in {listed(comparison.confounders)}"

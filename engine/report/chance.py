@@ -8,7 +8,9 @@ import numpy as np
 
 from endoshot.engine.metrics import EVERY_GROUP, GroundTruth, Metric, membership
 from endoshot.engine.metrics.chance import expected_f1, mean_ap
+from endoshot.engine.metrics.threads import side_by_side
 from endoshot.engine.report.statistics import ROUNDING, Estimate, t_quantile
+from endoshot.loaders.common.log import progress
 
 SIMULATED_SCORES = 1 << 21  # about half a second; it sets the number of simulations, within SIMULATIONS
 SIMULATIONS = (16, 400)
@@ -65,6 +67,10 @@ class Chance:
         )
 
 
+def chance_levels(truth: GroundTruth) -> np.ndarray:
+    return truth.reported(truth.tabulate(lambda metric, *labels: metric.chance(*labels)))
+
+
 def every_chance(truth: GroundTruth) -> Chance:
     """The null range is that of independent frames, by a seeded simulation."""
     by_frequency = truth.labels.sum(0, keepdims=True)  # one row of scores, which stands for every frame's
@@ -73,7 +79,7 @@ def every_chance(truth: GroundTruth) -> Chance:
         return metric.plain(by_frequency, *labels) if metric.rewards_frequency else np.nan
 
     return Chance(
-        level=truth.reported(truth.tabulate(lambda metric, *labels: metric.chance(*labels))),
+        level=chance_levels(truth),
         null_range=_null_range(truth),
         prior_baseline=truth.reported(truth.tabulate(prior_baseline)),
         is_forced=np.insert(truth.is_forced, EVERY_GROUP.index("harmonic"), False, 0),
@@ -92,9 +98,16 @@ def _class_levels(truth: GroundTruth) -> dict[str, np.ndarray]:
 
 
 def _null_range(truth: GroundTruth) -> np.ndarray:
-    fitting, rng = SIMULATED_SCORES // truth.labels.size, np.random.default_rng(0)
+    fitting = SIMULATED_SCORES // truth.labels.size
     count = int(np.clip(fitting, *SIMULATIONS))
     at_once = min(count, max(1, fitting))
-    batches = (rng.random((at_once, *truth.labels.shape), np.float32) for _ in range(0, count, at_once))
-    values = np.concatenate([truth.evaluate(batch) for batch in batches])
-    return np.asarray(t_quantile(len(values) - 1) * values.std(0, ddof=1))
+
+    def simulated(seed: int) -> np.ndarray:
+        return truth.evaluate(np.random.default_rng(seed).random((at_once, *truth.labels.shape), np.float32))
+
+    values: list[np.ndarray] = []
+    with progress("Measured", count, "tables of random scores") as bar:
+        for batch in side_by_side(simulated, range(0, count, at_once)):
+            values += list(batch)
+            bar.update(len(batch))
+    return np.asarray(t_quantile(len(values) - 1) * np.std(values, 0, ddof=1))

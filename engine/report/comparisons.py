@@ -77,6 +77,7 @@ class Comparison:
 
 def compare(data: ReportData) -> list[Comparison]:
     """The paper's comparisons; and if they leave a variant out, every variant against the first.
+    Each variant is also compared with its untrained model.
 
     A family for Holm's correction is one metric of one table; the comparisons of no table are one more.
     """
@@ -88,9 +89,15 @@ def compare(data: ReportData) -> list[Comparison]:
         if (first := data.paper_variant(a)) and (second := data.paper_variant(b))
     ]
     made = [{one.first, one.second} for one in comparisons]
-    if set(data.scored).difference(*made):
-        first, *others = data.scored
+    methods = [one for one in data.scored if not one.is_baseline]
+    if set(methods).difference(*made):
+        first, *others = methods
         comparisons += [Comparison(first, other, None) for other in others if {first, other} not in made]
+    comparisons += [
+        Comparison(baseline, one, None)
+        for baseline, one in itertools.product(data.scored, methods)
+        if baseline.is_baseline and baseline.record.pretrained == one.record.pretrained
+    ]
 
     for one in comparisons:
         for key in itertools.product(filter(one.same_classes, data.columns), data.metrics):

@@ -1,6 +1,7 @@
 """All that the report says about a run, read once so that a run still going gives one consistent picture."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,33 +13,43 @@ from endoshot.engine.metrics import CLASS_METRICS, EVERY_METRIC, Pooling, every_
 from endoshot.engine.metrics.shifted import reach
 from endoshot.engine.report.chance import Chance, Verdict, every_chance
 from endoshot.engine.report.statistics import Estimate, estimate, over_videos
+from endoshot.engine.report.titles import method_titles, model_title
+from endoshot.engine.report.wording import in_a_row
 from endoshot.engine.run.folder import Run, VariantRecord, open_run
-from endoshot.engine.run.measured import Measured, Measurer
+from endoshot.engine.run.measured import Measured, Measurer, measure
+from endoshot.engine.run.pooling import trained_parts
 from endoshot.engine.run.replicate import Epoch, Outcome
-from endoshot.engine.run.validation import decided, losers
+from endoshot.engine.run.validation import decided, losers, meanings
 from endoshot.engine.settings import Settings
-from endoshot.loaders.common.errors import InputError, listed
+from endoshot.engine.variants import paper_variants
+from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.log import progress
 from endoshot.loaders.tables.classes import GROUPS
 from endoshot.loaders.tables.frames import Frames
 
 BASELINE, BEST = "labels-raw", "phrases-zscore"
+PICTURED_CLASSES = 16
 
 
 @dataclass(eq=False)
 class Method:
-    """One variant, or another method."""
+    """One variant, another method, or the untrained model behind a variant."""
 
     name: str
+    title: str
     record: VariantRecord
     is_other: bool
-    """Whether it came through `score --into`; its record's settings then mean nothing."""
+    """Whether it is no variant. Its record's settings then mean nothing."""
     finished: dict[int, Outcome]
     failures: dict[int, str]
     damaged: list[int]
     histories: dict[int, list[Epoch]]
     vectors: np.ndarray | None
     """The class vectors, unless their file is lost or damaged."""
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.is_other and self.record.pretrained is not None
 
     def members(self, group: str) -> list[str]:
         """The names of a group's classes."""
@@ -135,6 +146,27 @@ class ReportData:
         used = [group for group in GROUPS if any(variant.has(group) for variant in self.variants)]
         return [*used, "harmonic"] if len(used) > 1 else used
 
+    @functools.cached_property
+    def fold_rows(self) -> list[np.ndarray]:
+        folds = np.zeros(len(self.frames), int) if self.pooling.folds is None else self.pooling.folds
+        return [np.flatnonzero(folds == fold) for fold in range(folds.max() + 1)]
+
+    @functools.cached_property
+    def pictured_classes(self) -> list[int]:
+        """Those that a test frame shows. Of many, the unseen ones first."""
+        groups, present = self.variants[0].record.classes.groups, np.flatnonzero(self.frames.labels.any(0))
+        return sorted(sorted(present.tolist(), key=lambda c: groups[c] == "seen")[:PICTURED_CLASSES])
+
+    @property
+    def is_paper_study(self) -> bool:
+        """Whether it has the paper's six variants, with the paper's kind of backbone, head and loss."""
+        settings = [one.record.settings for one in self.variants]
+        own = {s.name for s in settings if (s.is_pretrained, s.head, s.loss) == (False, "mlp", "ranking")}
+        return own >= paper_variants().keys()
+
+    def numbered(self, number: str, title: str) -> str:
+        return f"{number}. {title}" if self.is_paper_study else title
+
     def paper_variant(self, name: str) -> Results | None:
         """The scored variant that plays the paper's `name`. Settings decide; the name breaks a tie."""
         fitting = [v for v in self.scored if v.record.settings.name == name and not v.is_other]
@@ -149,7 +181,15 @@ class ReportData:
 
     @property
     def featured(self) -> list[Results]:
-        return self.paper_pair or self.scored[:2]
+        """The paper's pair; or the first variant, beside its untrained model or else the next method."""
+        first, others = self.scored[:1], self.scored[1:]
+        untrained = [v for v in others if v.is_baseline and v.record.pretrained == first[0].record.pretrained]
+        return self.paper_pair or [*first, *(untrained or others)[:1]]
+
+    @property
+    def main(self) -> Results:
+        """The method whose mistakes are shown."""
+        return self.paper_pair[-1] if self.paper_pair else self.scored[0]
 
 
 AnyMethod = TypeVar("AnyMethod", bound=Method)
@@ -168,8 +208,10 @@ def merged(variants: Sequence[AnyMethod], finding: Callable[[AnyMethod], Iterabl
     holders: dict[str, list[str]] = {}
     for variant in variants:
         for text in dict.fromkeys(finding(variant)):
-            holders.setdefault(text, []).append(variant.name)
-    return [text if len(own) == len(variants) else f"{listed(own)}: {text}" for text, own in holders.items()]
+            holders.setdefault(text, []).append(variant.title)
+    return [
+        text if len(own) == len(variants) else f"{in_a_row(own)}: {text}" for text, own in holders.items()
+    ]
 
 
 def measurer_for_report(run: Run, all_variants: bool = False) -> Measurer:
@@ -185,26 +227,54 @@ def gather(folder: Path | str, all_variants: bool = False, measurer: Measurer | 
         name: VariantRecord(Settings(), run.classes(name), replicates, {}, {}, [], None)
         for name, replicates in run.other_methods().items()
     }
-    methods, chances, withheld = [], {}, {name for name in records if name not in measurer.shown}
+    methods, withheld = [], {name for name in records if name not in measurer.shown}
+    titles, chance_of = _titles(run, withheld), functools.cache(every_chance)
     with progress("Tested", len(records) - len(withheld), "methods against chance") as bar:
         for name, record in records.items():
-            method, groups = _read_method(run, name, record), record.classes.groups
+            method = _read_method(run, name, titles.get(name, name), record)
             if method.finished and name not in withheld:
-                if groups not in chances:
-                    chances[groups] = every_chance(measurer.truth(name))
-                method = _with_results(run, method, measurer, chances[groups])
+                measured, scores = measurer.replicates(name, method.finished)
+                chance, shifted = chance_of(measurer.truth(name)), measurer.shifted(name, scores)
+                method = _with_results(method, measurer, measured, scores, chance, shifted)
                 bar.update()
             methods.append(method)
+    for name in run.baselines().values():
+        if (kept := _baseline_scores(run, name, measurer.frames)) is not None:
+            truth, record = measurer.truth(name), replace(records[name], replicates=1, settings=Settings())
+            title = f"{model_title(records[name].settings.backbone)}, untrained"
+            method = Method(f"{name}/untrained", title, record, True, {0: Outcome()}, {}, [], {}, None)
+            measured = {0: measure(kept, truth, measurer.blocks)}
+            shifted = measurer.shifted(name, kept, "untrained")
+            methods.append(_with_results(method, measurer, measured, kept, chance_of(truth), shifted))
     return ReportData(run, measurer.frames, measurer.videos, measurer.pooling, methods, withheld)
 
 
-def _read_method(run: Run, name: str, record: VariantRecord) -> Method:
+def _titles(run: Run, withheld: set[str]) -> dict[str, str]:
+    variants = {name: [one.settings] for name, one in run.record.variants.items() if name not in withheld}
+    if part := next(iter(trained_parts(run).values()), None):
+        own = {name: members for name, members in meanings(part).items() if name in variants}
+        variants |= {name: [part.record.variants[one].settings for one in own[name]] for name in own}
+    return method_titles(variants)
+
+
+def _baseline_scores(run: Run, name: str, frames: Frames) -> np.ndarray | None:
+    """None for a run that is still going, or was made before these were kept."""
+    if not (path := run.baseline_path(name)).exists():
+        return None
+    with contextlib.suppress(ValueError, EOFError):
+        if (scores := np.load(path, allow_pickle=False)).shape == frames.labels.shape:
+            return np.asarray(scores, np.float32)
+    raise InputError(f"{path} is damaged: delete it and repeat the run's command")
+
+
+def _read_method(run: Run, name: str, title: str, record: VariantRecord) -> Method:
     ended, folders = run.ended(name), {i: run.replicate(name, i) for i in range(record.replicates)}
     vectors = None
     with contextlib.suppress(FileNotFoundError, InputError):
         vectors = run.vectors(name)
     return Method(
         name=name,
+        title=title,
         record=record,
         is_other=name not in run.record.variants,
         finished={i: outcome for i, outcome in ended.items() if outcome.failure is None},
@@ -215,10 +285,15 @@ def _read_method(run: Run, name: str, record: VariantRecord) -> Method:
     )
 
 
-def _with_results(run: Run, method: Method, measurer: Measurer, chance: Chance) -> Results:
-    truth, groups = measurer.frames.labels, method.record.classes.groups
-    measured, mean_scores = measurer.replicates(method.name, method.finished)
-    shifted = reach(measurer.shifted(method.name, mean_scores), chance.level)
+def _with_results(
+    method: Method,
+    measurer: Measurer,
+    measured: dict[int, Measured],
+    mean_scores: np.ndarray,
+    chance: Chance,
+    shifted: np.ndarray,
+) -> Results:
+    run, truth, groups = measurer.run, measurer.frames.labels, method.record.classes.groups
     members = zip((*GROUPS, "all"), every_membership(groups), strict=True)
     showing = {group: len(np.unique(measurer.blocks[truth[:, own].any(1)])) for group, own in members}
     counts = [found for i in measured if (found := decided(run.replicate(method.name, i))) is not None]
@@ -226,7 +301,7 @@ def _with_results(run: Run, method: Method, measurer: Measurer, chance: Chance) 
         **vars(method),
         measured=measured,
         mean_scores=mean_scores,
-        chance=replace(chance, null_range=np.fmax(chance.null_range, shifted)),
+        chance=replace(chance, null_range=np.fmax(chance.null_range, reach(shifted, chance.level))),
         decided_f1=np.array(
             [2 * correct / np.maximum(picked + truth.sum(0), 1) for correct, picked in counts]
         ),

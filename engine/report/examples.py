@@ -1,6 +1,7 @@
-"""The frames of the paper's Figure 6: one for each way that the featured variants are right or wrong."""
+"""The frames that the page shows: one for each way that the featured variants are right or wrong, and the worst."""
 
 import contextlib
+import functools
 import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,8 +11,10 @@ from PIL import Image
 
 from endoshot.engine.metrics.plain import top_k
 from endoshot.engine.report.data import ReportData
+from endoshot.engine.report.mistakes import Calls, worst_frames
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import whole_file
+from endoshot.loaders.common.log import progress
 from endoshot.loaders.media.pillow_decoder import read_picture
 from endoshot.loaders.source import Source
 from endoshot.loaders.tables.frames import frame_name
@@ -21,8 +24,8 @@ CASES: dict[int, dict[str, tuple[bool, ...]]] = {
     1: {"Right": (True,), "Wrong": (False,)},
     2: {
         "Both right": (True, True),
-        "Only {0} right": (True, False),
-        "Only {1} right": (False, True),
+        "Only the first right": (True, False),
+        "Only the second right": (False, True),
         "Both wrong": (False, False),
     },
 }
@@ -31,7 +34,6 @@ CASES: dict[int, dict[str, tuple[bool, ...]]] = {
 @dataclass
 class Example:
     case: str
-    """A title, with places for the featured variants' names."""
     count: int
     """Test frames of this case. If there are none, the rest is empty."""
     frame: str = ""
@@ -53,12 +55,7 @@ def find_examples(data: ReportData, folder: Path) -> list[Example]:
     open_question = truth.any(1) & ~truth.all(1)
     unseen = truth @ (np.array(data.featured[-1].record.classes.groups) != "seen")
 
-    def file_of(row: int) -> Path:
-        """With the run's start in the name, a later run in this folder takes over no picture."""
-        key = f"{data.run.record.created} {frame_name(frames.paths[row], frames.numbers[row])}"
-        return folder / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.jpg"
-
-    examples = []
+    examples, file_of = [], functools.partial(_kept_file, data, folder)
     for case, pattern in CASES[len(picks)].items():
         rows = np.flatnonzero(open_question & (right == pattern).all(1))
         example = Example(case, len(rows))
@@ -69,7 +66,8 @@ def find_examples(data: ReportData, folder: Path) -> list[Example]:
             try:
                 example.picture = _kept_picture(frames.source(row), file_of(row))
             except InputError as error:  # an earlier report may have kept another frame of this case
-                row = next((other for other in rows.tolist() if file_of(other).exists()), row)
+                kept = set(folder.glob("*.jpg"))
+                row = next((other for other in rows.tolist() if file_of(other) in kept), row) if kept else row
                 with contextlib.suppress(InputError):
                     example.picture = read_picture(Source(file_of(row)), LONGEST)
                 example.problem = "" if example.picture else getattr(error, "cause", str(error))
@@ -78,6 +76,30 @@ def find_examples(data: ReportData, folder: Path) -> list[Example]:
             example.picks = [np.flatnonzero(own[row]).tolist() for own in picks]
         examples.append(example)
     return examples
+
+
+def find_worst(data: ReportData, calls: Calls, folder: Path) -> dict[int, list[Example]]:
+    """Each class's worst misses and false alarms."""
+    frames, found = data.frames, dict[int, list[Example]]()
+    with progress("Read", len(data.pictured_classes), "classes' worst frames") as bar:
+        for c in data.pictured_classes:
+            for case, rows in worst_frames(data, calls, c).items():
+                for row in rows:
+                    name, truth = (
+                        frame_name(frames.paths[row], frames.numbers[row]),
+                        np.flatnonzero(frames.labels[row]),
+                    )
+                    found.setdefault(c, []).append(example := Example(case, 1, name, truth.tolist()))
+                    with contextlib.suppress(InputError):
+                        example.picture = _kept_picture(frames.source(row), _kept_file(data, folder, row))
+            bar.update()
+    return found
+
+
+def _kept_file(data: ReportData, folder: Path, row: int) -> Path:
+    """With the run's start in the name, a later run in this folder takes over no picture."""
+    key = f"{data.run.record.created} {frame_name(data.frames.paths[row], data.frames.numbers[row])}"
+    return folder / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.jpg"
 
 
 def _kept_picture(source: Source, path: Path) -> Image.Image:

@@ -2,6 +2,8 @@
 
 import base64
 import io
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
@@ -12,15 +14,17 @@ from endoshot.engine.metrics import CLASS_METRICS
 from endoshot.engine.report import provenance, wording
 from endoshot.engine.report.caveats import find_warnings
 from endoshot.engine.report.comparisons import PAPER_TABLES, compare
-from endoshot.engine.report.data import gather
-from endoshot.engine.report.examples import find_examples
-from endoshot.engine.report.method_notes import method_notes
+from endoshot.engine.report.data import ReportData, gather
+from endoshot.engine.report.examples import find_examples, find_worst
+from endoshot.engine.report.method_notes import basis, method_notes, summary
+from endoshot.engine.report.mistakes import CALLED, confusion_table, find_calls
 from endoshot.engine.report.plots.box_plots import box_plots
+from endoshot.engine.report.plots.class_curves import class_curves
 from endoshot.engine.report.plots.cosines import cosine_figure
 from endoshot.engine.report.plots.curves import curves
 from endoshot.engine.report.plots.drawing import save_figure, variant_colours
 from endoshot.engine.report.plots.example_figure import example_figure
-from endoshot.engine.report.plots.precision_recall import precision_recall
+from endoshot.engine.report.plots.intervals import main_figure, shots_figure
 from endoshot.engine.report.tables import by_class, by_group, special
 from endoshot.engine.report.tables.latex import format_latex
 from endoshot.engine.report.tables.layout import Table
@@ -28,6 +32,7 @@ from endoshot.engine.run.folder import REPORT
 from endoshot.engine.run.measured import Measurer
 from endoshot.loaders.common.errors import listed
 from endoshot.loaders.common.files import write_text
+from endoshot.loaders.common.log import progress
 from endoshot.loaders.tables.classes import sentences
 from endoshot.loaders.tables.csv_io import write_table
 
@@ -42,7 +47,10 @@ def write_report(folder: Path | str, all_variants: bool = False, measurer: Measu
     """
     data = gather(folder, all_variants, measurer)
     files, comparisons = data.run.folder / FILES, compare(data)
-    examples = find_examples(data, files / "examples")
+    examples, calls = (
+        find_examples(data, files / "examples"),
+        find_calls(data, data.main) if data.scored else None,
+    )
     tables = {
         "compact": special.compact_table(data),
         "sweeps": special.sweeps_table(data),
@@ -52,17 +60,28 @@ def write_report(folder: Path | str, all_variants: bool = False, measurer: Measu
         **{f"table-{number}": by_group.paper_table(number, data, comparisons) for number in PAPER_TABLES},
         "differences": by_group.differences_table(data, comparisons),
         **{f"class-{metric}": by_class.class_table(metric, data) for metric in CLASS_METRICS},
+        "confusion": confusion_table(data, data.main, calls) if calls else None,
     }
     for name, table in tables.items():
+        if table and name != "sweeps":
+            table.note += f" {basis(data)}"
         _write_table(table, files / name)
     _write_records(by_class.video_records(data), files / "video-ap.csv")
-    figures = {
-        "precision-recall": precision_recall(data),
-        "figure-5": box_plots(data),
-        "figure-6": example_figure(data, examples),
-        "curves": curves(data),
-        "cosines": cosine_figure(data),
+    drawings: dict[str, Callable[[ReportData], Figure | None]] = {
+        "intervals": main_figure,
+        "examples-curve": shots_figure,
+        "roc": partial(class_curves, is_roc=True),
+        "precision-recall": partial(class_curves, is_roc=False),
+        "figure-5": box_plots,
+        "figure-6": partial(example_figure, examples=examples),
+        "curves": curves,
+        "cosines": cosine_figure,
     }
+    figures = {}
+    with progress("Drew", len(drawings), "figures") as bar:
+        for name, draw in drawings.items():
+            figures[name] = _write_figure(draw(data), files / name)
+            bar.update()
 
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent / "templates"),
@@ -74,14 +93,16 @@ def write_report(folder: Path | str, all_variants: bool = False, measurer: Measu
     environment.globals.update(
         wording=wording, listed=listed, sentences=sentences, intervals=by_group.INTERVALS
     )
-    environment.filters["picture_uri"] = _picture_uri
+    hidden = partial(wording.without_folders, known=provenance.known_paths(data))
+    environment.filters.update(picture_uri=_picture_uri, without_folders=hidden)
     featured = set(data.featured)
     title = data.run.folder.resolve().name
     if data.run.record.shared_videos:
         title += " (videos shared between splits)"
     page = environment.get_template("page.html").render(
         title=title,
-        data_name=Path(data.run.record.root).name,
+        summary=summary(data),
+        basis=basis(data),
         data=data,
         record=data.run.record,
         colours=variant_colours(data),
@@ -91,7 +112,9 @@ def write_report(folder: Path | str, all_variants: bool = False, measurer: Measu
         warnings=find_warnings(data, comparisons),
         method=method_notes(data),
         tables=tables,
-        figures={name: _write_figure(figure, files / name) for name, figure in figures.items()},
+        figures=figures,
+        worst=find_worst(data, calls, files / "examples") if calls else {},
+        called=CALLED,
         examples=examples,
         provenance=provenance,
     )
@@ -124,7 +147,7 @@ def _write_figure(figure: Figure | None, stem: Path) -> str | None:
 
 def _picture_uri(picture: Image.Image) -> str:
     content = io.BytesIO()
-    picture.save(content, "JPEG", quality=88)
+    picture.save(content, "JPEG", quality=80)
     return _data_uri("jpeg", content.getvalue())
 
 

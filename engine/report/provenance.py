@@ -1,5 +1,7 @@
 """What produced a run: its frames, its settings and the epochs that it kept."""
 
+import contextlib
+import shlex
 from dataclasses import asdict
 from statistics import median
 
@@ -34,13 +36,22 @@ def settings(data: ReportData) -> Facts:
     return _side_by_side([texts(variant) for variant in data.variants], "none")
 
 
+def known_paths(data: ReportData) -> list[str]:
+    """Texts that may be absolute paths."""
+    record, words = data.run.record, []
+    with contextlib.suppress(ValueError):  # a Python call may record any text as its command
+        words = [word.partition("=")[2] if word[:2] == "--" else word for word in shlex.split(record.command)]
+    values = {str(value) for one in data.variants for value in vars(one.record.settings).values()}
+    return [f"{record.root}/...", f"{data.run.folder.absolute()}/...", *words, *values]
+
+
 def chosen_epochs(data: ReportData) -> list[str]:
     found = []
     for variant in data.variants:
         epochs = sorted(outcome.best_epoch for outcome in variant.finished.values() if outcome.best_epoch)
-        if epochs:
+        if epochs and variant.name not in data.withheld:
             span = f" (from {epochs[0]} to {epochs[-1]})" if epochs[0] < epochs[-1] else ""
-            found.append(f"{variant.name}, {median(epochs):g} of {variant.record.settings.epochs}{span}")
+            found.append(f"{variant.title}: {median(epochs):g} of {variant.record.settings.epochs}{span}")
     return found
 
 

@@ -23,7 +23,7 @@ def publish(run: Run, all_variants: bool = False) -> Path:
 
 def _tables_of_scores(run: Run) -> int:
     own = sum(one.replicates for one in run.record.variants.values()) + sum(run.other_methods().values())
-    return own + sum(map(_tables_of_scores, open_parts(run).values()))
+    return own * (2 if run.record.parts else 1) + sum(map(_tables_of_scores, open_parts(run).values()))
 
 
 def _pooled(run: Run, done: Callable[[], object]) -> Run:
@@ -37,7 +37,7 @@ def _pooled(run: Run, done: Callable[[], object]) -> Run:
             if (part.folder / REPORT).exists() and _results(part) != before:
                 report.write_report(part.folder)
     if run.record.parts:
-        run = pool_scores(run)
+        run = pool_scores(run, done)
     for written in ("", "report", "report/examples", *(f"{FOLDER}/{name}" for name in run.record.variants)):
         remove_partials(run.folder / written)
     return run

@@ -1,5 +1,9 @@
 """How names, numbers and lists are written, the same in the page, the tables and the figures."""
 
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
 from endoshot.engine.metrics import METRIC_TABLE
 from endoshot.engine.report.statistics import Estimate
 
@@ -25,6 +29,18 @@ def interval(result: Estimate, signed: bool = False) -> str:
 
 def p_value(p: float) -> str:
     return "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
+
+
+def in_a_row(titles: Sequence[str], most: int = 6) -> str:
+    """Methods' titles have commas of their own."""
+    return "; ".join(titles[:most]) + (f" and {len(titles) - most:,} more" if titles[most:] else "")
+
+
+def without_folders(text: object, known: Iterable[str]) -> str:
+    """With each absolute path cut to its last name. A folder whose name has spaces must be among the `known` paths."""
+    folders = {str(one) for path in map(Path, known) if path.is_absolute() for one in path.parents[:-1]}
+    starts = "|".join([*map(re.escape, sorted(folders, key=len, reverse=True)), r"/[^/\s]+"])
+    return re.sub(rf"(?<![^\s='\"(])(?:{starts})(?:/[^/\s]+)*/(?=\S)", "…/", str(text))
 
 
 def counted(count: int, noun: str) -> str:

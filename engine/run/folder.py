@@ -1,5 +1,7 @@
 """The run folder: where everything lies, and how it is read. docs/run-folder.md describes the format."""
 
+import copy
+import functools
 import hashlib
 import json
 from collections.abc import Iterable
@@ -233,11 +235,12 @@ class Run:
     def _checked_frames(self, path: Path, classes: Classes, key: str) -> Frames:
         if not path.exists():
             raise InputError(f"{path} is missing: repeat the run's command to restore it")
-        frames = read_frames(path, classes, Path(self.record.root), as_written=True)
-        if key in self.record.fingerprints and self.record.fingerprints[key] != rows_fingerprint(frames):
+        frames, found = _read_table(_Table(digest([path.read_bytes()]), classes.names, path, classes))
+        if self.record.fingerprints.get(key) not in (None, found):
             raise InputError(f"{path}: {ALTERED}")
-        frames.crop = parse_crop(self.record.crop)
-        return frames
+        root, crop = Path(self.record.root).absolute(), parse_crop(self.record.crop)
+        own = {name: copy.copy(value) for name, value in vars(frames).items()}  # the cache keeps its own
+        return replace(Frames(**own), table=path, root=root, crop=crop)
 
     def validation_frames_path(self, variant: str) -> Path:
         return self.folder / variant / "validation-frames.csv"
@@ -253,6 +256,24 @@ class Run:
         values = read_written_scores(path, classes.names, frames)
         return (joined(read_scores(path, classes), frames) if values is None else values).astype(np.float32)
 
+    def baselines(self) -> dict[Pretrained, str]:
+        """The models with two towers that no variant shows untrained, each with the first variant that uses it."""
+        first: dict[Pretrained, str] = {}
+        shown = set()
+        for name, one in self.record.variants.items():
+            if one.pretrained and one.pretrained.has_text and name not in self.record.replaced:
+                first.setdefault(one.pretrained, name)
+                own = one.settings
+                if (own.head, own.context, own.shuffle_text, own.sweep) == ("none", "none", False, None):
+                    shown.add(one.pretrained)
+        return {model: name for model, name in first.items() if model not in shown}
+
+    def baseline_path(self, variant: str) -> Path:
+        """In a pooled run, a name may come to stand for another model or other sentences."""
+        one = self.record.variants[variant]
+        facts = one.pretrained and (one.pretrained.revision, one.pretrained.size), one.classes.phrases
+        return self.folder / variant / f"untrained-{digest([json.dumps(facts).encode()])}.npy"
+
     def vectors_path(self, variant: str) -> Path:
         return self.folder / variant / "vectors.npy"
 
@@ -267,6 +288,22 @@ class Run:
         except (ValueError, EOFError, SyntaxError, TokenError):
             pass
         raise InputError(f"{path} is damaged or was replaced: repeat the run's command to restore it")
+
+
+@dataclass(frozen=True)
+class _Table:
+    """A frames table, equal to any other with its content. All turns of a rotation have the same."""
+
+    content: str
+    names: tuple[str, ...]
+    path: Path = field(compare=False)
+    classes: Classes = field(compare=False)
+
+
+@functools.lru_cache(8)
+def _read_table(table: _Table) -> tuple[Frames, str]:
+    frames = read_frames(table.path, table.classes, as_written=True)
+    return frames, rows_fingerprint(frames)
 
 
 def joined(scores: Scores, frames: Frames) -> np.ndarray:

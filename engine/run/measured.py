@@ -22,6 +22,7 @@ from endoshot.engine.metrics import (
 )
 from endoshot.engine.metrics.left_out import without_each_block
 from endoshot.engine.metrics.shifted import shifted_values
+from endoshot.engine.metrics.threads import side_by_side
 from endoshot.engine.run.folder import TEST_FRAMES, Run, digest
 from endoshot.engine.run.pooling import find_pooling, open_parts
 from endoshot.engine.run.replicate import Metrics, Outcome
@@ -135,25 +136,33 @@ class Measurer:
         summed, found, is_shown = self._load(name, "sum"), {}, name in self.shown
         if not summed or not set(summed["keys"]) <= set(keys.values()):
             summed = {"keys": np.array([], str), "sum": np.zeros(self.frames.labels.shape if is_shown else 0)}
-        for number, key in keys.items():
-            measured = self._known(name, number)
-            if is_shown and key not in summed["keys"]:
-                scores = self._scores(name, number)
+        known = {number: self._known(name, number) for number in keys}
+        unsummed = {number for number, key in keys.items() if is_shown and key not in summed["keys"]}
+
+        def work(number: int) -> tuple[Measured, np.ndarray | None]:
+            if (measured := known[number]) and number not in unsummed:
+                return measured, None
+            scores = self._scores(name, number)
+            return measured or self._measure(name, number, scores), scores
+
+        if unsummed or not all(known.values()):
+            self.truth(name)  # so that the threads find the frames read
+        for number, (measured, scores) in zip(keys, side_by_side(work, keys), strict=True):
+            if number in unsummed:
                 summed["sum"] += scores
-                measured = measured or self._measure(name, number, scores)
-            found[number] = (measured or self.replicate(name, number)).with_digits_of(ended[number])
+            found[number] = measured.with_digits_of(ended[number])
             done()
         if is_shown and len(summed["keys"]) < len(keys):
             self._save(name, "sum", keys=np.array(list(keys.values())), sum=summed["sum"])
         return found, (summed["sum"] / max(1, len(keys))).astype(np.float32)
 
-    def shifted(self, name: str, mean: np.ndarray) -> np.ndarray:
+    def shifted(self, name: str, mean: np.ndarray, kind: str = "shifted") -> np.ndarray:
         """`shifted_values` of a variant's mean scores. Those vary more under a shift than the mean of its metrics."""
         key = self._digest(self.run.classes(name).groups, hashlib.sha256(mean.tobytes()).hexdigest())
-        kept = self._load(name, "shifted")
+        kept = self._load(name, kind)
         if kept.get("key") != key:
             kept = {"key": np.array(key), "values": shifted_values(mean, self.truth(name), self._order)}
-            self._save(name, "shifted", **kept)
+            self._save(name, kind, **kept)
         return kept["values"]
 
     def _scores(self, name: str, number: int) -> np.ndarray:

@@ -6,7 +6,9 @@ which it was unseen. A sweep is decided within each part, so no part's test fram
 
 import itertools
 import json
+import re
 import shutil
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,12 +24,21 @@ from endoshot.loaders.tables.frames import Frames, join_frames, write_frames
 from endoshot.loaders.tables.scores import write_scores
 
 SOURCES = ".sources"
+TURNS = re.compile(r"^unseen-\d+(, unseen-\d+)*: ")  # before a warning that holds in some turns of a fold
 
 
 def open_parts(run: Run) -> dict[str, Run]:
     return {
         name: open_run(run.folder / name) for name in (run.record.parts.folders if run.record.parts else ())
     }
+
+
+def trained_parts(run: Run) -> dict[str, Run]:
+    """With folds and rotations together, each turn of each fold."""
+    found: dict[str, Run] = {}
+    for folder, part in open_parts(run).items():
+        found |= {f"{folder}/{name}": turn for name, turn in open_parts(part).items()} or {folder: part}
+    return found
 
 
 def find_pooling(run: Run, frames: Frames) -> Pooling:
@@ -69,7 +80,7 @@ def record_pool(folder: Path, parts: Parts) -> Run:
     return pool
 
 
-def pool_scores(run: Run) -> Run:
+def pool_scores(run: Run, done: Callable[[], object] = lambda: None) -> Run:
     """Bring a pooled run up to date with its parts. A replicate has ended once it has in all of them."""
     assert run.record.parts is not None
     pool, by_class = record_pool(run.folder, run.record.parts), run.record.parts.kind == "rotations"
@@ -102,6 +113,7 @@ def pool_scores(run: Run) -> Run:
                 _pool_decisions(files, sources, by_class)
                 files.conclude()
                 write_text(stamp, state)
+            done()
     return pool
 
 
@@ -121,12 +133,12 @@ def _variant(name: str, runs: dict[str, Run], parts: Parts, tested: int) -> Vari
     chosen = {folder: choose_variant(run, name) for folder, run in runs.items()}
     records = {folder: run.record.variants[chosen[folder]] for folder, run in runs.items()}
     first = next(iter(records.values()))
-    warnings = [one for one in first.warnings if all(one in record.warnings for record in records.values())]
-    warnings += [
-        f"{folder}: {one}"
-        for folder, record in records.items()
-        for one in record.warnings
-        if one not in warnings
+    holders: dict[str, list[str]] = {}
+    for folder, record in records.items():
+        for text in dict.fromkeys(TURNS.sub("", one) for one in record.warnings):
+            holders.setdefault(text, []).append(folder)
+    warnings = [
+        text if len(own) == len(runs) else f"{', '.join(own)}: {text}" for text, own in holders.items()
     ]
     warnings += [
         f"{folder}: replicate {number} has lost or altered files, so the pool lacks it"

@@ -21,6 +21,7 @@ from endoshot.engine.run.command import STUDY_FILE, study_command, study_file
 from endoshot.engine.run.folder import ALIVE, Run, lock_run
 from endoshot.engine.run.untrained import clear_if_untrained
 from endoshot.engine.settings import AUTO, Options, Settings
+from endoshot.engine.train.baseline import keep_baselines
 from endoshot.engine.train.estimate import disk_estimate
 from endoshot.engine.train.pool import Pool
 from endoshot.engine.train.record import conclude_run
@@ -106,6 +107,8 @@ def study(
             with lock_run(request.out):  # so that the folder takes the corrected command
                 clear_if_untrained(request.out)
             raise
+        with lock_run(request.out):
+            keep_baselines(runs, inputs)
         return conclude_run(request.out)
 
 

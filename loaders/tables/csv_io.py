@@ -29,6 +29,7 @@ DELIMITERS = ",;\t"
 # before a formula gets one more, so that taking one off is always right.
 FORMULA = re.compile(r"'*(?:\s*[=+\-@]|[\t\r])")
 NUMBER = re.compile(r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?")
+PLAIN = re.compile(r'[\w/][^",;\t\r\n]*')  # most cells, which need neither an apostrophe nor quotes
 NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
 # Three zeros are left out: 1.000 is a thousand in much of the world.
 WHOLE_NUMBER = re.compile(r"([0-9]{1,12})(?:[.,]00?)?")
@@ -294,6 +295,8 @@ def _clean(raw: list[str]) -> list[str]:
 
 def format_cell(value: object) -> str:
     """One CSV cell. None and NaN are empty, and text that a spreadsheet would run is marked as text."""
+    if type(value) is str and PLAIN.fullmatch(value):
+        return value
     if value is None or (isinstance(value, float | np.floating) and math.isnan(value)):
         return ""
     text = str(value)

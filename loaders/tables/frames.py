@@ -6,6 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -306,11 +307,11 @@ def repeated_frames(frames: Frames) -> list[str]:
 
 def write_frames(path: Path, frames: Frames, classes: Classes) -> None:
     """Write a table that `read_frames` reads back. Paths stay as they are, relative to `frames.root`."""
-    names = np.array(classes.names, dtype=object)
+    joined = functools.lru_cache(4096)(lambda flags: "|".join(compress(classes.names, flags)))
     columns = {
         "path": frames.paths,
         "frame": frames.numbers,
-        "labels": ["|".join(names[row]) for row in frames.labels],
+        "labels": [joined(row.tobytes()) for row in frames.labels.astype(bool)],
         "video": frames.videos,
         "split": frames.splits.tolist(),
     }

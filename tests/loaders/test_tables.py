@@ -14,7 +14,7 @@ from endoshot.loaders.tables import csv_io
 from endoshot.loaders.tables.classes import Classes, class_key, read_classes, sentences, write_classes
 from endoshot.loaders.tables.csv_io import text_lines
 from endoshot.loaders.tables.frames import read_frames, write_frames
-from endoshot.loaders.tables.scores import match_frames, read_scores, write_scores
+from endoshot.loaders.tables.scores import match_frames, read_scores, read_written_scores, write_scores
 
 CLASSES = Classes(("Grasper", "SpecimenBag", "NA"), ("seen", "s1", "s2"), ("Two jaws, blunt.", "", "Né"))
 CLEAN = "path,labels,video,split\nd/é.jpg,Grasper|NA,v1,train\nd/b.jpg,,v1,val\nd/c.jpg,SpecimenBag,v2,test\n"
@@ -255,3 +255,16 @@ def test_compressed_tables_are_read_within_the_same_limits(tmp_path, monkeypatch
         (tmp_path / name).write_bytes(content)
         with pytest.raises(InputError, match=cause):
             list(text_lines(tmp_path / name))
+
+
+@pytest.mark.parametrize("last", ["c.jpg,", "c.mp4,7"])
+def test_the_quick_reader_gives_the_same_scores_or_leaves_the_table_to_the_other(save, tmp_path, last):
+    rows = ['"a, ""1"".jpg",', "#é b.jpg,", last]
+    frames = read_frames(save("path,frame,labels,split\n" + "".join(f"{r},,test\n" for r in rows)), CLASSES)
+    path, values = tmp_path / "s.csv", np.random.default_rng(0).normal(size=(3, 3)).astype(np.float32)
+    write_scores(path, frames.paths, frames.numbers, CLASSES.names, values)
+    assert np.array_equal(read_written_scores(path, CLASSES.names, frames), read_scores(path, CLASSES).values)
+    header, *lines = path.read_text(encoding="utf-8").splitlines(keepends=True)
+    for altered in (lines[::-1], lines[:2], [], [*lines[:2], lines[2].rpartition(",")[0] + ",nan\n"]):
+        path.write_text("".join([header, *altered]), encoding="utf-8")
+        assert read_written_scores(path, CLASSES.names, frames) is None

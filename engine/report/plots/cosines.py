@@ -9,8 +9,7 @@ from matplotlib.image import AxesImage
 
 from endoshot.engine.report.data import Method, ReportData
 from endoshot.engine.report.plots.drawing import INK, class_label, new_figure, variant_label
-from endoshot.engine.report.wording import MINUS
-from endoshot.loaders.common.errors import listed
+from endoshot.engine.report.wording import MINUS, in_a_row
 from endoshot.loaders.vectors import fit_normalization
 
 NAMED_CLASSES, NUMBERED_CLASSES = 32, 10  # beyond these, names and figures no longer fit
@@ -30,7 +29,7 @@ def find_cosines(data: ReportData) -> list[Cosines]:
     found: dict[tuple[str, bytes, bytes], Cosines] = {}
     for variant in data.variants:
         settings, vectors = variant.record.settings, variant.vectors
-        if vectors is None:
+        if vectors is None or variant.name in data.withheld:
             continue
         kind = "zscore" if settings.normalize == "raw" else settings.normalize
         fitted = (np.array(variant.record.classes.groups) != "s2") | (not settings.no_s2_text)
@@ -48,7 +47,7 @@ def cosine_figure(data: ReportData) -> Figure | None:
         return None
     figure = new_figure(4.0 * len(sets))
     for panel, cosines in zip(figure.subfigures(len(sets), squeeze=False).flat, sets, strict=True):
-        users = listed((variant_label(data, variant) for variant in cosines.variants), 3)
+        users = in_a_row([variant_label(data, variant) for variant in cosines.variants], 2)
         panel.suptitle(f"Class vectors of {users}", fontsize=10, color=INK)
         pair = panel.subplots(1, 2)
         _matrix(pair[0], data, cosines.before, "As encoded")

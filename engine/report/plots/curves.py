@@ -12,10 +12,8 @@ PANELS = (*LOSSES, "val_macro_f1")
 
 
 def curves(data: ReportData) -> Figure | None:
-    variants, colours = (
-        [v for v in data.variants if v.histories and v.name not in data.withheld],
-        variant_colours(data),
-    )
+    variants = [v for v in data.variants if v.histories and v.name not in data.withheld]
+    colours = variant_colours(data)
     if not variants:
         return None
     figure = new_figure(0.6 + 1.55 * len(variants))
@@ -47,7 +45,6 @@ def curves(data: ReportData) -> Figure | None:
                 axes.set_title(titles[0], fontsize=9, loc="left", color=INK)
             if variant is variants[-1]:
                 axes.set_xlabel("Epoch", fontsize=8)
-        label = variant_label(data, variant)
-        row[0].set_ylabel(label, fontsize=9 if len(label) <= 20 else 6.5, color=colours[variant])
+        row[0].set_ylabel(variant_label(data, variant, 22), fontsize=8, color=colours[variant])
     figure.align_ylabels(grid[:, 0])
     return figure

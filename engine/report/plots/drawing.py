@@ -1,6 +1,7 @@
 """What the figures share: colours, plain axes, names kept as text, and saving."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 from itertools import cycle
 from pathlib import Path
@@ -23,8 +24,7 @@ WIDTH, DPI = 9.0, 300  # inches
 INK, GREY, FAINT = "#1c2430", "#667085", "#e4e7ec"
 PAPER_COLOURS = {BASELINE: "#2563b8", BEST: "#cf3a32"}
 OTHER_COLOURS = ("#c27a00", "#0d8a7c", "#7a52b3", "#5b6b7f", "#b8478f", "#6b8a14", "#8a5a3c", "#1c9cc4")
-NAME_LENGTH = 28
-LEGEND_COLUMNS = 3
+NAME_LENGTH, TITLE_LENGTH = 28, 60
 CHANCE_LINE: dict[str, Any] = {"color": INK, "linewidth": 1, "linestyle": (0, (3, 1.5))}
 
 
@@ -50,17 +50,18 @@ def tidy(axes: Axes) -> None:
     axes.set_axisbelow(True)
 
 
-def drawable(name: str, otherwise: str) -> str:
+def drawable(name: str, otherwise: str, most: int = NAME_LENGTH) -> str:
     """A user's name, cut in the middle to fit; or `otherwise`, if the font cannot write it."""
     font = get_font(findfont(FontProperties()))
     if not all(font.get_char_index(ord(letter)) for letter in name):
         return otherwise
-    half = NAME_LENGTH // 2
-    return name if len(name) <= NAME_LENGTH else f"{name[: half - 1]}…{name[-half:]}"
+    return name if len(name) <= most else f"{name[: most // 2 - 1]}…{name[-most // 2 :]}"
 
 
-def variant_label(data: ReportData, variant: Method) -> str:
-    return drawable(variant.name, f"variant {data.methods.index(variant) + 1}")
+def variant_label(data: ReportData, variant: Method, width: int = TITLE_LENGTH) -> str:
+    return textwrap.fill(
+        drawable(variant.title, f"variant {data.methods.index(variant) + 1}", TITLE_LENGTH), width
+    )
 
 
 def class_label(data: ReportData, column: int) -> str:
@@ -70,12 +71,13 @@ def class_label(data: ReportData, column: int) -> str:
 def figure_with_legend(height: float, handles: Sequence[Artist], labels: Sequence[str]) -> Figure:
     """The legend adds to `height`, and ends with the line of chance."""
     handles, labels = [*handles, Line2D([], [], **CHANCE_LINE)], [*labels, "chance"]
-    figure = new_figure(height + 0.22 * math.ceil(len(handles) / LEGEND_COLUMNS))
+    columns = 3 if max(map(len, labels)) <= 36 else 2
+    figure = new_figure(height + 0.22 * math.ceil(len(handles) / columns))
     legend = figure.legend(
         handles,
         ["-"] * len(handles),
         loc="outside upper center",
-        ncols=LEGEND_COLUMNS,
+        ncols=columns,
         frameon=False,
         fontsize=9,
     )
@@ -86,10 +88,11 @@ def figure_with_legend(height: float, handles: Sequence[Artist], labels: Sequenc
 
 
 def save_picture(figure: Figure, path: Path) -> None:
-    for text in figure.findobj(Text):
-        text.set(parse_math=False, usetex=False)
     # The layout takes longer than the drawing, so it is solved once for all files.
     if isinstance(layout := figure.get_layout_engine(), ConstrainedLayoutEngine):
+        for text in figure.findobj(Text):
+            text.set_parse_math(False)
+            text.set_usetex(False)
         layout.execute(figure)
         figure.set_layout_engine(None)
     undated = {"CreationDate": None} if path.suffix.lower() == ".pdf" else None

@@ -33,7 +33,7 @@ def example_figure(data: ReportData, examples: list[Example]) -> Figure | None:
     figure = new_figure(0.5 + pictures + LINE * lines)
     grid = figure.subplots(2, len(examples), height_ratios=[pictures, LINE * lines])
     for example, column, top, bottom in zip(examples, columns, *grid, strict=True):
-        _picture(top, example, [variant_label(data, variant) for variant in data.featured])
+        _picture(top, example)
         bottom.set_ylim(lines, 0)
         bottom.set_axis_off()
         for y, (text, colour, weight) in enumerate(column):
@@ -41,9 +41,10 @@ def example_figure(data: ReportData, examples: list[Example]) -> Figure | None:
     return figure
 
 
-def _picture(axes: Axes, example: Example, names: list[str]) -> None:
-    title = f"{example.case.format(*names)}\n{counted(example.count, 'test frame')}"
-    axes.set_title(title, fontsize=9 if max(map(len, names)) <= 18 else 7, loc="left", color=INK)
+def _picture(axes: Axes, example: Example) -> None:
+    axes.set_title(
+        f"{example.case}\n{counted(example.count, 'test frame')}", fontsize=9, loc="left", color=INK
+    )
     axes.set(xticks=[], yticks=[], facecolor=FAINT, anchor="NW")
     axes.spines[:].set_visible(False)
     if example.picture:
@@ -61,7 +62,7 @@ def _lines(data: ReportData, example: Example) -> list[Line]:
     lines += _cut([(class_label(data, c), INK, "normal") for c in example.truth])
     for variant, picks in zip(data.featured, example.picks, strict=True):
         marked = [("✓", RIGHT, c) if c in example.truth else ("✗", WRONG, c) for c in picks]
-        lines += [(variant_label(data, variant), colours[variant], "bold")]
+        lines += [(line, colours[variant], "bold") for line in variant_label(data, variant, 30).splitlines()]
         lines += _cut([(f"{mark} {class_label(data, c)}", colour, "normal") for mark, colour, c in marked])
     return lines
 

@@ -12,7 +12,7 @@ from endoshot.engine.report.tables.layout import (
     estimate_record,
     percent_cell,
 )
-from endoshot.loaders.common.errors import listed
+from endoshot.engine.report.wording import in_a_row
 from endoshot.loaders.tables.frames import video_name
 
 TITLES = {
@@ -33,7 +33,7 @@ def class_table(metric: str, data: ReportData) -> Table | None:
     if not data.scored or (metric == "f1" and data.pooling.is_rotated):
         return None
     title, remark = TITLES[metric]
-    names = [variant.name for variant in data.scored]
+    names = [variant.title for variant in data.scored]
     note = f"{MEANS_NOTE} Support is the number of test frames that show the class. {remark}"
     if metric != "f1" and data.pooling.folds is not None:
         note += " It is taken within each fold, and averaged over the folds that define it."
@@ -41,7 +41,7 @@ def class_table(metric: str, data: ReportData) -> Table | None:
     support = data.frames.labels.sum(0).tolist()
     for alike in (blocks := by_grouping(data.scored)):
         if len(blocks) > 1:
-            table.rows.append(Row(f"As grouped in {listed(v.name for v in alike)}", kind="heading"))
+            table.rows.append(Row(f"As grouped in {in_a_row([v.title for v in alike])}", kind="heading"))
         classes, estimates = alike[0].record.classes, {v: v.class_estimates(metric) for v in alike}
         for c, (name, group) in enumerate(zip(classes.names, classes.groups, strict=True)):
             results = {variant: own[c] for variant, own in estimates.items()}

@@ -39,7 +39,7 @@ RANGE_NOTE = (
 def means_table(data: ReportData) -> Table | None:
     if not data.scored:
         return None
-    table = Table("All variants and metrics", "", ["Variant", "n", *data.columns])
+    table = Table("All methods and metrics", "", ["Method", "n", *data.columns])
     for metric in data.metrics:
         table.rows.append(Row(METRIC_TITLES[metric], kind="heading"))
         for alike in by_grouping(data.scored):
@@ -54,7 +54,9 @@ def paper_table(number: int, data: ReportData, comparisons: list[Comparison]) ->
     own = [one for one in comparisons if one.table == number]
     if not own:
         return None
-    table = Table(f"Table {number}. {PAPER_TABLES[number][0]}", "", ["Variant", "n", *data.columns])
+    table = Table(
+        data.numbered(f"Table {number}", PAPER_TABLES[number][0]), "", ["Method", "n", *data.columns]
+    )
     variants = [variant for one in own for variant in (one.first, one.second)]
     alike = len(by_grouping(variants)) == 1
     for metric in NUMBERED_TABLE_METRICS:
@@ -70,7 +72,9 @@ def paper_table(number: int, data: ReportData, comparisons: list[Comparison]) ->
     table.note = f"{MEANS_NOTE} A difference is the second row minus the first. {family_note(comparisons)}"
     for one in own:
         if one.confounders:
-            table.note += f" {one.first.name} and {one.second.name} also differ in {listed(one.confounders)}."
+            table.note += (
+                f" “{one.first.title}” and “{one.second.title}” also differ in {listed(one.confounders)}."
+            )
     table.note += f" {RANGE_NOTE}{marks_key(table)}"
     return table
 
@@ -79,13 +83,12 @@ def differences_table(data: ReportData, comparisons: list[Comparison]) -> Table 
     if not comparisons:
         return None
     note = f"Mean ± deviation of the difference over replicates, in points. {INTERVALS} {family_note(comparisons)}"
-    table = Table("Differences between variants", note, ["Metric", "n", *data.columns])
+    table = Table("Differences between methods", note, ["Metric", "n", *data.columns])
     for one in comparisons:
         test = "paired by video and replicate" if one.paired else "paired by video only"
-        alike = "another method" if one.has_other else "same settings"
-        changed = f"differ in {listed(one.changed)}" if one.changed else alike
+        changed = f"differ in {listed(one.changed)}; " if one.changed else ""
         table.rows.append(
-            Row(f"{one.second.name} {MINUS} {one.first.name} ({changed}; {test})", kind="heading")
+            Row(f"{one.second.title} {MINUS} {one.first.title} ({changed}{test})", kind="heading")
         )
         for metric in data.metrics:
             _add_difference(table, METRIC_TITLES[metric], one, metric, "value")
@@ -138,7 +141,7 @@ def _add_means(table: Table, variant: Results, metric: str) -> None:
             {"variant": variant.name, "group": group, "metric": metric}
             | estimate_record(result, chance=level, luck=reach, fixed_ranking=prior, verdict=verdict)
         )
-    table.rows.append(Row(variant.name, tuple(cells)))
+    table.rows.append(Row(variant.title, tuple(cells)))
 
 
 def _add_chance(table: Table, variant: Results, metric: str) -> None:

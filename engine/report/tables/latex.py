@@ -1,6 +1,7 @@
 """A table as LaTeX, for a document that loads booktabs and longtable."""
 
 import math
+import textwrap
 from itertools import zip_longest
 
 from endoshot.engine.report.tables.layout import Cell, Row, Table
@@ -9,6 +10,7 @@ from endoshot.engine.report.wording import MINUS
 ROWS_IN_A_FLOAT, LINES_IN_A_FLOAT = 20, 45  # a longer table must be able to break across pages
 WIDE = 7  # columns; more take the smallest size
 LINE_WORD = "chance"
+HEADING, LABEL = 9, 28  # characters in a line
 SIZES = (  # by the characters that then fit across an article's page
     (62, r"\footnotesize"),
     (76, r"\scriptsize\setlength{\tabcolsep}{4pt}"),
@@ -33,6 +35,8 @@ ESCAPES = str.maketrans(
         "]": "{]}",
         "*": "{*}",
         MINUS: "$-$",
+        "“": "``",
+        "”": "''",
         "±": r"$\pm$",
         "†": r"\dag{}",
         "‡": r"\ddag{}",
@@ -77,26 +81,38 @@ def _below(row: Row) -> list[list[str]]:
 
 def _characters(table: Table) -> int:
     """The widths of all columns together."""
-    widths = [max(map(len, title.split() if title.count(" ") == 1 else [title])) for title in table.header]
+    widths = [max(map(len, _wrapped(title, HEADING))) for title in table.header]
     for row in table.rows:
         if row.kind != "heading":
-            first = [row.label, *(" ".join((cell.mark, cell.text, cell.spread)) for cell in row.cells)]
+            first = [
+                row.label[:LABEL],
+                *(" ".join((cell.mark, cell.text, cell.spread)) for cell in row.cells),
+            ]
             widths = [
                 max(width, *map(len, own)) for width, *own in zip(widths, first, *_below(row), strict=True)
             ]
     return sum(widths)
 
 
+def _wrapped(text: str, width: int) -> list[str]:
+    return textwrap.wrap(text, width, break_long_words=False) or [""]
+
+
 def _heading(title: str) -> str:
-    """A word on each line, to keep the columns narrow."""
-    words = [escape(word) for word in title.split()]
-    return r"\shortstack[r]{" + r"\\".join(words) + "}" if len(words) == 2 else escape(title)
+    """On several lines, to keep the columns narrow."""
+    lines = [escape(line) for line in _wrapped(title, HEADING)]
+    return r"\shortstack[r]{" + r"\\".join(lines) + "}" if len(lines) > 1 else escape(title)
 
 
 def _lines(row: Row, columns: int) -> list[str]:
     if row.kind == "heading":
-        return [r"\midrule", rf"\multicolumn{{{columns}}}{{l}}{{\textit{{{escape(row.label)}}}}} \\"]
-    lines = [[escape(row.label), *map(_first_line, row.cells)]]
+        parts = map(escape, _wrapped(row.label, SIZES[0][0]))
+        return [r"\midrule", *(rf"\multicolumn{{{columns}}}{{l}}{{\textit{{{part}}}}} \\*" for part in parts)]
+    *above, label = map(escape, _wrapped(row.label, LABEL))
+    lines = [
+        *([part] for part in above),
+        [(r"\quad " if above else "") + label, *map(_first_line, row.cells)],
+    ]
     lines += [list(map(escape, line)) for line in _below(row)]
     # A starred break keeps a mean and its interval on one page.
     return [" & ".join(line) + (r" \\[2pt]" if line is lines[-1] else r" \\*") for line in lines]

@@ -1,9 +1,13 @@
 """The compact table for a paper, and the tables of decisions, sweeps and parts."""
 
+import functools
+from collections.abc import Sequence
+
 import numpy as np
 
-from endoshot.engine.metrics import every_membership, place
-from endoshot.engine.report.data import ReportData, Results
+from endoshot.engine.metrics import GroundTruth, every_membership, place
+from endoshot.engine.report.chance import chance_levels
+from endoshot.engine.report.data import ReportData, Results, by_grouping
 from endoshot.engine.report.statistics import estimate
 from endoshot.engine.report.tables.by_group import MARKS, SPREAD_NOTE, marks_key
 from endoshot.engine.report.tables.layout import Cell, Row, Table, percent_cell, spread_cell, spread_record
@@ -24,17 +28,27 @@ def _columns(groups: list[str]) -> list[tuple[str, str]]:
     return [*((group, "auroc") for group in groups), ("all", "map"), ("all", "video_map")]
 
 
+def _chance_row(levels: np.ndarray, columns: Sequence[tuple[str, str]], *before: Cell) -> Row:
+    """`levels` is `[EVERY_GROUP, EVERY_METRIC]`, or a stack of those to average."""
+    cells = (percent_cell(estimate(levels[..., *place(*column)].ravel()).mean) for column in columns)
+    return Row("chance level", (*before, *cells), "chance")
+
+
 def compact_table(data: ReportData) -> Table | None:
     columns = [one for one in _columns(data.groups) if any(v.estimate(*one).n for v in data.scored)]
     if not columns:
         return None
     table = Table("Methods against metrics", "", ["Method", *(_title(*column) for column in columns)])
-    for variant in data.scored:
-        table.rows.append(Row(variant.name, tuple(_compact_cell(variant, *column) for column in columns)))
-        table.records.append(
-            {"method": variant.name} | {f"{m}_{g}": variant.estimate(g, m).mean for g, m in columns}
-        )
-    shown = {cell.spread[:1] for row in table.rows for cell in row.cells if cell.text != "undefined"}
+    for alike in by_grouping(data.scored):
+        for variant in alike:
+            table.rows.append(
+                Row(variant.title, tuple(_compact_cell(variant, *column) for column in columns))
+            )
+            means = {f"{m}_{g}": variant.estimate(g, m).mean for g, m in columns}
+            table.records.append({"method": variant.name} | means | {"title": variant.title})
+        table.rows.append(_chance_row(alike[0].chance.level, columns))
+    cells = (cell for row in table.rows if row.kind == "value" for cell in row.cells)
+    shown = {cell.spread[:1] for cell in cells if cell.text != "undefined"}
     table.note = "Means over replicates, in percent; mAP is over all classes."
     if "[" in shown:
         table.note += " Brackets hold the 95 % interval over videos and replicates."
@@ -63,7 +77,7 @@ def decisions_table(data: ReportData) -> Table | None:
         "threshold has the best F1 on the validation frames; the classes that those lack share one. There is no "
         "interval, as the decisions are not counted by video."
     )
-    table = Table("F1 at thresholds chosen on validation", note, ["Variant", "n", *groups])
+    table = Table("F1 at thresholds chosen on validation", note, ["Method", "n", *groups])
     share = data.frames.labels.mean(0)
     for variant in variants:
         members = every_membership(variant.record.classes.groups) & (share > 0)
@@ -77,7 +91,7 @@ def decisions_table(data: ReportData) -> Table | None:
             table.records.append(
                 {"variant": variant.name, "group": group} | spread_record(result) | {"always_present": level}
             )
-        table.rows.append(Row(variant.name, tuple(cells)))
+        table.rows.append(Row(variant.title, tuple(cells)))
         following = variants[variants.index(variant) + 1 :][:1]
         if not following or following[0].record.classes.groups != variant.record.classes.groups:
             table.rows.append(Row("always saying present", tuple(always), "chance"))
@@ -108,6 +122,13 @@ def sweeps_table(data: ReportData) -> Table | None:
                 | spread_record(result)
                 for (group, metric), result in results.items()
             ]
+        if ranked[0].metrics:
+            frames, groups = (
+                data.run.validation_frames(ranked[0].name),
+                np.array(data.run.classes(ranked[0].name).groups),
+            )
+            truth = GroundTruth(frames.labels[:, groups != "s2"], groups[groups != "s2"].tolist())
+            table.rows.append(_chance_row(chance_levels(truth), SWEEP_COLUMNS, Cell("")))
     return table
 
 
@@ -116,18 +137,21 @@ def parts_table(data: ReportData) -> Table | None:
     variants = [variant for variant in data.variants if variant.finished]
     if pool is None or not variants:
         return None
-    columns, names = _columns([*GROUPS, "harmonic"]), variants[0].record.classes.names
-    note = f"{SPREAD_NOTE} A part's intervals are in its own report, which endoshot report draws."
+    columns = _columns([*GROUPS, "harmonic"] if pool.kind == "rotations" else data.groups)
+    names = variants[0].record.classes.names
+    note = f"{SPREAD_NOTE} The chance level is the mean over the {pool.kind}."
     if pool.kind == "rotations":
-        note += " In the last row of a block, the mean and deviation are over the turns."
+        note += " In the row of the mean, the deviation is over the turns."
     table = Table(f"The {pool.kind} one by one", note, ["Part", *(_title(*column) for column in columns)])
     measurers = {folder: Measurer(part) for folder, part in parts.items()}
+    levels_of = functools.cache(chance_levels)
     for variant in variants:
-        table.rows.append(Row(variant.name, kind="heading"))
-        rows = {}
+        table.rows.append(Row(variant.title, kind="heading"))
+        rows, levels = {}, []
         for turn, (folder, part) in enumerate(parts.items()):
             own = choose_variant(part, variant.name)
             measured = measurers[folder].replicates(own, part.ended(own))[0].values()
+            levels.append(levels_of(measurers[folder].truth(own)))
             label = f"{folder} ({names[turn]})" if pool.kind == "rotations" else folder
             rows[label] = [estimate(np.array([one.values[place(*c)] for one in measured])) for c in columns]
         if pool.kind == "rotations":  # the mean over folds is the main result, which takes it class by class
@@ -142,4 +166,5 @@ def parts_table(data: ReportData) -> Table | None:
                 | {"mean": one.mean, "deviation": one.std}
                 for (g, m), one in zip(columns, results, strict=True)
             ]
+        table.rows.append(_chance_row(np.stack(levels), columns))
     return table

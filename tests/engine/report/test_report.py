@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from fabricated_runs import NAMES, begun_run, fail, finished_run, random_truth
+from fabricated_runs import NAMES, begun_run, fail, finished_run, random_truth, run_over_folds
 from PIL import Image
 
 from endoshot.engine.cli import main
@@ -29,8 +29,9 @@ TABLES = (
     "class-auroc",
     "class-ap",
     "class-f1",
+    "confusion",
 )
-FIGURES = ("figure-5", "figure-6", "curves", "cosines", "precision-recall")
+FIGURES = ("intervals", "figure-5", "figure-6", "curves", "cosines", "roc", "precision-recall")
 ODD_NAMES = ("<script>alert(1)</script>", "=SUM(A1)", r"$\frac{a$ & 50%_{0}", "鉗子", *NAMES[4:])
 CHROMIUM_FLAGS = (
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
@@ -70,6 +71,10 @@ def test_a_study_gets_every_table_and_figure(study):
     record = study.record
     for part in (
         "enters training through",
+        "Figure 5. Spread over replicates",
+        "Table 1. ",
+        "6 methods with DenseNet-121 were trained on 624 frames of images, and tested on 120 frames.",
+        "Of 7 classes, 4 are unseen in training (zero-shot).",
         record.command,
         record.fingerprints["frames"],
         "Synthetic CPU",
@@ -169,7 +174,36 @@ def test_names_stay_text_and_degenerate_figures_are_spelled_out(tmp_path):
     assert r"\$\textbackslash{}frac\{a\$ \& 50\%\_\{0\}" in latex
 
 
-def test_a_moved_run_without_its_images_gives_the_same_report(tmp_path):
+def test_another_study_has_its_own_words_and_no_absolute_path(tmp_path, no_figures):
+    folder = tmp_path / "my data"
+    ridge = Settings(epochs=1, backbone=str(folder / "siglip"), head="ridge", context="video")
+    variants = {f"r+shots={k}": replace(ridge, shots=k) for k in (5, 0)}
+    truth, videos = random_truth(60), np.arange(60) % 6
+    scores = truth + np.random.default_rng(0).normal(size=(2, 2, *truth.shape))
+    options = {
+        "command": f"endoshot study '{folder}/frames.csv' --root=/data/frames",
+        "skipped": {f"{folder}/a.png": "it is empty"},
+        "notices": [f"Could not write {tmp_path}/cache/store"],
+    }
+    folder.mkdir()
+    run = run_over_folds(folder / "run", truth, videos, videos % 2, scores, variants, **options)
+    text = words(write_report(run.folder))
+    for part in (
+        "siglip, ridge, 5 examples, video context",
+        "by 2-fold cross-validation",
+        "(few-shot)",
+        "needs the whole recording",
+        "…/frames.csv",
+    ):
+        assert part in text
+    assert not re.search(r"zero-shot|(Figure|Table) \d|my data|[ ;=]/\w", text)
+    assert "AUROC on unseen classes against example frames" in text
+    for path in (run.folder / "report").glob("*.tex"):
+        assert "Tested on 60 frames from 6 videos; 2 folds; 2 replicates." in path.read_text()
+        assert path.stem == "differences" or re.search("chance level|Chance", path.read_text())
+
+
+def test_a_moved_run_without_its_images_gives_the_same_report(tmp_path, no_figures):
     run = finished_run(tmp_path / "run", replicates=1)
     before = write_report(run.folder).read_text(encoding="utf-8")
     assert "data:image/jpeg" in before
@@ -178,7 +212,7 @@ def test_a_moved_run_without_its_images_gives_the_same_report(tmp_path):
     assert write_report(moved).read_text(encoding="utf-8") == before
 
 
-def test_a_case_with_no_example_says_so(tmp_path):
+def test_a_case_with_no_example_says_so(tmp_path, no_figures):
     run = finished_run(tmp_path / "run", truth=np.zeros((5, 7), bool), replicates=2)
     run.vectors_path("phrases-zscore").unlink()
     assert words(write_report(run.folder)).count("No example") == 2

@@ -25,11 +25,12 @@ from endoshot.engine.report.chance import Verdict
 from endoshot.engine.report.comparisons import compare
 from endoshot.engine.report.data import gather
 from endoshot.engine.report.examples import find_examples
-from endoshot.engine.report.method_notes import method_notes
+from endoshot.engine.report.method_notes import method_notes, summary
 from endoshot.engine.report.plots.cosines import find_cosines
 from endoshot.engine.report.tables.by_class import class_table
 from endoshot.engine.report.tables.by_group import difference_cell, means_table, paper_table
 from endoshot.engine.report.tables.latex import escape
+from endoshot.engine.report.titles import method_titles
 from endoshot.engine.settings import Settings
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import write_json
@@ -70,9 +71,9 @@ def test_pairs_go_by_replicate_number(tmp_path):
     a, b = ([scores[name][i].metrics["s2"]["auroc"] for i in (1, 2, 4)] for name in "ab")
     assert comparison.differences["s2", "auroc"].std == pytest.approx(np.subtract(b, a).std(ddof=1))
     found = warnings_of(run)
-    assert [item[:21] for item in found["Failed replicates"]] == [
-        "a: replicate 0 failed",
-        "b: replicate 3 failed",
+    assert [item.partition(" failed")[0] for item in found["Failed replicates"]] == [
+        "DenseNet-121, sentences, z-scored (a): replicate 0",
+        "DenseNet-121, sentences, z-scored (b): replicate 3",
     ]
     assert "the 3 replicates that both finished" in found["Comparisons to read with care"][0]
 
@@ -97,7 +98,9 @@ def test_custom_variants_are_compared_with_the_first(tmp_path):
     assert control.paired and control.changed == ["epochs", "shuffle_text"]
     assert swap.second.chance_of("s2", "accuracy") < swap.first.chance_of("s2", "accuracy")
     assert "group the classes differently" in warnings_of(run)["Comparisons to read with care"][0]
-    assert method_notes(report)["Shuffled text"][0].startswith("control: ")
+    assert method_notes(report)["Shuffled text"][0].startswith(
+        "DenseNet-121, sentences, z-scored, shuffled text: "
+    )
 
 
 @pytest.mark.usefixtures("no_report")
@@ -146,7 +149,8 @@ def test_settings_decide_which_variants_are_the_papers(tmp_path):
     }
     report = gather(finished_run(tmp_path / "run", variants, replicates=2, pictures=False).folder)
     comparisons = compare(report)
-    assert "names and sentences also differ in margin" in paper_table(1, report, comparisons).note
+    assert "sentences, raw” also differ in margin" in paper_table(1, report, comparisons).note
+    assert paper_table(1, report, comparisons).title == "Class names against sentences"
     assert paper_table(2, report, comparisons) is None
     assert len(comparisons) == 3
 
@@ -227,6 +231,30 @@ def test_examples_and_their_kept_pictures(tmp_path):
     _, _, again, neither = find_examples(gather(run.folder), kept)
     assert (again.frame, again.picture.tobytes()) == ("2.png", only_b.picture.tobytes())
     assert (neither.frame, neither.picture, neither.problem) == ("1.png", None, "the file is missing")
+
+
+def test_a_method_is_named_by_what_it_is():
+    adapter = Settings(backbone="google/siglip-base-patch16-224", head="adapter", loss="asl")
+    variants = {
+        "SigLIP base, adapter, ASL": [adapter],
+        "SigLIP base, ridge, 5 examples, video context": [
+            replace(adapter, head="ridge", shots=5, context="video")
+        ],
+        "SigLIP base, untrained": [replace(adapter, head="none")],
+        "SigLIP base, adapter, tuned": [adapter, replace(adapter, loss="bce")],
+        "DINOv2 small, MLP, lr 0.001": [Settings(backbone="facebook/dinov2-small", lr=1e-3)],
+        "DINOv2 small, MLP, lr 0.0001": [Settings(backbone="facebook/dinov2-small")],
+        "my_features.npy, Head": [Settings(backbone="/data/my_features.npy", head="my.code:Head")],
+        "DenseNet-121, sentences, z-scored, two optimizers": [Settings(optimizer="split")],
+    }
+    assert list(method_titles(variants).values()) == list(variants)
+
+
+def test_a_run_that_trained_on_nothing_says_so(tmp_path):
+    run = finished_run(tmp_path / "run", pictures=False, replicates=1)
+    run.record.variants["phrases-zscore"].frames = {"train": 0, "test": 120}
+    run.save()
+    assert summary(gather(run.folder)).endswith("120 frames of images, with no training on these data.")
 
 
 def test_latex_escapes():

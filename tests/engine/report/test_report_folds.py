@@ -16,7 +16,8 @@ from endoshot.engine.report.caveats import find_warnings
 from endoshot.engine.report.chance import Verdict
 from endoshot.engine.report.comparisons import compare
 from endoshot.engine.report.data import gather
-from endoshot.engine.report.plots.precision_recall import curve
+from endoshot.engine.report.mistakes import confusion_table, find_calls, worst_frames
+from endoshot.engine.report.plots.class_curves import curve
 from endoshot.engine.run.pooling import open_parts, pool_scores
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -60,7 +61,7 @@ def interval_by_hand(figure, showing):
     return whole.mean(), *stats.t.interval(0.95, freedom, whole.mean(), (videos + replicates) ** 0.5)
 
 
-def test_figures_intervals_and_tests_are_taken_within_each_fold(data, tmp_path):
+def test_figures_intervals_and_tests_are_taken_within_each_fold(data, tmp_path, no_figures):
     truth, scores = data
     run = run_over_folds(tmp_path / "run", truth, VIDEOS, FOLDS, scores, TWO)
     assert main(["report", str(run.folder)]) == 0
@@ -122,6 +123,47 @@ def test_the_area_under_a_curve_is_the_average_precision_within_folds(data):
     truth, scores = data[0], data[1][0, 0].round(1)
     area = curve(scores[:, 3], truth[:, 3], [FOLDS == 1, FOLDS == 2]).mean()
     assert area == pytest.approx(by_hand("map", truth, scores, [3]), abs=1 / 400)
+    area = 1 - curve(scores[:, 3].round(), truth[:, 3], [FOLDS == 1, FOLDS == 2], is_roc=True).mean()
+    assert area == pytest.approx(by_hand("auroc", truth, scores.round(), [3]), abs=1 / 400)
+
+
+def test_mistakes_are_found_within_each_fold(data, tmp_path):
+    truth, scores = data[0], data[1][:1, :1]
+    scores[0, 0, truth[:, 0] & ~truth[:, 1], 1] += 9  # every grasper is taken for a hook
+    report = gather(run_over_folds(tmp_path / "run", truth, VIDEOS, FOLDS, scores).folder)
+    calls, order = find_calls(report, report.main), np.argsort(FOLDS, kind="stable")
+    own, shown, folds = scores[0, 0, order], truth[order], FOLDS[order]
+    higher = ((own[None] > own[:, None]) & (folds == folds[:, None])[..., None]).sum(1)
+    called = higher < np.stack([shown[folds == k].sum(0) for k in range(3)])[folds]
+    np.testing.assert_array_equal(calls.called, called)
+    records = {
+        (one["shown"], one["called"]): one for one in confusion_table(report, report.main, calls).records
+    }
+    taken = records["Grasper", "Hook"]
+    assert taken["share"] == called[shown[:, 0] & ~shown[:, 1], 1].mean() > 2 * taken["chance"]
+    assert records["Clipper", "Clipper"]["share"] == called[shown[:, 2], 2].mean()
+    misses, alarms = worst_frames(report, calls, 2).values()
+    assert higher[misses[0], 2] == higher[shown[:, 2], 2].max() and shown[misses, 2].all()
+    assert higher[alarms[0], 2] == higher[~shown[:, 2], 2].min() and not shown[alarms, 2].any()
+    assert len(set(VIDEOS[order][misses])) == 2
+
+
+def test_each_shift_turns_the_frames_of_a_fold_or_of_a_video(data, monkeypatch):
+    monkeypatch.setattr(shifted, "AT_ONCE", 10 * data[0].size)
+    truth, scores, random = (
+        GroundTruth(data[0], GROUPS, VIDEOS, Pooling(FOLDS)),
+        data[1][0, 0],
+        np.random.default_rng(0),
+    )
+    found = shifted.shifted_values(scores, truth, np.arange(len(scores)))
+    for kind, rings in enumerate(
+        ([k == FOLDS for k in range(3)], [v == VIDEOS for v in np.argsort(np.arange(9) % 3, kind="stable")])
+    ):
+        turned = np.empty((39, *scores.shape), np.float32)
+        for table in turned:
+            for rows, step in zip(rings, random.integers(np.sum(rings, 1)), strict=True):
+                table[rows] = np.roll(scores[rows], -step, 0)
+        np.testing.assert_allclose(found[kind], truth.evaluate(turned), atol=1e-12)
 
 
 def test_a_class_that_no_fold_defines_is_left_out_and_named(data, tmp_path):
@@ -143,9 +185,9 @@ def test_a_class_that_no_fold_defines_is_left_out_and_named(data, tmp_path):
 def test_a_warning_of_every_fold_is_given_once(data, tmp_path):
     run = run_over_folds(tmp_path / "run", data[0], VIDEOS, FOLDS, data[1][:1, :1])
     for number, part in enumerate(open_parts(run).values()):
-        part.record.variants["a"].warnings = ["common", "own"] if number == 1 else ["common"]
+        part.record.variants["a"].warnings = ["common", *(["unseen-1, unseen-2: own"] if number else [])]
         part.save()
-    assert pool_scores(run).record.variants["a"].warnings == ["common", "fold-1: own"]
+    assert pool_scores(run).record.variants["a"].warnings == ["common", "fold-1, fold-2: own"]
 
 
 def test_a_fold_s_report_is_drawn_only_when_asked_for_and_is_then_kept_true(data, tmp_path, monkeypatch):

@@ -117,7 +117,7 @@ def test_a_class_s_interval_covers_its_own_videos_or_says_why_not(tmp_path):
         assert table.records[0]["low"] is None and table.rows[0].cells[-1].below == ("too few videos",)
 
 
-def test_no_interval_passes_0_or_100(tmp_path):
+def test_no_interval_passes_0_or_100(tmp_path, no_figures):
     truth, videos = random_truth(), np.arange(120) % 6
     noise = np.random.default_rng(0).normal(size=truth.shape)
     scores = [[truth + 0.1 * noise, truth + noise], [-1.0 * truth, noise]]
@@ -190,7 +190,7 @@ def test_score_takes_the_test_frames_of_mixed_splits_and_says_so(other, capsys):
         endoshot.score(*files, split="val")
 
 
-def test_another_method_joins_the_results_the_tables_and_the_tests(other):
+def test_another_method_joins_the_results_the_tables_and_the_tests(other, no_figures):
     run, (scores, frames, classes), want = other
     words = list(map(str, ["score", scores, "--frames", frames, "--classes", classes, "--into", run.folder]))
     assert main([*words, "--name", "R&D"]) == main([*words, "--name", "a"]) == main(words) == 2
@@ -224,7 +224,12 @@ def test_tables_and_figures_are_ready_to_paste(tmp_path):
     files = endoshot.write_report(run.folder).parent / "report"
     latex = (files / "compact.tex").read_text()
     assert r"\label{tab:compact}" in latex
-    assert [line.split(" & ")[0] for line in latex.splitlines() if " & " in line] == ["Method", r"a\_1", "b"]
+    assert [line.split(" & ")[0] for line in latex.splitlines() if " & " in line] == [
+        "Method",
+        r"\quad z{-}scored, margin 0.3",
+        r"\quad z{-}scored, margin 0.1",
+        "chance level",
+    ]
     for path in files.glob("*.pdf"):
         assert b"/FontFile2" in path.read_bytes() and b"/Type3" not in path.read_bytes()
         with Image.open(path.with_suffix(".png")) as picture:

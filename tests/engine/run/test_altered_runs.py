@@ -243,4 +243,4 @@ def test_the_report_names_vectors_that_differ_under_one_name(original, run):
     opened.save()
     np.save(opened.vectors_path("phrases-raw"), opened.vectors(VARIANT)[::-1])
     [warning] = warnings_of(run)["Comparisons to read with care"]
-    assert warning.endswith("in Table 2, also differ in class vectors")
+    assert warning.endswith("z-scored” also differ in class vectors")

@@ -55,7 +55,7 @@ def defined(folder):
     return {(row["group"], row["metric"]) for row in read_csv(folder / "results.csv") if row["value"]}
 
 
-def test_folds_test_each_video_once_share_lanes_and_are_pooled(data, tmp_path, monkeypatch):
+def test_folds_test_each_video_once_share_lanes_and_are_pooled(data, tmp_path, monkeypatch, no_figures):
     built, original = [], pool.build_lanes
     monkeypatch.setattr(pool, "build_lanes", lambda *arguments: built.append(1) or original(*arguments))
     data.edit(lambda rows: [row.pop("split") for row in rows])
@@ -181,7 +181,7 @@ class TestWithoutReport:
         assert {metric for _, metric in defined(run.folder)} == {"auroc", "map", "video_map"}
         within = [value(run.folder / f"fold-{k}", "s2", "auroc", variant="tuned") for k in range(2)]
         assert value(run.folder, "s2", "auroc", variant="tuned") == pytest.approx(np.mean(within))
-        assert "valid in fold-1/unseen-4," in method_notes(gather(run.folder))["Sweeps"][0]
+        assert "by valid in " in method_notes(gather(run.folder))["Sweeps"][0]
 
     def test_a_name_means_what_the_last_command_made_it(self, data, tmp_path):
         config, out = tmp_path / "v.toml", tmp_path / "run"
@@ -277,7 +277,7 @@ def test_lists_make_a_sweep(tmp_path):
             endoshot.read_variants(tmp_path / "v.toml")
 
 
-def test_a_sweep_is_ranked_on_validation_and_only_its_winner_is_tested(data, tmp_path, capsys):
+def test_a_sweep_is_ranked_on_validation_and_only_its_winner_is_tested(data, tmp_path, capsys, no_figures):
     (tmp_path / "v.toml").write_text("[variants.tuned]\nshuffle_text = [true, false]\n")
     more = "--backbone", data.more["backbone"], "--head", "adapter", "--config", tmp_path / "v.toml"
     assert main(data.words(tmp_path / "run", *more, command="study")) == 0

@@ -24,6 +24,8 @@ from endoshot.engine.device.machine import Compute
 from endoshot.engine.lanes.dry_run import random_task
 from endoshot.engine.lanes.lane import Lane
 from endoshot.engine.model.design import design_of
+from endoshot.engine.report.comparisons import compare
+from endoshot.engine.report.data import gather
 from endoshot.engine.verify.steps import check_step, stock_step
 from endoshot.loaders.media.pillow_decoder import decode_image
 from endoshot.loaders.pretrained.model import describe
@@ -104,6 +106,23 @@ def test_a_study_of_all_heads_shares_one_store_and_is_reported(tiny, models, tmp
 
 @pytest.mark.usefixtures("no_report")
 class TestWithoutReport:
+    def test_two_towers_get_the_row_that_head_none_would_give(self, tiny, models, tmp_path):
+        tiny.edit(lambda rows: [row.update(video=f"v{i % 5}") for i, row in enumerate(rows)])
+        options = {"options": {"folds": 2, "replicates": 1}, "epochs": 1, "batch_size": 4}
+        run, asked = (
+            train(tiny, tmp_path / head, models.siglip, head=head, **options) for head in ("adapter", "none")
+        )
+        for part in ("", "fold-1"):
+            report, [want] = gather(run.folder / part), gather(asked.folder / part).scored
+            trained, untrained = report.scored
+            assert untrained.title == want.title
+            np.testing.assert_allclose(untrained.mean_scores, want.mean_scores, atol=1e-5)
+            assert [(one.first, one.second) for one in compare(report)] == [(untrained, trained)]
+        assert {row["variant"] for row in read_csv(run.folder / "results.csv")} == {VARIANT}
+        run.baseline_path(VARIANT).write_bytes(b"")
+        with pytest.raises(endoshot.InputError, match="is damaged"):
+            gather(run.folder)
+
     def test_an_untrained_adapter_is_the_centred_cosine(self, tiny, features, tmp_path):
         changes = {"head": "adapter", "normalize": "raw", "phrase_encoder": tiny.vectors, "lr": 1e-30}
         run = train(tiny, tmp_path / "run", features, **changes)

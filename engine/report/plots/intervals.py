@@ -1,0 +1,90 @@
+"""The figures that show intervals over videos: the main result, and AUROC against the number of examples."""
+
+from dataclasses import replace
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from endoshot.engine.report.chance import Verdict
+from endoshot.engine.report.data import ReportData, Results
+from endoshot.engine.report.plots.drawing import (
+    CHANCE_LINE,
+    FAINT,
+    INK,
+    drawable,
+    figure_with_legend,
+    new_figure,
+    tidy,
+    variant_colours,
+    variant_label,
+)
+from endoshot.engine.report.titles import method_titles
+from endoshot.engine.report.wording import METRIC_TITLES
+
+
+def main_figure(data: ReportData) -> Figure | None:
+    columns = [*((group, "auroc") for group in data.groups), ("all", "map")]
+    columns = [one for one in columns if any(v.estimate(*one).n for v in data.scored)]
+    if not columns:
+        return None
+    figure, colours = new_figure(0.7 + 0.42 * len(data.scored)), variant_colours(data)
+    panels = figure.subplots(1, len(columns), sharey=True, squeeze=False)[0]
+    for axes, (group, metric) in zip(panels, columns, strict=True):
+        for y, method in enumerate(data.scored):
+            level, reach = (method.chance_of(group, metric, kind) for kind in ("level", "null_range"))
+            if level is not None and reach is not None:
+                axes.barh(y, 200 * reach, 0.8, 100 * (level - reach), color=FAINT)
+                axes.plot([100 * level] * 2, [y - 0.5, y + 0.5], **CHANCE_LINE)
+            _point(axes, method, (group, metric), y, colours[method], upright=False)
+        axes.set(xlim=(-3, 103), xticks=range(0, 101, 25), ylim=(len(data.scored) - 0.5, -0.5))
+        axes.set_title(f"{METRIC_TITLES[metric]} {group} (%)", fontsize=9, loc="left", color=INK)
+        tidy(axes)
+        axes.grid(False)
+    panels[0].set_yticks(range(len(data.scored)), [variant_label(data, v, 30) for v in data.scored])
+    return figure
+
+
+def shots_figure(data: ReportData) -> Figure | None:
+    """A line for the variants that differ in `shots` alone."""
+    lines: dict[str, list[Results]] = {}
+    for one in sorted(data.scored, key=lambda one: one.record.settings.shots):
+        if not one.is_other:
+            lines.setdefault(repr(replace(one.record.settings, shots=0, sweep=None)), []).append(one)
+    curves = [
+        line for line in lines.values() if line[0].record.settings.shots < line[-1].record.settings.shots
+    ]
+    groups = [group for group in ("s1", "s2") if group in data.groups]
+    if not curves or not groups:
+        return None
+    counts = sorted({one.record.settings.shots for line in curves for one in line})
+    titles = method_titles({line[0].name: [replace(line[0].record.settings, shots=0)] for line in curves})
+    colours = [variant_colours(data)[line[0]] for line in curves]
+    labels = [drawable(title, f"line {n}", 70) for n, title in enumerate(titles.values(), 1)]
+    figure = figure_with_legend(3.0, [Line2D([], [], color=colour) for colour in colours], labels)
+    for axes, group in zip(
+        figure.subplots(1, len(groups), sharey=True, squeeze=False)[0], groups, strict=True
+    ):
+        for n, (line, colour) in enumerate(zip(curves, colours, strict=True)):
+            at = [counts.index(one.record.settings.shots) + 0.06 * n for one in line]
+            axes.plot(
+                at, [100 * one.sample(group, "auroc").mean() for one in line], color=colour, linewidth=1
+            )
+            for x, one in zip(at, line, strict=True):
+                _point(axes, one, (group, "auroc"), x, colour, upright=True)
+        axes.axhline(50, **CHANCE_LINE)
+        axes.set_xticks(range(len(counts)), list(map(str, counts)))
+        axes.set_xlabel("Example frames for each unseen class", fontsize=8)
+        axes.set_title(f"AUROC {group} (%)", fontsize=9, loc="left", color=INK)
+        tidy(axes)
+    return figure
+
+
+def _point(axes: Axes, method: Results, key: tuple[str, str], at: float, colour: str, upright: bool) -> None:
+    """The mean with its interval. Only a result above chance is filled."""
+    result, order = method.estimate(*key), 1 if upright else -1
+    if result.low is not None and result.high is not None:
+        axes.plot(*([at, at], [100 * result.low, 100 * result.high])[::order], color=colour, linewidth=1.8)
+    if result.mean is not None:
+        fill = colour if method.verdict(*key) == Verdict.ABOVE else "white"
+        axes.plot(*(at, 100 * result.mean)[::order], "o", color=colour, markerfacecolor=fill, markersize=6)
