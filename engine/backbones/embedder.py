@@ -61,8 +61,9 @@ class CpuEmbedder:
         self._tuned = tuned(self._network, images, engine.precision) if may_tune else None
         if self._tuned is None:
             if engine.precision == "int8":
+                what = "runs through its own code" if model.library == OWN else "is none"
                 raise InputError(
-                    f"--precision int8 is for standard vision transformers, and {model.name} is none"
+                    f"--precision int8 is for standard vision transformers, and {model.name} {what}"
                 )
             log.info(f"Running {model.name} through {model.library}")
 

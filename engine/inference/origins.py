@@ -1,5 +1,6 @@
 """What a model is made from: a run's replicates, those of all its folds, or a pretrained model as it is."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
@@ -124,7 +125,7 @@ class Untrained:
         try:
             model = describe(self.name, None)
         except InputError as error:
-            raise InputError(f"{start}: {str(error).removeprefix(f'--backbone {self.name}: ')}") from None
+            raise InputError(f"{start}: {re.sub('^--backbone .*?: ', '', str(error))}") from None
         if not model.has_text:
             raise InputError(f"{start}, it has no text tower, so it needs `endoshot train` first.")
         return model

@@ -2,28 +2,39 @@
 
 import json
 import pickle
+import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 from endoshot.loaders.common.errors import listed
 
-LFS_POINTER = b"version https://git-lfs"
+LFS_POINTER, ZIP = b"version https://git-lfs", b"PK\x03\x04"
 MODEL_FILES = (".safetensors", ".bin", ".pth", ".json", ".txt", ".model")
 
 
 def explain(error: BaseException, name: str) -> str:
-    """The cause, if it is a known one, and then the library's own words. `name` is a hub name or a folder."""
-    cause = _damaged_files(Path(name).expanduser()) or _known_cause(error)
-    return f"{cause or 'this model cannot be loaded.'}\n{type(error).__name__}: {str(error)[:600]}"
+    """A damaged file; or else the cause, if known, and the library's words. `name` is a hub name or a folder."""
+    if damage := _damaged_files(Path(name).expanduser()):
+        return damage
+    cause = _known_cause(error) or "this model cannot be loaded."
+    return f"{cause}\n{type(error).__name__}: {str(error)[:600]}"
 
 
 def _damaged_files(folder: Path) -> str | None:
     files = sorted(f for f in (*folder.glob("*"), *folder.glob("[0-9]_*/*")) if f.suffix in MODEL_FILES)
     if links := [file.name for file in files if not file.exists()]:
         return f"it has a broken link in place of {listed(links)}. Copy the folder with `cp -rL`."
-    small = [file for file in files if file.is_file() and file.stat().st_size < 1024]
-    if pointers := [file.name for file in small if file.read_bytes().startswith(LFS_POINTER)]:
+    if pointers := [file.name for file in files if _starts_with(file, LFS_POINTER)]:
         return f"it has only a Git LFS pointer in place of {listed(pointers)}. Run `git lfs pull` in that folder."
+    if cut := [file.name for file in files if _starts_with(file, ZIP) and not zipfile.is_zipfile(file)]:
+        return f"it has only the start of {listed(cut)}. Download or copy it again."
     return None
+
+
+def _starts_with(path: Path, start: bytes) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(len(start)) == start
+    return False
 
 
 def _known_cause(error: BaseException) -> str | None:
@@ -45,6 +56,8 @@ def _known_cause(error: BaseException) -> str | None:
             return "its weights file is damaged, or holds code, which is never run. Save only the state dict."
         case _ if isinstance(error, SafetensorError | EOFError) or "PytorchStreamReader" in str(error):
             return "its weights file is damaged or cut short. Download or copy it again."
+        case _ if "ignore_mismatched_sizes" in str(error):
+            return "its weights have other shapes than its config.json says. Are both from the same model?"
         case json.JSONDecodeError():
             return "one of its .json files is damaged."
     inner = error.__cause__ or error.__context__  # transformers wraps most errors in an OSError of its own

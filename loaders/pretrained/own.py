@@ -14,7 +14,7 @@ from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.log import log
 from endoshot.loaders.pretrained import once
 from endoshot.loaders.pretrained.libraries import ImageModel, unit_vectors
-from endoshot.loaders.user_code import find_code
+from endoshot.loaders.user_code import current_directory_on_path, find_code
 from endoshot.loaders.user_code.source_digest import source_digest
 
 PROBE = "A Hook, with a bent tip."
@@ -99,7 +99,8 @@ def _digest(tensors: Iterable[Tensor]) -> str:
 @contextlib.contextmanager
 def _running() -> Iterator[None]:
     try:
-        yield
+        with current_directory_on_path():  # for imports within its functions
+            yield
     except InputError:
         raise
     except Exception as error:  # the user's code may raise anything

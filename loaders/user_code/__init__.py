@@ -5,7 +5,8 @@ import importlib
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from endoshot.loaders.common.errors import InputError
@@ -13,19 +14,28 @@ from endoshot.loaders.common.errors import InputError
 CODE_NAME = re.compile(r"[^\s:]+:[\w.<>]+")
 
 
+@contextmanager
+def current_directory_on_path() -> Iterator[None]:
+    """Last, so that a user's file hides no library."""
+    importlib.invalidate_caches()
+    sys.path.append(directory := os.getcwd())
+    try:
+        yield
+    finally:
+        del sys.path[-1 - sys.path[::-1].index(directory)]
+
+
+@current_directory_on_path()
 def find_code(name: str, option: str) -> Callable[..., Any]:
     """What `module:name` stands for, from Python's path or the current directory."""
     module, _, attribute = name.partition(":")
-    importlib.invalidate_caches()
-    sys.path.append(directory := os.getcwd())
     try:
         found = functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
     except Exception as error:  # the user's module may raise anything
         raise InputError(
-            f"{option} {name}: cannot be imported from {directory} or Python's path ({type(error).__name__}: {error})"
+            f"{option} {name}: cannot be imported from {os.getcwd()} or Python's path "
+            f"({type(error).__name__}: {error})"
         ) from None
-    finally:
-        del sys.path[-1 - sys.path[::-1].index(directory)]
     if not callable(found):
         raise InputError(f"{option} {name}: this is not a function or a class")
     return found

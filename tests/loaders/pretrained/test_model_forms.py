@@ -83,6 +83,14 @@ def test_open_clip_runs_no_code_and_guesses_no_checkpoint(models, tmp_path, monk
         describe(str(folder), None)
 
 
+def test_a_checkpoint_that_is_cut_short_is_named(models, tmp_path):
+    models.open_clip(folder := tmp_path / "model")
+    file = folder / "open_clip_pytorch_model.bin"
+    file.write_bytes(file.read_bytes()[:5000])
+    with pytest.raises(InputError, match=r"only the start of open_clip_pytorch_model\.bin"):
+        describe(str(folder), None)
+
+
 def test_a_model_in_both_forms_keeps_to_transformers(models, tmp_path, served):
     models.open_clip(tmp_path / "model")
     shutil.copytree(models.siglip, tmp_path / "model", dirs_exist_ok=True)
@@ -189,6 +197,12 @@ def test_a_text_encoder_is_loaded_and_explained_alike(models, tmp_path, embeddin
         ("resnet18", "model.safetensors", None, "broken link in place of model"),
         ("siglip", "preprocessor_config.json", "{", r"\.json files is damaged"),
         ("siglip", "config.json", '{"model_type": "novel"}', "novel"),
+        (
+            "vit",
+            "config.json",
+            '{"model_type": "vit", "num_hidden_layers": 1}',
+            "other shapes than its config",
+        ),
     ],
 )
 def test_a_folder_s_fault_is_named_and_the_network_is_not_blamed(

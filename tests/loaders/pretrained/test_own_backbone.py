@@ -113,6 +113,18 @@ def test_the_text_tower_is_optional_and_serves_as_an_encoder(write_towers):
         class_vectors(["Hook"], ["a hook"], "phrases", "towers:Towers")
 
 
+def test_its_functions_import_from_the_current_directory_too(write_towers):
+    within = "        import their_package\n        self.model ="
+    write_towers(
+        EXAMPLE.replace("import their_package", "")
+        .replace("        self.model =", within)
+        .split("    def encode_text")[0]
+    )
+    path = sys.path.copy()
+    assert describe("towers:Towers", None).width == 6
+    assert sys.path == path
+
+
 HOOKED = """self.model.image.register_forward_hook(lambda *seen: setattr(self, "kept", seen[2]))
     def forward(self, images):
         self.model.encode_image(images)
