@@ -11,14 +11,14 @@ from endoshot.engine.model.moments import unit
 
 ANCHORS = 2048  # the most frames of a video among which neighbours are sought, which keeps the cost linear
 ROWS = 4096  # compared with them at a time
-ROUNDS = 20  # of spreading, after which under 2 % of a score is still on its way
+ROUNDS = 10  # of spreading, after which a thousandth of a score is still on its way
 
 
 class Mixing(NamedTuple):
     neighbours: int = 10
-    spread: float = 0.8
+    spread: float = 0.5
     """The share of a score that comes from frames that look alike."""
-    seconds: float = 5.0
+    seconds: float = 10.0
     """The standard deviation of the smoothing in time."""
 
 

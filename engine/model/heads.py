@@ -193,16 +193,15 @@ class NoHead(CosineHead):
 
 
 class Ridge(Head):
-    """Each class brings its own linear function. ridge.py has the formulas, and plan/solving.py fits them."""
+    """Each class brings its own row of weights. ridge.py has the formulas, and plan/solving.py fits them."""
 
-    centres_classes, extra_width = True, 1
+    centres_classes, extra_width = True, 2
 
     def shapes(self, widths: Widths) -> tuple[Shapes, Shapes]:
-        width = widths.features
-        return {}, {ridge.MEAN: (width,), ridge.TEXT_SCALE: (1,), ridge.UNEXPLAINED: (width + 1,)}
+        return {}, ridge.shapes(widths.features)
 
     def scores(self, tensors: Heads, features: Tensor, vectors: Tensor) -> Tensor:
-        return ridge.linear_scores(features, vectors)
+        return ridge.scores(tensors["ridge.explaining"], features, vectors)
 
     def class_rows(self, tensors: Tensors, vectors: np.ndarray) -> np.ndarray:
         return ridge.rows_of_text(tensors, vectors)

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from scipy.linalg import cho_factor, cho_solve
 
-PENALTY = 1.0  # of ridge regression, as a share of the features' mean variance
+PENALTY = 0.3  # of ridge regression, as a share of the features' mean variance
+AXES = 64
 ROWS, COLUMNS = 4096, 192  # of the products
 PASS_BYTES = 1 << 28  # of the sums that one pass over the features keeps
 
@@ -35,12 +36,20 @@ class Moments:
         """Less of what varies among these frames anyway. For `cross`, that is ridge regression."""
         return cho_solve(self._factor, directions.T, check_finite=False).T
 
-    def deviation(self, directions: np.ndarray) -> np.ndarray:
-        return np.sqrt(((directions @ self.covariance) * directions).sum(-1, keepdims=True).clip(1e-30))
+    @cached_property
+    def main_axes(self) -> tuple[np.ndarray, np.ndarray]:
+        """Those along which the frames vary most, `[AXES, width]`, and the variances there."""
+        from sklearn.utils.extmath import randomized_svd  # slow to import
+
+        _, variances, axes = randomized_svd(
+            self.covariance, min(AXES, len(self.mean)), n_iter=2, random_state=0
+        )
+        return axes, variances
 
     def rows(self, directions: np.ndarray) -> np.ndarray:
         """Whose scores have the mean 0 and the deviation 1 on these frames."""
-        return centred_rows(directions / self.deviation(directions), self.mean)
+        variances = ((directions @ self.covariance) * directions).sum(-1, keepdims=True)
+        return centred_rows(directions / np.sqrt(variances.clip(1e-30)), self.mean)
 
     def from_examples(self, features: np.ndarray) -> np.ndarray:
         """The row that tells frames like these, `[..., examples, width]`, from the rest."""

@@ -22,6 +22,8 @@ from endoshot.loaders.common.log import progress
 
 MOST_HELD_OUT = 12
 DRAWS = 4  # of a stand-in's examples
+Tried = tuple[int, Terms, np.ndarray]
+"""A class, the head in which it is tried, and its terms there."""
 
 
 def solve_ridges(inputs: Inputs, replicates: int, device: torch.device) -> list[Variant]:
@@ -87,60 +89,53 @@ class Solver:
         self.solutions: list[Solution] = []
         seen, text, frames = variant.columns("seen"), Job(variant, 0).class_vectors()[0], variant.selection
         terms = Terms(whole, seen, text)
-        self._seen = fit_weights(self._trials(list(zip(seen, terms.seen, strict=True))), ridge.SEEN)
+        self._seen = fit_weights(
+            self._trials([(c, terms, rows) for c, rows in zip(seen, terms.seen, strict=True)]), ridge.SEEN
+        )
 
         unseen = {c: (Terms(moments, seen[seen != c], text), frames.train) for c, moments in without.items()}
         unseen |= {c: (terms, frames.spare) for c in variant.columns("s1") if labels[frames.val, c].any()}
-        by_text = [(c, own.unseen(c)) for c, (own, _) in unseen.items()]
-        self._unseen, added = self._calibrated(by_text, ridge.UNSEEN)
-        unseen_trials = added
-        if variant.settings.shots:
-            drawn = [
-                (c, own, self._examples(rows, c, i))
-                for c, (own, rows) in unseen.items()
-                for i in range(DRAWS)
-            ]
-            by_examples = [(c, own.unseen(c, examples)) for c, own, examples in drawn if examples is not None]
-            self._few_shot, unseen_trials = self._calibrated(by_examples, ridge.FEW_SHOT)
-        self.stand_ins = {"unseen": unseen_trials or added, "added": added} if added else {}
+        self._unseen, added = self._calibrated(
+            [(c, own, own.unseen(c)) for c, (own, _) in unseen.items()], ridge.UNSEEN
+        )
+        by_examples = [
+            (c, own, own.unseen(c, examples))
+            for c, (own, rows) in unseen.items()
+            for draw in range(DRAWS)
+            if (examples := self._examples(rows, c, draw)) is not None
+        ]
+        self._few_shot, shown = self._calibrated(by_examples, ridge.FEW_SHOT)
+        self.stand_ins = {"unseen": shown or added, "added": added} if added else {}
 
     def add(self, moments: Moments) -> None:
         """The next replicate, from the moments of its resample."""
         variant, number = self._variant, len(self.solutions)
         text = Job(variant, number).class_vectors()[0]
-        terms = Terms(moments, variant.columns("seen"), text)
-        rows = ridge.rows_of_text(tensors := terms.tensors(self._unseen), text)
+        terms = Terms(moments, variant.columns("seen"), text, self._unseen)
+        rows = ridge.rows_of_text(terms.tensors, text)
         rows[variant.columns("seen")] = self._seen @ terms.seen
         for c in variant.columns("s1", "s2").tolist():
             if (examples := self._examples(variant.selection.spare, c, number)) is not None:
                 rows[c] = self._few_shot @ terms.unseen(c, examples)
-        self.solutions.append(Solution(rows, tensors))
+        self.solutions.append(Solution(rows, terms.tensors))
 
     def _examples(self, among: np.ndarray, column: int, replicate: int) -> np.ndarray | None:
         rows = draw_examples(among[self._labels[among, column]], self._variant.settings, replicate, column)
         return self._features[rows].astype(np.float64) if len(rows) else None
 
-    def _trials(self, classes: Sequence[tuple[int, np.ndarray]]) -> list[Trial]:
+    def _trials(self, classes: Sequence[Tried]) -> list[Trial]:
         """Each class's terms as the validation frames' scores, in context if the variant has one."""
         if not classes:
             return []
-        val, rows = (
-            self._variant.selection.val,
-            torch.tensor(np.concatenate([own for _, own in classes])).float(),
-        )
-        chunks = (
-            torch.from_numpy(self._features[some]).float()
-            for some in np.split(val, range(ROWS, len(val), ROWS))
-        )
-        scores = self._variant.in_context(
-            "val", torch.cat([ridge.linear_scores(x, rows) for x in chunks]).numpy()
-        )
-        columns = np.split(scores.astype(np.float64), len(classes), 1)
-        return [Trial(own, self._labels[val, c]) for own, (c, _) in zip(columns, classes, strict=True)]
+        val, chunks = self._variant.selection.val, []
+        heads = [(own.tensors["ridge.explaining"], torch.tensor(rows).float()) for _, own, rows in classes]
+        for start in range(0, len(val), ROWS):
+            x = torch.from_numpy(self._features[val[start : start + ROWS]]).float()
+            chunks.append(torch.stack([ridge.scores(explaining, x, rows) for explaining, rows in heads]))
+        scores = self._variant.in_context("val", torch.cat(chunks, 1).double().numpy())
+        return [Trial(own, self._labels[val, c]) for own, (c, *_) in zip(scores, classes, strict=True)]
 
-    def _calibrated(
-        self, classes: Sequence[tuple[int, np.ndarray]], start: np.ndarray
-    ) -> tuple[np.ndarray, StandIns | None]:
+    def _calibrated(self, classes: Sequence[Tried], start: np.ndarray) -> tuple[np.ndarray, StandIns | None]:
         weights = fit_weights(trials := self._trials(classes), start)
         if not trials:
             return weights, None
@@ -148,4 +143,4 @@ class Solver:
             np.stack([one.terms @ weights for one in trials], 1),
             np.stack([one.truth for one in trials], 1),
         )
-        return weights, stand_ins(scores, truth, np.array([c for c, _ in classes]))
+        return weights, stand_ins(scores, truth, np.array([c for c, *_ in classes]))
