@@ -34,7 +34,7 @@ def precisions(setup: Setup) -> list[str]:
 
 
 def _limits(setup: Setup) -> Offers:
-    """A library's large product, and on a CPU a loop in registers. Only a library can use AMX."""
+    """A library's large product, and on a CPU a loop in registers. Only the former uses AMX."""
     with same_terms(setup) as compute:
         source, copy = torch.ones(2, 1 << (20 if setup.quick else 27), device=compute.device)
         limits = [Measurement("copy", partial(copy.copy_, source), 2 * source.nbytes)]

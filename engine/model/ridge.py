@@ -17,11 +17,11 @@ from endoshot.engine.backbones.base import Tensors
 from endoshot.engine.model.moments import AXES, Moments, centred_rows, unit
 from endoshot.kernels.layout import Shapes
 
-# Where the weights of the terms start. A weak prior holds them there, as validation has few videos.
+# Where the weights of the terms start. A prior holds them there, as validation has few videos.
 SEEN = np.array([1.5, 1.0, 0.0])  # the regression, the class's own log-odds, and 1
 UNSEEN = np.array([0.5, 0.5, -2.0])  # the text, no seen class, and 1
 FEW_SHOT = np.array([0.4, 0.4, 0.6, -2.0])  # with the examples before the 1
-PRIOR = 0.05
+PRIOR = 0.5
 LEAST_WEIGHT = 0.05  # or validation could turn a class's scores upside down, or make all classes alike
 EXPLAINING = 32  # the most seen classes that can explain a frame
 EVIDENCE = 4.0  # makes its spread about that of the other terms
