@@ -32,8 +32,8 @@ def recordings(frames: Frames, rows: np.ndarray) -> list[tuple[np.ndarray, np.nd
 def _seconds(frames: Frames, rows: np.ndarray) -> np.ndarray:
     clips, seconds, start = defaultdict[str, dict[int, int]](dict), np.empty(len(rows)), 0.0
     for place, row in enumerate(rows.tolist()):
-        clip, number = _numbered(frames, row)
-        clips[clip][place] = number
+        name, number = _numbered(frames, row)
+        clips[name][place] = number
     steps = np.concatenate([np.diff(np.unique(list(clip.values()))) for clip in clips.values()])
     for _, clip in sorted(clips.items()):
         places, numbers = list(clip), np.array(list(clip.values()))

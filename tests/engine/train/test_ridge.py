@@ -23,13 +23,13 @@ pytestmark = pytest.mark.usefixtures("no_report")
 
 @pytest.fixture
 def data(tiny):
-    """Eight videos in which classes stay for ten frames. A class looks only partly like its text."""
+    """Eight videos of scenes of ten frames, 20 s apart. A class looks only partly like its text."""
     random, videos = np.random.default_rng(0), np.repeat(range(8), 200)
     truth = np.repeat(random.random((160, 7)) < [0.7, 0.15, 0.3, 0.15, 0.3, 0.15, 0.15], 10, 0)
     splits = ["train"] * 4 + ["val"] * 2 + ["test"] * 2
     rows = [
         {
-            "path": f"v{v}/{25 * i}.png",
+            "path": f"v{v}/{25 * (i + i // 10 * 20)}.png",
             "labels": "|".join(np.array(NAMES)[own]),
             "video": f"v{v}",
             "split": splits[v],
