@@ -59,7 +59,7 @@ def predict(arguments: Namespace) -> int:
     if a.decisions or a.segments:
         model.require_thresholds()
 
-    decide = bool(a.decisions or a.segments or a.timeline or a.threshold)
+    decide = bool(a.decisions or a.segments or a.timeline or a.threshold or a.examples)
     prediction = model.predict(inputs, context=a.context, decide=decide)
     prediction.write(a.out)
     if a.spread:
@@ -164,6 +164,7 @@ def _add_model(parser: ArgumentParser, options: tuple[str, ...]) -> None:
         help="a run folder, or a hub name or folder of a model with a text tower",
     )
     add("--classes", type=Path, help="a classes table, which may add classes; it needs only `name`")
+    add("--examples", type=Path, metavar="FRAMES", help="a few labelled frames that add or sharpen classes")
     add("--threshold", action="append", default=[], metavar="NAME=VALUE", help="set a class's threshold")
     add("--variant", metavar="NAME", help="default: the only one, or else phrases-zscore")
     add("--replicate", type=int, metavar="I", help="default: the mean over all that have finished")
@@ -181,7 +182,7 @@ def _choices(arguments: Namespace) -> dict[str, Any]:
             thresholds[name] = float(text)
         except ValueError:
             raise InputError(f"--threshold {name}={text}: the value must be a number such as 0.25") from None
-    named = ("classes", "variant", "replicate", "encoder", "backbone", "head")
+    named = ("classes", "examples", "variant", "replicate", "encoder", "backbone", "head")
     choices = {key: getattr(arguments, key) for key in named}
     return choices | {"thresholds": thresholds or None, "options": read_declared(arguments, Options)}
 
@@ -213,7 +214,14 @@ def _check_outputs(arguments: Namespace, outputs: list[Path], *inputs: Path) -> 
     run = open_run(a.model) if Path(a.model, RECORD).exists() else None
     settings = [record.settings for record in run.record.variants.values()] if run else []
     named = [name for one in settings for name in (one.encoder, one.backbone, one.init)]
-    named += [a.classes, a.encoder, a.backbone, (a.head or "").rpartition(":")[0], None if run else a.model]
+    named += [
+        a.classes,
+        a.examples,
+        a.encoder,
+        a.backbone,
+        (a.head or "").rpartition(":")[0],
+        None if run else a.model,
+    ]
     paths = {Path(name).expanduser() for name in named if name}
     read = [*inputs, *(file for path in paths for file in (path.iterdir() if path.is_dir() else [path]))]
     for place, out in enumerate(outputs):

@@ -10,6 +10,7 @@ import numpy as np
 
 from endoshot.engine.device.machine import hardware, versions
 from endoshot.engine.inference.model import Model
+from endoshot.engine.inference.origins import require_frames
 from endoshot.engine.inference.sources import Inputs
 from endoshot.engine.report.publish import publish
 from endoshot.engine.run.folder import (
@@ -59,13 +60,11 @@ def evaluate_model(
 ) -> Run:
     """Replicate I of a run with folds is the mean of the folds' replicates I. The mean of all is a method beside it."""
     origin, variant = model.origin, model.origin.variant
-    if origin.feature_file:
-        raise InputError(
-            f"{origin.name} was trained on a file of features, and has no model to look at frames with"
-        )
+    require_frames(origin)
     frames, classes = _read_site(model, table, rename, split)
-    if classes != model.classes:
-        model = replace(model, classes=classes)
+    if lacking := [row for row in _rows(classes) if row[0] not in model.names]:
+        model = replace(model, described=Classes(*zip(*_rows(model.described), *lacking, strict=True)))
+    columns = list(map(model.place, classes.names))
     _earlier_files(out, variant)
     check_writable(out / RECORD)
     inputs = Inputs(model.options, origin.crop).add_table(frames).checked()
@@ -74,10 +73,11 @@ def evaluate_model(
     numbers = np.array([number for part in origin.parts for number in part.numbers] or [0])
     shares = (numbers == np.unique(numbers)[:, None]).astype(float)
     shares = np.vstack([shares, np.ones(len(numbers))]) if len(shares) > 1 else shares
-    scores = np.zeros((len(shares), len(frames), len(model.names)), np.float32)
+    scores = np.zeros((len(shares), len(frames), len(columns)), np.float32)
     is_scored = np.zeros(len(frames), bool)
     for rows, each, _ in model.score(inputs, context):
-        scores[:, rows], is_scored[rows] = np.tensordot(shares / shares.sum(1, keepdims=True), each, 1), True
+        scores[:, rows] = np.tensordot(shares / shares.sum(1, keepdims=True), each[..., columns], 1)
+        is_scored[rows] = True
     skipped = {
         frame_name(frames.paths[row], frames.numbers[row]): inputs.unreadable.get(row, "it cannot be decoded")
         for row in np.flatnonzero(~is_scored).tolist()
@@ -96,6 +96,10 @@ def evaluate_model(
     )
     used = {"device": compute.device.type, "backend": compute.backend, "precision": compute.precision}
     notices = [repr(model), *(f"The table's {theirs} counts as {ours}." for theirs, ours in rename.items())]
+    if shown := model.examples:
+        notices.append(
+            f"{listed(shown.names, 40)} had examples: the {len(shown.frames):,} frames of {shown.frames.table}."
+        )
     if len(scores) > 1:
         notices.append(f"{variant}-mean is the mean of all replicates' scores, which `predict` gives.")
     record = Record(
@@ -124,13 +128,17 @@ def evaluate_model(
                 files = run.replicate(f"{variant}-mean", 0)
                 write_json(files.folder.parent / OTHER_METHOD, {"replicates": 1})
             write_scores(files.scores, frames.paths, frames.numbers, classes.names, values)
-            if number == len(scores) - 1 and np.isfinite(model.thresholds).all():
-                picks = values >= model.thresholds
+            if number == len(scores) - 1 and np.isfinite(thresholds := model.thresholds[columns]).all():
+                picks = values >= thresholds
                 counts = {"correct": (picks & frames.labels).sum(0).tolist(), "picked": picks.sum(0).tolist()}
-                write_json(files.decisions, {"thresholds": model.thresholds.tolist(), **counts})
+                write_json(files.decisions, {"thresholds": thresholds.tolist(), **counts})
             files.conclude()
         publish(run)
     return run
+
+
+def _rows(classes: Classes) -> list[tuple[str, str, str]]:
+    return list(zip(classes.names, classes.groups, classes.phrases, strict=True))
 
 
 def _read_site(
@@ -141,9 +149,9 @@ def _read_site(
     for name in (*rename, *rename.values()):
         expect(name, str, "a class's name must be text")
     given, own = (
-        {class_key(row[0]): row for row in zip(one.names, one.groups, one.phrases, strict=True)}
-        for one in (model.classes, model.origin.own)
+        {class_key(row[0]): row for row in _rows(one)} for one in (model.described, model.origin.own)
     )
+    given |= {class_key(name): (name, "s2", "") for name in model.names[len(given) :]}
     known, targets = own | given, {class_key(theirs): class_key(ours) for theirs, ours in rename.items()}
     for theirs, ours in rename.items():
         if class_key(ours) not in known:
@@ -155,7 +163,7 @@ def _read_site(
     header = open_table(path, [*COLUMNS, *spelled.values()])
     if not header.has("labels"):  # a column for each class: those that it lacks were not labelled
         needed = targets.keys() | (
-            () if model.classes is model.origin.own else given.keys() - targets.values()
+            () if model.described is model.origin.own else given.keys() - targets.values()
         )
         spelled = {key: name for key, name in spelled.items() if header.has(name) or key in needed} or spelled
         given = {key: row for key, row in given.items() if key in spelled or key in targets.values()}
@@ -186,45 +194,44 @@ def _read_site(
 
 
 def _refuse_trained_on(model: Model, frames: Frames, inputs: Inputs) -> list[str]:
-    """By a video's name, and by a file's content. Returns a warning if that cannot be checked in full."""
-    names, digests, warnings = set[str](), set[bytes](), []
+    """And what the examples come from. Returns a warning if that cannot be checked in full."""
+    name, digest, warnings = model.origin.name, SourceDigests(), []
+    videos, digests = list[str](), set[bytes]()
     for run, variant, _ in model.origin.parts:
-        if (kept := read_trained_on(run, variant)) is None:
-            has_validation = run.validation_frames_path(variant).exists()
-            kept = (
-                list(
-                    videos_of(own := run.validation_frames(variant), range(len(own)))
-                    if has_validation
-                    else ()
-                ),
-                set(),
-            )
-            warnings = [
-                f"{model.origin.name} has not recorded its training videos, so nothing shows that these are others. "
-                "Repeat the run's command to record them"
-            ]
-        names.update(map(operation_key, kept[0]))
-        digests |= kept[1]
-    start = f"{model.origin.name} was trained or validated on"
-    if used := {
-        name: row
-        for name, row in videos_of(frames, range(len(frames))).items()
-        if operation_key(name) in names
-    }:
+        if kept := read_trained_on(run, variant):
+            videos += kept.videos
+            digests |= kept.digests
+            continue
+        if run.validation_frames_path(variant).exists():
+            videos += videos_of(own := run.validation_frames(variant), range(len(own)))
+        warnings = [
+            f"{name} has not recorded its training videos, so nothing shows that these are others. "
+            "Repeat the run's command to record them"
+        ]
+    _refuse_known(frames, inputs, videos, digests, f"{name} was trained or validated on")
+    if shown := model.examples:
+        videos = list(videos_of(shown.frames, range(len(shown.frames))))
+        _refuse_known(frames, inputs, videos, set(map(digest, shown.inputs.sources)), "the examples hold")
+    for warning in warnings:
+        log.warning(warning)
+    return warnings
+
+
+def _refuse_known(frames: Frames, inputs: Inputs, videos: list[str], digests: set[bytes], start: str) -> None:
+    """By a video's name, and by a file's content."""
+    keys, digest = set(map(operation_key, videos)), SourceDigests()
+    own = videos_of(frames, range(len(frames)))
+    if used := {name: row for name, row in own.items() if operation_key(name) in keys}:
         raise InputError(
             f"{frames.where(min(used.values()))}: {start} the video {listed(used)}. Leave those rows out, or choose "
             "--split test. If these are other recordings of the same name, give them other names in the column `video`."
         )
-    digest = SourceDigests()
     readable = sorted(set(range(len(frames))) - inputs.unreadable.keys(), key=frames.paths.__getitem__)
     if copies := [row for row in readable if digests and digest(inputs.sources[row]) in digests]:
         raise InputError(
-            f"{frames.where(copies[0])}: {start} this very frame, and on {len(copies) - 1:,} more of the table. "
+            f"{frames.where(copies[0])}: {start} this very frame, and {len(copies) - 1:,} more of the table. "
             "Leave their videos out."
         )
-    for warning in warnings:
-        log.warning(warning)
-    return warnings
 
 
 def _earlier_files(out: Path, variant: str) -> list[Path]:

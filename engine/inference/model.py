@@ -2,9 +2,9 @@
 
 import gc
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
 from numbers import Real
 from pathlib import Path
@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from endoshot.engine.inference.load import Threshold, Trained
-from endoshot.engine.inference.origins import FromRun, Untrained
+from endoshot.engine.inference.examples import Examples, Fitted, fit_examples, read_examples
+from endoshot.engine.inference.load import Threshold
+from endoshot.engine.inference.origins import FromRun, Untrained, require_frames
 from endoshot.engine.inference.prediction import NO_THRESHOLDS, Prediction
 from endoshot.engine.inference.scoring.scorer import Chunk, Scorer
 from endoshot.engine.inference.scoring.whole_videos import in_context
@@ -41,7 +42,9 @@ class Model:
     """
 
     origin: FromRun | Untrained
-    classes: Classes
+    described: Classes
+    """The classes that have a text or a vector."""
+    examples: Examples | None
     options: Options
     given_thresholds: dict[str, float]
     kept: dict[object, Any] = field(default_factory=dict)
@@ -59,10 +62,12 @@ class Model:
         replicates = f", {sum(len(part.numbers) for part in parts)} replicate(s){folds}" if parts else ""
         return f"Model {self.origin.name} ({self.origin.variant}{replicates}): {listed(self.names)}"
 
-    @property
+    @cached_property
     def names(self) -> tuple[str, ...]:
-        """Of the scores' columns."""
-        return self.classes.names
+        """Of the scores' columns. Those that only the examples describe come last."""
+        own, keys = self.described.names, set(map(class_key, self.described.names))
+        shown = self.examples.names if self.examples else ()
+        return *own, *(name for name in shown if class_key(name) not in keys)
 
     def place(self, name: str) -> int:
         """A class's column."""
@@ -72,34 +77,41 @@ class Model:
         return keys.index(class_key(name))
 
     @cached_property
-    def replicates(self) -> list[Trained]:
+    def fitted(self) -> Fitted:
+        """The weights, with all that the examples add."""
         with keeping_models(self.kept):
-            return self.origin.trained(self.classes)
+            replicates = self.origin.trained(self.described)
+            if self.examples:
+                return fit_examples(self.examples, self.names, self.origin, replicates)
+        return Fitted(self.origin.design, replicates, {})
 
     @cached_property
     def scorer(self) -> Scorer:
-        return Scorer(self.origin, self.replicates, self.options)
+        return Scorer(self.origin, self.fitted.design, self.fitted.replicates, self.options)
 
     @cached_property
     def _validated(self) -> list[Threshold] | str:
         """Or why there are none."""
         try:
-            return self.origin.thresholds(self.classes)
+            return self.origin.thresholds(self.described)
         except InputError as error:
             return str(error)
 
     @cached_property
     def chosen_thresholds(self) -> dict[str, Threshold]:
-        """By name, for the classes that have one: the one that was given, or else that of the validation frames."""
+        """By name, for the classes that have one: the given one, or else the examples', or else validation's."""
         found = {} if isinstance(self._validated, str) else dict(enumerate(self._validated))
         if isinstance(self._validated, str) and self.origin.parts:
             log.warning(self._validated)
+        if self.examples:  # they change their classes' scores
+            changed = set(map(self.place, self.examples.names))
+            found = {c: one for c, one in found.items() if c not in changed} | self.fitted.thresholds
         for name, value in self.given_thresholds.items():
             found[self.place(name)] = Threshold(float(value), "given")
         chosen = {self.names[c]: found[c] for c in sorted(found)}
         for doubt in filter(None, dict.fromkeys(one.doubt for one in chosen.values())):
             doubted = [name for name, one in chosen.items() if one.doubt == doubt]
-            log.warning(f"Do not trust the decisions on the unseen {listed(doubted)}: {doubt}")
+            log.warning(f"Do not trust the decisions on {listed(doubted)}: {doubt}")
         return chosen
 
     @property
@@ -109,7 +121,7 @@ class Model:
         return np.array([chosen[name].value if name in chosen else np.nan for name in self.names])
 
     def require_thresholds(self) -> None:
-        if not self.given_thresholds and isinstance(self._validated, str):
+        if not (self.given_thresholds or self.examples) and isinstance(self._validated, str):
             raise InputError(f"{self._validated} {NO_THRESHOLDS}")
 
     def gather(self, inputs: Given, every: int = 1) -> Inputs:
@@ -183,9 +195,10 @@ class Model:
         """Heat maps of these classes, or of all, for one image or for frame number `frame` of a video."""
         from endoshot.engine.inference.pictures.heat_maps import occlusion  # matplotlib is slow to import
 
+        require_frames(self.origin)
         places, given = list(map(self.place, names)) or list(range(len(self.names))), self.gather(image)
         fitting = [source for source in given.sources if source.frame == frame]
-        if self.origin.feature_file or len(fitting) != 1:
+        if len(fitting) != 1:
             raise InputError(
                 "a heat map needs one image, or one video and --frame, counted from 0; "
                 f"the input has {len(given.sources):,} frame(s)"
@@ -233,6 +246,7 @@ def load(
     source: Path | str,
     classes: TableLike | None = None,
     *,
+    examples: TableLike | None = None,
     variant: str | None = None,
     replicate: int | None = None,
     thresholds: Mapping[str, float] | None = None,
@@ -246,6 +260,7 @@ def load(
 
     `classes` is a table, or a list of names, that replaces the run's; new ones need no retraining.
 
+    - `examples`: a frames table of a few labelled frames, which add or sharpen classes and set their thresholds.
     - `variant`, `replicate`: by default, the mean of all finished replicates of the only or the paper's best variant.
     - `thresholds`: by class name, in place of those from the validation frames.
     - `options`: its device, back end, precision, decoder, threads, root, crop and `skip_unreadable` count. `auto` means
@@ -269,17 +284,37 @@ def load(
         "head": head,
     }
     origin: FromRun | Untrained
+    no_run = f"{source} is not a run folder: it has no {RECORD}. A pretrained model"
     if (folder / RECORD).exists():
         origin = FromRun(folder, **{key: builtin(value) for key, value in of_a_run.items()})
-    elif (used := [f"--{key}" for key, value in of_a_run.items() if value is not None]) or table is None:
-        need = f"takes no {listed(used)}" if used else "needs --classes"
-        raise InputError(f"{source} is not a run folder: it has no {RECORD}. A pretrained model {need}.")
+    elif used := [f"--{key}" for key, value in of_a_run.items() if value is not None]:
+        raise InputError(f"{no_run} takes no {listed(used)}.")
+    elif table is None and examples is None:
+        raise InputError(f"{no_run} needs --classes.")
     else:
         origin = Untrained(builtin(source))
-    model = Model(origin, table or origin.own, options or Options(), dict(thresholds))
+    described, options, shown = table or origin.own, options or Options(), None
+    if examples is not None:
+        require_frames(origin)
+        shown = read_examples(table_file(examples), [*described.names, *origin.own.names], origin, options)
+        # They sharpen a class of the run even if the table leaves it out. Without any table, their names are read.
+        own = origin.own if described.names else _named(shown.names)
+        described = _with_classes(described, own, shown.names)
+    model = Model(origin, described, shown, options, dict(thresholds))
     if not lazy:
-        _ = model.replicates
+        _ = model.fitted
     return model
+
+
+def _named(names: Sequence[str]) -> Classes:
+    return Classes(tuple(names), ("s2",) * len(names), ("",) * len(names))
+
+
+def _with_classes(classes: Classes, among: Classes, names: Sequence[str]) -> Classes:
+    """And those `among` others that have one of these names."""
+    lacking = set(map(class_key, names)) - set(map(class_key, classes.names))
+    more = [row for row in zip(*astuple(among), strict=True) if class_key(row[0]) in lacking]
+    return Classes(*zip(*zip(*astuple(classes), strict=True), *more, strict=True)) if more else classes
 
 
 def predict(
@@ -296,7 +331,9 @@ def predict(
         given = model.gather(inputs, every)
         if decide:
             model.require_thresholds()
-        return model.predict(given, context=context, decide=decide or bool(model.given_thresholds))
+        return model.predict(
+            given, context=context, decide=decide or bool(model.given_thresholds or model.examples)
+        )
 
 
 def evaluate(

@@ -13,7 +13,9 @@ from PIL import Image
 from torch import Tensor, nn
 
 import endoshot
+from endoshot.engine.inference.examples import WithExamples
 from endoshot.engine.inference.model import Model
+from endoshot.engine.inference.origins import require_frames
 from endoshot.engine.model.heads import Widths
 from endoshot.engine.model.weights import flat_layouts
 from endoshot.loaders.common.errors import InputError
@@ -24,10 +26,8 @@ from endoshot.loaders.media.resize import resize
 from endoshot.loaders.pretrained import keeping_models
 from endoshot.loaders.pretrained.model import load_network
 
-MOST_MEAN, MOST_FILE = (
-    1 << 29,
-    (1 << 31) - (1 << 24),
-)  # bytes of all replicates; and what one ONNX file can hold
+MOST_MEAN = 1 << 29  # bytes of all replicates
+MOST_FILE = (1 << 31) - (1 << 24)  # what one ONNX file can hold
 OPSET = 18
 ROUNDING = 1e-4  # of a score, or of the largest if that is above 1
 
@@ -37,11 +37,11 @@ class Whole(nn.Module):
 
     def __init__(self, model: Model) -> None:
         super().__init__()
-        backbone, head, _ = model.origin.design
+        backbone, head, _ = model.fitted.design
         self.backbone, self.colours = backbone, torch.tensor(backbone.normalization)
         self.frozen = load_network(backbone.pretrained) if backbone.frozen and backbone.pretrained else None
         self.networks, self.own_heads, self.heads = nn.ModuleList(), nn.ModuleList(), []
-        for one in model.replicates:
+        for one in model.fitted.replicates:
             parameters, statistics = flat_layouts(backbone, one.vectors.shape[1], head)
             views = parameters.views(one.parameters) | statistics.views(one.statistics)
             tensors = {
@@ -49,7 +49,8 @@ class Whole(nn.Module):
             }
             placed = head.for_lane(tensors, Widths(backbone.width, one.vectors.shape[1]))
             self.networks.append(backbone.module_over(tensors))
-            self.own_heads.extend(part for part in vars(placed).values() if isinstance(part, nn.Module))
+            inner = placed.own if isinstance(placed, WithExamples) else placed
+            self.own_heads.extend(part for part in vars(inner).values() if isinstance(part, nn.Module))
             self.heads.append((placed, tensors, torch.from_numpy(one.vectors)))
 
     def forward(self, frames: Tensor) -> Tensor:
@@ -66,10 +67,7 @@ def write_onnx(model: Model, out: Path) -> None:
     origin = model.origin
     if out.suffix.lower() != ".onnx":
         raise InputError(f"{out}: a whole model is written as a .onnx file")
-    if origin.feature_file:
-        raise InputError(
-            f"{origin.name} was trained on a file of features, and has no model to look at frames with"
-        )
+    require_frames(origin)
     check_writable(out)
     sizes = [
         run.replicate(variant, i).weights.stat().st_size
@@ -90,7 +88,7 @@ def write_onnx(model: Model, out: Path) -> None:
     patterns = (Image.fromarray(random.integers(0, 256, (side, side, 3), np.uint8)) for side in (2, 5, 16))
     frames = np.stack([resize(pattern, size) for pattern in patterns])
     exact = replace(model, options=replace(model.options, precision="fp32", device="cpu"))
-    exact.replicates = model.replicates
+    exact.fitted = model.fitted
     wanted = exact.frame_scores(frames)
     if origin.context != "none":
         log.warning(
@@ -98,12 +96,11 @@ def write_onnx(model: Model, out: Path) -> None:
             "thresholds were chosen with context, and fit these scores less well."
         )
 
-    log.info(f"Tracing {len(model.replicates)} replicate(s), and checking the file in ONNX Runtime")
+    metadata = _metadata(model)
+    log.info(f"Tracing {len(whole.heads)} replicate(s), and checking the file in ONNX Runtime")
     with output_file(out) as path, whole_file(path) as partial:
         try:
-            _trace(
-                whole, torch.from_numpy(frames[:2]), partial, _metadata(model)
-            )  # the check has another number
+            _trace(whole, torch.from_numpy(frames[:2]), partial, metadata)  # the check takes three
             settings = onnxruntime.SessionOptions()
             settings.intra_op_num_threads = exact.scorer.compute.threads
             session = onnxruntime.InferenceSession(partial, settings, ["CPUExecutionProvider"])
@@ -156,6 +153,6 @@ def _metadata(model: Model) -> dict[str, str]:
         "crop": model.options.crop or str(model.origin.crop),
         "context": "none",
         "variant": model.origin.variant,
-        "replicates": str(len(model.replicates)),
+        "replicates": str(len(model.fitted.replicates)),
         "endoshot": endoshot.__version__,
     }

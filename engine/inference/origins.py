@@ -141,9 +141,11 @@ class Untrained:
         return design_of(self.record.settings, self._model)
 
     def trained(self, classes: Classes) -> list[Trained]:
-        vectors = class_vectors(
-            classes.names, _with_sentences(classes, set()).phrases, "phrases", self._model
-        )
+        model, phrases = self._model, _with_sentences(classes, set()).phrases
+        try:
+            vectors = class_vectors(classes.names, phrases, "phrases", model)
+        except InputError as error:
+            raise InputError(str(error).removeprefix("--backbone ")) from None
         if twins := identical_classes(classes.names, vectors):
             raise InputError(
                 f"{self.name} cannot tell these classes apart: {twins}. Give each a sentence of its own."
@@ -152,6 +154,13 @@ class Untrained:
 
     def thresholds(self, classes: Classes) -> list[Threshold]:
         raise InputError(f"{self.name} has no validation frames, so no thresholds can be chosen.")
+
+
+def require_frames(origin: FromRun | Untrained) -> None:
+    if origin.feature_file:
+        raise InputError(
+            f"{origin.name} was trained on a file of features, and has no model to look at frames with"
+        )
 
 
 def _with_sentences(classes: Classes, kept: set[int]) -> Classes:

@@ -1,7 +1,8 @@
-"""Which videos and files a variant trained or validated on, so that `evaluate` can refuse them."""
+"""What a variant trained or validated on: `evaluate` refuses those videos, and `--examples` compares with them."""
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,15 @@ from endoshot.loaders.common.files import whole_file
 from endoshot.loaders.tables.frames import Frames, video_name
 
 FILE = "trained-on.npz"
+SAMPLE = 256  # the most training frames whose features are kept
+
+
+class TrainedOn(NamedTuple):
+    videos: list[str]
+    digests: set[bytes]
+    features: np.ndarray
+    """Of a sample of the training frames; none unless the backbone is frozen."""
+    labels: np.ndarray
 
 
 def _path(run: Run, variant: str) -> Path:
@@ -28,20 +38,37 @@ def videos_of(frames: Frames, rows: Iterable[int]) -> dict[str, int]:
     return {name: row for name, row in (found | files).items() if name}
 
 
-def write_trained_on(run: Run, variant: str, frames: Frames, digests: np.ndarray | None) -> None:
-    """`digests` has a row of `SourceDigests` for each frame, unless the files were never opened."""
+def write_trained_on(
+    run: Run,
+    variant: str,
+    frames: Frames,
+    digests: np.ndarray | None,
+    train: np.ndarray,
+    store: np.ndarray | None,
+) -> None:
+    """`digests` has a row of `SourceDigests` for each frame, unless the files were never opened.
+
+    `train` are the rows that it trains on, and `store` has their features if its backbone is frozen.
+    """
     rows = np.flatnonzero(frames.splits != "test")
-    videos = np.array(sorted(videos_of(frames, rows.tolist())), str)
+    sample = train[: 0 if store is None else None : -(-len(train) // SAMPLE)]
     with whole_file(_path(run, variant)) as partial:
-        np.savez(partial, videos=videos, digests=np.empty(0) if digests is None else digests[rows])
+        np.savez(
+            partial,
+            videos=np.array(sorted(videos_of(frames, rows.tolist())), str),
+            digests=np.empty(0) if digests is None else digests[rows],
+            features=np.empty(0) if store is None else store[sample],
+            labels=frames.labels[sample],
+        )
 
 
-def read_trained_on(run: Run, variant: str) -> tuple[list[str], set[bytes]] | None:
-    """The videos' names and the frames' digests; None for a run that has not kept them."""
+def read_trained_on(run: Run, variant: str) -> TrainedOn | None:
+    """None for a run that has not kept it."""
     if not (path := _path(run, variant)).exists():
         return None
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as kept:
-            return kept["videos"].tolist(), set(map(bytes, kept["digests"]))
+            digests = set(map(bytes, kept["digests"]))
+            return TrainedOn(kept["videos"].tolist(), digests, kept["features"], kept["labels"])
     except Exception:  # a damaged archive raises many kinds
         raise InputError(f"{path} is damaged: repeat the run's command to restore it") from None

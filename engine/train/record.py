@@ -113,7 +113,10 @@ def record_run(
     for variant in inputs.variants:
         remove_partials(out / variant.name)
         write_frames(run.validation_frames_path(variant.name), validated[variant.name], variant.classes)
-        write_trained_on(run, variant.name, inputs.frames, inputs.digests)
+        store = (
+            inputs.store(variant) if variant.design.backbone.frozen and inputs.digests is not None else None
+        )
+        write_trained_on(run, variant.name, inputs.frames, inputs.digests, variant.selection.train, store)
         content = io.BytesIO()  # writing to a file, NumPy would not say why that failed
         np.save(content, variant.vectors)
         with whole_file(run.vectors_path(variant.name)) as partial:

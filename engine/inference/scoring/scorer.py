@@ -1,6 +1,7 @@
 """A loaded model at work on a device: from frames to each replicate's scores, a chunk at a time."""
 
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from endoshot.engine.inference.origins import FromRun, Untrained
 from endoshot.engine.inference.scoring.ensemble import Ensemble
 from endoshot.engine.inference.scoring.features import stored_features
 from endoshot.engine.inference.sources import Inputs, as_image
+from endoshot.engine.model.design import Design
 from endoshot.engine.plan.jobs import LaneShape
 from endoshot.engine.settings import AUTO, Options
 from endoshot.loaders.common.errors import listed, refuse
@@ -41,17 +43,15 @@ class Chunk(NamedTuple):
 
 
 class Scorer:
-    def __init__(self, origin: FromRun | Untrained, models: Sequence[Trained], options: Options) -> None:
+    def __init__(
+        self, origin: FromRun | Untrained, design: Design, models: Sequence[Trained], options: Options
+    ) -> None:
         self._origin, self._models, self._options = origin, models, options
-        device, backbone, settings = (
-            find_device(options.device),
-            origin.design.backbone,
-            origin.record.settings,
-        )
+        device, backbone, settings = find_device(options.device), design.backbone, origin.record.settings
         self.size, batch = settings.image_size, settings.batch_size
         chunk = CHUNK_BYTES // (3 * self.size**2)
         self._shape = LaneShape(
-            **origin.design._asdict(),
+            **design._asdict(),
             batch=batch,
             size=self.size,
             width=models[0].vectors.shape[1],
@@ -84,17 +84,26 @@ class Scorer:
             }
             return inputs.problems({i: cause for i, cause in causes.items() if i not in whole})
 
-        with computing(self.compute.threads), progress("Scored", len(inputs.sources), "frames") as bar:
+        # A frozen backbone's time goes into its features, which have their own bar.
+        counting = nullcontext() if self._extractor else progress("Scored", len(inputs.sources), "frames")
+        with computing(self.compute.threads), counting as bar:
             while chunk := dict(islice(frames, self._shape.scored)):
                 if self._options.skip_unreadable or not problems():  # else it goes on only to list them all
                     held = np.stack(list(chunk.values()))
                     features = held if self._shape.backbone.frozen else None
                     yield Chunk(list(chunk), self._ensemble.score(held), features)
+                if bar is not None:
                     bar.update(len(chunk))
         if not self._options.skip_unreadable or len(causes) == len(inputs.sources):
             refuse(problems())
         if skipped := problems():
             log.warning(f"Skipped {len(skipped):,} file(s): {listed(skipped)}")
+
+    def of_features(self, features: np.ndarray) -> np.ndarray:
+        """`[replicates, frames, classes]`, behind a frozen backbone."""
+        starts = range(0, len(features), self._shape.scored)
+        with computing(self.compute.threads):
+            return np.hstack([self._ensemble.score(some) for some in np.split(features, starts[1:])])
 
     @cached_property
     def _ensemble(self) -> Ensemble:

@@ -68,7 +68,7 @@ def test_predict_says_which_decisions_validation_does_not_bear_out(solved, tmp_p
     words += "--segments", tmp_path / "segments.csv", "--threshold", "Irrigator=0", "--device", "cpu"
     assert main(list(map(str, words))) == 0
     printed, said = capsys.readouterr()
-    assert "decisions on the unseen Scissors: no better than chance" in said
+    assert "decisions on Scissors: no better than chance" in said
     assert [line.split()[0] for line in printed.splitlines() if "doubtful" in line] == ["Scissors"]
     assert read_matrix(tmp_path / "scores.csv").shape == (3, 7)
 

@@ -1,0 +1,197 @@
+"""`--examples`: classes that are added or sharpened by a few labelled frames, behind any backbone and head.
+
+A class's score is mixed with a ridge regression of its label on the backbone's features. Of K examples and the model's
+own score, each counts as one opinion, so the regression weighs sqrt(K) times as much.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from endoshot.engine.inference.load import Threshold, Trained
+from endoshot.engine.inference.origins import FromRun, Untrained
+from endoshot.engine.inference.scoring.scorer import Scorer
+from endoshot.engine.inference.sources import Inputs
+from endoshot.engine.model.design import Design
+from endoshot.engine.model.heads import Head, Widths
+from endoshot.engine.model.method import Heads
+from endoshot.engine.model.moments import unit, weighted_moments
+from endoshot.engine.run.trained_on import SAMPLE, read_trained_on
+from endoshot.engine.settings import Options
+from endoshot.kernels.layout import Shapes
+from endoshot.loaders.common.errors import InputError, listed
+from endoshot.loaders.common.log import log
+from endoshot.loaders.tables.classes import MAX_CLASSES, Classes, class_key
+from endoshot.loaders.tables.csv_io import open_table
+from endoshot.loaders.tables.frames import COLUMNS, Frames, read_frames
+
+FOLDS = 5  # in which the examples are left out, to see how they would score as new frames
+ONE, ALONE, NO_HIGHER = (
+    "one example is too few to try a threshold",
+    "every example shows it; add some frames that do not",
+    "left out in turn, its examples scored no higher than the other frames",
+)
+
+
+@dataclass(frozen=True)
+class WithExamples(Head):
+    """A class's row is its vector for `own`, a direction among the features, a bias, and the weight of its score."""
+
+    own: Head = field(kw_only=True)
+
+    def shapes(self, widths: Widths) -> tuple[Shapes, Shapes]:
+        return self.own.shapes(self._narrowed(widths))
+
+    def for_lane(self, tensors: Heads, widths: Widths) -> Head:
+        return replace(self, own=self.own.for_lane(tensors, self._narrowed(widths)))
+
+    def scores(self, tensors: Heads, features: Tensor, vectors: Tensor) -> Tensor:
+        start = vectors.shape[1] - features.shape[1] - 2
+        shown = F.normalize(features, dim=1) @ vectors[:, start:-2].T + vectors[:, -2]
+        return shown + vectors[:, -1] * self.own.scores(tensors, features, vectors[:, :start])
+
+    def _narrowed(self, widths: Widths) -> Widths:
+        return widths._replace(vectors=widths.vectors - widths.features - 2)
+
+
+class Examples(NamedTuple):
+    frames: Frames
+    names: tuple[str, ...]
+    """Of its labels' columns: the classes that it shows."""
+    inputs: Inputs
+
+
+class Fitted(NamedTuple):
+    design: Design
+    replicates: list[Trained]
+    thresholds: dict[int, Threshold]
+    """By class."""
+
+
+def read_examples(
+    path: Path, known: Sequence[str], origin: FromRun | Untrained, options: Options
+) -> Examples:
+    """A label that is none of the `known` names a new class."""
+    table, names = open_table(path, [*COLUMNS, *known]), {class_key(name): name for name in known}
+    if table.has("labels"):
+        cells = dict.fromkeys(cell for _, cell in table.cells_of("labels"))
+        for label in (" ".join(label.split()) for cell in cells for label in cell.split("|")):
+            if class_key(label):
+                names.setdefault(class_key(label), label)
+    else:
+        names = {key: name for key, name in names.items() if table.has(name)}
+    if not 0 < len(names) <= MAX_CLASSES:
+        raise InputError(f"{path}: examples need a column 'labels' that names 1 to {MAX_CLASSES:,} classes")
+    blank, root = ("",) * len(names), Path(options.root) if options.root else None
+    frames = read_frames(path, Classes(tuple(names.values()), blank, blank), root, with_splits=False)
+    if not (shown := frames.labels.any(0)).any():
+        raise InputError(f"{path}: no example has a label")
+    inputs = Inputs(replace(options, skip_unreadable=False), origin.crop).add_table(frames).checked()
+    kept = tuple(name for c, name in enumerate(names.values()) if frames.labels[:, c].any())
+    return Examples(replace(frames, labels=frames.labels[:, shown]), kept, inputs)
+
+
+def fit_examples(
+    examples: Examples, names: Sequence[str], origin: FromRun | Untrained, models: Sequence[Trained]
+) -> Fitted:
+    """`names` are those of the classes of `models`, and then of those that only the examples describe."""
+    head, width, described = origin.design.head, origin.design.backbone.width, len(models[0].vectors)
+    design = origin.design._replace(head=WithExamples(head.name, digest=head.digest, own=head))
+    keys = list(map(class_key, names))
+    columns = [keys.index(class_key(name)) for name in examples.names]
+    if alone := names[described:]:
+        log.info(f"Adding, from the examples alone: {listed(alone)}")
+
+    # With the unit vectors as further classes, the scores have the features in them.
+    unchanged = np.tile(np.eye(width + 2)[-1], (len(names), 1))
+    probe = [_widened(one, np.vstack([unchanged[:described], np.eye(width, width + 2)])) for one in models]
+    scorer = Scorer(origin, design, probe, examples.inputs.options)
+    sample, sample_labels = _sample(origin, examples.names)
+    count, labels = len(examples.frames), np.vstack([examples.frames.labels, sample_labels])
+    own = np.zeros((len(labels), described))
+    features = np.zeros((1 if design.backbone.frozen else len(models), len(labels), width), np.float32)
+
+    def keep(rows: Sequence[int], scores: np.ndarray) -> None:
+        own[rows], features[:, rows] = scores[..., :described].mean(0), scores[: len(features), :, described:]
+
+    for rows, scores, _ in scorer(examples.inputs):
+        keep(rows, scores)
+    if len(sample):
+        keep(range(count, len(labels)), scorer.of_features(sample))
+    log.info(f"Fitting {listed(examples.names)} to {count:,} example(s) and {len(sample)} training frames")
+
+    # A class without a text starts as a constant, at the others' level and with their spread.
+    has_text, shots = np.array(columns) < described, labels[:count].sum(0)
+    base = np.where(has_text, own.take(columns, 1, mode="clip"), own.mean())
+    spread = np.where(has_text, base.std(0), own.std(0).mean())
+    weight = np.where(labels.all(0), 1, 1 / np.sqrt(1 + shots))  # so that the sum keeps that spread
+    solved = [_regressions(one, labels, spread * weight * np.sqrt(shots)) for one in features]
+    level = (1 - weight) * base.mean(0)
+    held_out = weight * base + level + np.mean([scores for _, scores in solved], 0)
+    replicates = []
+    for number, model in enumerate(models):
+        rows_of = unchanged.copy()
+        rows_of[columns] = np.column_stack([solved[number % len(solved)][0], weight * has_text])
+        rows_of[columns, -2] += np.where(has_text, level, own.mean())
+        replicates.append(_widened(model, rows_of))
+    found = {c: _threshold(held_out[:, j], labels[:, j], count) for j, c in enumerate(columns)}
+    return Fitted(design, replicates, {c: one for c, one in found.items() if one})
+
+
+def _widened(model: Trained, rows: np.ndarray) -> Trained:
+    """Classes beyond its own borrow the last one's vector, to which their rows give no weight."""
+    vectors = model.vectors.take(range(len(rows)), 0, mode="clip")
+    return model._replace(vectors=np.hstack([vectors, rows], dtype=np.float32))
+
+
+def _sample(origin: FromRun | Untrained, names: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """The features that a run has kept of its training frames, and whether those show these classes."""
+    features, labels = [np.empty((0, origin.design.backbone.width))], [np.empty((0, len(names)), bool)]
+    for part in origin.parts:
+        if (kept := read_trained_on(part.run, part.variant)) and len(kept.features):
+            same = [
+                [class_key(own) == class_key(name) for name in names] for own in part.record.classes.names
+            ]
+            features.append(kept.features)
+            labels.append(kept.labels @ np.array(same))
+    step = max(1, -(-sum(map(len, labels)) // SAMPLE))
+    return np.vstack(features)[::step], np.vstack(labels)[::step]
+
+
+def _regressions(
+    features: np.ndarray, labels: np.ndarray, spread: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each class's direction and bias, with scores of this spread; and each frame's score from a fit without it.
+
+    A class that every frame shows has nothing to be told from, and gets the cosine to its examples' mean.
+    """
+    folds = np.argsort(np.lexsort(labels.T)) % FOLDS  # frames with like labels go to different folds
+    fitted_on = [folds >= 0, *(folds != fold for fold in np.unique(folds) if len(labels) > 1)]
+    solved = weighted_moments(features, labels, map(np.flatnonzero, fitted_on), torch.device("cpu"))
+    alone, rows, held_out = labels.all(0), [], np.zeros(labels.shape)
+    for used, moments in zip(fitted_on, solved, strict=True):
+        varies = labels[used].any(0) & ~labels[used].all(0)
+        rows.append(own := moments.rows(moments.whitened(moments.cross)) * (spread * varies)[:, None])
+        own[alone] = [*unit(moments.mean), -1]
+        held_out[~used] = features[~used] @ own[:, :-1].T + own[:, -1]
+    return rows[0], held_out
+
+
+def _threshold(scores: np.ndarray, shown: np.ndarray, count: int) -> Threshold | None:
+    """Halfway between the examples that show the class and the frames that do not. The first `count` are examples.
+
+    Another site's frames differ from the training frames in any case, so of both kinds of frame the higher counts.
+    """
+    own = scores[:count][shown[:count]]
+    if shown.all():
+        return Threshold(float(own.min()), "examples", ALONE) if count > 1 else None
+    kinds = zip(np.split(scores, [count]), np.split(~shown, [count]), strict=True)
+    others = max(values[absent].mean() for values, absent in kinds if absent.any())
+    doubt = ONE if len(own) == 1 else NO_HIGHER if own.mean() <= others else None
+    return Threshold(float(own.mean() + others) / 2, "examples", doubt)

@@ -1,0 +1,127 @@
+"""`--examples`, on synthetic frames in which each class lights a band."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+from PIL import Image
+from sklearn.linear_model import Ridge
+from sklearn.metrics import f1_score
+from tiny import NAMES, make_tiny, read_matrix
+
+import endoshot
+from endoshot import InputError, Options, Settings
+from endoshot.engine.cli import main
+from endoshot.engine.model.moments import PENALTY, unit
+
+CPU = Options(device="cpu", precision="fp32", decoder="pillow", threads=1)
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, models):
+    """A model of each kind, by name, and the run's data."""
+    folder = tmp_path_factory.mktemp("runs")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ENDOSHOT_CACHE", str(folder / "cache"))
+        patch.setattr("endoshot.engine.report.write_report", lambda *arguments: None)
+        tiny = make_tiny(folder / "data")
+        tiny.train(folder / "densenet", epochs=1)
+        settings = Settings(backbone=models.siglip, head="ridge", batch_size=4)
+        endoshot.train(tiny.frames, tiny.classes, folder / "ridge", settings, tiny.options())
+    return {"densenet": folder / "densenet", "ridge": folder / "ridge", "bare": models.siglip, "tiny": tiny}
+
+
+@pytest.fixture(scope="module")
+def site(runs, tmp_path_factory):
+    """Tables of 12 examples and of 24 other frames. Every third frame has a green corner, the `stapler`."""
+    folder, rows = tmp_path_factory.mktemp("site"), []
+    for i, row in enumerate(pd.read_csv(runs["tiny"].frames).tail(36).itertuples()):
+        pixels = np.array(Image.open(runs["tiny"].folder / row.path))[::-1]
+        if i % 3 == 0:
+            pixels[:21, :28] = 0, 255, 0
+        Image.fromarray(pixels).save(folder / f"{i}.png")
+        rows.append((str(folder / f"{i}.png"), "" if i % 3 else "stapler", f"case{i // 12}"))
+    table = pd.DataFrame(rows, columns=["path", "labels", "video"])
+    return table[:12], table[12:]
+
+
+@pytest.mark.parametrize("kind", ["ridge", "densenet", "bare"])
+def test_examples_add_a_class_with_its_threshold_and_change_no_other(runs, site, kind):
+    (examples, others), classes = site, ["Hook", "Grasper"]
+    before = endoshot.load(runs[kind], classes, options=CPU).predict(others)
+    after = endoshot.load(runs[kind], classes, examples=examples, options=CPU).predict(others)
+    assert after.names == ("Hook", "Grasper", "stapler")
+    np.testing.assert_allclose(after.mean[:, :2], before.mean, atol=1e-5)
+    np.testing.assert_array_equal(after.thresholds[:2], before.thresholds)
+    assert f1_score(others["labels"] == "stapler", after.present[:, 2]) > 0.9
+
+
+def test_a_sharpened_score_is_the_text_s_and_scikit_learn_s_regression(runs, site, capsys):
+    examples, others = site
+    plain = endoshot.load(runs["bare"], ["stapler"], options=CPU)
+    [(_, text, features)] = plain.score(plain.gather([examples, others]), "none")
+    text, x = text[0, :, 0], unit(features.astype(float))
+    ridge = Ridge(alpha=PENALTY * 12 * x[:12].var(0).mean()).fit(x[:12], examples["labels"] == "stapler")
+    z_text, z_ridge = ((one - one[:12].mean()) / one[:12].std() for one in (text, ridge.predict(x)))
+    want = text[:12].mean() + text[:12].std() * (z_text + 2 * z_ridge) / np.sqrt(5)
+    got = endoshot.predict(runs["bare"], others, examples=examples, options=CPU)
+    np.testing.assert_allclose(got.mean[:, 0], want[12:], atol=1e-4)
+
+    # With no frame to tell them from, it is the cosine to the examples.
+    for rows in ([0, 3, 6], [0]):
+        got = endoshot.predict(runs["bare"], others, examples=examples.iloc[rows], options=CPU)
+        np.testing.assert_allclose(got.mean[:, 0], (text + x @ unit(x[rows].mean(0)) - 1)[12:], atol=1e-4)
+        assert np.isnan(got.thresholds[0]) == (rows == [0])
+    assert "add some frames that do not" in capsys.readouterr().err
+
+
+def test_a_run_s_training_frames_stand_for_those_without_the_class(runs, site, capsys):
+    examples, others = site[0].query("labels == 'stapler'"), site[1]
+    got = endoshot.predict(runs["ridge"], others, classes=["Hook"], examples=examples, options=CPU)
+    assert "4 example(s) and 40 training frames" in capsys.readouterr().err
+    assert f1_score(others["labels"] == "stapler", got.present[:, 1]) > 0.9
+
+
+def test_the_command_prints_the_thresholds_in_use(runs, site, tmp_path, capfd):
+    examples = site[0].assign(Hook=[0, 1] * 6, Scissors=[1, 1, 0] * 4).drop(columns="labels")
+    examples.to_csv(tmp_path / "examples.csv", index=False)
+    words = "predict", runs["ridge"], site[1]["path"].iloc[0], "--examples", tmp_path / "examples.csv"
+    assert main([*map(str, words), "--threshold", "hook=0.5", "--device", "cpu"]) == 0
+    scores, said = capfd.readouterr()
+    (tmp_path / "scores.csv").write_text(scores)
+    assert read_matrix(tmp_path / "scores.csv", NAMES).shape == (1, 7)
+    for line in (r"Hook +0\.5000 +given", r"Scissors +\S+ +examples", r"Grasper +\S+ +validation"):
+        assert re.search(line, said)
+
+
+def test_evaluate_and_onnx_have_the_examples_and_their_frames_are_refused(runs, site, tmp_path, no_report):
+    examples, others = site
+    model = endoshot.load(runs["densenet"], examples=examples, options=CPU)
+    want = model.predict(others).mean
+    run = model.evaluate(others, tmp_path / "out")
+    np.testing.assert_allclose(run.scores("phrases-zscore-mean", 0), want, atol=1e-5)
+    assert run.classes("phrases-zscore").groups[-1] == "s2"
+    for table, cause in ((examples, "the video case0"), (examples.assign(video="x"), "this very frame")):
+        with pytest.raises(InputError, match=f"the examples hold {cause}"):
+            model.evaluate(table, tmp_path / "out")
+    model.export(tmp_path / "model.onnx")
+    frames = np.stack([Image.open(path).resize((32, 32), Image.BILINEAR) for path in others["path"]])
+    [got] = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["scores"], {"frames": frames})
+    np.testing.assert_allclose(got, want, atol=1e-4)
+
+
+def test_bad_examples_are_refused_before_a_model_is_loaded(runs, site, monkeypatch):
+    monkeypatch.setattr("endoshot.engine.inference.origins.describe", None)
+    for examples, cause in [
+        (site[0].assign(labels=""), "no example has a label"),
+        (site[0][["path"]], "need a column 'labels'"),
+        (site[0][:1].assign(path="gone.png"), "row 2: gone.png"),
+        (3, "not int"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            endoshot.load(
+                runs["bare"], ["Hook"], examples=examples, options=replace(CPU, skip_unreadable=True)
+            )
