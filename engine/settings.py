@@ -190,7 +190,8 @@ class Settings:
     augment: str = declare("none", "crop: random resized crop and flip", choices=("none", "flip", "crop"))
     backbone: str = declare(
         PAPER_BACKBONE,
-        f"{', '.join(MAKERS)}; a transformers, timm or open_clip name or folder; MODULE:NAME; or FEATURES.npy",
+        f"{', '.join(MAKERS)}; a transformers, timm or open_clip name or folder, "
+        "or several as A+B; MODULE:NAME; or FEATURES.npy",
         metavar="NAME",
         names=MAKERS,
         file=True,

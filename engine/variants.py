@@ -10,6 +10,7 @@ from typing import Any
 
 from endoshot.engine.settings import VARIANT_AXES, Options, Settings, flag, suggestion
 from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.pretrained import JOINER, model_names
 
 NAME = re.compile(r"\w[\w .+=-]{0,63}(?<![ .])")
 MOST_COMBINATIONS = 256
@@ -101,6 +102,16 @@ def _combinations(name: str, table: dict[str, Any], path: Path) -> list[tuple[st
     return [(own, table | one | {"sweep": name}) for own, one in zip(names, tables, strict=True)]
 
 
+def _beside(path: Path, name: str) -> str:
+    """The file or folder of that name beside `path`, if there is one; for `A+B`, of each name."""
+    if (beside := path.parent / Path(name).expanduser()).exists() and not (beside / "run.json").exists():
+        return str(beside)
+    names = model_names(name)
+    if len(names) > 1 and all(names) and (found := [_beside(path, one) for one in names]) != names:
+        return JOINER.join(found)
+    return name
+
+
 def _apply(base: Settings, table: dict[str, Any], path: Path, place: str) -> Settings:
     declared = {setting.name: setting for setting in fields(Settings)}
     changes = {}
@@ -118,8 +129,7 @@ def _apply(base: Settings, table: dict[str, Any], path: Path, place: str) -> Set
         if isinstance(value, str) and ("choices" in rules or value.lower() in rules.get("names", ())):
             value = value.lower()
         elif isinstance(value, str) and value and "file" in rules:
-            beside = path.parent / Path(value).expanduser()
-            value = str(beside) if beside.exists() and not (beside / "run.json").exists() else value
+            value = _beside(path, value)
         elif isinstance(value, dict) and isinstance(getattr(base, key), dict):
             value = getattr(base, key) | value
         changes[key] = value

@@ -13,7 +13,7 @@ from endoshot.engine.run.folder import Run, VariantRecord
 from endoshot.engine.settings import DefaultEncoder, DefaultSize, Settings
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.log import log
-from endoshot.loaders.pretrained import NPY, Pretrained, is_feature_file
+from endoshot.loaders.pretrained import NPY, Pretrained, is_feature_file, model_names
 from endoshot.loaders.pretrained.feature_file import describe_features
 from endoshot.loaders.pretrained.model import describe
 from endoshot.loaders.user_code.source_digest import is_comparable
@@ -60,8 +60,14 @@ def resolve_designs(
 
 def _pinned(recorded: Mapping[str, VariantRecord], name: str) -> Pretrained | None:
     """A run keeps to the revision that it first took from the hub."""
-    same = (one.pretrained for one in recorded.values() if one.settings.backbone == name)
-    return next((model for model in same if model and not Path(model.name).is_absolute()), None)
+    same = (
+        one.pretrained for one in recorded.values() if model_names(one.settings.backbone) == model_names(name)
+    )
+    return next((model for model in same if model and not _is_local(model)), None)
+
+
+def _is_local(model: Pretrained) -> bool:
+    return any(Path(name).is_absolute() for name in model_names(model.name))
 
 
 def _like_neighbours(name: str, model: Pretrained, recorded: Mapping[str, VariantRecord]) -> Pretrained:
@@ -80,7 +86,7 @@ def _like_neighbours(name: str, model: Pretrained, recorded: Mapping[str, Varian
 def _completed(settings: Settings, model: Pretrained) -> Settings:
     if settings.finetune and model.library != "timm":
         raise InputError(f"--finetune takes a timm model, not {settings.backbone} ({model.library})")
-    name = model.name if Path(model.name).is_absolute() else settings.backbone
+    name = model.name if _is_local(model) else settings.backbone
     changes: dict[str, Any] = {"backbone": name} | (
         {} if model.library == NPY else {"image_size": model.size}
     )

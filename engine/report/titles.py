@@ -8,6 +8,7 @@ from pathlib import Path
 
 from endoshot.engine.report.wording import counted
 from endoshot.engine.settings import LOSS_CHOICES, Settings
+from endoshot.loaders.pretrained import JOINER, model_names
 
 SPELLINGS = ("SigLIP", "CLIP", "DINO", "ViT", "ResNet", "ConvNeXt", "EfficientNet", "Swin", "DenseNet-")
 HEADS = {"mlp": "MLP", "none": "untrained"}
@@ -19,6 +20,8 @@ TEXT = {
 
 def model_title(backbone: str) -> str:
     """A hub name without its owner, patch and size. A file or a folder keeps its name."""
+    if len(names := model_names(backbone)) > 1:
+        return JOINER.join(map(model_title, names))
     name = Path(backbone).name
     if Path(backbone).is_absolute():
         return name

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from threadpoolctl import threadpool_limits
 
 from endoshot.engine.configure.capacity import lane_bytes
 from endoshot.engine.configure.for_training import choose_on_cpu, choose_on_gpu
@@ -74,7 +75,8 @@ def study(
         device, loaded = request.load()
     # The parts have the same rows and stores, so one pool of lanes serves them all.
     inputs = replace(loaded[-1], variants=[variant for own in loaded for variant in own.variants])
-    with computing(usable_cores()):
+    # NumPy's and SciPy's threads would fight torch's for the cores, over products too small to share.
+    with computing(usable_cores()), threadpool_limits(1, "blas"):
         inputs = replace(inputs, variants=solve_ridges(inputs, options.replicates, device))
     # Replicate by replicate, so that a study that is still going already compares all its variants.
     jobs = [Job(variant, replicate) for replicate in range(options.replicates) for variant in inputs.variants]

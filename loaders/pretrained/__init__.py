@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,9 +10,11 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import Any, TypeVar, TypeVarTuple
 
-NPY, OWN, OPEN_CLIP = "npy", "own code", "open_clip"
+NPY, OWN, OPEN_CLIP, SEVERAL = "npy", "own code", "open_clip", "side by side"
+JOINER = " + "
 OPEN_CLIP_CONFIG = "open_clip_config.json"
-PACKAGES = {OPEN_CLIP: ("open_clip_torch", "timm")}  # where they are not named as the library is
+# Where they are not named as the library is.
+PACKAGES = {OPEN_CLIP: ("open_clip_torch", "timm"), SEVERAL: ("transformers", "open_clip_torch", "timm")}
 Key = TypeVarTuple("Key")
 Loaded = TypeVar("Loaded")
 _kept: ContextVar[dict[object, Any]] = ContextVar("kept")
@@ -49,14 +52,21 @@ def is_feature_file(name: object) -> bool:
     return str(name).lower().endswith(".npy")
 
 
+def model_names(name: str) -> list[str]:
+    """Those of `A+B`, or the one. With spaces around the plus, a path may have a plus of its own."""
+    if is_feature_file(name) or os.path.exists(os.path.expanduser(name)):
+        return [name]
+    return [one.strip() for one in name.split(JOINER if JOINER in name else "+")]
+
+
 @dataclass(frozen=True)
 class Pretrained:
     """What a run records of a pretrained model, or of a file of features. It is enough to load that again."""
 
     name: str
-    """A hub name, an absolute path, or `module:name`."""
+    """A hub name, an absolute path, or `module:name`; or several with JOINER between them."""
     library: str
-    """`transformers`, `timm`, OPEN_CLIP, OWN or NPY."""
+    """`transformers`, `timm`, OPEN_CLIP, OWN, SEVERAL or NPY."""
     revision: str
     """The hub's commit, or a digest of the files or weights."""
     width: int
@@ -73,7 +83,8 @@ class Pretrained:
         return Pretrained(**content | normalization)
 
     def __str__(self) -> str:
-        facts = f"{self.name} ({self.library}, revision {self.revision[:12]}, {self.width} features"
+        revision = "+".join(one[:12] for one in self.revision.split("+"))
+        facts = f"{self.name} ({self.library}, revision {revision}, {self.width} features"
         if self.library == NPY:
             return f"{facts})"
         mean, std = (" ".join(f"{x:.3g}" for x in three) for three in (self.mean, self.deviation))

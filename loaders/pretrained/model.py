@@ -11,12 +11,23 @@ from torch import Tensor, nn
 from endoshot.loaders.cache.facts import cached_fact
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.log import log
-from endoshot.loaders.pretrained import OPEN_CLIP, OWN, Pretrained, library_versions, once
+from endoshot.loaders.pretrained import (
+    JOINER,
+    OPEN_CLIP,
+    OWN,
+    SEVERAL,
+    Pretrained,
+    is_feature_file,
+    library_versions,
+    model_names,
+    once,
+)
 from endoshot.loaders.pretrained.failures import explain
 from endoshot.loaders.pretrained.libraries import ImageModel, encode_with_tower, load_timm, load_transformers
 from endoshot.loaders.pretrained.locate import Location, is_code, locate, refuse_adapter
 from endoshot.loaders.pretrained.open_clip_models import encode_with_open_clip, load_open_clip
 from endoshot.loaders.pretrained.own import encode_with_own, load_own
+from endoshot.loaders.pretrained.side_by_side import SideBySide, joined, joined_vectors
 from endoshot.loaders.text.encoders import quietly
 
 FORMAT = 1  # raise it when what `_measure` finds or refuses changes
@@ -32,6 +43,8 @@ def describe(
     Raises InputError if that fails.
     `began` is what a variant that is being resumed has recorded. The same files then mean what they meant to it.
     """
+    if len(names := model_names(name)) > 1:
+        return joined(_describe_each(names, size, revision))
     with _using(name, "hub"):
         location = _locate(name, revision)
         if began and began.revision != location.revision:
@@ -43,6 +56,25 @@ def describe(
     width, side, mean, std, has_text = cached_fact(question, lambda: _measure(location, size))
     mean, std = (began.mean, began.deviation) if began else (tuple(mean), tuple(std))
     return Pretrained(location.name, location.library, location.revision, width, side, mean, std, has_text)
+
+
+def _describe_each(names: Sequence[str], size: int | None, revision: str | None) -> list[Pretrained]:
+    if any(not name or is_code(name) or is_feature_file(name) for name in names):
+        raise InputError(f"--backbone {JOINER.join(names)}: a plus joins hub names and model folders")
+    parts, revisions = list[Pretrained](), iter(revision.split("+") if revision else ())
+    for name in names:
+        parts.append(describe(name, parts[0].size if parts else size, next(revisions, None)))
+    return parts
+
+
+@once
+def _parts(model: Pretrained) -> list[Pretrained]:
+    parts = _describe_each(model_names(model.name), model.size, model.revision)
+    if joined(parts).revision != model.revision:
+        raise InputError(
+            f"--backbone {model.name}: its files are no longer those that the run was trained with"
+        )
+    return parts
 
 
 def _measure(location: Location, size: int | None) -> tuple[int, int, list[float], list[float], bool]:
@@ -67,11 +99,17 @@ def _measure(location: Location, size: int | None) -> tuple[int, int, list[float
 
 def load_network(model: Pretrained) -> nn.Module:
     """In fp32 and evaluation mode, on the CPU."""
+    if model.library == SEVERAL:
+        return SideBySide(parts := _parts(model), [load_network(one) for one in parts]).eval()
     with _using(model.name, model.library):
         return _network(_load(_located_again(model)), model.size)
 
 
 def encode_texts(model: Pretrained, texts: Sequence[str], as_released: bool) -> np.ndarray:
+    if model.library == SEVERAL:
+        return joined_vectors(
+            [torch.tensor(encode_texts(one, texts, False)) for one in _parts(model)]
+        ).numpy()
     with _using(model.name, model.library):
         location = _located_again(model)
         if location.library == OWN:
