@@ -1,5 +1,6 @@
 """What is amiss in a run, or makes a figure mean little. What holds for every such run is in `method_notes`."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -17,19 +18,16 @@ from endoshot.loaders.vectors import vector_warnings
 
 FEW_REPLICATES = 10
 FEW_FRAMES = 20
-ONE_CLASS = "has only one class"  # run.json stores a warning as text alone
+# run.json stores a warning as text alone. These have a better one here, which knows the test labels of all folds.
+REPLACED = ("has only one class", "so its AUROC is undefined")
+UNVALIDATED = re.compile(r"(?:(?:fold|unseen)-\d+[,:] )*class (.+) \(\w+\) is in no usable val frame, .*")
 VERDICTS = {
     Verdict.UNCLEAR: (
         "Cannot be told from chance",
-        "The interval holds the chance level, or the same scores land as far from it when shifted in "
+        "The AUROC's interval holds the chance level, or the same scores land as far from it when shifted in "
         "time. That is a lack of evidence, and does not show that nothing was learned.",
     ),
-    Verdict.BELOW: ("Below chance", "These results are worse than random scores."),
-    Verdict.PRIOR_BASELINE: (
-        "No better than a fixed ranking",
-        "These accuracies beat random scores, but not clearly a model that ignores the frame and always "
-        "picks the classes that are commonest in the test frames.",
-    ),
+    Verdict.BELOW: ("Below chance", "These AUROCs are worse than those of random scores."),
 }
 
 
@@ -66,7 +64,9 @@ def find_warnings(data: ReportData, comparisons: list[Comparison]) -> list[Cavea
         ),
         Caveat("Constant scores", "", merged(data.methods, _constant)),
         Caveat(
-            "Too few replicates", f"Fewer than {FEW_REPLICATES}; the paper uses 25.", each(_few_replicates)
+            "Too few replicates",
+            f"Fewer than {FEW_REPLICATES}; the paper uses 25.",
+            merged([one for one in data.variants if not one.is_fixed], _few_replicates),
         ),
         *(Caveat(*VERDICTS[verdict], _with_verdict(data, verdict)) for verdict in VERDICTS),
         Caveat(
@@ -115,16 +115,17 @@ def _constant(variant: Method) -> Iterator[str]:
 
 
 def _of_the_data(variant: Method) -> Iterator[str]:
-    # A group of one class has its own warning, and older runs stored that it scores 100 %.
-    yield from (warning for warning in variant.record.warnings if ONE_CLASS not in warning)
+    own = {text: UNVALIDATED.fullmatch(text) for text in variant.record.warnings}
+    yield from (text for text, found in own.items() if not found and not any(old in text for old in REPLACED))
+    if names := dict.fromkeys(found[1] for found in own.values() if found):
+        where = "" if "val" in variant.record.frames else "in some folds or turns, "
+        yield f"{where}no usable validation frame shows {listed(names, 40)}, so nothing is tuned on that class"
     if variant.vectors is not None:  # the first release did not look at them
         yield from vector_warnings(variant.record.classes.names, variant.vectors)
 
 
 def _few_replicates(variant: Method) -> Iterator[str]:
     n = len(variant.finished)
-    if variant.record.settings.head == "none" and not variant.record.settings.shuffle_text:
-        return  # all its replicates are the same
     if n == 1:
         yield "one replicate gives no deviation and no verdict, and its intervals leave out the randomness of training"
     elif 1 < n < FEW_REPLICATES:
@@ -132,18 +133,15 @@ def _few_replicates(variant: Method) -> Iterator[str]:
 
 
 def _with_verdict(data: ReportData, verdict: Verdict) -> list[str]:
-    def finding(variant: Method) -> Iterator[str]:
-        if not isinstance(variant, Results) or variant.is_baseline or variant.record.settings.shuffle_text:
-            return  # nobody expects much of these
-        parts = []
-        for group in data.groups:
-            own = [METRIC_TITLES[m] for m in data.metrics if variant.verdict(group, m) == verdict]
-            if own:
-                parts.append(f"{group} ({'every metric' if len(own) == len(data.metrics) else listed(own)})")
-        if parts:
-            yield "; ".join(parts)
+    """Of the main result alone. Among all metrics some would always be found, and the tables mark those."""
 
-    return merged(data.methods, finding)
+    def finding(variant: Method) -> Iterator[str]:
+        if not isinstance(variant, Results) or variant.record.settings.shuffle_text:
+            return  # a control is meant to
+        if own := [data.group_title(g) for g in data.groups if variant.verdict(g, "auroc") == verdict]:
+            yield listed(own)
+
+    return merged([one for one in data.methods if not (one.is_other and one.is_untrained)], finding)
 
 
 def _few_videos(data: ReportData) -> list[str]:

@@ -1,12 +1,13 @@
 """Which variants are compared with which, and the differences between them."""
 
 import itertools
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from endoshot.engine.report.data import BASELINE, BEST, ReportData, Results
 from endoshot.engine.report.statistics import Estimate, estimate, holm, over_videos
+from endoshot.engine.report.titles import used_settings
 from endoshot.engine.settings import VARIANT_AXES
 from endoshot.loaders.tables.classes import GROUPS
 from endoshot.loaders.vectors import same_vectors
@@ -55,8 +56,10 @@ class Comparison:
         unused = {"label_encoder", "phrase_encoder", "sweep"}
         if a.embedding == b.embedding:
             unused.remove("label_encoder" if a.embedding == "labels" else "phrase_encoder")
-        other = asdict(b)
-        changed = [name for name, value in asdict(a).items() if value != other[name] and name not in unused]
+        own, other = used_settings(a), used_settings(b)
+        changed = [
+            name for name, value in own.items() if value != other.get(name, value) and name not in unused
+        ]
         one, two = self.first.vectors, self.second.vectors
         same_text = {"embedding", "label_encoder", "phrase_encoder", "phrases"}.isdisjoint(changed)
         if same_text and one is not None and two is not None and not same_vectors(one, two):
@@ -77,7 +80,6 @@ class Comparison:
 
 def compare(data: ReportData) -> list[Comparison]:
     """The paper's comparisons; and if they leave a variant out, every variant against the first.
-    Each variant is also compared with its untrained model.
 
     A family for Holm's correction is one metric of one table; the comparisons of no table are one more.
     """
@@ -89,16 +91,22 @@ def compare(data: ReportData) -> list[Comparison]:
         if (first := data.paper_variant(a)) and (second := data.paper_variant(b))
     ]
     made = [{one.first, one.second} for one in comparisons]
-    methods = [one for one in data.scored if not one.is_baseline]
+    methods = [one for one in data.scored if not (one.is_other and one.is_untrained)]
     if set(methods).difference(*made):
         first, *others = methods
         comparisons += [Comparison(first, other, None) for other in others if {first, other} not in made]
-    comparisons += [
-        Comparison(baseline, one, None)
-        for baseline, one in itertools.product(data.scored, methods)
-        if baseline.is_baseline and baseline.record.pretrained == one.record.pretrained
-    ]
+    return _tested(data, comparisons)
 
+
+def find_gains(data: ReportData) -> list[Comparison]:
+    """Each variant against its untrained model. They are a family of their own, so they weaken no other test."""
+    untrained = {one.record.pretrained: one for one in reversed(data.scored) if one.is_untrained}
+    trained = (one for one in data.scored if not (one.is_untrained or one.record.settings.shuffle_text))
+    pairs = ((untrained[one.record.pretrained], one) for one in trained if one.record.pretrained in untrained)
+    return _tested(data, [Comparison(*pair, None) for pair in pairs])
+
+
+def _tested(data: ReportData, comparisons: list[Comparison]) -> list[Comparison]:
     for one in comparisons:
         for key in itertools.product(filter(one.same_classes, data.columns), data.metrics):
             one.differences[key] = _difference(one, *key)

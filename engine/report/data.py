@@ -9,13 +9,20 @@ from typing import TypeVar
 
 import numpy as np
 
-from endoshot.engine.metrics import CLASS_METRICS, EVERY_METRIC, Pooling, every_membership, place
+from endoshot.engine.metrics import (
+    CLASS_METRICS,
+    EVERY_METRIC,
+    METRIC_TABLE,
+    Pooling,
+    every_membership,
+    place,
+)
 from endoshot.engine.metrics.shifted import reach
 from endoshot.engine.report.chance import Chance, Verdict, every_chance
 from endoshot.engine.report.statistics import Estimate, estimate, over_videos
-from endoshot.engine.report.titles import method_titles, model_title
-from endoshot.engine.report.wording import in_a_row
-from endoshot.engine.run.folder import Run, VariantRecord, open_run
+from endoshot.engine.report.titles import method_titles
+from endoshot.engine.report.wording import counted, in_a_row
+from endoshot.engine.run.folder import MEAN, Run, VariantRecord, open_run
 from endoshot.engine.run.measured import Measured, Measurer, measure
 from endoshot.engine.run.pooling import trained_parts
 from endoshot.engine.run.replicate import Epoch, Outcome
@@ -48,8 +55,16 @@ class Method:
     """The class vectors, unless their file is lost or damaged."""
 
     @property
-    def is_baseline(self) -> bool:
-        return self.is_other and self.record.pretrained is not None
+    def is_untrained(self) -> bool:
+        """Whether it is a pretrained model as it came: a variant, or the row that the report adds."""
+        return self.record.pretrained is not None and (self.is_other or self.record.is_untrained)
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether a single replicate tells all. A trained variant's only replicate is one draw of many."""
+        return self.is_other or (
+            self.record.settings.head == "none" and not self.record.settings.shuffle_text
+        )
 
     def members(self, group: str) -> list[str]:
         """The names of a group's classes."""
@@ -102,8 +117,7 @@ class Results(Method):
 
     def verdict(self, group: str, metric: str) -> Verdict:
         result = self.estimate(group, metric)
-        # Another method's only scores are a fixed figure, where a variant's only replicate is one draw of many.
-        if self.is_other and result.n == 1:
+        if self.is_fixed and result.n == 1:
             result = replace(result, n=2, std=0.0)
         verdict = self.chance.verdict(result, *place(group, metric))
         # The seen classes alone can lift the harmonic mean above chance, which would read as transfer.
@@ -139,6 +153,19 @@ class ReportData:
     @property
     def metrics(self) -> list[str]:
         return [metric for metric in EVERY_METRIC if metric != "video_map" or self.videos is not None]
+
+    @property
+    def taken_metrics(self) -> list[str]:
+        """Of `metrics`, those that the scores allow. The CSV files also have empty rows for the others."""
+        return [m for m in self.metrics if METRIC_TABLE[m].within != "frame" or not self.pooling.is_rotated]
+
+    @property
+    def is_evaluation(self) -> bool:
+        """Whether it holds the scores of a model that was made elsewhere."""
+        return all(one.record.frames.get("train") == 0 for one in self.variants)
+
+    def group_title(self, group: str) -> str:
+        return "unseen" if self.pooling.is_rotated else group
 
     @property
     def groups(self) -> list[str]:
@@ -183,7 +210,9 @@ class ReportData:
     def featured(self) -> list[Results]:
         """The paper's pair; or the first variant, beside its untrained model or else the next method."""
         first, others = self.scored[:1], self.scored[1:]
-        untrained = [v for v in others if v.is_baseline and v.record.pretrained == first[0].record.pretrained]
+        untrained = [
+            v for v in others if v.is_untrained and v.record.pretrained == first[0].record.pretrained
+        ]
         return self.paper_pair or [*first, *(untrained or others)[:1]]
 
     @property
@@ -238,10 +267,13 @@ def gather(folder: Path | str, all_variants: bool = False, measurer: Measurer | 
                 method = _with_results(method, measurer, measured, scores, chance, shifted)
                 bar.update()
             methods.append(method)
-    for name in run.baselines().values():
+    untrained = {
+        name: [Settings(backbone=records[name].settings.backbone, head="none")]
+        for name in run.baselines().values()
+    }
+    for name, title in method_titles(untrained).items():
         if (kept := _baseline_scores(run, name, measurer.frames)) is not None:
             truth, record = measurer.truth(name), replace(records[name], replicates=1, settings=Settings())
-            title = f"{model_title(records[name].settings.backbone)}, untrained"
             method = Method(f"{name}/untrained", title, record, True, {0: Outcome()}, {}, [], {}, None)
             measured = {0: measure(kept, truth, measurer.blocks)}
             shifted = measurer.shifted(name, kept, "untrained")
@@ -254,7 +286,13 @@ def _titles(run: Run, withheld: set[str]) -> dict[str, str]:
     if part := next(iter(trained_parts(run).values()), None):
         own = {name: members for name, members in meanings(part).items() if name in variants}
         variants |= {name: [part.record.variants[one].settings for one in own[name]] for name in own}
-    return method_titles(variants)
+    titles = method_titles(variants)
+    for name, one in run.record.variants.items():
+        if name in titles and one.frames.get("train") == 0:  # as `evaluate` writes them
+            if examples := one.frames.get("examples"):
+                titles[name] += f", few-shot ({counted(examples, 'example')} in all)"
+            titles[MEAN] = f"{titles[name]}, ensemble"
+    return titles
 
 
 def _baseline_scores(run: Run, name: str, frames: Frames) -> np.ndarray | None:

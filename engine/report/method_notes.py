@@ -4,8 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from endoshot.engine.report.data import Method, ReportData, merged
 from endoshot.engine.report.wording import counted, in_a_row
+from endoshot.engine.run.folder import MEAN
 from endoshot.engine.run.pooling import trained_parts
 from endoshot.engine.run.validation import choose_variant
 from endoshot.loaders.common.errors import listed
@@ -15,28 +18,37 @@ FOLDS = (
     "Each frame has the scores of the fold that tested it. A class's AUROC and average precision are taken within "
     "each fold, and averaged over the folds that define them."
 )
-UNTRAINED = (
-    "The untrained model scores a frame by its cosine to each class's z-scored vector from the model's own text "
-    "tower, as --head none does."
-)
-ROTATIONS = (
-    "Each class has its scores from the turn in which it was unseen. The top-k metrics would rank different models' "
-    "scores against each other, so they are undefined."
-)
+MEANINGS = {
+    "Backbone": "Unseen means unseen in this training: a pretrained backbone's own data may show those classes.",
+    "Untrained": "An untrained model scores a frame by its cosine to each class's vector, as --head none does.",
+    "Ridge": "The ridge head is fitted in closed form, so it has no epochs and no loss curves.",
+    "Few-shot": "Such a method also learns from example frames of the unseen classes, drawn from the training videos.",
+    "Video context": (
+        "With video context, a frame's score uses other frames of its video, without their labels. It needs the "
+        "whole recording."
+    ),
+    "Shuffled text": "A control: each class has another's vector, so unseen classes are expected near chance.",
+    "Ensemble": "The ensemble is the mean of all replicates' scores, which endoshot predict gives.",
+    "Rotations": (
+        "Each class has its scores from the turn in which it was unseen, so all are in the group s2. The top-k metrics "
+        "would rank different models' scores against each other, and are left out."
+    ),
+}
 
 
 def summary(data: ReportData) -> str:
     """What was trained on what, and how it was tested."""
     shown = [one for one in data.variants if one.name not in data.withheld]
     record, parts, source = shown[0].record, trained_parts(data.run), Path(data.run.record.root).name
-    records = [next(iter(part.record.variants.values())) for part in parts.values()] or [
+    records = [one for part in parts.values() for one in part.record.variants.values()] or [
         v.record for v in shown
     ]
+    shown = [one for one in shown if one.record.settings.head != "none"] or shown
     least, *_, most = sorted([one.frames.get("train", 0) for one in records] * 2)
     subject = f"{shown[0].title} was" if len(shown) == 1 else f"{len(shown)} methods were"
     if len(shown) > 1 and len(models := {one.title.split(", ")[0] for one in shown}) <= 3:
         subject = f"{len(shown)} methods with {in_a_row(sorted(models))} were"
-    if not most or all(one.record.settings.head == "none" for one in shown):
+    if not most or shown[0].record.settings.head == "none":
         return f"{subject} tested on {_tested(data)} of {source}, with no training on these data."
     frames = f"{least:,} to {most:,}" if least < most else f"{most:,}"
     text = f"{subject} trained on {frames} frames of {source}{' at a time' if parts else ''}"
@@ -52,10 +64,10 @@ def summary(data: ReportData) -> str:
         text += f". The methods differ in which of the {total} classes are unseen"
     else:
         text += f". Of {counted(total, 'class')}, {unseen or 'none'} {'are' if unseen > 1 else 'is'} unseen"
-    shots = [one.record.settings.shots > 0 for one in shown]
-    if any(shots):
-        whose = "a few example frames" if all(shots) else "the example frames that some methods get"
-        return f"{text}, but for {whose} (few-shot)."
+    if any(one.record.settings.shots for one in shown):
+        is_all = all(one.record.settings.shots for one in shown)
+        whose = "a few example frames (few-shot)" if is_all else "the example frames of the few-shot methods"
+        return f"{text}, but for {whose}."
     return f"{text} in training (zero-shot)." if unseen else f"{text}."
 
 
@@ -78,16 +90,22 @@ def _tested(data: ReportData) -> str:
 def method_notes(data: ReportData) -> dict[str, list[str]]:
     """Sentences by topic."""
     variants = [one for one in data.variants if one.name not in data.withheld]
+    used = [one.record.settings for one in variants]
+    applying = {
+        "Backbone": any(one.is_pretrained for one in used),
+        "Untrained": any(one.is_untrained for one in data.scored),
+        "Ridge": any(one.head == "ridge" for one in used),
+        "Few-shot": any(one.shots for one in used),
+        "Video context": any(one.context == "video" for one in used),
+        "Shuffled text": any(one.shuffle_text for one in used),
+        "Ensemble": data.is_evaluation and MEAN in data.run.other_methods(),
+        "Rotations": data.pooling.is_rotated,
+    }
     notes = {
-        "Groups": merged(variants, _groups),
+        "Groups": [] if data.pooling.is_rotated else merged(variants, _groups),
         "Unseen text": merged(variants, _unseen_text),
-        "Backbone": merged(variants, _backbone),
-        "Untrained": [UNTRAINED] if any(one.is_baseline for one in data.scored) else [],
-        "Few-shot": merged(variants, _examples),
-        "Video context": merged(variants, _context),
-        "Shuffled text": merged(variants, _shuffled),
-        "Folds": [] if data.pooling.folds is None else [FOLDS],
-        "Rotations": [ROTATIONS] if data.pooling.is_rotated else [],
+        **{topic: [MEANINGS[topic]] for topic, applies in applying.items() if applies},
+        "Folds": list(_folds(data)),
         "Sweeps": list(_winners(data)),
     }
     return {topic: sentences for topic, sentences in notes.items() if sentences}
@@ -111,28 +129,14 @@ def _unseen_text(variant: Method) -> Iterator[str]:
         yield f"The text of {' and '.join(groups)} enters training through {' and '.join(routes)}{withheld}."
 
 
-def _backbone(variant: Method) -> Iterator[str]:
-    if variant.record.settings.is_pretrained:
-        yield "Unseen means unseen in this training: the backbone's own training data may show those classes."
-    if variant.record.settings.head == "ridge":
-        yield "The head is fitted in closed form, without epochs."
-    elif not variant.record.settings.trained_epochs and not variant.record.settings.shuffle_text:
-        yield "No epoch is trained."
-
-
-def _examples(variant: Method) -> Iterator[str]:
-    if variant.record.settings.shots:
-        yield "This is few-shot: each replicate draws example frames of the unseen classes from the training videos."
-
-
-def _context(variant: Method) -> Iterator[str]:
-    if variant.record.settings.context == "video":
-        yield "A frame's score uses other frames of its video, without their labels, so it needs the whole recording."
-
-
-def _shuffled(variant: Method) -> Iterator[str]:
-    if variant.record.settings.shuffle_text:
-        yield "A control: each class has another's vector, so unseen classes are expected near chance."
+def _folds(data: ReportData) -> Iterator[str]:
+    if data.pooling.folds is None:
+        return
+    yield FOLDS
+    shares = np.stack([data.frames.labels[rows].mean(0) for rows in data.fold_rows])
+    counts = zip(data.variants[0].record.classes.names, ((shares > 0) & (shares < 1)).sum(0), strict=True)
+    if fewer := [f"{name} ({count})" for name, count in counts if 0 < count < len(shares)]:
+        yield f"Fewer than {len(shares)} folds define the AUROC of {listed(fewer, 40)}."
 
 
 def _winners(data: ReportData) -> Iterator[str]:

@@ -13,7 +13,7 @@ from PIL import Image
 from endoshot.engine.metrics import CLASS_METRICS
 from endoshot.engine.report import provenance, wording
 from endoshot.engine.report.caveats import find_warnings
-from endoshot.engine.report.comparisons import PAPER_TABLES, compare
+from endoshot.engine.report.comparisons import PAPER_TABLES, compare, find_gains
 from endoshot.engine.report.data import ReportData, gather
 from endoshot.engine.report.examples import find_examples, find_worst
 from endoshot.engine.report.method_notes import basis, method_notes, summary
@@ -46,13 +46,12 @@ def write_report(folder: Path | str, all_variants: bool = False, measurer: Measu
     test frames again.
     """
     data = gather(folder, all_variants, measurer)
-    files, comparisons = data.run.folder / FILES, compare(data)
-    examples, calls = (
-        find_examples(data, files / "examples"),
-        find_calls(data, data.main) if data.scored else None,
-    )
+    files, comparisons, gains = data.run.folder / FILES, compare(data), find_gains(data)
+    examples = find_examples(data, files / "examples")
+    calls = find_calls(data, data.main) if data.scored else None
     tables = {
         "compact": special.compact_table(data),
+        "gains": by_group.gains_table(data, gains),
         "sweeps": special.sweeps_table(data),
         "parts": special.parts_table(data),
         "decisions": special.decisions_table(data),
@@ -106,8 +105,8 @@ def write_report(folder: Path | str, all_variants: bool = False, measurer: Measu
         data=data,
         record=data.run.record,
         colours=variant_colours(data),
-        headline=next((one for one in comparisons if {one.first, one.second} == featured), None),
-        family=by_group.family_note(comparisons),
+        headline=next((one for one in gains + comparisons if {one.first, one.second} == featured), None),
+        family=by_group.family_note(gains + comparisons),
         difference_cell=by_group.difference_cell,
         warnings=find_warnings(data, comparisons),
         method=method_notes(data),

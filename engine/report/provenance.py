@@ -1,14 +1,20 @@
 """What produced a run: its frames, its settings and the epochs that it kept."""
 
 import contextlib
+import re
 import shlex
-from dataclasses import asdict
 from statistics import median
 
 from endoshot.engine.report.data import Method, ReportData
+from endoshot.engine.report.titles import used_settings
 from endoshot.loaders.tables.classes import sentences
 
-USED = {"train": "training frames used", "val": "validation frames used", "test": "test frames used"}
+USED = {
+    "examples": "example frames",
+    "train": "training frames used",
+    "val": "validation frames used",
+    "test": "test frames used",
+}
 
 Facts = dict[str, list[str]]
 """By name, one value if all variants agree, or else one for each variant."""
@@ -25,7 +31,7 @@ def frame_counts(data: ReportData) -> Facts:
 
 def settings(data: ReportData) -> Facts:
     def texts(variant: Method) -> dict[str, str]:
-        values = {"replicates": variant.record.replicates} | asdict(variant.record.settings)
+        values = {"replicates": variant.record.replicates} | used_settings(variant.record.settings)
         if variant.record.init_digest:
             values["fingerprint of init"] = variant.record.init_digest
         if model := variant.record.pretrained:
@@ -42,7 +48,8 @@ def known_paths(data: ReportData) -> list[str]:
     with contextlib.suppress(ValueError):  # a Python call may record any text as its command
         words = [word.partition("=")[2] if word[:2] == "--" else word for word in shlex.split(record.command)]
     values = {str(value) for one in data.variants for value in vars(one.record.settings).values()}
-    return [f"{record.root}/...", f"{data.run.folder.absolute()}/...", *words, *values]
+    apart = [path for text in (*words, *values) for path in re.split(r" ?\+ ?(?=/)", text)]  # as in A+B
+    return [f"{record.root}/...", f"{data.run.folder.absolute()}/...", *apart]
 
 
 def chosen_epochs(data: ReportData) -> list[str]:

@@ -7,11 +7,15 @@ from dataclasses import asdict
 from pathlib import Path
 
 from endoshot.engine.report.wording import counted
-from endoshot.engine.settings import LOSS_CHOICES, Settings
-from endoshot.loaders.pretrained import JOINER, model_names
+from endoshot.engine.settings import LOSS_CHOICES, LOSSES, Settings
+from endoshot.loaders.pretrained import JOINER, is_feature_file, model_names
 
 SPELLINGS = ("SigLIP", "CLIP", "DINO", "ViT", "ResNet", "ConvNeXt", "EfficientNet", "Swin", "DenseNet-")
 HEADS = {"mlp": "MLP", "none": "untrained"}
+OF_TRAINING = (
+    *("optimizer", "epochs", "batch_size", "lr", "weight_decay", "margin", "loss", "augment"),
+    *(f"{name}_weight" for name in LOSSES),
+)
 TEXT = {
     "embedding": {"labels": "names", "phrases": "sentences"},
     "normalize": {"raw": "raw", "zscore": "z-scored", "zscore-vector": "z-scored per vector"},
@@ -19,16 +23,26 @@ TEXT = {
 
 
 def model_title(backbone: str) -> str:
-    """A hub name without its owner, patch and size. A file or a folder keeps its name."""
+    """A hub name, or a folder named after one, without its owner, patch and size. Others keep their names."""
     if len(names := model_names(backbone)) > 1:
         return JOINER.join(map(model_title, names))
-    name = Path(backbone).name
-    if Path(backbone).is_absolute():
-        return name
-    name = re.sub(r"[-_](patch\d+|\d{3})(?=$|[-_.])", "", name)
+    own = Path(backbone).name.rpartition(":")[2]
+    name = spelled = re.sub(r"[-_](patch\d+|\d{3})(?=$|[-_.])", "", own)
     for word in SPELLINGS:
-        name = re.sub(rf"(?i)(?<![a-z]){word.rstrip('-')}(?![a-uw-z])", word, name)
-    return re.sub(r"(?<!DenseNet)[-_]", " ", name)
+        spelled = re.sub(rf"(?i)(?<![a-z]){word.rstrip('-')}(?![a-uw-z])", word, spelled)
+    is_own = (
+        ":" in backbone or is_feature_file(backbone) or (Path(backbone).is_absolute() and spelled == name)
+    )
+    return own if is_own else re.sub(r"(?<!DenseNet)[-_]", " ", spelled)
+
+
+def used_settings(settings: Settings) -> dict[str, object]:
+    """A head that trains no epoch has no use for those of training."""
+    return {
+        name: value
+        for name, value in asdict(settings).items()
+        if settings.trained_epochs or name not in OF_TRAINING
+    }
 
 
 def method_titles(variants: Mapping[str, Sequence[Settings]]) -> dict[str, str]:
@@ -43,7 +57,7 @@ def method_titles(variants: Mapping[str, Sequence[Settings]]) -> dict[str, str]:
     titles = {}
     for name, title in plain.items():
         alike = [asdict(one) for other, own in variants.items() if plain[other] == title for one in own[:1]]
-        settings = asdict(variants[name][0]) if len(variants[name]) == 1 else {}
+        settings = used_settings(variants[name][0]) if len(variants[name]) == 1 else {}
         differing = (
             f"{key.replace('_', ' ')} {Path(value).name if isinstance(value, str) else value}"
             for key, value in settings.items()
@@ -66,7 +80,7 @@ def _parts(settings: Settings, varied: set[str]) -> list[str]:
             for key, words in TEXT.items()
         },
         "two optimizers": settings.optimizer == "split",
-        counted(settings.shots, "example"): settings.shots,
+        f"few-shot ({counted(settings.shots, 'example')})": settings.shots,
         "video context": settings.context == "video",
         "shuffled text": settings.shuffle_text,
     }

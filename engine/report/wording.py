@@ -40,7 +40,7 @@ def without_folders(text: object, known: Iterable[str]) -> str:
     """With each absolute path cut to its last name. A folder whose name has spaces must be among the `known` paths."""
     folders = {str(one) for path in map(Path, known) if path.is_absolute() for one in path.parents[:-1]}
     starts = "|".join([*map(re.escape, sorted(folders, key=len, reverse=True)), r"/[^/\s]+"])
-    return re.sub(rf"(?<![^\s='\"(])(?:{starts})(?:/[^/\s]+)*/(?=\S)", "…/", str(text))
+    return re.sub(rf"(?<![^\s='\"(+])(?:{starts})(?:/[^/\s]*[^/\s+])*/(?=\S)", "…/", str(text))
 
 
 def counted(count: int, noun: str) -> str:

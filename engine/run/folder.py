@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 FORMAT = 3  # the one that is written; all earlier ones are read
 RECORD, RESULTS, REPORT, TEST_FRAMES = "run.json", "results.csv", "report.html", "test-frames.csv"
 VALIDATION, OTHER_METHOD = "validation.csv", "method.json"
+MEAN = "mean-of-replicates"  # the other method that `evaluate` adds
 ALTERED = (
     "its frames, labels or videos are not those that the run was scored on. Repeat the run's command to restore the "
     "file; `endoshot score` takes other labels."
@@ -85,6 +86,13 @@ class VariantRecord:
     pretrained: Pretrained | None = None
     sources: dict[str, str] = field(default_factory=dict)
     """A digest of the user's own head or loss, by its setting."""
+
+    @property
+    def is_untrained(self) -> bool:
+        """Whether its scores are the backbone's own."""
+        own = self.settings
+        is_plain = (own.head, own.context, own.shuffle_text, own.sweep) == ("none", "none", False, None)
+        return is_plain and "examples" not in self.frames
 
 
 @dataclass
@@ -263,8 +271,7 @@ class Run:
         for name, one in self.record.variants.items():
             if one.pretrained and one.pretrained.has_text and name not in self.record.replaced:
                 first.setdefault(one.pretrained, name)
-                own = one.settings
-                if (own.head, own.context, own.shuffle_text, own.sweep) == ("none", "none", False, None):
+                if one.is_untrained:
                     shown.add(one.pretrained)
         return {model: name for model, name in first.items() if model not in shown}
 

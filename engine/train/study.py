@@ -15,6 +15,7 @@ from endoshot.engine.configure.capacity import lane_bytes
 from endoshot.engine.configure.for_training import choose_on_cpu, choose_on_gpu
 from endoshot.engine.device.machine import Compute, computing, find_rank, usable_cores
 from endoshot.engine.errors import FaultyPathError
+from endoshot.engine.plan.baseline import keep_baselines
 from endoshot.engine.plan.inputs import Inputs
 from endoshot.engine.plan.jobs import Job
 from endoshot.engine.plan.solving import solve_ridges
@@ -22,7 +23,6 @@ from endoshot.engine.run.command import STUDY_FILE, study_command, study_file
 from endoshot.engine.run.folder import ALIVE, Run, lock_run
 from endoshot.engine.run.untrained import clear_if_untrained
 from endoshot.engine.settings import AUTO, Options, Settings
-from endoshot.engine.train.baseline import keep_baselines
 from endoshot.engine.train.estimate import disk_estimate
 from endoshot.engine.train.pool import Pool
 from endoshot.engine.train.record import conclude_run

@@ -8,7 +8,6 @@ from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from endoshot.engine.metrics import METRIC_TABLE
 from endoshot.engine.report.data import ReportData
 from endoshot.engine.report.plots.drawing import (
     CHANCE_LINE,
@@ -29,7 +28,7 @@ def box_plots(data: ReportData) -> Figure | None:
     variants, colours = data.paper_pair or data.scored, variant_colours(data)
     if not variants:
         return None
-    metrics = [m for m in data.metrics if METRIC_TABLE[m].within != "frame" or not data.pooling.is_rotated]
+    metrics = data.taken_metrics
     rows = math.ceil(len(metrics) / 2)
     handles = [Patch(facecolor=to_rgba(colours[v], 0.3), edgecolor=colours[v]) for v in variants]
     labels = [f"{variant_label(data, v)} (n = {len(v.finished)})" for v in variants]
@@ -51,7 +50,7 @@ def box_plots(data: ReportData) -> Figure | None:
             if not drawn:
                 middle = axes.get_xaxis_transform()
                 axes.text(g, 0.5, "undefined", transform=middle, ha="center", fontsize=8, color=GREY)
-        axes.set_xticks(range(len(groups)), groups)
+        axes.set_xticks(range(len(groups)), list(map(data.group_title, groups)))
         low, high = axes.dataLim.intervaly if axes.lines else (0, 100)
         rim = (high - low + MARGIN) / 40  # so that a dot at 0 or 100 is whole
         axes.set_ylim(max(-rim, low - MARGIN), min(100 + rim, high + MARGIN))

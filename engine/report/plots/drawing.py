@@ -24,7 +24,7 @@ WIDTH, DPI = 9.0, 300  # inches
 INK, GREY, FAINT = "#1c2430", "#667085", "#e4e7ec"
 PAPER_COLOURS = {BASELINE: "#2563b8", BEST: "#cf3a32"}
 OTHER_COLOURS = ("#c27a00", "#0d8a7c", "#7a52b3", "#5b6b7f", "#b8478f", "#6b8a14", "#8a5a3c", "#1c9cc4")
-NAME_LENGTH, TITLE_LENGTH = 28, 60
+NAME_LENGTH, TITLE_LENGTH, LEGEND_LENGTH = 28, 72, 120  # characters
 CHANCE_LINE: dict[str, Any] = {"color": INK, "linewidth": 1, "linestyle": (0, (3, 1.5))}
 
 
@@ -71,7 +71,7 @@ def class_label(data: ReportData, column: int) -> str:
 def figure_with_legend(height: float, handles: Sequence[Artist], labels: Sequence[str]) -> Figure:
     """The legend adds to `height`, and ends with the line of chance."""
     handles, labels = [*handles, Line2D([], [], **CHANCE_LINE)], [*labels, "chance"]
-    columns = 3 if max(map(len, labels)) <= 36 else 2
+    columns = min(3, max(1, LEGEND_LENGTH // max(map(len, labels))))
     figure = new_figure(height + 0.22 * math.ceil(len(handles) / columns))
     legend = figure.legend(
         handles,

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
 
 from endoshot.engine.report.chance import Verdict
 from endoshot.engine.report.data import ReportData, Results
@@ -37,11 +39,18 @@ def main_figure(data: ReportData) -> Figure | None:
                 axes.barh(y, 200 * reach, 0.8, 100 * (level - reach), color=FAINT)
                 axes.plot([100 * level] * 2, [y - 0.5, y + 0.5], **CHANCE_LINE)
             _point(axes, method, (group, metric), y, colours[method], upright=False)
-        axes.set(xlim=(-3, 103), xticks=range(0, 101, 25), ylim=(len(data.scored) - 0.5, -0.5))
-        axes.set_title(f"{METRIC_TITLES[metric]} {group} (%)", fontsize=9, loc="left", color=INK)
+        alike = [
+            one for one, (_, own) in zip(panels, columns, strict=True) if own == metric and one.has_data()
+        ]
+        ends = np.clip([one.dataLim.intervalx for one in alike], 0, 100)
+        for one in alike:
+            one.set(xlim=(ends.min() - 3, ends.max() + 3), ylim=(len(data.scored) - 0.5, -0.5))
+        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+        title = METRIC_TITLES[metric] + ("" if group == "all" else f" {data.group_title(group)}")
+        axes.set_title(f"{title} (%)", fontsize=9, loc="left", color=INK)
         tidy(axes)
         axes.grid(False)
-    panels[0].set_yticks(range(len(data.scored)), [variant_label(data, v, 30) for v in data.scored])
+    panels[0].set_yticks(range(len(data.scored)), [variant_label(data, v, 36) for v in data.scored])
     return figure
 
 
@@ -75,7 +84,7 @@ def shots_figure(data: ReportData) -> Figure | None:
         axes.axhline(50, **CHANCE_LINE)
         axes.set_xticks(range(len(counts)), list(map(str, counts)))
         axes.set_xlabel("Example frames for each unseen class", fontsize=8)
-        axes.set_title(f"AUROC {group} (%)", fontsize=9, loc="left", color=INK)
+        axes.set_title(f"AUROC {data.group_title(group)} (%)", fontsize=9, loc="left", color=INK)
         tidy(axes)
     return figure
 

@@ -37,7 +37,7 @@ def class_table(metric: str, data: ReportData) -> Table | None:
     note = f"{MEANS_NOTE} Support is the number of test frames that show the class. {remark}"
     if metric != "f1" and data.pooling.folds is not None:
         note += " It is taken within each fold, and averaged over the folds that define it."
-    table = Table(title, note, ["Class", "Group", "Support", "Chance", *names])
+    table = Table(title, note, ["Class", "Group", "Support", "Chance", *names], shared=3)
     support = data.frames.labels.sum(0).tolist()
     for alike in (blocks := by_grouping(data.scored)):
         if len(blocks) > 1:

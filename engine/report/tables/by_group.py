@@ -1,5 +1,7 @@
 """The tables with a column for each group: all means, the differences, and the paper's Tables 1 to 3."""
 
+from dataclasses import replace
+
 from endoshot.engine.report.chance import Verdict
 from endoshot.engine.report.comparisons import PAPER_TABLES, Comparison
 from endoshot.engine.report.data import ReportData, Results, by_grouping
@@ -24,6 +26,7 @@ MARKS = {
 }
 CHANCE_FIGURES = ("level", "null_range", "prior_baseline")
 NUMBERED_TABLE_METRICS = ("auroc", "accuracy")
+GAIN_METRICS = ("auroc", "map")
 INTERVALS = (
     "Brackets hold the 95 % interval of the mean, over test videos and replicates together; it needs "
     f"{FEW_VIDEOS} videos that show the classes."
@@ -39,13 +42,14 @@ RANGE_NOTE = (
 def means_table(data: ReportData) -> Table | None:
     if not data.scored:
         return None
-    table = Table("All methods and metrics", "", ["Method", "n", *data.columns])
+    table = Table("All methods and metrics", "", ["Method", "n", *data.columns], shared=1)
     for metric in data.metrics:
-        table.rows.append(Row(METRIC_TITLES[metric], kind="heading"))
+        block = table if metric in data.taken_metrics else replace(table, rows=[])
+        block.rows.append(Row(METRIC_TITLES[metric], kind="heading"))
         for alike in by_grouping(data.scored):
             for variant in alike:
-                _add_means(table, variant, metric)
-            _add_chance(table, alike[0], metric)
+                _add_means(block, variant, metric)
+            _add_chance(block, alike[0], metric)
     table.note = f"{MEANS_NOTE} {RANGE_NOTE}{marks_key(table)}"
     return table
 
@@ -55,7 +59,10 @@ def paper_table(number: int, data: ReportData, comparisons: list[Comparison]) ->
     if not own:
         return None
     table = Table(
-        data.numbered(f"Table {number}", PAPER_TABLES[number][0]), "", ["Method", "n", *data.columns]
+        data.numbered(f"Table {number}", PAPER_TABLES[number][0]),
+        "",
+        ["Method", "n", *data.columns],
+        shared=1,
     )
     variants = [variant for one in own for variant in (one.first, one.second)]
     alike = len(by_grouping(variants)) == 1
@@ -83,7 +90,7 @@ def differences_table(data: ReportData, comparisons: list[Comparison]) -> Table 
     if not comparisons:
         return None
     note = f"Mean ± deviation of the difference over replicates, in points. {INTERVALS} {family_note(comparisons)}"
-    table = Table("Differences between methods", note, ["Metric", "n", *data.columns])
+    table = Table("Differences between methods", note, ["Metric", "n", *data.columns], shared=1)
     for one in comparisons:
         test = "paired by video and replicate" if one.paired else "paired by video only"
         changed = f"differ in {listed(one.changed)}; " if one.changed else ""
@@ -91,7 +98,25 @@ def differences_table(data: ReportData, comparisons: list[Comparison]) -> Table 
             Row(f"{one.second.title} {MINUS} {one.first.title} ({changed}{test})", kind="heading")
         )
         for metric in data.metrics:
-            _add_difference(table, METRIC_TITLES[metric], one, metric, "value")
+            block = table if metric in data.taken_metrics else replace(table, rows=[])
+            _add_difference(block, METRIC_TITLES[metric], one, metric, "value")
+    return _with_zero_row(table)
+
+
+def gains_table(data: ReportData, gains: list[Comparison]) -> Table | None:
+    if not gains:
+        return None
+    note = f"Each method minus its own backbone with no training, in points. {INTERVALS} {family_note(gains)}"
+    table = Table("Gain over the untrained model", note, ["Method", "n", *data.columns], shared=1)
+    for metric in GAIN_METRICS:
+        table.rows.append(Row(METRIC_TITLES[metric], kind="heading"))
+        for one in gains:
+            _add_difference(table, one.second.title, one, metric, "value")
+    return _with_zero_row(table)
+
+
+def _with_zero_row(table: Table) -> Table:
+    table.rows.append(Row("chance level", (Cell(""), *(percent_cell(0) for _ in table.header[2:])), "chance"))
     return table
 
 
@@ -113,7 +138,7 @@ def difference_cell(comparison: Comparison, group: str, metric: str) -> Cell:
 def _add_difference(table: Table, label: str, comparison: Comparison, metric: str, kind: str) -> None:
     first, second = comparison.first, comparison.second
     test = "paired" if comparison.paired else "welch"
-    sizes = f"{len(first.finished)}, {len(second.finished)}"
+    sizes = ", ".join(str(len(one.finished)) for one in (first, second) if not one.is_untrained)
     cells = [Cell(str(len(comparison.pairs)) if comparison.paired else sizes)]
     for group in table.header[2:]:
         cells.append(difference_cell(comparison, group, metric))

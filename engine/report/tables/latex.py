@@ -1,22 +1,22 @@
 """A table as LaTeX, for a document that loads booktabs and longtable."""
 
-import math
 import textwrap
-from itertools import zip_longest
+from dataclasses import replace
+from itertools import pairwise, zip_longest
 
 from endoshot.engine.report.tables.layout import Cell, Row, Table
 from endoshot.engine.report.wording import MINUS
 
 ROWS_IN_A_FLOAT, LINES_IN_A_FLOAT = 20, 45  # a longer table must be able to break across pages
-WIDE = 7  # columns; more take the smallest size
+PAGE = 345  # points across an article
 LINE_WORD = "chance"
 HEADING, LABEL = 9, 28  # characters in a line
-SIZES = (  # by the characters that then fit across an article's page
-    (62, r"\footnotesize"),
-    (76, r"\scriptsize\setlength{\tabcolsep}{4pt}"),
-    (104, r"\scriptsize\setlength{\tabcolsep}{2pt}"),
-    (math.inf, r"\tiny\setlength{\tabcolsep}{2pt}"),
-)
+SPANNING = 62  # characters in a line across all columns
+SIZES = (
+    ("footnotesize", 4.1, 6),
+    ("scriptsize", 3.65, 4),
+    ("scriptsize", 3.65, 2),
+)  # points: a letter, a gap
 ESCAPES = str.maketrans(
     {symbol: "\\" + symbol for symbol in "&%$#_{}"}
     | dict.fromkeys(map(chr, [*range(32), 127]), " ")
@@ -51,23 +51,45 @@ def escape(text: str) -> str:
 
 
 def format_latex(table: Table, label: str) -> str:
-    columns = len(table.header)
-    layout = "l" + "r" * (columns - 1)
-    characters = _characters(table) if columns <= WIDE else math.inf
-    size = next(command for most, command in SIZES if characters <= most)
-    caption = rf"\caption{{{escape(table.title.rpartition('. ')[2])}. {escape(table.note)}}}"
-    caption += rf"\label{{tab:{label}}}"
+    """A table that is too wide for a page is continued in another."""
+    first, *others = _pieces(table)
+    title = escape(table.title.rpartition(". ")[2])
+    lines = _environment(first, rf"\caption{{{title}. {escape(table.note)}}}\label{{tab:{label}}}")
+    for piece in others:
+        lines += _environment(piece, rf"\caption{{{title}, continued.}}")
+    return "\n".join([r"% Needs \usepackage{booktabs,longtable}", *lines, ""])
+
+
+def _pieces(table: Table) -> list[Table]:
+    own, shared = len(table.header) - 1 - table.shared, table.shared
+    for count in range(1, own + 1):
+        pieces = []
+        for start, end in pairwise(shared + own * i // count for i in range(count + 1)):
+            header = [*table.header[: 1 + shared], *table.header[1 + start : 1 + end]]
+            rows = [row._replace(cells=row.cells[:shared] + row.cells[start:end]) for row in table.rows]
+            pieces.append(replace(table, header=header, rows=rows))
+        if all(map(_fitting_sizes, pieces)):
+            break
+    return pieces
+
+
+def _fitting_sizes(table: Table) -> list[tuple[str, float, int]]:
+    characters = _characters(table)
+    return [size for size in SIZES if characters * size[1] + 2 * len(table.header) * size[2] <= PAGE]
+
+
+def _environment(table: Table, caption: str) -> list[str]:
+    columns, (font, _, gap) = len(table.header), [*_fitting_sizes(table), SIZES[-1]][0]
+    layout, size = "l" + "r" * (columns - 1), rf"\{font}\setlength{{\tabcolsep}}{{{gap}pt}}"
     head = [r"\toprule", " & ".join(map(_heading, table.header)) + r" \\"]
     if table.rows[0].kind != "heading":
         head.append(r"\midrule")
     body = [*(line for row in table.rows for line in _lines(row, columns)), r"\bottomrule"]
     if len(table.rows) > ROWS_IN_A_FLOAT or len(body) > LINES_IN_A_FLOAT:
         start = ["{" + size, rf"\begin{{longtable}}{{{layout}}}", caption + r" \\", *head, r"\endfirsthead"]
-        lines = [*start, *head, r"\endhead", *body, r"\end{longtable}}"]
-    else:
-        start = [r"\begin{table}", r"\centering" + size, caption, rf"\begin{{tabular}}{{{layout}}}"]
-        lines = [*start, *head, *body, r"\end{tabular}", r"\end{table}"]
-    return "\n".join([r"% Needs \usepackage{booktabs,longtable}", *lines, ""])
+        return [*start, *head, r"\endhead", *body, r"\end{longtable}}"]
+    start = [r"\begin{table}", r"\centering" + size, caption, rf"\begin{{tabular}}{{{layout}}}"]
+    return [*start, *head, *body, r"\end{tabular}", r"\end{table}"]
 
 
 def _below(row: Row) -> list[list[str]]:
@@ -85,8 +107,8 @@ def _characters(table: Table) -> int:
     for row in table.rows:
         if row.kind != "heading":
             first = [
-                row.label[:LABEL],
-                *(" ".join((cell.mark, cell.text, cell.spread)) for cell in row.cells),
+                max(_wrapped(row.label, LABEL), key=len),
+                *(" ".join((cell.mark, cell.text, cell.spread)).strip() for cell in row.cells),
             ]
             widths = [
                 max(width, *map(len, own)) for width, *own in zip(widths, first, *_below(row), strict=True)
@@ -106,7 +128,7 @@ def _heading(title: str) -> str:
 
 def _lines(row: Row, columns: int) -> list[str]:
     if row.kind == "heading":
-        parts = map(escape, _wrapped(row.label, SIZES[0][0]))
+        parts = map(escape, _wrapped(row.label, SPANNING))
         return [r"\midrule", *(rf"\multicolumn{{{columns}}}{{l}}{{\textit{{{part}}}}} \\*" for part in parts)]
     *above, label = map(escape, _wrapped(row.label, LABEL))
     lines = [

@@ -33,6 +33,8 @@ class Table:
     rows: list[Row] = field(default_factory=list)
     records: list[dict[str, object]] = field(default_factory=list)
     """The rows of the CSV file, which has a column for every key. Figures are fractions."""
+    shared: int = 0
+    """How many of a row's first cells each piece repeats, if the table is too wide for a page."""
 
 
 def percent_cell(fraction: float | None) -> Cell:

@@ -38,14 +38,19 @@ def compact_table(data: ReportData) -> Table | None:
     columns = [one for one in _columns(data.groups) if any(v.estimate(*one).n for v in data.scored)]
     if not columns:
         return None
-    table = Table("Methods against metrics", "", ["Method", *(_title(*column) for column in columns)])
+    titles = [_title(g if g == "all" else data.group_title(g), m) for g, m in columns]
+    table = Table("Methods against metrics", "", ["Method", *titles])
     for alike in by_grouping(data.scored):
         for variant in alike:
             table.rows.append(
                 Row(variant.title, tuple(_compact_cell(variant, *column) for column in columns))
             )
-            means = {f"{m}_{g}": variant.estimate(g, m).mean for g, m in columns}
-            table.records.append({"method": variant.name} | means | {"title": variant.title})
+            results = {f"{m}_{g}": variant.estimate(g, m) for g, m in columns}
+            means = {name: one.mean for name, one in results.items()}
+            ends = {
+                f"{name}_{end}": getattr(one, end) for name, one in results.items() for end in ("low", "high")
+            }
+            table.records.append({"method": variant.name} | means | {"title": variant.title} | ends)
         table.rows.append(_chance_row(alike[0].chance.level, columns))
     cells = (cell for row in table.rows if row.kind == "value" for cell in row.cells)
     shown = {cell.spread[:1] for cell in cells if cell.text != "undefined"}

@@ -181,7 +181,7 @@ def test_another_study_has_its_own_words_and_no_absolute_path(tmp_path, no_figur
     truth, videos = random_truth(60), np.arange(60) % 6
     scores = truth + np.random.default_rng(0).normal(size=(2, 2, *truth.shape))
     options = {
-        "command": f"endoshot study '{folder}/frames.csv' --root=/data/frames",
+        "command": f"endoshot study '{folder}/frames.csv' --root=/data/frames --backbone /m/a+/m/b",
         "skipped": {f"{folder}/a.png": "it is empty"},
         "notices": [f"Could not write {tmp_path}/cache/store"],
     }
@@ -189,18 +189,25 @@ def test_another_study_has_its_own_words_and_no_absolute_path(tmp_path, no_figur
     run = run_over_folds(folder / "run", truth, videos, videos % 2, scores, variants, **options)
     text = words(write_report(run.folder))
     for part in (
-        "siglip, ridge, 5 examples, video context",
+        "SigLIP, ridge, few-shot (5 examples), video context",
         "by 2-fold cross-validation",
-        "(few-shot)",
+        "example frames of the few-shot methods",
         "needs the whole recording",
         "…/frames.csv",
+        "…/a+…/b",
     ):
         assert part in text
-    assert not re.search(r"zero-shot|(Figure|Table) \d|my data|[ ;=]/\w", text)
+    assert not re.search(r"zero-shot|weight_decay|(Figure|Table) \d|my data|[ ;=]/\w", text)
     assert "AUROC on unseen classes against example frames" in text
+    means = {
+        (row["variant"], row["group"], row["metric"]): row for row in rows(run.folder / "report/means.csv")
+    }
+    for row in rows(run.folder / "report/compact.csv"):
+        want = means[row["method"], "s2", "auroc"]
+        assert "" != row["auroc_s2_low"] == want["low"] and row["auroc_s2_high"] == want["high"]
     for path in (run.folder / "report").glob("*.tex"):
         assert "Tested on 60 frames from 6 videos; 2 folds; 2 replicates." in path.read_text()
-        assert path.stem == "differences" or re.search("chance level|Chance", path.read_text())
+        assert re.search("chance level|Chance", path.read_text())
 
 
 def test_a_moved_run_without_its_images_gives_the_same_report(tmp_path, no_figures):

@@ -22,14 +22,15 @@ from tiny import read_csv
 from endoshot.engine.cli import main
 from endoshot.engine.report.caveats import find_warnings
 from endoshot.engine.report.chance import Verdict
-from endoshot.engine.report.comparisons import compare
+from endoshot.engine.report.comparisons import compare, find_gains
 from endoshot.engine.report.data import gather
 from endoshot.engine.report.examples import find_examples
 from endoshot.engine.report.method_notes import method_notes, summary
 from endoshot.engine.report.plots.cosines import find_cosines
 from endoshot.engine.report.tables.by_class import class_table
 from endoshot.engine.report.tables.by_group import difference_cell, means_table, paper_table
-from endoshot.engine.report.tables.latex import escape
+from endoshot.engine.report.tables.latex import escape, format_latex
+from endoshot.engine.report.tables.layout import Cell, Row, Table
 from endoshot.engine.report.titles import method_titles
 from endoshot.engine.settings import Settings
 from endoshot.loaders.common.errors import InputError
@@ -59,7 +60,7 @@ def test_seen_classes_alone_do_not_make_the_harmonic_mean_a_success(tmp_path):
     [variant] = gather(run.folder).variants
     verdicts = [variant.verdict(group, "auroc") for group in ("seen", "s2", "harmonic")]
     assert verdicts == [Verdict.ABOVE, Verdict.UNCLEAR, Verdict.PARTIAL]
-    assert "s2 (every metric)" in warnings_of(run)["Cannot be told from chance"][0]
+    assert warnings_of(run)["Cannot be told from chance"] == ["s1, s2"]
 
 
 def test_pairs_go_by_replicate_number(tmp_path):
@@ -98,9 +99,7 @@ def test_custom_variants_are_compared_with_the_first(tmp_path):
     assert control.paired and control.changed == ["epochs", "shuffle_text"]
     assert swap.second.chance_of("s2", "accuracy") < swap.first.chance_of("s2", "accuracy")
     assert "group the classes differently" in warnings_of(run)["Comparisons to read with care"][0]
-    assert method_notes(report)["Shuffled text"][0].startswith(
-        "DenseNet-121, sentences, z-scored, shuffled text: "
-    )
+    assert "Shuffled text" in method_notes(report) and control.second.title.endswith(", shuffled text")
 
 
 @pytest.mark.usefixtures("no_report")
@@ -237,13 +236,15 @@ def test_a_method_is_named_by_what_it_is():
     adapter = Settings(backbone="google/siglip-base-patch16-224", head="adapter", loss="asl")
     variants = {
         "SigLIP base, adapter, ASL": [adapter],
-        "SigLIP base, ridge, 5 examples, video context": [
+        "SigLIP base, ridge, few-shot (5 examples), video context": [
             replace(adapter, head="ridge", shots=5, context="video")
         ],
         "SigLIP base, untrained": [replace(adapter, head="none")],
         "SigLIP base, adapter, tuned": [adapter, replace(adapter, loss="bce")],
         "DINOv2 small, MLP, lr 0.001": [Settings(backbone="facebook/dinov2-small", lr=1e-3)],
         "DINOv2 small, MLP, lr 0.0001": [Settings(backbone="facebook/dinov2-small")],
+        "SigLIP base, ridge": [replace(adapter, backbone="/models/siglip-base-patch16-224", head="ridge")],
+        "my_net_100, MLP": [Settings(backbone="/models/my_net_100")],
         "my_features.npy, Head": [Settings(backbone="/data/my_features.npy", head="my.code:Head")],
         "DenseNet-121, sentences, z-scored, two optimizers": [Settings(optimizer="split")],
     }
@@ -255,6 +256,29 @@ def test_a_run_that_trained_on_nothing_says_so(tmp_path):
     run.record.variants["phrases-zscore"].frames = {"train": 0, "test": 120}
     run.save()
     assert summary(gather(run.folder)).endswith("120 frames of images, with no training on these data.")
+
+
+def test_a_table_that_is_too_wide_for_a_page_is_continued():
+    cells = tuple(Cell(f"figure-of-{i:02d}") for i in range(12))
+    header = ["Class", "Chance", *(f"m{i}" for i in range(12))]
+    latex = format_latex(Table("Wide", "", header, [Row("Hook", (Cell("50.0"), *cells))], shared=1), "wide")
+    assert latex.count("Hook & 50.0 & ") == latex.count(r"\begin{table}") == latex.count("continued") + 1 > 1
+    assert all(latex.count(escape(cell.text)) == 1 for cell in cells) and latex.count(r"\label") == 1
+
+
+def test_the_untrained_model_as_a_variant_is_a_fixed_figure_that_the_others_gain_on(tmp_path):
+    ridge = Settings(backbone="some/model", head="ridge")
+    variants = {"a": ridge, "control": replace(ridge, shuffle_text=True), "b": replace(ridge, head="none")}
+    truth, videos = random_truth(), np.arange(120) // 20
+    scores = 2 * truth + np.random.default_rng(0).normal(size=(3, 1, *truth.shape))
+    report = gather(run_over_folds(tmp_path / "run", truth, videos, videos % 2, scores, variants).folder)
+    for one in report.variants:
+        one.record.pretrained = "the same model"
+    trained, _, untrained = report.scored
+    assert [one.verdict("s2", "auroc") for one in (trained, untrained)] == [Verdict.UNTESTED, Verdict.ABOVE]
+    assert (
+        [[one.second, one.first] for one in find_gains(report)] == [report.featured] == [[trained, untrained]]
+    )
 
 
 def test_latex_escapes():

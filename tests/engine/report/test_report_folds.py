@@ -11,11 +11,13 @@ import endoshot
 from endoshot import Settings
 from endoshot.engine.cli import main
 from endoshot.engine.metrics import EVERY_METRIC, GroundTruth, Pooling, shifted
+from endoshot.engine.plan.protocol import WITHOUT_IT
 from endoshot.engine.report import chance
 from endoshot.engine.report.caveats import find_warnings
 from endoshot.engine.report.chance import Verdict
 from endoshot.engine.report.comparisons import compare
 from endoshot.engine.report.data import gather
+from endoshot.engine.report.method_notes import method_notes
 from endoshot.engine.report.mistakes import confusion_table, find_calls, worst_frames
 from endoshot.engine.report.plots.class_curves import curve
 from endoshot.engine.run.pooling import open_parts, pool_scores
@@ -188,6 +190,18 @@ def test_a_warning_of_every_fold_is_given_once(data, tmp_path):
         part.record.variants["a"].warnings = ["common", *(["unseen-1, unseen-2: own"] if number else [])]
         part.save()
     assert pool_scores(run).record.variants["a"].warnings == ["common", "fold-1, fold-2: own"]
+    for part, name in zip(
+        open_parts(run).values(), ("Hook (seen)", "Hook (s2)", "Bipolar (s1)"), strict=True
+    ):
+        texts = (
+            f"class {name} is in no usable {split} frame, so {WITHOUT_IT[split]}" for split in ("val", "test")
+        )
+        part.record.variants["a"].warnings = list(texts)
+        part.save()
+    report = gather(pool_scores(run).folder)
+    [merged] = {c.title: c.items for c in find_warnings(report, [])}["From the check of the data"]
+    assert merged.startswith("in some folds or turns, no usable validation frame shows Hook, Bipolar, so")
+    assert method_notes(report)["Folds"][1] == "Fewer than 3 folds define the AUROC of Bipolar (2)."
 
 
 def test_a_fold_s_report_is_drawn_only_when_asked_for_and_is_then_kept_true(data, tmp_path, monkeypatch):

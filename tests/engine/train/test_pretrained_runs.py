@@ -24,7 +24,7 @@ from endoshot.engine.device.machine import Compute
 from endoshot.engine.lanes.dry_run import random_task
 from endoshot.engine.lanes.lane import Lane
 from endoshot.engine.model.design import design_of
-from endoshot.engine.report.comparisons import compare
+from endoshot.engine.report.comparisons import find_gains
 from endoshot.engine.report.data import gather
 from endoshot.engine.verify.steps import check_step, stock_step
 from endoshot.loaders.media.pillow_decoder import decode_image
@@ -117,7 +117,7 @@ class TestWithoutReport:
             trained, untrained = report.scored
             assert untrained.title == want.title
             np.testing.assert_allclose(untrained.mean_scores, want.mean_scores, atol=1e-5)
-            assert [(one.first, one.second) for one in compare(report)] == [(untrained, trained)]
+            assert [(one.first, one.second) for one in find_gains(report)] == [(untrained, trained)]
         assert {row["variant"] for row in read_csv(run.folder / "results.csv")} == {VARIANT}
         run.baseline_path(VARIANT).write_bytes(b"")
         with pytest.raises(endoshot.InputError, match="is damaged"):

@@ -9,6 +9,8 @@ from endoshot.engine.run.folder import Run
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import whole_file
 from endoshot.loaders.common.log import log
+from endoshot.loaders.pretrained import Pretrained
+from endoshot.loaders.tables.classes import Classes
 from endoshot.loaders.vectors import class_vectors, fit_normalization
 
 ROWS_AT_ONCE = 1 << 14
@@ -25,20 +27,34 @@ def keep_baselines(runs: Sequence[Run], inputs: Inputs) -> None:
     known = zip(inputs.frames.paths, inputs.frames.numbers, strict=True)
     row_of = {frame: row for row, frame in enumerate(known)} if wanted else {}
     for run, name, model in wanted:
-        classes, frames = run.classes(name), run.test_frames()
-        embedding = "phrases" if all(classes.phrases) else "labels"
-        try:
-            vectors = class_vectors(classes.names, classes.phrases, embedding, model)
-        except InputError as error:
-            log.warning(f"The report gets no row for the untrained model: {error}")
+        if (text := baseline_text(run.classes(name), model)) is None:
             return
-        text = _unit(fit_normalization(vectors, "zscore").apply(vectors))
+        frames = run.test_frames()
         rows = [row_of[frame] for frame in zip(frames.paths, frames.numbers, strict=True)]
         chunks = (
             inputs.features[model][rows[i : i + ROWS_AT_ONCE]] for i in range(0, len(rows), ROWS_AT_ONCE)
         )
-        with whole_file(run.baseline_path(name)) as partial:
-            np.save(partial, np.concatenate([_unit(one) @ text.T for one in chunks]).astype(np.float32))
+        write_baseline(run, name, np.concatenate([baseline_scores(one, text) for one in chunks]))
+
+
+def baseline_text(classes: Classes, model: Pretrained) -> np.ndarray | None:
+    """The class vectors of `--head none`. A failure here must not cost the results of the trained model."""
+    embedding = "phrases" if all(classes.phrases) else "labels"
+    try:
+        vectors = class_vectors(classes.names, classes.phrases, embedding, model)
+    except InputError as error:
+        log.warning(f"The report gets no row for the untrained model: {error}")
+        return None
+    return _unit(fit_normalization(vectors, "zscore").apply(vectors))
+
+
+def baseline_scores(features: np.ndarray, text: np.ndarray) -> np.ndarray:
+    return np.asarray(_unit(features) @ text.T, np.float32)
+
+
+def write_baseline(run: Run, variant: str, scores: np.ndarray) -> None:
+    with whole_file(run.baseline_path(variant)) as partial:
+        np.save(partial, scores)
 
 
 def _unit(rows: np.ndarray) -> np.ndarray:
