@@ -12,6 +12,7 @@ from endoshot.engine.device.machine import hardware, versions
 from endoshot.engine.inference.model import Model
 from endoshot.engine.inference.origins import require_frames
 from endoshot.engine.inference.sources import Inputs
+from endoshot.engine.plan.baseline import baseline_scores, baseline_text, write_baseline
 from endoshot.engine.report.publish import publish
 from endoshot.engine.run.folder import (
     OTHER_METHOD,
@@ -75,7 +76,13 @@ def evaluate_model(
     shares = np.vstack([shares, np.ones(len(numbers))]) if len(shares) > 1 else shares
     scores = np.zeros((len(shares), len(frames), len(columns)), np.float32)
     is_scored = np.zeros(len(frames), bool)
-    for rows, each, _ in model.score(inputs, context):
+    backbone, settings = origin.record.pretrained, origin.record.settings
+    text, untrained = None, np.zeros_like(scores[0])
+    if backbone and backbone.has_text and settings.is_frozen and settings.head != "none":
+        text = baseline_text(classes, backbone)
+    for rows, each, features in model.score(inputs, context):
+        if text is not None and features is not None:
+            untrained[rows] = baseline_scores(features, text)
         scores[:, rows] = np.tensordot(shares / shares.sum(1, keepdims=True), each[..., columns], 1)
         is_scored[rows] = True
     skipped = {
@@ -90,7 +97,8 @@ def evaluate_model(
         settings=replace(origin.record.settings, context=context, sweep=None, groups={}, phrases={}),
         classes=classes,
         replicates=replicates,
-        frames={"train": 0, "val": 0, "test": len(frames)},
+        frames={"train": 0, "val": 0, "test": len(frames)}
+        | ({"examples": len(model.examples.frames)} if model.examples else {}),
         left_out={"unreadable frames": len(skipped)} if skipped else {},
         warnings=warnings,
     )
@@ -122,6 +130,8 @@ def evaluate_model(
             shutil.rmtree(path) if path.is_dir() else path.unlink()
         (run := Run(out, record)).save()
         write_frames(out / TEST_FRAMES, frames, classes)
+        if text is not None:
+            write_baseline(run, variant, untrained[is_scored])
         for number, values in enumerate(scores):
             files = run.replicate(variant, number)
             if number == replicates:

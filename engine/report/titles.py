@@ -76,7 +76,9 @@ def _parts(settings: Settings, varied: set[str]) -> list[str]:
         HEADS.get(head, head): settings.is_pretrained or head != "mlp",
         loss.upper() if loss in LOSS_CHOICES else loss: settings.trained_epochs and loss != "ranking",
         **{
-            words[getattr(settings, key)]: key in varied or not settings.is_pretrained
+            words[getattr(settings, key)]: key in varied
+            or not settings.is_pretrained
+            or getattr(settings, key) != getattr(Settings, key)
             for key, words in TEXT.items()
         },
         "two optimizers": settings.optimizer == "split",

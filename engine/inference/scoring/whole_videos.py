@@ -31,7 +31,7 @@ def in_context(chunks: Iterable[Chunk], inputs: Inputs) -> Iterator[Chunk]:
             replicate[own] = context(replicate[own])
     for start in range(0, len(scored), ROWS):
         some = scored[start : start + ROWS]
-        yield Chunk(some, scores[:, some].astype(np.float64), None)
+        yield Chunk(some, scores[:, some].astype(np.float64), None if features is None else features[some])
 
 
 def _on_disk(*shape: int) -> np.ndarray:

@@ -288,6 +288,7 @@ def test_a_fold_evaluated_on_its_test_frames_has_its_own_results(folds, tmp_path
         fold.folder, fold.folder / "test-frames.csv", tmp_path, split="test", options=options
     )
     pd.testing.assert_frame_equal(run.to_frame().query("variant == @VARIANT"), fold.to_frame())
+    np.testing.assert_allclose(*(np.load(one.baseline_path(VARIANT)) for one in (run, fold)), atol=1e-5)
 
 
 def test_onnx_holds_the_backbone_the_folds_and_an_added_class(folds, site, tmp_path, monkeypatch):
