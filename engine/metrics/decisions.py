@@ -1,9 +1,10 @@
 """Thresholds that say which classes a frame shows, without being told how many."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+
+FALSE_ALARMS = 0.15  # of a class that validation does not show, so that its F1 there is unknown
 
 
 def best_threshold(scores: np.ndarray, present: np.ndarray) -> float:
@@ -14,56 +15,48 @@ def best_threshold(scores: np.ndarray, present: np.ndarray) -> float:
     return -float(levels[best : best + 2].mean())
 
 
+def alarm_threshold(absent: np.ndarray) -> float:
+    """The one that FALSE_ALARMS of these scores reach."""
+    return float(np.quantile(absent, 1 - FALSE_ALARMS)) if absent.size else 0.0
+
+
 class StandIns(NamedTuple):
     """How decisions went, on validation frames, for classes that had no part in training."""
 
     threshold: float
-    f1: float | None
-    """Their mean, each at the threshold that the others give. None for one class alone."""
+    """For a class like them that has no validation scores of its own."""
+    f1: float
+    """Their mean, each at its `alarm_threshold`."""
     always: float
     """The mean F1 of calling them present in every frame."""
 
     @property
     def doubt(self) -> str | None:
         """Why decisions on unseen classes should not be trusted."""
-        if self.f1 is None:
-            return UNTRIED
+        if self.f1 > self.always:
+            return None
         figures = f"F1 {100 * self.f1:.1f} against {100 * self.always:.1f}"
-        return (
-            None
-            if self.f1 > self.always
-            else f"on validation, they did not beat 'always present' ({figures})"
-        )
+        return f"on validation, they did not beat 'always present' ({figures})"
 
 
-UNTRIED = "validation had too few classes to try them on"
+UNTRIED = "validation had no class to try them on"
 
 
-def stand_ins(scores: np.ndarray, truth: np.ndarray, classes: np.ndarray) -> StandIns:
-    """`classes` says which class each column is a trial of."""
+def stand_ins(scores: np.ndarray, truth: np.ndarray) -> StandIns:
+    """Each column is a trial of a class that some frame shows."""
 
-    def f1(picks: np.ndarray, present: np.ndarray) -> float:
-        return float(np.mean(2 * (picks & present).sum(0) / (picks.sum(0) + present.sum(0))))
+    def f1(picks: np.ndarray) -> float:
+        return float(np.mean(2 * (picks & truth).sum(0) / (picks.sum(0) + truth.sum(0))))
 
-    tried = [
-        f1(scores[:, own] >= best_threshold(scores[:, ~own], truth[:, ~own]), truth[:, own])
-        for own in classes == np.unique(classes)[:, None]
-        if not own.all()
-    ]
-    mean = float(np.mean(tried)) if tried else None
-    return StandIns(best_threshold(scores, truth), mean, f1(np.ones_like(truth), truth))
+    own = [alarm_threshold(column[~present]) for column, present in zip(scores.T, truth.T, strict=True)]
+    return StandIns(alarm_threshold(scores[~truth]), f1(scores >= own), f1(np.ones_like(truth)))
 
 
-def choose_thresholds(
-    scores: np.ndarray, truth: np.ndarray, groups: Sequence[str], shared: float | None = None
-) -> tuple[np.ndarray, float]:
-    """From validation frames: one for each class, and the shared one that all classes get which they do not show.
-
-    Unless given, that is the best over the `s1` classes, as unseen classes score lower than seen ones; or over all.
-    """
-    shown = truth.sum(0) > 0
-    unseen = shown & (np.array(groups) == "s1")
-    models = unseen if unseen.any() else shown
-    shared = best_threshold(scores[:, models], truth[:, models]) if shared is None else shared
-    own = [best_threshold(scores[:, c], truth[:, c]) if shown[c] else shared for c in range(len(shown))]
-    return np.array(own), shared
+def choose_thresholds(scores: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """Each class's own, from validation frames."""
+    return np.array(
+        [
+            best_threshold(column, present) if present.any() else alarm_threshold(column)
+            for column, present in zip(scores.T, truth.T, strict=True)
+        ]
+    )

@@ -1,4 +1,4 @@
-"""`--head ridge`: a head that is found in closed form. Its scores are log-odds.
+"""`--head ridge`: a head that is found in closed form. Its scores are log-odds, lifted for unseen classes.
 
 A seen class gets ridge regression. An unseen one gets a weighted sum of its text, the evidence that no seen class
 explains the frame, and its examples if it has some. The weights are fitted on validation frames.
@@ -19,12 +19,13 @@ from endoshot.kernels.layout import Shapes
 
 # Where the weights of the terms start. A prior holds them there, as validation has few videos.
 SEEN = np.array([1.5, 1.0, 0.0])  # the regression, the class's own log-odds, and 1
-UNSEEN = np.array([0.5, 0.5, -2.0])  # the text, no seen class, and 1
-FEW_SHOT = np.array([0.4, 0.4, 0.6, -2.0])  # with the examples before the 1
+UNSEEN = np.array([0.5, 0.5, -0.5])  # the text, no seen class, and 1
+FEW_SHOT = np.array([0.4, 0.4, 0.6, -0.5])  # with the examples before the 1
 PRIOR = 0.5
 LEAST_WEIGHT = 0.05  # or validation could turn a class's scores upside down, or make all classes alike
 EXPLAINING = 32  # the most seen classes that can explain a frame
 EVIDENCE = 4.0  # makes its spread about that of the other terms
+LIFTS = np.arange(-1, 6, 0.25)
 TEXT_PENALTY = 10.0  # a text is whitened gently, so only the main axes of the features matter
 
 
@@ -33,7 +34,7 @@ def shapes(width: int) -> Shapes:
     axes = min(AXES, width)
     return {
         "ridge.explaining": (EXPLAINING, width + 1),
-        "ridge.mean": (width,),
+        "ridge.centre": (width,),
         "ridge.axes": (axes, width),
         "ridge.variances": (axes + 1,),
         "ridge.weights": UNSEEN.shape,
@@ -54,7 +55,7 @@ def _widened(rows: np.ndarray) -> np.ndarray:
 def _text_terms(tensors: Tensors, vectors: np.ndarray) -> np.ndarray:
     """`[classes, terms, width + 2]`, in the order of UNSEEN."""
     mean, axes, variances = (
-        tensors[f"ridge.{name}"].double().numpy() for name in ("mean", "axes", "variances")
+        tensors[f"ridge.{name}"].double().numpy() for name in ("centre", "axes", "variances")
     )
     text, main, rest = unit(vectors.astype(np.float64)), variances[:-1], variances[-1]
     penalty = TEXT_PENALTY * max((main.sum() + rest * (len(mean) - len(main))) / len(mean), 1e-9)
@@ -72,12 +73,20 @@ def rows_of_text(tensors: Tensors, vectors: np.ndarray) -> np.ndarray:
 
 
 class Terms:
-    """The rows that a class's row is a weighted sum of, given the training frames and the classes that they show."""
+    """The rows that a class's row is a weighted sum of, given the training frames and the classes that they show.
+
+    An unseen class's terms are 0 at its row of `centres`. The last row is for classes that are added later.
+    """
 
     def __init__(
-        self, moments: Moments, seen: np.ndarray, text: np.ndarray, weights: np.ndarray = UNSEEN
+        self,
+        moments: Moments,
+        seen: np.ndarray,
+        text: np.ndarray,
+        centres: np.ndarray,
+        weights: np.ndarray = UNSEEN,
     ) -> None:
-        self._moments, width = moments, len(moments.mean)
+        self.seen_columns, self._moments, self._centres, width = seen, moments, centres, len(moments.mean)
         regressions, rates = moments.whitened(moments.cross[seen]), moments.rates[seen]
         one = np.eye(1, width + 2, width)
         odds = logit(rates.clip(1e-4, 1 - 1e-4))[:, None] * one
@@ -91,7 +100,7 @@ class Terms:
         ]
         axes, variances = moments.main_axes
         rest = max(moments.covariance.trace() - variances.sum(), 0) / max(width - len(axes), 1)
-        values = explaining, moments.mean, axes, np.append(variances, rest), weights
+        values = explaining, centres[-1], axes, np.append(variances, rest), weights
         self.tensors = {
             name: torch.tensor(value, dtype=torch.float32)
             for name, value in zip(shapes(width), values, strict=True)
@@ -100,9 +109,11 @@ class Terms:
 
     def unseen(self, column: int, examples: np.ndarray | None = None) -> np.ndarray:
         """`[terms, width + 2]`. `examples` are features."""
-        if examples is None:
-            return self._by_text[column]
-        return np.insert(self._by_text[column], -1, _widened(self._moments.from_examples(examples)), 0)
+        terms = self._by_text[column].copy()
+        if examples is not None:
+            terms = np.insert(terms, -1, _widened(self._moments.from_examples(examples)), 0)
+        terms[:-1, :-1] = centred_rows(terms[:-1, :-2], self._centres[column])
+        return terms
 
 
 class Trial(NamedTuple):
@@ -126,3 +137,29 @@ def fit_weights(trials: list[Trial], start: np.ndarray) -> np.ndarray:
 
     bounds = [(LEAST_WEIGHT, None)] * (len(start) - 1) + [(-20, 20)]
     return minimize(loss, start, jac=True, bounds=bounds).x
+
+
+class Contest(NamedTuple):
+    """All classes on some validation frames, with one of the unseen ones on trial."""
+
+    scores: np.ndarray
+    truth: np.ndarray
+    is_unseen: np.ndarray
+    tried: int
+
+    def recalls(self, lift: float) -> tuple[float, float]:
+        """Of the class on trial and of the seen ones, when each frame picks as many classes as it shows."""
+        ranks = np.argsort(-(self.scores + lift * self.is_unseen)).argsort()
+        hits = (self.truth & (ranks < self.truth.sum(1, keepdims=True))).sum(0)
+        shown, seen = self.truth.sum(0), ~self.is_unseen
+        return hits[self.tried] / max(shown[self.tried], 1), hits[seen].sum() / max(shown[seen].sum(), 1)
+
+
+def fit_lift(contests: list[Contest]) -> float:
+    """What to add to unseen classes' scores, for the best harmonic mean of both recalls.
+
+    Their evidence is weaker, so by log-odds alone they would seldom be picked.
+    """
+    unseen, seen = np.mean([[one.recalls(lift) for lift in LIFTS] for one in contests], 0).T
+    harmonic = unseen * seen / np.maximum(unseen + seen, 1e-9)
+    return float(np.median(LIFTS[harmonic == harmonic.max()]))

@@ -13,8 +13,8 @@ import torch
 
 from endoshot.engine.metrics.decisions import StandIns, stand_ins
 from endoshot.engine.model import ridge
-from endoshot.engine.model.moments import ROWS, Moments, weighted_moments
-from endoshot.engine.model.ridge import Terms, Trial, fit_weights
+from endoshot.engine.model.moments import ROWS, Moments, unit, weighted_moments
+from endoshot.engine.model.ridge import Contest, Terms, Trial, fit_lift, fit_weights
 from endoshot.engine.plan.inputs import Inputs
 from endoshot.engine.plan.jobs import Job, Solution, Variant
 from endoshot.engine.plan.sampling import draw_examples, resample
@@ -22,6 +22,7 @@ from endoshot.loaders.common.log import progress
 
 MOST_HELD_OUT = 12
 DRAWS = 4  # of a stand-in's examples
+CONTESTED = 4096  # about the most validation frames on which the lift is chosen
 Tried = tuple[int, Terms, np.ndarray]
 """A class, the head in which it is tried, and its terms there."""
 
@@ -86,61 +87,84 @@ class Solver:
         without: dict[int, Moments],
     ) -> None:
         self._variant, self._features, self._labels = variant, features, labels
+        self._val = variant.selection.val
+        self._train = np.concatenate([variant.selection.train, variant.selection.spare])
+        self._centres = self._absent_means()
         self.solutions: list[Solution] = []
-        seen, text, frames = variant.columns("seen"), Job(variant, 0).class_vectors()[0], variant.selection
-        terms = Terms(whole, seen, text)
+        self.stand_ins: dict[str, StandIns] = {}
+        seen, text = variant.columns("seen"), Job(variant, 0).class_vectors()[0]
+        terms = Terms(whole, seen, text, self._centres)
         self._seen = fit_weights(
             self._trials([(c, terms, rows) for c, rows in zip(seen, terms.seen, strict=True)]), ridge.SEEN
         )
-
-        unseen = {c: (Terms(moments, seen[seen != c], text), frames.train) for c, moments in without.items()}
-        unseen |= {c: (terms, frames.spare) for c in variant.columns("s1") if labels[frames.val, c].any()}
-        self._unseen, added = self._calibrated(
-            [(c, own, own.unseen(c)) for c, (own, _) in unseen.items()], ridge.UNSEEN
-        )
+        tried = {c: Terms(moments, seen[seen != c], text, self._centres) for c, moments in without.items()}
+        tried |= {c: terms for c in variant.columns("s1") if labels[self._val, c].any()}
+        self._weights = {"added": ridge.UNSEEN, "unseen": ridge.FEW_SHOT}
+        self._calibrate("added", [(c, own, own.unseen(c)) for c, own in tried.items()])
         by_examples = [
             (c, own, own.unseen(c, examples))
-            for c, (own, rows) in unseen.items()
+            for c, own in tried.items()
             for draw in range(DRAWS)
-            if (examples := self._examples(rows, c, draw)) is not None
+            if (examples := self._examples(c, draw)) is not None
         ]
-        self._few_shot, shown = self._calibrated(by_examples, ridge.FEW_SHOT)
-        self.stand_ins = {"unseen": shown or added, "added": added} if added else {}
+        self._calibrate("unseen", by_examples)
 
     def add(self, moments: Moments) -> None:
         """The next replicate, from the moments of its resample."""
         variant, number = self._variant, len(self.solutions)
         text = Job(variant, number).class_vectors()[0]
-        terms = Terms(moments, variant.columns("seen"), text, self._unseen)
-        rows = ridge.rows_of_text(terms.tensors, text)
-        rows[variant.columns("seen")] = self._seen @ terms.seen
-        for c in variant.columns("s1", "s2").tolist():
-            if (examples := self._examples(variant.selection.spare, c, number)) is not None:
-                rows[c] = self._few_shot @ terms.unseen(c, examples)
-        self.solutions.append(Solution(rows, terms.tensors))
+        terms = Terms(moments, variant.columns("seen"), text, self._centres, self._weights["added"])
+        self.solutions.append(Solution(self._rows(terms, number), terms.tensors))
 
-    def _examples(self, among: np.ndarray, column: int, replicate: int) -> np.ndarray | None:
-        rows = draw_examples(among[self._labels[among, column]], self._variant.settings, replicate, column)
+    def _rows(self, terms: Terms, draw: int | None) -> np.ndarray:
+        """Of all classes, with that draw of examples."""
+        rows = dict(zip(terms.seen_columns.tolist(), self._seen @ terms.seen, strict=True))
+        for c in set(range(self._labels.shape[1])) - rows.keys():
+            examples = None if draw is None else self._examples(c, draw)
+            rows[c] = self._weights["added" if examples is None else "unseen"] @ terms.unseen(c, examples)
+        return np.array([rows[c] for c in sorted(rows)], np.float32)
+
+    def _examples(self, column: int, draw: int) -> np.ndarray | None:
+        among = self._train[self._labels[self._train, column]]
+        rows = draw_examples(among, self._variant.settings, draw, column)
         return self._features[rows].astype(np.float64) if len(rows) else None
 
-    def _trials(self, classes: Sequence[Tried]) -> list[Trial]:
-        """Each class's terms as the validation frames' scores, in context if the variant has one."""
-        if not classes:
-            return []
-        val, chunks = self._variant.selection.val, []
-        heads = [(own.tensors["ridge.explaining"], torch.tensor(rows).float()) for _, own, rows in classes]
-        for start in range(0, len(val), ROWS):
-            x = torch.from_numpy(self._features[val[start : start + ROWS]]).float()
-            chunks.append(torch.stack([ridge.scores(explaining, x, rows) for explaining, rows in heads]))
-        scores = self._variant.in_context("val", torch.cat(chunks, 1).double().numpy())
-        return [Trial(own, self._labels[val, c]) for own, (c, *_) in zip(scores, classes, strict=True)]
+    def _chunks(self) -> Iterator[np.ndarray]:
+        return (self._val[start : start + ROWS] for start in range(0, len(self._val), ROWS))
 
-    def _calibrated(self, classes: Sequence[Tried], start: np.ndarray) -> tuple[np.ndarray, StandIns | None]:
-        weights = fit_weights(trials := self._trials(classes), start)
-        if not trials:
-            return weights, None
-        scores, truth = (
-            np.stack([one.terms @ weights for one in trials], 1),
-            np.stack([one.truth for one in trials], 1),
+    def _absent_means(self) -> np.ndarray:
+        """For each class and for a new one, the mean of the validation frames that do not show it."""
+        absent = np.pad(~self._labels, ((0, 0), (0, 1)), constant_values=True)
+        sums = sum(absent[rows].T @ unit(self._features[rows].astype(np.float64)) for rows in self._chunks())
+        return sums / absent[self._val].sum(0).clip(1)[:, None]
+
+    def _scores(self, heads: Sequence[tuple[Terms, np.ndarray]]) -> np.ndarray:
+        """`[heads, validation frames, rows]`, in context if the variant has one."""
+        chunks, known = (
+            [],
+            [(own.tensors["ridge.explaining"], torch.tensor(rows).float()) for own, rows in heads],
         )
-        return weights, stand_ins(scores, truth, np.array([c for c, *_ in classes]))
+        for some in self._chunks():
+            x = torch.from_numpy(self._features[some]).float()
+            chunks.append(torch.stack([ridge.scores(explaining, x, rows) for explaining, rows in known]))
+        return self._variant.in_context("val", torch.cat(chunks, 1).double().numpy())
+
+    def _trials(self, classes: Sequence[Tried]) -> list[Trial]:
+        scores = self._scores([(own, rows) for _, own, rows in classes])
+        return [Trial(own, self._labels[self._val, c]) for own, (c, *_) in zip(scores, classes, strict=True)]
+
+    def _calibrate(self, kind: str, classes: Sequence[Tried]) -> None:
+        """Fit the weights of `added` classes, which have only their text, or of `unseen` ones with examples."""
+        if not classes:
+            return
+        self._weights[kind] = weights = fit_weights(trials := self._trials(classes), self._weights[kind])
+        heads, draw = {c: own for c, own, _ in classes}, None if kind == "added" else 0
+        weights[-1] += fit_lift([self._contest(c, own, draw) for c, own in heads.items()])
+        scores, truth = [one.terms @ weights for one in trials], [one.truth for one in trials]
+        self.stand_ins["unseen"] = self.stand_ins[kind] = stand_ins(np.stack(scores, 1), np.stack(truth, 1))
+
+    def _contest(self, column: int, terms: Terms, draw: int | None) -> Contest:
+        used, step = self._variant.columns("seen", "s1"), -(-len(self._val) // CONTESTED)
+        [scores] = self._scores([(terms, self._rows(terms, draw)[used])])
+        truth, is_unseen = self._labels[self._val[::step]][:, used], ~np.isin(used, terms.seen_columns)
+        return Contest(scores[::step].copy(), truth, is_unseen, used.tolist().index(column))

@@ -59,7 +59,7 @@ def keep_validation(
     groups = [group for group in classes.groups if group != "s2"]
     truth = GroundTruth(frames.labels[:, used], groups, video_numbers(frames))
     write_json(files.validation, named_values(truth.evaluate(scores[None, :, used])[0]))
-    thresholds = _thresholds(scores, frames.labels, classes, held_out).own
+    thresholds = choose_thresholds(scores, frames.labels)
     picks = test_scores >= thresholds
     counts = {"correct": (picks & test.labels).sum(0).tolist(), "picked": picks.sum(0).tolist()}
     tried = {"stand_ins": {kind: one._asdict() for kind, one in held_out.items()}} if held_out else {}
@@ -69,12 +69,13 @@ def keep_validation(
 def _thresholds(
     scores: np.ndarray, truth: np.ndarray, classes: Classes, held_out: Mapping[str, StandIns]
 ) -> Thresholds:
-    if not held_out and (s1 := np.flatnonzero((np.array(classes.groups) == "s1") & truth.any(0))).size:
-        held_out = dict.fromkeys(("unseen", "added"), stand_ins(scores[:, s1], truth[:, s1], s1))
+    own, groups = choose_thresholds(scores, truth), np.array(classes.groups)
+    if not held_out and (s1 := (groups == "s1") & truth.any(0)).any():
+        held_out = dict.fromkeys(("unseen", "added"), stand_ins(scores[:, s1], truth[:, s1]))
     if not held_out:
-        return Thresholds(*choose_thresholds(scores, truth, classes.groups), UNTRIED, UNTRIED)
+        like = (groups != "seen") | (groups == "seen").all()
+        return Thresholds(own, float(own[like].mean()), UNTRIED, UNTRIED)
     unseen, added = held_out["unseen"], held_out["added"]
-    own, _ = choose_thresholds(scores, truth, classes.groups, unseen.threshold)
     return Thresholds(own, added.threshold, unseen.doubt, added.doubt)
 
 

@@ -34,23 +34,23 @@ class Columns:
     frame: str | None = None
     video: str | None = None
     split: str | None = None
+    classes: Sequence[str] = ()
+    labels: str | None = None
+    """A column of lists of class names."""
+    separator: str | None = None
+    """Within `labels`; by default any of | , and ;"""
+    first_frame: int = 0
+    blank: str | None = None
+    minus_one: str | None = None
+    half: str | None = None
     fold: str | None = None
     keep: str | None = None
     """A column that has 0 in the rows to leave out."""
     start: str | None = None
     end: str | None = None
     """With `start`, the interval of a video file for which a row holds."""
-    classes: Sequence[str] = ()
-    labels: str | None = None
-    """A column of lists of class names."""
-    separator: str | None = None
-    """Within `labels`; by default any of | , and ;"""
     attributes: Sequence[str] = ()
     """Those that hold classes, where a labelling tool has kept several."""
-    first_frame: int = 0
-    blank: str | None = None
-    minus_one: str | None = None
-    half: str | None = None
 
     def __post_init__(self) -> None:
         for name in UNCLEAR:

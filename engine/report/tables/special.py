@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from endoshot.engine.metrics import GroundTruth, every_membership, place
+from endoshot.engine.metrics.decisions import FALSE_ALARMS
 from endoshot.engine.report.chance import chance_levels
 from endoshot.engine.report.data import ReportData, Results, by_grouping
 from endoshot.engine.report.statistics import estimate
@@ -79,7 +80,8 @@ def decisions_table(data: ReportData) -> Table | None:
     groups = [group for group in data.columns if group != "harmonic"]
     note = (
         f"{SPREAD_NOTE} Macro-F1 of deciding on each class alone, without knowing how many a frame shows. A class's "
-        "threshold has the best F1 on the validation frames; the classes that those lack share one. There is no "
+        "threshold has the best F1 on the validation frames; for a class that those lack, "
+        f"{100 * FALSE_ALARMS:.0f} % of them reach it. There is no "
         "interval, as the decisions are not counted by video."
     )
     table = Table("F1 at thresholds chosen on validation", note, ["Method", "n", *groups])

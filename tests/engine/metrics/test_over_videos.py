@@ -72,12 +72,13 @@ def test_leaving_a_block_out_equals_scoring_the_rest(data, count):
         np.testing.assert_allclose(found[block], want, atol=1e-12)
 
 
-def test_a_threshold_has_the_best_f1_and_absent_classes_share_that_of_s1(data):
+def test_a_threshold_has_the_best_f1_or_for_an_absent_class_its_share_of_false_alarms(data):
     scores, truth = data[0][0], data[1]
-    own, shared = choose_thresholds(scores, truth, GROUPS)
+    own = choose_thresholds(scores, truth)
     best = max(f1_score(truth[:, 0], scores[:, 0] >= level) for level in scores[:, 0])
     assert f1_score(truth[:, 0], scores[:, 0] >= own[0]) == best
-    assert own[5] == shared == best_threshold(scores[:, 3:5], truth[:, 3:5])
+    absent = np.arange(100.0)[:, None] * [1, 2]
+    assert (absent >= choose_thresholds(absent, np.zeros((100, 2), bool))).sum(0).tolist() == [15, 15]
     assert best_threshold(np.array([0.1, 0.5, 0.7]), np.array([False, True, True])) == pytest.approx(0.3)
 
 

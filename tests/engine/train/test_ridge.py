@@ -10,7 +10,7 @@ from sklearn.metrics import f1_score, roc_auc_score
 from tiny import NAMES, read_csv, read_matrix, write_csv
 
 from endoshot import InputError
-from endoshot.engine.model import moments
+from endoshot.engine.model import moments, ridge
 from endoshot.engine.model.moments import unit, weighted_moments
 from endoshot.engine.model.ridge import rows_of_text
 from endoshot.engine.plan.sampling import draw_examples, resample
@@ -92,10 +92,12 @@ def test_text_examples_and_context_each_help_unseen_classes(data):
     assert shuffled + 0.2 < text < min(shots, context) - 0.02
 
 
-def test_scores_are_log_odds_and_decisions_on_unseen_classes_beat_always_present(data):
+def test_seen_scores_are_log_odds_and_decisions_on_unseen_classes_beat_always_present(data):
     run, truth = data.run("run", shots=20), data.truth[1200:]
     scores, thresholds = scores_of(run), thresholds_of(run, VARIANT, [0])
-    np.testing.assert_allclose((1 / (1 + np.exp(-scores))).mean(0), truth.mean(0), atol=0.15)
+    np.testing.assert_allclose(
+        (1 / (1 + np.exp(-scores[:, SEEN]))).mean(0), truth[:, SEEN].mean(0), atol=0.15
+    )
     assert thresholds.unseen_doubt is None and thresholds.added != thresholds.own[3]
     assert thresholds.own.tolist() == pytest.approx(
         json.loads(run.replicate(VARIANT, 0).decisions.read_text())["thresholds"], abs=1e-4
@@ -105,6 +107,16 @@ def test_scores_are_log_odds_and_decisions_on_unseen_classes_beat_always_present
             f1_score(truth[:, c], scores[:, c] >= thresholds.own[c])
             > f1_score(truth[:, c], np.ones(400)) + 0.1
         )
+
+
+def test_the_lift_lets_unseen_classes_win_their_frames(data, monkeypatch):
+    def strict(name):
+        metrics = data.run(name, replicates=1).outcomes(VARIANT)[0].metrics
+        return np.array([metrics[group]["strict_accuracy"] for group in ("s2", "harmonic")])
+
+    lifted = strict("lifted")
+    monkeypatch.setattr(ridge, "LIFTS", np.zeros(1))
+    assert (lifted - strict("plain") > [0.1, 0.03]).all()
 
 
 def test_validation_shows_when_decisions_are_no_better_than_always_present(data):
