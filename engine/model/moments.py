@@ -44,7 +44,7 @@ class Moments:
         _, variances, axes = randomized_svd(
             self.covariance, min(AXES, len(self.mean)), n_iter=2, random_state=0
         )
-        return axes, variances
+        return axes.astype(np.float32), variances
 
     def rows(self, directions: np.ndarray) -> np.ndarray:
         """Whose scores have the mean 0 and the deviation 1 on these frames."""

@@ -102,7 +102,7 @@ class Terms:
         rest = max(moments.covariance.trace() - variances.sum(), 0) / max(width - len(axes), 1)
         values = explaining, centres[-1], axes, np.append(variances, rest), weights
         self.tensors = {
-            name: torch.tensor(value, dtype=torch.float32)
+            name: torch.as_tensor(value, dtype=torch.float32)  # so that variants share the axes
             for name, value in zip(shapes(width), values, strict=True)
         }
         self._by_text = _text_terms(self.tensors, text)

@@ -85,10 +85,9 @@ class Progress:
             self._survey()
         done, rate = sum(self._frames.values()), self._trained / (now - self._started)
         epochs = sum(frames // frames_per_epoch(job) for job, frames in self._frames.items())
-        line = (
-            f"replicates {len(self._ended)}/{len(self._totals)}, "
-            f"epochs {epochs}/{sum(job.variant.settings.trained_epochs for job in self._totals)}, {rate:,.1f} frames/s"
-        )
+        line = f"replicates {len(self._ended)}/{len(self._totals)}"
+        if total := sum(job.variant.settings.trained_epochs for job in self._totals):
+            line += f", epochs {epochs}/{total}, {rate:,.1f} frames/s"
         if rate:
             line += f", {duration((sum(self._totals.values()) - done) / rate)} left"
         if self._bar.disable:
