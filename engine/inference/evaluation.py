@@ -46,6 +46,7 @@ from endoshot.loaders.tables.frames import (
 from endoshot.loaders.tables.scores import write_scores
 from endoshot.loaders.tables.video_names import operation_key
 
+MEAN = "mean-of-replicates"
 UNKNOWN = "Give --rename THEIRS=OURS for a class that the model has, or list a new one in --classes."
 
 
@@ -63,8 +64,10 @@ def evaluate_model(
     origin, variant = model.origin, model.origin.variant
     require_frames(origin)
     frames, classes = _read_site(model, table, rename, split)
-    if lacking := [row for row in _rows(classes) if row[0] not in model.names]:
-        model = replace(model, described=Classes(*zip(*_rows(model.described), *lacking, strict=True)))
+    without_text = model.names[len(model.described.names) :]
+    described = [row for row in _rows(classes) if row[0] not in without_text]
+    if described and [row[0] for row in described] != list(model.described.names):
+        model = replace(model, described=Classes(*zip(*described, strict=True)))
     columns = list(map(model.place, classes.names))
     _earlier_files(out, variant)
     check_writable(out / RECORD)
@@ -109,7 +112,7 @@ def evaluate_model(
             f"{listed(shown.names, 40)} had examples: the {len(shown.frames):,} frames of {shown.frames.table}."
         )
     if len(scores) > 1:
-        notices.append(f"{variant}-mean is the mean of all replicates' scores, which `predict` gives.")
+        notices.append(f"{MEAN} has the scores that `predict` gives.")
     record = Record(
         command=command or f"endoshot.evaluate({origin.name!r}, {str(table)!r}, {str(out)!r}, ...)",
         directory=str(Path.cwd()),
@@ -135,7 +138,7 @@ def evaluate_model(
         for number, values in enumerate(scores):
             files = run.replicate(variant, number)
             if number == replicates:
-                files = run.replicate(f"{variant}-mean", 0)
+                files = run.replicate(MEAN, 0)
                 write_json(files.folder.parent / OTHER_METHOD, {"replicates": 1})
             write_scores(files.scores, frames.paths, frames.numbers, classes.names, values)
             if number == len(scores) - 1 and np.isfinite(thresholds := model.thresholds[columns]).all():
@@ -246,7 +249,7 @@ def _refuse_known(frames: Frames, inputs: Inputs, videos: list[str], digests: se
 
 def _earlier_files(out: Path, variant: str) -> list[Path]:
     """Those of an earlier evaluation, which this one replaces. Nothing else is overwritten."""
-    names = {RECORD, RESULTS, REPORT, TEST_FRAMES, "report", variant, f"{variant}-mean"}
+    names = {RECORD, RESULTS, REPORT, TEST_FRAMES, "report", variant, MEAN}
     replaced = set[str]()
     if (out / RECORD).exists() and all(
         one.frames.get("train") == 0 for one in open_run(out).record.variants.values()

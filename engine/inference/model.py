@@ -181,6 +181,7 @@ class Model:
             deviation[some] = scores.std(0, ddof=1) if len(scores) > 1 else np.nan
             rows += some
         rows.sort()
+        chosen = self.chosen_thresholds if decide else {}
         return Prediction(
             sources=[given.sources[row] for row in rows],
             paths=[given.paths[row] for row in rows],
@@ -189,6 +190,7 @@ class Model:
             mean=mean[rows],
             deviation=deviation[rows],
             thresholds=self.thresholds if decide else None,
+            doubts={name: one.doubt for name, one in chosen.items() if one.doubt},
         )
 
     def explain(self, image: Given, *names: str, frame: int | None = None) -> "HeatMaps":

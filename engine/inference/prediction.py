@@ -1,6 +1,6 @@
 """A model's scores for some frames, and what follows from them: decisions, segments and a timeline."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -40,6 +40,8 @@ class Prediction:
     deviation: np.ndarray
     thresholds: np.ndarray | None
     """One for each class, or NaN; None if `predict` was not to `decide`."""
+    doubts: dict[str, str] = field(default_factory=dict)
+    """By class, why its decisions should not be trusted."""
 
     def __repr__(self) -> str:
         return f"Prediction of {len(self.names):,} classes in {len(self.sources):,} frame(s); see to_frame()"

@@ -72,10 +72,15 @@ def _draw_video(axes: Axes, prediction: Prediction, rows: np.ndarray) -> None:
         axes.plot((edges[:-1] + edges[1:]) / 2 / UNITS[unit], heights[:-1], color=INK, linewidth=0.6)
         axes.axhline(c + 0.5, color=FAINT, linewidth=0.6)
         scales.append(f"{high:.3f}\n{low:.3f}")
-    axes.set_yticks(range(len(names)), [drawable(name, f"class {c + 1}") for c, name in enumerate(names)])
+    marks = [" (?)" if name in prediction.doubts else "" for name in names]
+    axes.set_yticks(
+        range(len(names)), [drawable(name, f"class {c + 1}") + marks[c] for c, name in enumerate(names)]
+    )
     axes.set(xlim=span, ylim=(len(names) - 0.5, -0.5))
     axes.xaxis.set_major_locator(MaxNLocator(12, steps=[1, 2, 5, 10]))
     legend = "" if np.isnan(thresholds).all() else " Dashed: its threshold. Blue: present."
+    if prediction.doubts:
+        legend += " (?): doubtful."
     axes.set_xlabel(f"{unit}\nLine: the score, on the scale at the right.{legend}", fontsize=8)
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.tick_params(labelsize=8, color=GREY, labelcolor=INK, length=2)

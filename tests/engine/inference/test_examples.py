@@ -75,6 +75,7 @@ def test_a_sharpened_score_is_the_text_s_and_scikit_learn_s_regression(runs, sit
         got = endoshot.predict(runs["bare"], others, examples=examples.iloc[rows], options=CPU)
         np.testing.assert_allclose(got.mean[:, 0], (text + x @ unit(x[rows].mean(0)) - 1)[12:], atol=1e-4)
         assert np.isnan(got.thresholds[0]) == (rows == [0])
+        assert list(got.doubts) == ([] if rows == [0] else ["stapler"])
     assert "add some frames that do not" in capsys.readouterr().err
 
 
@@ -102,7 +103,7 @@ def test_evaluate_and_onnx_have_the_examples_and_their_frames_are_refused(runs, 
     model = endoshot.load(runs["densenet"], examples=examples, options=CPU)
     want = model.predict(others).mean
     run = model.evaluate(others, tmp_path / "out")
-    np.testing.assert_allclose(run.scores("phrases-zscore-mean", 0), want, atol=1e-5)
+    np.testing.assert_allclose(run.scores("mean-of-replicates", 0), want, atol=1e-5)
     assert run.classes("phrases-zscore").groups[-1] == "s2"
     for table, cause in ((examples, "the video case0"), (examples.assign(video="x"), "this very frame")):
         with pytest.raises(InputError, match=f"the examples hold {cause}"):

@@ -240,7 +240,7 @@ def test_evaluate_renames_adds_an_unseen_class_and_reports(folds, site, tmp_path
     ]
     truth = np.array([[name in own for name in classes.names] for own in labels])
     ours = pd.DataFrame({"name": classes.names, "phrase": classes.phrases})
-    for name, number, replicate in ((VARIANT, 1, 1), (f"{VARIANT}-mean", 0, None)):
+    for name, number, replicate in ((VARIANT, 1, 1), ("mean-of-replicates", 0, None)):
         scores = endoshot.predict(
             folds[1].folder, images(site), classes=ours, replicate=replicate, options=CPU
         ).mean
