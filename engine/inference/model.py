@@ -120,6 +120,11 @@ class Model:
         chosen = self.chosen_thresholds
         return np.array([chosen[name].value if name in chosen else np.nan for name in self.names])
 
+    @property
+    def doubts(self) -> dict[str, str]:
+        """By class, why its decisions should not be trusted."""
+        return {name: one.doubt for name, one in self.chosen_thresholds.items() if one.doubt}
+
     def require_thresholds(self) -> None:
         if not (self.given_thresholds or self.examples) and isinstance(self._validated, str):
             raise InputError(f"{self._validated} {NO_THRESHOLDS}")
@@ -181,7 +186,6 @@ class Model:
             deviation[some] = scores.std(0, ddof=1) if len(scores) > 1 else np.nan
             rows += some
         rows.sort()
-        chosen = self.chosen_thresholds if decide else {}
         return Prediction(
             sources=[given.sources[row] for row in rows],
             paths=[given.paths[row] for row in rows],
@@ -190,7 +194,7 @@ class Model:
             mean=mean[rows],
             deviation=deviation[rows],
             thresholds=self.thresholds if decide else None,
-            doubts={name: one.doubt for name, one in chosen.items() if one.doubt},
+            doubts=self.doubts if decide else {},
         )
 
     def explain(self, image: Given, *names: str, frame: int | None = None) -> "HeatMaps":

@@ -149,6 +149,7 @@ def _metadata(model: Model) -> dict[str, str]:
     return {
         "names": json.dumps(model.names),
         "thresholds": json.dumps([None if np.isnan(value) else value for value in model.thresholds.tolist()]),
+        "doubts": json.dumps(model.doubts),
         "image_size": str(settings.image_size),
         "crop": model.options.crop or str(model.origin.crop),
         "context": "none",

@@ -97,10 +97,13 @@ class FromRun:
         weights = [len(part.numbers) for part in self.parts]
 
         def pooled(own: tuple[Threshold, ...]) -> Threshold:
-            doubts = [one.doubt for one in own if one.doubt]
-            where = f"in {len(doubts)} of {len(own)} folds; in the first, " if len(own) > 1 else ""
+            doubts = [
+                f"{one.doubt} in {part.run.folder.name}" if len(own) > 1 else one.doubt
+                for part, one in zip(self.parts, own, strict=True)
+                if one.doubt
+            ]
             mean = float(np.average([one.value for one in own], weights=weights))
-            return Threshold(mean, "validation", where + doubts[0] if doubts else None)
+            return Threshold(mean, "validation", "; ".join(doubts) or None)
 
         return list(map(pooled, zip(*each, strict=True)))
 

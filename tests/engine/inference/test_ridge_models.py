@@ -2,13 +2,16 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
+import torch
 from pictures import save_video
 from PIL import Image
+from safetensors.torch import load_file
 from tiny import make_tiny, read_matrix
 
 import endoshot
@@ -82,3 +85,13 @@ def test_onnx_scores_each_frame_alone_and_says_so(solved, model, tmp_path, capsy
     want = model.predict(images, context="none")
     np.testing.assert_allclose(session.run(["scores"], {"frames": frames})[0], want.mean, atol=1e-4)
     assert notes["context"] == "none" and json.loads(notes["thresholds"]) == want.thresholds.tolist()
+
+
+def test_the_manual_s_recipe_scores_a_safetensors_export(solved, tmp_path):
+    endoshot.export(solved[1].folder, tmp_path / "model.safetensors", replicate=1)
+    model, recipe = endoshot.load(solved[1].folder, replicate=1, options=CPU), {}
+    [(_, want, features)] = model.score(model.gather(solved[0].folder / "images/test00.png"), "none")
+    page = (Path(__file__).parents[3] / "docs" / "models.md").read_text()
+    exec(page.split("```python\n")[1].split("```")[0], recipe)
+    got = recipe["scores"](load_file(tmp_path / "model.safetensors"), torch.from_numpy(features), "ridge")
+    np.testing.assert_allclose(got, want[0], atol=1e-4)
