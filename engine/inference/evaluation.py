@@ -15,6 +15,7 @@ from endoshot.engine.inference.sources import Inputs
 from endoshot.engine.plan.baseline import baseline_scores, baseline_text, write_baseline
 from endoshot.engine.report.publish import publish
 from endoshot.engine.run.folder import (
+    MEAN,
     OTHER_METHOD,
     RECORD,
     REPORT,
@@ -46,7 +47,6 @@ from endoshot.loaders.tables.frames import (
 from endoshot.loaders.tables.scores import write_scores
 from endoshot.loaders.tables.video_names import operation_key
 
-MEAN = "mean-of-replicates"
 UNKNOWN = "Give --rename THEIRS=OURS for a class that the model has, or list a new one in --classes."
 
 

@@ -4,8 +4,10 @@ import json
 import shutil
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
+from PIL import Image
 from tiny import read_csv, write_csv
 from tiny_models import embed, random_frames
 
@@ -58,6 +60,11 @@ def test_a_run_takes_them_from_beside_its_variants_and_predicts_a_new_class(tiny
     mean = endoshot.predict(run.folder, images, classes=tmp_path / "more.csv").mean
     np.testing.assert_allclose(mean[:, :7], run.scores("both", 0), atol=1e-3)
     assert mean[:, 7].std() > 0
+
+    endoshot.export(run.folder, tmp_path / "model.onnx", classes=tmp_path / "more.csv")
+    frames = np.stack([Image.open(path).resize((48, 48), Image.BILINEAR) for path in images])
+    [scores] = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["scores"], {"frames": frames})
+    np.testing.assert_allclose(scores, mean, atol=1e-3)
 
 
 def test_a_changed_model_is_refused(folders):
