@@ -19,7 +19,8 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 set(NATIVE kernels/native)
-set(SMALL_KERNELS ${NATIVE}/adam.cpp ${NATIVE}/gather.cpp ${NATIVE}/ranking.cpp ${NATIVE}/topk.cpp)
+set(SMALL_KERNELS ${NATIVE}/adam.cpp ${NATIVE}/gather.cpp ${NATIVE}/rank_areas.cpp ${NATIVE}/ranking.cpp
+                  ${NATIVE}/topk.cpp)
 # A square root that may set errno cannot be vectorised. Without contraction, a loop's vector body and its
 # scalar tail round alike, so results do not depend on where threads split the work.
 set_source_files_properties(${SMALL_KERNELS} PROPERTIES COMPILE_OPTIONS "-fno-math-errno;-ffp-contract=off")

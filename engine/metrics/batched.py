@@ -2,12 +2,13 @@
 
 import functools
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from endoshot.kernels.auroc import auroc
 from endoshot.kernels.average_precision import average_precision
-from endoshot.kernels.rank_areas import rank_areas
+from endoshot.kernels.rank_areas import Ranking, rank
 from endoshot.kernels.topk import topk_counts
 
 
@@ -56,12 +57,19 @@ class Counts:
         return (self.members.float() @ self.truth.float().T).double()
 
     @functools.cached_property
+    def rankings(self) -> list[Ranking]:
+        """On a CPU. A caller that has them already may set them."""
+        return [rank(table) for table in self.scores.detach().numpy()]
+
+    @functools.cached_property
     def _in_folds(self) -> Tensor:
         return self._areas(self.folds)
 
     def _areas(self, parts: Tensor | None) -> Tensor:
-        parts = torch.zeros(len(self.truth), dtype=torch.int64) if parts is None else parts.long()
-        return torch.from_numpy(rank_areas(self.scores.detach().numpy(), self.truth.numpy(), parts.numpy()))
+        numbers = np.zeros(len(self.truth), np.int32) if parts is None else parts.int().numpy()
+        return torch.from_numpy(
+            np.stack([one.areas(self.truth.numpy(), numbers) for one in self.rankings], 1)
+        )
 
 
 def mean_auroc(counts: Counts) -> Tensor:

@@ -7,26 +7,22 @@ import numpy as np
 import torch
 
 from endoshot.engine.metrics import EVERY_METRIC, GroundTruth, every_membership, with_harmonic_and_all
+from endoshot.kernels.rank_areas import Ranking
 from endoshot.kernels.topk import topk_counts
 
 
 def without_each_block(
-    scores: np.ndarray, known: GroundTruth, blocks: np.ndarray, video_ap: np.ndarray
+    scores: np.ndarray, ranking: Ranking, known: GroundTruth, blocks: np.ndarray, video_ap: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """`[blocks, EVERY_GROUP, EVERY_METRIC]`, and `[blocks, CLASS_METRICS, classes]`.
 
     `blocks` has each frame's; video v is in block v modulo their number. `video_ap` is `[videos, classes]`.
     """
-    truth, groups, folds = known.labels, known.groups, known.pooling.folds
+    truth, groups = known.labels, known.groups
     count, members = int(blocks.max()) + 1, every_membership(groups)
     with np.errstate(divide="ignore", invalid="ignore"):
-        in_folds = [
-            np.stack(
-                [_ranked(scores[rows, c], truth[rows, c], blocks[rows], count) for c in range(len(groups))], 2
-            )
-            for rows in ([np.s_[:]] if folds is None else [folds == fold for fold in np.unique(folds)])
-        ]
-        auroc, ap = np.nansum(in_folds, 0) / (~np.isnan(in_folds)).sum(0)
+        in_folds = ranking.left_out_areas(truth, known.folds, blocks)
+        auroc, ap = np.nansum(in_folds, 2) / (~np.isnan(in_folds)).sum(2)
         occurs = ~np.isnan(video_ap)
         sums, videos = (
             _others(np.stack([table[block::count].sum(0) for block in range(count)]))
@@ -48,23 +44,6 @@ def _others(own: np.ndarray) -> np.ndarray:
 def _class_mean(values: np.ndarray, members: np.ndarray) -> np.ndarray:
     counted = members & ~np.isnan(values)
     return np.asarray(np.where(counted, values, 0).sum(2) / counted.sum(2))
-
-
-def _ranked(scores: np.ndarray, present: np.ndarray, blocks: np.ndarray, count: int) -> np.ndarray:
-    """One class's AUROC and average precision, from counts at each score that a present frame has."""
-    order = np.argsort(-scores)
-    scores, present, blocks = scores[order], present[order], blocks[order]
-    run = np.concatenate([[0], scores[1:] != scores[:-1]]).cumsum()  # of equal scores
-    is_level = np.bincount(run[present], minlength=run[-1] + 1) > 0
-    level, width = (is_level.cumsum() - is_level)[run], is_level.sum() + 1  # the first that the frame reaches
-    cells = (present * count + blocks) * width + level
-    absent, hits = map(_others, np.bincount(cells, minlength=2 * count * width).reshape(2, count, -1))
-    reaching, found = absent.cumsum(1), hits.cumsum(1)
-    tied = np.flatnonzero(is_level[run] & ~present)
-    ties = (hits[:, level[tied]] * (blocks[tied] != np.arange(count)[:, None])).sum(1)
-    twice_losses = 2 * np.einsum("bl,bl->b", hits, reaching) - ties
-    precision = np.einsum("bl,bl->b", hits, found / np.maximum(found + reaching, 1))
-    return np.stack([1 - twice_losses / (2 * found[:, -1] * reaching[:, -1]), precision / found[:, -1]])
 
 
 def _top_k(

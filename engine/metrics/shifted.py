@@ -7,8 +7,9 @@ import math
 
 import numpy as np
 
-from endoshot.engine.metrics import GroundTruth
+from endoshot.engine.metrics import GroundTruth, metric_values
 from endoshot.engine.metrics.threads import side_by_side
+from endoshot.kernels.rank_areas import rank
 from endoshot.loaders.common.log import progress
 
 SHIFTED_SCORES, AT_ONCE = 1 << 22, 1 << 21  # the first sets the number of shifts, within SHIFTS
@@ -37,14 +38,15 @@ def shifted_values(scores: np.ndarray, truth: GroundTruth, order: np.ndarray) ->
     ordered, at_once = scores[order], max(1, AT_ONCE // scores.size)
     turns = [(sizes, rng.integers(sizes)) for sizes in rings for _ in range(shifts)]
 
+    ranking = rank(ordered)
+
     def evaluated(first: int) -> np.ndarray:
-        pieces = [
-            piece
-            for sizes, steps in turns[first : first + at_once]
-            for start, step, end in zip(sizes.cumsum() - sizes, steps, sizes.cumsum(), strict=True)
-            for piece in (ordered[start + step : end], ordered[start : start + step])
+        own = turns[first : first + at_once]
+        counts = in_time.count(np.stack([_turned(ordered, sizes, steps) for sizes, steps in own]))
+        counts.rankings = [
+            ranking._replace(rows=_turned(ranking.rows, sizes, sizes - steps)) for sizes, steps in own
         ]
-        return in_time.evaluate(np.concatenate(pieces).reshape(-1, *scores.shape))
+        return in_time.reported(metric_values(counts))
 
     values = []
     with progress("Measured", len(turns), "shifts in time") as bar:
@@ -54,7 +56,19 @@ def shifted_values(scores: np.ndarray, truth: GroundTruth, order: np.ndarray) ->
     return np.concatenate(values).reshape(len(rings), shifts, *batch.shape[1:])
 
 
+def _turned(rows: np.ndarray, sizes: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """Each ring of consecutive rows, begun at its step."""
+    rings = zip(sizes.cumsum() - sizes, steps, sizes.cumsum(), strict=True)
+    return np.concatenate(
+        [
+            piece
+            for start, step, end in rings
+            for piece in (rows[start + step : end], rows[start : start + step])
+        ]
+    )
+
+
 def reach(values: np.ndarray, level: np.ndarray) -> np.ndarray:
     """The distance from `level` that one more shift passes at most 5 times in 100, for the widest kind."""
-    rank = math.ceil(COVERED * (values.shape[1] + 1)) - 1
-    return np.asarray(np.sort(np.abs(values - level), 1)[:, rank].max(0))
+    place = math.ceil(COVERED * (values.shape[1] + 1)) - 1
+    return np.asarray(np.sort(np.abs(values - level), 1)[:, place].max(0))

@@ -84,7 +84,10 @@ def measure(scores: np.ndarray, truth: GroundTruth, blocks: np.ndarray | None) -
     means = [EVERY_METRIC.index(metric) for metric in CLASS_METRICS.values()]
     class_values[np.isnan(values[np.ix_(membership(truth.groups).argmax(0), means)]).T] = np.nan
     video_ap = np.empty((0, classes)) if truth.videos is None else counts.video_precision[0].numpy()
-    left_out = np.empty((2, 0)) if blocks is None else without_each_block(scores, truth, blocks, video_ap)
+    [ranking] = counts.rankings
+    left_out = (
+        np.empty((2, 0)) if blocks is None else without_each_block(scores, ranking, truth, blocks, video_ap)
+    )
     constant = any(is_constant(scores[truth.folds == fold]) for fold in range(truth.folds.max() + 1))
     return Measured(values, left_out[0], class_values, left_out[1], video_ap, np.array(constant))
 

@@ -6,6 +6,7 @@ void bind_adam(nanobind::module_& module);
 void bind_dense(nanobind::module_& module);
 void bind_gather(nanobind::module_& module);
 void bind_heads(nanobind::module_& module);
+void bind_rank_areas(nanobind::module_& module);
 void bind_ranking(nanobind::module_& module);
 void bind_topk(nanobind::module_& module);
 void bind_vit(nanobind::module_& module);
@@ -19,6 +20,7 @@ NB_MODULE(_native, module) {
   bind_dense(module);
   bind_gather(module);
   bind_heads(module);
+  bind_rank_areas(module);
   bind_ranking(module);
   bind_topk(module);
   bind_vit(module);

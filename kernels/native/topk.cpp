@@ -1,5 +1,6 @@
 // Dynamic top-k counts. kernels/topk.py says what each count means.
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <numeric>
 #include <span>
@@ -13,26 +14,43 @@ namespace {
 using Columns = std::vector<uint32_t>;
 using Counts = Array<int32_t, -1, -1, -1>;
 
-// An integer that sorts best first: by score, with NaN ahead of all and the zeros equal, then by column.
+// Frames are taken a tile at a time and laid side by side, so that the loops over them vectorise.
+constexpr size_t TILE = 64;
+using Lanes = std::array<int32_t, TILE>;
+// Up to here, comparing all pairs of classes without a branch is faster than selecting.
+constexpr size_t FEW_CLASSES = 48;
+
+// An integer that sorts best first, with NaN ahead of all and the zeros equal.
 // Comparing the floats themselves would be no strict order once there is a NaN.
-uint64_t sort_key(float score, uint32_t column) {
-  constexpr uint32_t sign = 0x80000000, infinity = 0x7F800000;
-  const uint32_t bits = std::bit_cast<uint32_t>(score), magnitude = bits & ~sign;
-  const uint32_t place = magnitude > infinity ? 0 : bits & sign ? sign + magnitude : sign - magnitude;
-  return uint64_t{place} << 32 | column;
+int32_t place_of(float score) {
+  const int32_t bits = std::bit_cast<int32_t>(score), magnitude = bits & INT32_MAX, negative = bits >> 31;
+  return magnitude > 0x7F800000 ? INT32_MIN : negative - (magnitude ^ negative);
 }
 
-uint32_t column_of(uint64_t key) { return static_cast<uint32_t>(key); }
-
-// The keys of the k best of `columns`, k being how many of them are present.
-std::span<const uint64_t> pick(const float* score, const uint8_t* present, const Columns& columns,
-                               uint64_t* keys) {
-  size_t k = 0;
-  for (const uint32_t column : columns) k += present[column] != 0;
-  if (k == 0) return {};
-  for (size_t i = 0; i < columns.size(); ++i) keys[i] = sort_key(score[columns[i]], columns[i]);
-  std::partial_sort(keys, keys + k, keys + columns.size());
-  return {keys, k};
+// Marks the k best of `columns` in each frame, k being how many of them are present. The earlier column wins a tie.
+void pick(const std::vector<Lanes>& places, const std::vector<Lanes>& present, const Columns& columns,
+          std::vector<Lanes>& picks) {
+  Lanes k{};
+  for (const uint32_t column : columns)
+    for (size_t t = 0; t < TILE; ++t) k[t] += present[column][t];
+  if (columns.size() <= FEW_CLASSES) {
+    for (const uint32_t column : columns) {
+      const Lanes own = places[column];
+      Lanes ahead{};
+      for (const uint32_t other : columns)
+        for (size_t t = 0; t < TILE; ++t) ahead[t] += places[other][t] < own[t] + (other < column);
+      for (size_t t = 0; t < TILE; ++t) picks[column][t] = ahead[t] < k[t];
+    }
+    return;
+  }
+  std::vector<int64_t> keys(columns.size());
+  for (const uint32_t column : columns) picks[column] = {};
+  for (size_t t = 0; t < TILE; ++t) {
+    if (k[t] == 0) continue;
+    for (size_t i = 0; i < keys.size(); ++i) keys[i] = int64_t{places[columns[i]][t]} << 32 | columns[i];
+    std::partial_sort(keys.begin(), keys.begin() + k[t], keys.end());
+    for (const int64_t key : std::span(keys).first(k[t])) picks[static_cast<uint32_t>(key)][t] = 1;
+  }
 }
 
 void topk(const Array<const float, -1, -1, -1>& scores, const Array<const uint8_t, -1, -1>& truth,
@@ -56,26 +74,36 @@ void topk(const Array<const float, -1, -1, -1>& scores, const Array<const uint8_
 
   std::fill_n(picked.data(), picked.size(), 0);
   std::fill_n(correct.data(), correct.size(), 0);
-  std::vector<uint64_t> overall_keys(classes), group_keys(classes);
-  for (size_t replicate = 0; replicate < replicates; ++replicate) {
-    for (size_t frame = 0; frame < frames; ++frame) {
-      const float* score = scores.data() + (replicate * frames + frame) * classes;
-      const uint8_t* present = truth.data() + frame * classes;
-      const auto overall = pick(score, present, every_class, overall_keys.data());
+  std::vector<Lanes> places(classes), present(classes), overall(classes), within(classes);
+  for (size_t first = 0; first < frames; first += TILE) {
+    const size_t count = std::min(TILE, frames - first);
+    for (size_t c = 0; c < classes; ++c) {
+      present[c] = {};  // so nothing is picked beyond the last frame
+      for (size_t t = 0; t < count; ++t) present[c][t] = truth.data()[(first + t) * classes + c] != 0;
+    }
+    for (size_t replicate = 0; replicate < replicates; ++replicate) {
+      const float* tile = scores.data() + (replicate * frames + first) * classes;
+      for (size_t c = 0; c < classes; ++c)
+        for (size_t t = 0; t < count; ++t) places[c][t] = place_of(tile[t * classes + c]);
+      pick(places, present, every_class, overall);
       for (size_t group = 0; group < groups; ++group) {
         const size_t slot = replicate * groups + group;
-        const uint8_t* member = members.data() + group * classes;
-        int32_t right = 0, strictly_right = 0;
-        for (const uint64_t key : overall)
-          strictly_right += present[column_of(key)] && member[column_of(key)];
-        for (const uint64_t key : pick(score, present, columns[group], group_keys.data())) {
-          const bool hit = present[column_of(key)];
-          right += hit;
-          picked.data()[slot * classes + column_of(key)] += 1;
-          correct.data()[slot * classes + column_of(key)] += hit;
+        const bool is_all = columns[group].size() == classes;
+        if (!is_all) pick(places, present, columns[group], within);
+        Lanes right{}, strictly_right{};
+        for (const uint32_t c : columns[group]) {
+          const Lanes& picks = is_all ? overall[c] : within[c];
+          int32_t all_picks = 0, right_picks = 0;
+          for (size_t t = 0; t < TILE; ++t) {
+            const int32_t hit = picks[t] & present[c][t];
+            all_picks += picks[t], right_picks += hit, right[t] += hit;
+            strictly_right[t] += overall[c][t] & present[c][t];
+          }
+          picked.data()[slot * classes + c] += all_picks;
+          correct.data()[slot * classes + c] += right_picks;
         }
-        hits.data()[slot * frames + frame] = right;
-        strict_hits.data()[slot * frames + frame] = strictly_right;
+        std::copy_n(right.begin(), count, hits.data() + slot * frames + first);
+        std::copy_n(strictly_right.begin(), count, strict_hits.data() + slot * frames + first);
       }
     }
   }

@@ -43,6 +43,20 @@ def head_steps(
     losses: NDArray[np.float32],
     instructions: str,
 ) -> None: ...
+def left_out_areas(
+    keys: NDArray[np.uint64],
+    truth: NDArray[np.uint8],
+    parts: NDArray[np.int32],
+    blocks: NDArray[np.int32],
+    areas: NDArray[np.float64],
+) -> None: ...
+def rank_areas(
+    keys: NDArray[np.uint64],
+    truth: NDArray[np.uint8],
+    rows: NDArray[np.int32],
+    parts: NDArray[np.int32],
+    areas: NDArray[np.float64],
+) -> None: ...
 def ranking(
     scores: NDArray[np.float32],
     truth: NDArray[np.uint8],

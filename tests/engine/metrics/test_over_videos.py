@@ -13,6 +13,7 @@ from endoshot.engine.metrics.decisions import best_threshold, choose_thresholds
 from endoshot.engine.metrics.left_out import without_each_block
 from endoshot.engine.report.chance import every_chance
 from endoshot.kernels.average_precision import average_precision
+from endoshot.kernels.rank_areas import rank
 from endoshot.loaders.tables.frame_order import time_order, video_numbers
 from endoshot.loaders.tables.frames import Frames
 
@@ -64,7 +65,9 @@ def test_the_chance_level_of_map_is_the_mean_over_every_order():
 def test_leaving_a_block_out_equals_scoring_the_rest(data, count):
     scores, truth, videos = data
     table = average_precision(*operands(scores, truth), torch.from_numpy(videos))[0].numpy()
-    found, _ = without_each_block(scores[0], GroundTruth(truth, GROUPS), videos % count, table)
+    found, _ = without_each_block(
+        scores[0], rank(scores[0]), GroundTruth(truth, GROUPS), videos % count, table
+    )
     for block in range(count):
         rest = videos % count != block
         numbers = np.unique(videos[rest], return_inverse=True)[1]
