@@ -12,7 +12,7 @@ from endoshot.engine.metrics.threads import side_by_side
 from endoshot.kernels.rank_areas import rank
 from endoshot.loaders.common.log import progress
 
-SHIFTED_SCORES, AT_ONCE = 1 << 22, 1 << 21  # the first sets the number of shifts, within SHIFTS
+SHIFTED_SCORES, AT_ONCE = 1 << 22, 1 << 23  # the first sets the number of shifts, within SHIFTS
 SHIFTS = (39, 199)
 FEW_VIDEOS = 20  # up to here, a lead must also stand out from shifts within each video
 COVERED = 0.95
@@ -35,7 +35,7 @@ def shifted_values(scores: np.ndarray, truth: GroundTruth, order: np.ndarray) ->
     in_time = GroundTruth(
         truth.labels[order], truth.groups, None if videos is None else videos[order], pooling
     )
-    ordered, at_once = scores[order], max(1, AT_ONCE // scores.size)
+    ordered, at_once = scores[order], int(np.clip(AT_ONCE // scores.size, 1, shifts // 4))
     turns = [(sizes, rng.integers(sizes)) for sizes in rings for _ in range(shifts)]
 
     ranking = rank(ordered)

@@ -105,6 +105,7 @@ def compare_vectors(variants: Sequence[Variant], earlier: Run | None) -> None:
                 f"{earlier.vectors_path(name)} is lost or damaged, and {record.settings.encoder} may now give other "
                 f"class vectors. Repeat the command of {name} first, which restores it, or choose another --out."
             )
+    others, new = _distinct(others), _distinct(new)
     for a, b in itertools.chain(itertools.product(others, new), itertools.combinations(new, 2)):
         if not _same_encoder(a.settings, b.settings):
             continue
@@ -120,6 +121,15 @@ def compare_vectors(variants: Sequence[Variant], earlier: Run | None) -> None:
                 f"{a.name} and {b.name} have different sentences for {listed(np.array(a.classes.names)[~same])}, but "
                 f"the same file of vectors, {a.settings.encoder}. Give each its own. {NAME_THEM}"
             )
+
+
+def _distinct(variants: list[Encoded]) -> list[Encoded]:
+    """The first of each kind. Most of a sweep's members are of one."""
+    kinds: dict[object, Encoded] = {}
+    for one in variants:
+        key = one.settings.embedding, one.settings.encoder, one.classes.phrases, one.vectors.tobytes()
+        kinds.setdefault(key, one)
+    return list(kinds.values())
 
 
 def unused_sentences(settings: Settings) -> list[str]:

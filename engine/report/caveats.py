@@ -119,7 +119,7 @@ def _of_the_data(variant: Method) -> Iterator[str]:
     yield from (text for text, found in own.items() if not found and not any(old in text for old in REPLACED))
     if names := dict.fromkeys(found[1] for found in own.values() if found):
         where = "" if "val" in variant.record.frames else "in some folds or turns, "
-        yield f"{where}no usable validation frame shows {listed(names, 40)}, so nothing is tuned on that class"
+        yield f"{where}these are in no usable validation frame, and have no say in tuning: {listed(names, 40)}"
     if variant.vectors is not None:  # the first release did not look at them
         yield from vector_warnings(variant.record.classes.names, variant.vectors)
 

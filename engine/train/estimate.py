@@ -14,7 +14,7 @@ SCORING_COST = 1 / 3  # a forward pass, against a training step
 CHECKPOINT_COPIES = 2 * 4  # weights, best weights and two moments; the old file stays until the new is whole
 SCORE_BYTES = 12
 # As `endoshot bench report` finds them on two cores.
-FIGURE_SECONDS, JOB_SECONDS, SCORE_SECONDS, SHIFT_SECONDS = 5.0, 0.05, 0.7e-6, 2.5e-6
+FIGURE_SECONDS, JOB_SECONDS, SCORE_SECONDS, SHIFT_SECONDS = 5.0, 0.04, 1e-6, 2e-6
 
 
 def disk_estimate(folder: Path, jobs: Sequence[Job], lanes: int, store_bytes: int) -> str:
@@ -46,14 +46,14 @@ def time_estimate(
         scored = (len(selection.val) + len(selection.test) / settings.epochs) / frames_per_epoch(job)
         pixels = (settings.image_size / timed.variant.settings.image_size) ** 2
         frames += progress.frames_left(job) * (1 + SCORING_COST * scored) * pixels
-    results = _results_seconds(jobs)
+    results = results_seconds(jobs)
     return (
         f"Estimated time: {duration(frames / rate / ranks + results)}{share}, from a dry run at {rate:,.1f} frames/s a "
         f"rank, with {duration(results)} for the results and the report"
     )
 
 
-def _results_seconds(jobs: Sequence[Job]) -> float:
+def results_seconds(jobs: Sequence[Job]) -> float:
     """A part's scores are written and measured again for the pool. A sweep is tested against chance once."""
     scores = {job: len(job.variant.selection.test) * len(job.variant.vectors) for job in jobs}
     written = sum(

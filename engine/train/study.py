@@ -23,8 +23,9 @@ from endoshot.engine.run.command import STUDY_FILE, study_command, study_file
 from endoshot.engine.run.folder import ALIVE, Run, lock_run
 from endoshot.engine.run.untrained import clear_if_untrained
 from endoshot.engine.settings import AUTO, Options, Settings
-from endoshot.engine.train.estimate import disk_estimate
+from endoshot.engine.train.estimate import disk_estimate, results_seconds
 from endoshot.engine.train.pool import Pool
+from endoshot.engine.train.progress import duration
 from endoshot.engine.train.record import conclude_run
 from endoshot.engine.train.request import Request
 from endoshot.engine.variants import check_names, paper_variants
@@ -101,6 +102,8 @@ def study(
         if estimates := estimate and rank.number == 0:
             cached = [*inputs.pixels.values(), *(s for m, s in inputs.features.items() if m.library != NPY)]
             log.info(disk_estimate(request.out, jobs, lanes * rank.world, sum(s.nbytes for s in cached)))
+            if not any(variant.shape.head.trains for variant in inputs.variants):
+                log.info(f"Estimated time: {duration(results_seconds(jobs))} for the results and the report")
         try:
             with computing(compute.threads):
                 Pool(runs[-1], inputs, request.options, compute, lanes, rank, estimates).train(jobs)

@@ -3,12 +3,14 @@
 import io
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 LINE_SECONDS = 15.0  # between lines of progress, where there is no terminal for a bar
 FIRST_LINE_SECONDS = 2.0
+LINE_ROWS = 400_000  # of a table, which take about that long
+Row = TypeVar("Row")
 Note = Callable[[str], None]
 """Takes a warning that is to be stored, with a run or a cache, as well as logged."""
 
@@ -51,6 +53,14 @@ def diverted(notify: Callable[[str], None]) -> Iterator[None]:
         yield
     finally:
         log.removeFilter(divert)
+
+
+def numbered_rows(rows: Iterable[Row], doing: str) -> Iterator[tuple[int, Row]]:
+    """`enumerate` from 1, with a line of progress now and then. A table's length is not known before it is read."""
+    for number, row in enumerate(rows, 1):
+        if not number % LINE_ROWS:
+            log.info(f"{doing}, row {number:,}")
+        yield number, row
 
 
 def progress(done: str, total: int, unit: str) -> Any:

@@ -18,6 +18,7 @@ import numpy as np
 
 from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.common.files import whole_file
+from endoshot.loaders.common.log import numbered_rows
 from endoshot.loaders.tables.workbook import is_workbook, sheet_names, sheet_rows
 
 MAX_BYTES = 2**30
@@ -194,7 +195,7 @@ class Table:
         lines = itertools.chain(_lines(self.path, self.sheet), [END])
         number = 0
         try:
-            for number, raw in enumerate(_records(lines, self.delimiter), 1):
+            for number, raw in numbered_rows(_records(lines, self.delimiter), f"Reading {self.path}"):
                 if raw == [END]:
                     return
                 cells = _clean(raw)

@@ -12,11 +12,13 @@ import numpy as np
 
 from endoshot.loaders.common.errors import InputError, refuse
 from endoshot.loaders.common.files import whole_file
+from endoshot.loaders.common.log import numbered_rows
 from endoshot.loaders.tables.classes import Classes
 from endoshot.loaders.tables.csv_io import Table, format_cell, format_row, open_table
 from endoshot.loaders.tables.frames import Frames, frame_key, frame_name, read_location
 
 COLUMNS = ("path", "frame", "seconds")
+ROWS = 1024  # become Python floats at a time
 
 
 @dataclass(eq=False)
@@ -49,8 +51,10 @@ def write_scores(
     values = ",%.9g" * len(names) + "\n"
     with whole_file(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
         file.write(format_row([*COLUMNS[: 1 + len(places)], *names]))
-        for row, *place in zip(scores, paths, *places, strict=True):
-            file.write(",".join(map(format_cell, place)) + values % tuple(row.tolist()))
+        starts = map(",".join, zip(*(map(format_cell, column) for column in (paths, *places)), strict=True))
+        rows = (row for first in range(0, len(scores), ROWS) for row in scores[first : first + ROWS].tolist())
+        for _, (start, row) in numbered_rows(zip(starts, rows, strict=True), f"Writing {path}"):
+            file.write(start + values % tuple(row))
 
 
 def read_written_scores(path: Path, names: Sequence[str], frames: Frames) -> np.ndarray | None:

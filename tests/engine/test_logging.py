@@ -1,10 +1,13 @@
 import logging
 import threading
 
+import numpy as np
 import pytest
 
 from endoshot.engine.cli import main
 from endoshot.loaders.common import log as messages
+from endoshot.loaders.tables.classes import Classes
+from endoshot.loaders.tables.scores import read_scores, write_scores
 
 
 def test_quiet_leaves_results_and_warnings(tiny, tmp_path, capsys, no_report):
@@ -49,3 +52,11 @@ def test_an_interrupted_line_of_progress_leaves_other_threads_able_to_log(monkey
     other.start()
     other.join(30)
     assert not other.is_alive()
+
+
+def test_a_long_table_shows_progress(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(messages, "LINE_ROWS", 3)
+    write_scores(tmp_path / "scores.csv", list("abcd"), [None] * 4, ["Hook"], np.ones((4, 1)))
+    assert len(read_scores(tmp_path / "scores.csv", Classes(("Hook",), ("seen",), ("",))).paths) == 4
+    lines = capsys.readouterr().err.replace(str(tmp_path / "scores.csv"), "FILE").splitlines()
+    assert lines[:2] == ["Writing FILE, row 3", "Reading FILE, row 3"]

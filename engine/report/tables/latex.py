@@ -1,8 +1,10 @@
 """A table as LaTeX, for a document that loads booktabs and longtable."""
 
+import string
 import textwrap
 from dataclasses import replace
 from itertools import pairwise, zip_longest
+from typing import NamedTuple
 
 from endoshot.engine.report.tables.layout import Cell, Row, Table
 from endoshot.engine.report.wording import MINUS
@@ -10,13 +12,26 @@ from endoshot.engine.report.wording import MINUS
 ROWS_IN_A_FLOAT, LINES_IN_A_FLOAT = 20, 45  # a longer table must be able to break across pages
 PAGE = 345  # points across an article
 LINE_WORD = "chance"
-HEADING, LABEL = 9, 28  # characters in a line
-SPANNING = 62  # characters in a line across all columns
+HEADING, SPANNING = 9, 62  # characters in a line of one column's heading, and of one across all columns
+NARROW, WIDE = " .,:-[]()/fijlrt", f"±+=<{MINUS}{string.ascii_uppercase}"
+
+
+class Size(NamedTuple):
+    font: str
+    digit: float
+    """Its width in points, as is `gap`, half the space between columns."""
+    gap: int
+    label: int
+    """Characters in a line of the first column."""
+
+
 SIZES = (
-    ("footnotesize", 4.1, 6),
-    ("scriptsize", 3.65, 4),
-    ("scriptsize", 3.65, 2),
-)  # points: a letter, a gap
+    Size("footnotesize", 4.25, 6, 40),
+    Size("footnotesize", 4.25, 4, 28),
+    Size("scriptsize", 4, 3, 28),
+    Size("scriptsize", 4, 2, 28),
+    Size("scriptsize", 4, 2, 16),
+)
 ESCAPES = str.maketrans(
     {symbol: "\\" + symbol for symbol in "&%$#_{}"}
     | dict.fromkeys(map(chr, [*range(32), 127]), " ")
@@ -68,27 +83,22 @@ def _pieces(table: Table) -> list[Table]:
             header = [*table.header[: 1 + shared], *table.header[1 + start : 1 + end]]
             rows = [row._replace(cells=row.cells[:shared] + row.cells[start:end]) for row in table.rows]
             pieces.append(replace(table, header=header, rows=rows))
-        if all(map(_fitting_sizes, pieces)):
+        if all(_width(piece, SIZES[-1]) <= PAGE for piece in pieces):
             break
     return pieces
 
 
-def _fitting_sizes(table: Table) -> list[tuple[str, float, int]]:
-    characters = _characters(table)
-    return [size for size in SIZES if characters * size[1] + 2 * len(table.header) * size[2] <= PAGE]
-
-
 def _environment(table: Table, caption: str) -> list[str]:
-    columns, (font, _, gap) = len(table.header), [*_fitting_sizes(table), SIZES[-1]][0]
-    layout, size = "l" + "r" * (columns - 1), rf"\{font}\setlength{{\tabcolsep}}{{{gap}pt}}"
+    columns, size = len(table.header), next((one for one in SIZES if _width(table, one) <= PAGE), SIZES[-1])
+    layout, style = "l" + "r" * (columns - 1), rf"\{size.font}\setlength{{\tabcolsep}}{{{size.gap}pt}}"
     head = [r"\toprule", " & ".join(map(_heading, table.header)) + r" \\"]
     if table.rows[0].kind != "heading":
         head.append(r"\midrule")
-    body = [*(line for row in table.rows for line in _lines(row, columns)), r"\bottomrule"]
+    body = [*(line for row in table.rows for line in _lines(row, columns, size)), r"\bottomrule"]
     if len(table.rows) > ROWS_IN_A_FLOAT or len(body) > LINES_IN_A_FLOAT:
-        start = ["{" + size, rf"\begin{{longtable}}{{{layout}}}", caption + r" \\", *head, r"\endfirsthead"]
+        start = ["{" + style, rf"\begin{{longtable}}{{{layout}}}", caption + r" \\", *head, r"\endfirsthead"]
         return [*start, *head, r"\endhead", *body, r"\end{longtable}}"]
-    start = [r"\begin{table}", r"\centering" + size, caption, rf"\begin{{tabular}}{{{layout}}}"]
+    start = [r"\begin{table}", r"\centering" + style, caption, rf"\begin{{tabular}}{{{layout}}}"]
     return [*start, *head, *body, r"\end{tabular}", r"\end{table}"]
 
 
@@ -101,19 +111,20 @@ def _below(row: Row) -> list[list[str]]:
     return lines
 
 
-def _characters(table: Table) -> int:
-    """The widths of all columns together."""
-    widths = [max(map(len, _wrapped(title, HEADING))) for title in table.header]
+def _width(table: Table, size: Size) -> float:
+    """An estimate in points."""
+    columns = [set(_wrapped(title, HEADING)) for title in table.header]
     for row in table.rows:
         if row.kind != "heading":
-            first = [
-                max(_wrapped(row.label, LABEL), key=len),
-                *(" ".join((cell.mark, cell.text, cell.spread)).strip() for cell in row.cells),
-            ]
-            widths = [
-                max(width, *map(len, own)) for width, *own in zip(widths, first, *_below(row), strict=True)
-            ]
-    return sum(widths)
+            label = max(_wrapped(row.label, size.label), key=len) + "  "
+            first = [label, *(" ".join((cell.mark, cell.text, cell.spread)).strip() for cell in row.cells)]
+            for texts, *own in zip(columns, first, *_below(row), strict=True):
+                texts.update(own)
+    return sum(size.digit * max(map(_digits, texts)) + 2 * size.gap for texts in columns)
+
+
+def _digits(text: str) -> float:
+    return sum(0.68 if letter in NARROW else 1.5 if letter in WIDE else 1 for letter in text)
 
 
 def _wrapped(text: str, width: int) -> list[str]:
@@ -126,11 +137,11 @@ def _heading(title: str) -> str:
     return r"\shortstack[r]{" + r"\\".join(lines) + "}" if len(lines) > 1 else escape(title)
 
 
-def _lines(row: Row, columns: int) -> list[str]:
+def _lines(row: Row, columns: int, size: Size) -> list[str]:
     if row.kind == "heading":
         parts = map(escape, _wrapped(row.label, SPANNING))
         return [r"\midrule", *(rf"\multicolumn{{{columns}}}{{l}}{{\textit{{{part}}}}} \\*" for part in parts)]
-    *above, label = map(escape, _wrapped(row.label, LABEL))
+    *above, label = map(escape, _wrapped(row.label, size.label))
     lines = [
         *([part] for part in above),
         [(r"\quad " if above else "") + label, *map(_first_line, row.cells)],

@@ -200,7 +200,7 @@ def test_a_warning_of_every_fold_is_given_once(data, tmp_path):
         part.save()
     report = gather(pool_scores(run).folder)
     [merged] = {c.title: c.items for c in find_warnings(report, [])}["From the check of the data"]
-    assert merged.startswith("in some folds or turns, no usable validation frame shows Hook, Bipolar, so")
+    assert merged.startswith("in some folds") and merged.endswith("tuning: Hook, Bipolar")
     assert method_notes(report)["Folds"][1] == "Fewer than 3 folds define the AUROC of Bipolar (2)."
 
 
