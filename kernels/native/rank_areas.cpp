@@ -37,7 +37,7 @@ void for_each_run(const Keys& keys, size_t column, Visit visit) {
 struct Tally {
   double absent = 0, present = 0, twice_lost = 0, precision = 0;
 
-  double auroc() const { return 1 - twice_lost / (2 * present * absent); }
+  double auroc() const { return (2 * present * absent - twice_lost) / (2 * present * absent); }
   double average_precision() const { return precision / present; }
 };
 
