@@ -6,7 +6,7 @@ import shlex
 from statistics import median
 
 from endoshot.engine.report.data import Method, ReportData
-from endoshot.engine.report.titles import used_settings
+from endoshot.engine.report.titles import OF_TRAINING, used_settings
 from endoshot.loaders.tables.classes import sentences
 
 USED = {
@@ -39,7 +39,11 @@ def settings(data: ReportData) -> Facts:
         values |= {f"fingerprint of {name}": digest for name, digest in variant.record.sources.items()}
         return {name: _text(value) for name, value in values.items()}
 
-    return _side_by_side([texts(variant) for variant in data.variants], "none")
+    facts = _side_by_side([texts(variant) for variant in data.variants], "none")
+    trained = _side_by_side(
+        [texts(one) for one in data.variants if one.record.settings.trained_epochs], "none"
+    )
+    return facts | {name: own for name, own in trained.items() if name in OF_TRAINING and len(own) == 1}
 
 
 def known_paths(data: ReportData) -> list[str]:

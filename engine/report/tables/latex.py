@@ -31,6 +31,7 @@ SIZES = (
     Size("scriptsize", 4, 3, 28),
     Size("scriptsize", 4, 2, 28),
     Size("scriptsize", 4, 2, 16),
+    Size("tiny", 3.4, 2, 16),
 )
 ESCAPES = str.maketrans(
     {symbol: "\\" + symbol for symbol in "&%$#_{}"}
