@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from simulated_cuda import simulated_cuda
-from tiny import numbers_of, read_csv
+from tiny import numbers_of, read_csv, write_csv
 
 import endoshot
 from endoshot import Options, Settings
@@ -154,6 +154,20 @@ def test_predict(cuda, tiny, models, tmp_path, monkeypatch, kind):
         prediction = endoshot.predict(run.folder, frames, options=Options(device="cuda", decoder="pillow"))
     stored = np.stack([run.scores(VARIANT, replicate) for replicate in range(3)])
     assert relative_error(torch.from_numpy(prediction.mean), torch.from_numpy(stored.mean(0))) < 1e-3
+
+
+def test_predict_with_examples(cuda, tiny, tmp_path):
+    run, rows = tiny.train(tmp_path / "run", epochs=1, replicates=1), read_csv(tiny.frames)
+    write_csv(examples := tiny.folder / "examples.csv", rows[-8:])
+
+    def scores(device):
+        options = Options(device=device, decoder="pillow", precision="fp32")
+        frames = [tiny.folder / row["path"] for row in rows[:4]]
+        return torch.from_numpy(endoshot.predict(run.folder, frames, examples=examples, options=options).mean)
+
+    want = scores("cpu")
+    with cuda():
+        assert relative_error(scores("cuda"), want) < 1e-3
 
 
 @pytest.mark.slow
