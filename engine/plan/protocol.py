@@ -14,7 +14,7 @@ from endoshot.loaders.tables.frames import SPLITS, Frames, shared_videos, video_
 NEEDED_IN = {"seen": ("train", "val", "test"), "s1": ("val", "test"), "s2": ("test",)}
 WITHOUT_IT = {
     "train": "it cannot be learned",
-    "val": "it has no say in the choice of epoch",
+    "val": "it has no say in what is chosen on validation",
     "test": "its AUROC is undefined",
 }
 ALLOW_SHARED = (

@@ -61,6 +61,13 @@ class Outcome:
     """`Run.outcomes` works them out from the scores. Elsewhere they are only what format 1 or 2 stored."""
     checksums: dict[str, int] = field(default_factory=dict, compare=False, repr=False)
     """Of the replicate's other text files, by name. Format 1 has none."""
+    exact: dict[str, int] = field(default_factory=dict, compare=False, repr=False)
+    """Of their very bytes, which is far quicker to check. A harmless copy may differ in these."""
+
+    def covers(self, path: Path) -> bool:
+        """Whether the file is as the replicate left it."""
+        is_exact = path.name in self.exact and _matches(path, self.exact[path.name], exact=True)
+        return is_exact or _matches(path, self.checksums[path.name])
 
 
 class ReplicateFolder:
@@ -82,9 +89,7 @@ class ReplicateFolder:
         except UNREADABLE:
             return None
         needed = outcome.checksums.keys() - {self.validation_scores.name}
-        return (
-            outcome if all(_matches(self.folder / name, outcome.checksums[name]) for name in needed) else None
-        )
+        return outcome if all(outcome.covers(self.folder / name) for name in needed) else None
 
     def is_damaged(self) -> bool:
         """Whether the replicate once ended, but its results are lost or altered."""
@@ -92,8 +97,8 @@ class ReplicateFolder:
 
     def has_changed(self, path: Path) -> bool:
         """Of a replicate that has an outcome."""
-        checksum = self._read_outcome().checksums.get(path.name)
-        return checksum is not None and not _matches(path, checksum)
+        outcome = self._read_outcome()
+        return path.name in outcome.checksums and not outcome.covers(path)
 
     def history(self) -> list[Epoch]:
         """The epochs so far; none if the replicate is damaged."""
@@ -116,7 +121,8 @@ class ReplicateFolder:
         """Mark the replicate as ended, once all its other files are written. Its checkpoint then goes."""
         covered = self.scores, self.validation_scores, self.validation, self.decisions, self._history
         checksums = {path.name: _digest(path).checksum for path in covered if path.exists()}
-        content = {"failure": failure, "best_epoch": best_epoch, "checksums": checksums}
+        exact = {name: _digest(self.folder / name, exact=True).checksum for name in checksums}
+        content = {"failure": failure, "best_epoch": best_epoch, "checksums": checksums, "exact": exact}
         write_json(self._outcome, content | {"checksum": zlib.crc32(json.dumps(content).encode())})
         self.checkpoint.unlink(missing_ok=True)
 
@@ -156,21 +162,21 @@ class _Digest(NamedTuple):
     """Zeroed bytes do not count."""
 
 
-def _digest(path: Path) -> _Digest:
+def _digest(path: Path, exact: bool = False) -> _Digest:
     """Cached, as a report asks about each replicate several times, and its scores may take many megabytes."""
     is_settled = time.time() - path.stat().st_ctime > CLOCK_SECONDS
     read = _read_digest if is_settled else _read_digest.__wrapped__
-    return read(path.absolute(), file_state(path))
+    return read(path.absolute(), file_state(path), exact)
 
 
 @functools.lru_cache(1 << 14)
-def _read_digest(path: Path, state: bytes) -> _Digest:
-    content = _plain(path.name, path.read_bytes())
+def _read_digest(path: Path, state: bytes, exact: bool) -> _Digest:
+    content = path.read_bytes() if exact else _plain(path.name, path.read_bytes())
     return _Digest(zlib.crc32(content), len(content) - content.count(0))
 
 
-def _matches(path: Path, checksum: int) -> bool:
+def _matches(path: Path, checksum: int, exact: bool = False) -> bool:
     try:
-        return _digest(path).checksum == checksum
+        return _digest(path, exact).checksum == checksum
     except FileNotFoundError:
         return False

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -91,6 +92,7 @@ class ReplicateWriter:
             self._locks.pop(job).close()
             return False
         files.reopen()
+        self._later(lambda: self._test(job.variant.part))  # a long table is read while the job trains
         return True
 
     def _is_whole(self, job: Job, outcome: Outcome) -> bool:
@@ -192,8 +194,8 @@ class ReplicateWriter:
         self._ended.add(job)
         self._locks.pop(job).close()
 
-    def _later(self, write: Callable[[], None]) -> Future[None]:
-        def done(future: Future[None]) -> None:
+    def _later(self, write: Callable[[], object]) -> Future[Any]:
+        def done(future: Future[Any]) -> None:
             self._error = self._error or future.exception()
 
         # After one write has failed none follows, so that no replicate ends with a file missing.

@@ -21,6 +21,10 @@ from endoshot.engine.report.data import BASELINE, BEST, Method, ReportData
 from endoshot.loaders.common.files import whole_file
 
 WIDTH, DPI = 9.0, 300  # inches
+SAVED_WITH: dict[str, dict[str, Any]] = {
+    ".pdf": {"metadata": {"CreationDate": None}},
+    ".png": {"pil_kwargs": {"compress_level": 3}},
+}
 INK, GREY, FAINT = "#1c2430", "#667085", "#e4e7ec"
 PAPER_COLOURS = {BASELINE: "#2563b8", BEST: "#cf3a32"}
 OTHER_COLOURS = ("#c27a00", "#0d8a7c", "#7a52b3", "#5b6b7f", "#b8478f", "#6b8a14", "#8a5a3c", "#1c9cc4")
@@ -95,9 +99,8 @@ def save_picture(figure: Figure, path: Path) -> None:
             text.set_usetex(False)
         layout.execute(figure)
         figure.set_layout_engine(None)
-    undated = {"CreationDate": None} if path.suffix.lower() == ".pdf" else None
     with whole_file(path) as partial, rc_context({"pdf.fonttype": 42}):  # TrueType: publishers refuse Type 3
-        figure.savefig(partial, dpi=DPI, metadata=undated)
+        figure.savefig(partial, dpi=DPI, **SAVED_WITH.get(path.suffix.lower(), {}))
 
 
 def save_figure(figure: Figure, stem: Path) -> bytes:
