@@ -6,6 +6,7 @@ own score, each counts as one opinion, so the regression weighs sqrt(K) times as
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -90,10 +91,16 @@ def read_examples(
         raise InputError(f"{path}: examples need a column 'labels' that names 1 to {MAX_CLASSES:,} classes")
     blank, root = ("",) * len(names), Path(options.root) if options.root else None
     frames = read_frames(path, Classes(tuple(names.values()), blank, blank), root, with_splits=False)
-    if not (shown := frames.labels.any(0)).any():
+    if not (shown := np.asarray(frames.labels.any(0))).any():
         raise InputError(f"{path}: no example has a label")
+    # A seen class that merely shares the examples' frames keeps what many more frames have given it.
+    groups = dict(zip(map(class_key, origin.own.names), origin.own.groups, strict=True))
+    seen = shown & [groups.get(key) == "seen" for key in names]
+    if seen.any() and (shown & ~seen).any():
+        log.info(f"The examples leave the seen classes as they are: {listed(compress(names.values(), seen))}")
+        shown &= ~seen
     inputs = Inputs(replace(options, skip_unreadable=False), origin.crop).add_table(frames).checked()
-    kept = tuple(name for c, name in enumerate(names.values()) if frames.labels[:, c].any())
+    kept = tuple(compress(names.values(), shown))
     return Examples(replace(frames, labels=frames.labels[:, shown]), kept, inputs)
 
 

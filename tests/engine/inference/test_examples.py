@@ -86,6 +86,16 @@ def test_a_run_s_training_frames_stand_for_those_without_the_class(runs, site, c
     assert f1_score(others["labels"] == "stapler", got.present[:, 1]) > 0.9
 
 
+def test_a_seen_class_changes_only_if_the_examples_show_no_unseen_one(runs, site):
+    def hook(labels=None):
+        examples = labels and site[0].assign(labels=labels * 4)
+        got = endoshot.load(runs["ridge"], ["Hook"], examples=examples, options=CPU).predict(site[1])
+        return np.append(got.mean[:, 0], got.thresholds[0])
+
+    np.testing.assert_allclose(hook(["stapler|Hook", "Hook", ""]), before := hook(), atol=1e-5)
+    assert not np.allclose(hook(["Hook", "Hook", ""]), before, atol=0.01)
+
+
 def test_the_command_prints_the_thresholds_in_use(runs, site, tmp_path, capfd):
     examples = site[0].assign(Hook=[0, 1] * 6, Scissors=[1, 1, 0] * 4).drop(columns="labels")
     examples.to_csv(tmp_path / "examples.csv", index=False)
