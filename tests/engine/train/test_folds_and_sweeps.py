@@ -227,7 +227,9 @@ class TestWithoutReport:
         assert f1_score(truth, on_val.present[:, 0]) == max(
             f1_score(truth, on_val.mean[:, 0] >= t) for t in on_val.mean[:, 0]
         )
-        assert on_val.thresholds[3] == on_val.thresholds[6]
+        np.testing.assert_allclose(
+            on_val.thresholds[[3, 6]], np.quantile(on_val.mean[:, [3, 6]], 0.85, 0), atol=1e-5
+        )
 
         save_video(tmp_path / "clip.mp4")
         words = [
