@@ -76,9 +76,8 @@ def main(words: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if words is None else list(words)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a class name must not crash an ASCII terminal
-    gc.set_threshold(
-        10_000
-    )  # by default, a second goes on collecting among torch's imports and a table's rows
+    # By default, a second goes on collecting among torch's imports and a table's rows.
+    gc.set_threshold(10_000)
     arguments = make_parser().parse_args(words)
     arguments.command = shlex.join(["endoshot", *words])
     resume = f" To resume:\n  {arguments.command}" if arguments.command_name in RESUMABLE else ""

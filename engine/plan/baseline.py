@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from endoshot.engine.model.moments import unit
 from endoshot.engine.plan.inputs import Inputs
 from endoshot.engine.run.folder import Run
 from endoshot.loaders.common.errors import InputError
@@ -45,17 +46,13 @@ def baseline_text(classes: Classes, model: Pretrained) -> np.ndarray | None:
     except InputError as error:
         log.warning(f"The report gets no row for the untrained model: {error}")
         return None
-    return _unit(fit_normalization(vectors, "zscore").apply(vectors))
+    return unit(fit_normalization(vectors, "zscore").apply(vectors))
 
 
 def baseline_scores(features: np.ndarray, text: np.ndarray) -> np.ndarray:
-    return np.asarray(_unit(features) @ text.T, np.float32)
+    return np.asarray(unit(features) @ text.T, np.float32)
 
 
 def write_baseline(run: Run, variant: str, scores: np.ndarray) -> None:
     with whole_file(run.baseline_path(variant)) as partial:
         np.save(partial, scores)
-
-
-def _unit(rows: np.ndarray) -> np.ndarray:
-    return np.asarray(rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-12))

@@ -140,10 +140,8 @@ class Solver:
 
     def _scores(self, heads: Sequence[tuple[Terms, np.ndarray]]) -> np.ndarray:
         """`[heads, validation frames, rows]`, in context if the variant has one."""
-        chunks, known = (
-            [],
-            [(own.tensors["ridge.explaining"], torch.tensor(rows).float()) for own, rows in heads],
-        )
+        known = [(own.tensors["ridge.explaining"], torch.tensor(rows).float()) for own, rows in heads]
+        chunks = []
         for some in self._chunks():
             x = torch.from_numpy(self._features[some]).float()
             chunks.append(torch.stack([ridge.scores(explaining, x, rows) for explaining, rows in known]))
