@@ -1,7 +1,6 @@
 """Reading a label table's rows and their classes, given what its columns mean."""
 
 import functools
-import json
 import math
 import re
 from collections import Counter
@@ -9,18 +8,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from endoshot.loaders.common.errors import InputError, refuse
-from endoshot.loaders.importers.attributes import Attributes, region_labels, ticked
-from endoshot.loaders.importers.matching.naming import as_path, split_named
-from endoshot.loaders.importers.reading import MEANINGS, ROLES, UNCLEAR, Columns, Dataset
-from endoshot.loaders.source import IMAGE_SUFFIXES
+from endoshot.loaders.importers.label_lists import Attributes, names_in
+from endoshot.loaders.importers.matching.naming import is_image, split_named
+from endoshot.loaders.importers.reading import MEANINGS, ROLES, UNCLEAR, Columns, Dataset, Row
 from endoshot.loaders.tables.csv_io import Table, name_key, parse_flag, parse_whole_number
 
 EXPONENT = re.compile(r"[0-9]\.?([0-9]*)e\+?([0-9]{1,2})", re.IGNORECASE)  # as NumPy saves whole numbers
-PRINTED_LIST = re.compile(r'\{"choices":\s*\[(.*)\]\}|[\[({](.*)[\])}]|set\(\)', re.DOTALL)
 FLAG = re.compile(r"-?[01](?:\.[0-9]*)?|true|false", re.IGNORECASE)
 VECTOR = re.compile(rf"(?:{FLAG.pattern})(?:\s+(?:{FLAG.pattern}))+|[01]{{3,}}", re.IGNORECASE)
-ANNOTATORS = ("annotator", "rater", "reader", "observer", "labeler", "labeller")
-QUOTED = r"""(?<!\w)(?:np\.str_\()?(['"])(.*?)\1\)?"""
+ANNOTATOR = re.compile(r"(annotator|rater|reader|observer|labell?er|expert|user|worker)(id|name|email)?")
 
 
 @dataclass(slots=True)
@@ -29,6 +25,7 @@ class LabelRow:
 
     table: Table
     number: int
+    cells: list[str]
     labels: list[str]
     is_skipped: bool
     """Such a row labels nothing, but still shows how far a video's labels reach."""
@@ -47,6 +44,9 @@ class LabelRow:
 
     def complain(self, cause: str, kind: str = "") -> None:
         self.table.complain(self.number, cause, kind)
+
+    def as_row(self) -> Row:
+        return Row(self.labels, self.video, self.split, self.fold)
 
     def frame_number(self, first_frame: int) -> int | None:
         """Counted from 0. None after a complaint."""
@@ -75,12 +75,15 @@ class LabelReader:
         self._unused: dict[str, None] = {}
         self._attributes = Attributes(given.attributes)
         self._skipped = self._not_kept = self._united = 0
+        # Rows repeat a few combinations of labels, so each is parsed once.
+        self._from_flags = functools.lru_cache(4096)(self._parse_flags)
+        self._from_list = functools.lru_cache(4096)(self._parse_list)
         self._first_vector = ""
 
     def rows(self, table: Table) -> Iterator[LabelRow]:
         """Those that can be read. Afterwards the dataset has the table's problems, the caller's among them."""
         self._dataset.read.add(table.path)
-        yield from self._united_rows(table) if self._columns.labels else (row for row, _ in self._rows(table))
+        yield from self._united_rows(table) if self._columns.labels else self._rows(table)
         self._dataset.problems += table.problems
 
     def _united_rows(self, table: Table) -> Iterator[LabelRow]:
@@ -89,62 +92,58 @@ class LabelReader:
         A clip's rows must agree in all other cells, as a column that we do not know could hold their times.
         """
         first_rows: dict[object, LabelRow] = {}
-        people = [table.column(name) for name in ANNOTATORS if table.has(name)]
+        people = [at for at, name in enumerate(table.header) if ANNOTATOR.fullmatch(name_key(name))]
         list_at = table.column(self._columns.labels or "", required=False)
-        for row, cells in self._rows(table):
-            key: object = (*cells[:list_at], *cells[list_at + 1 :])
-            if row.frame or as_path(row.path).suffix.lower() in IMAGE_SUFFIXES:
-                key = (
-                    row.path,
-                    row.frame,
-                    row.video,
-                    row.split,
-                    row.fold,
-                    row.keep,
-                    *(cells[at] for at in people),
-                )
+        for row in self._rows(table):
+            if row.frame or is_image(row.path):
+                by = [row.cells[at] for at in people]
+                key = (row.path, row.frame, row.video, row.split, row.fold, row.keep, *by)
+            else:
+                key = (*row.cells[:list_at], *row.cells[list_at + 1 :])
             if (first := first_rows.setdefault(key, row)) is not row:
                 first.labels = [*first.labels, *row.labels]
                 self._united += 1
         return iter(first_rows.values())
 
-    def _rows(self, table: Table) -> Iterator[tuple[LabelRow, list[str]]]:
+    def _rows(self, table: Table) -> Iterator[LabelRow]:
         roles = {role: table.column(name) for role in ROLES if (name := getattr(self._columns, role))}
         classes = self._class_columns(table, set(roles.values()))
         refuse(table.problems)
         list_at = roles.pop("labels", None)
-        from_flags = functools.lru_cache(4096)(functools.partial(self._from_flags, tuple(classes)))
-        from_list = functools.lru_cache(4096)(self._from_list)
         for number, cells in table.rows():
-            row = LabelRow(table, number, [], False, **{role: cells[at] for role, at in roles.items()})
+            row = LabelRow(table, number, cells, [], False, **{role: cells[at] for role, at in roles.items()})
+            complaints = table.complaints
             if (is_kept := parse_flag(row.keep)) is None:
                 row.complain(f"column {self._columns.keep!r} holds {row.keep[:40]!r}, not 0 or 1", "keep")
-                continue
-            if not is_kept:
+            elif not is_kept:
                 row.is_skipped, row.keep = True, "0"
                 self._not_kept += 1
             elif list_at is None:
-                row.labels, unclear, causes = from_flags(tuple([cells[at] for at in classes.values()]))
-                for kind, cause in causes.items():
-                    row.complain(cause, kind)
-                if unclear:
-                    self._unclear.update(unclear)
-                row.is_skipped = any(self._meanings[kind] == "skip" for kind in unclear)
-                self._skipped += row.is_skipped
-                if causes:
-                    continue
-            elif (labels := from_list(cells[list_at])) is None:
-                row.complain(f"{cells[list_at][:60]!r} is not a list of class names", "list")
-                continue
+                self._label_by_flags(row, classes)
             else:
-                row.labels = labels
-                if not self._first_vector and VECTOR.fullmatch(" ".join(labels)):
-                    self._first_vector = f"{row.where}: {cells[list_at][:60]!r}"
+                self._label_by_list(row, cells[list_at])
             if row.split and not split_named(row.split):
                 row.complain(f"unknown split {row.split!r}; use train, val or test")
-                continue
-            row.split = row.split and split_named(row.split)
-            yield row, cells
+            if table.complaints == complaints:
+                row.split = row.split and split_named(row.split)
+                yield row
+
+    def _label_by_flags(self, row: LabelRow, classes: dict[str, int]) -> None:
+        cells = tuple([row.cells[at] for at in classes.values()])
+        row.labels, unclear, causes = self._from_flags(tuple(classes), cells)
+        for kind, cause in causes.items():
+            row.complain(cause, kind)
+        if unclear:
+            self._unclear.update(unclear)
+            row.is_skipped = any(self._meanings[kind] == "skip" for kind in unclear)
+            self._skipped += row.is_skipped
+
+    def _label_by_list(self, row: LabelRow, cell: str) -> None:
+        if (labels := self._from_list(cell)) is None:
+            return row.complain(f"{cell[:60]!r} is not a list of class names", "list")
+        row.labels = labels
+        if not self._first_vector and VECTOR.fullmatch(" ".join(labels)):
+            self._first_vector = f"{row.where}: {cell[:60]!r}"
 
     def finish(self) -> None:
         """Say what was made of the unclear cells, and which columns were not used."""
@@ -184,7 +183,7 @@ class LabelReader:
         dataset.names = dataset.names or names
         return {name: table.column(name) for name in names}
 
-    def _from_flags(
+    def _parse_flags(
         self, names: tuple[str, ...], cells: tuple[str, ...]
     ) -> tuple[list[str], list[str], dict[str, str]]:
         """The classes, the kind of each unclear cell, and by column what is wrong."""
@@ -206,34 +205,9 @@ class LabelReader:
                 labels.append(name)
         return labels, unclear, causes
 
-    def _from_list(self, cell: str) -> list[str] | None:
-        """Also as Python, NumPy or a labelling tool print it, with `nan` for an empty place. None for other data."""
-        marks = re.escape(self._columns.separator) if self._columns.separator else "[|,;]"
-        if printed := PRINTED_LIST.fullmatch(cell):
-            if re.search(r"[\"']\s*:", inner := printed[1] or printed[2] or ""):
-                return self._from_json(cell)
-            pieces = re.split(QUOTED, inner)  # bare text, then a quote's mark and its content, and so on
-            items = [*pieces[2::3], *(item for bare in pieces[::3] for item in re.split(marks, bare))]
-        elif '{"' in cell:  # damaged JSON
-            return None
-        else:
-            items = re.split(marks, cell)
-        empty = ("", "nan", "none", "null") if printed else ("", "nan")
-        labels = [item.strip() for item in items if item.strip().lower() not in empty]
-        self._dataset.names += labels
-        return labels
-
-    def _from_json(self, cell: str) -> list[str] | None:
-        """Label Studio's list of regions, or VIA's attributes of one."""
-        try:
-            if isinstance(content := json.loads(cell), list):
-                if not all(lists := list(map(region_labels, content))):
-                    return None
-            else:
-                lists = [self._attributes.labels(key, ticked(own)) for key, own in content.items()]
-        except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
-            return None
-        self._dataset.names += (labels := [name for own in lists for name in own])
+    def _parse_list(self, cell: str) -> list[str] | None:
+        labels = names_in(cell, self._columns.separator, self._attributes)
+        self._dataset.names += labels or ()
         return labels
 
 

@@ -14,14 +14,14 @@ from endoshot.loaders.common.errors import InputError, listed, refuse
 from endoshot.loaders.common.files import whole_file
 from endoshot.loaders.common.folders import files_below
 from endoshot.loaders.common.outputs import check_writable, is_stream, output_file
+from endoshot.loaders.importers import registry
 from endoshot.loaders.importers.detect import recognise
 from endoshot.loaders.importers.known_classes import draft_classes, without_lone_classes
+from endoshot.loaders.importers.matching.naming import is_image
 from endoshot.loaders.importers.matching.numbering import NUMBERINGS
 from endoshot.loaders.importers.reading import CLASSES, Columns, Dataset, Request
-from endoshot.loaders.importers.registry import ATTRIBUTES, COLUMNS, EVERY, FLAGS, FORMATS, RATE, TRIPLETS
-from endoshot.loaders.importers.splits import judge_source_split, with_splits
+from endoshot.loaders.importers.splits import judge_source_split, video_lists, with_splits
 from endoshot.loaders.media.crop import parse_crop
-from endoshot.loaders.source import IMAGE_SUFFIXES
 from endoshot.loaders.tables.classes import MAX_CLASSES, Classes, class_key, read_classes, write_classes
 from endoshot.loaders.tables.frames import (
     Frames,
@@ -80,10 +80,9 @@ def import_dataset(
     classes_path, backup = out.with_name(CLASSES), out.with_name(f"{out.name}.bak")
     written = out, classes_path, backup, warnings_file(out)
     images = Path(os.path.abspath(images)) if images else None
-    request = Request(
-        source, images, numbering, video_offset, columns or Columns(), every, fps, triplets, written
-    )
-    named = {split: list(map(str, videos)) for split, videos in (lists or {}).items() if len(videos)}
+    columns = columns or Columns()
+    request = Request(source, images, numbering, video_offset, columns, every, fps, triplets, written)
+    named = video_lists(lists or {})
     chosen = recognise(source) if format == "auto" and source.exists() else format
     problems = _option_problems(chosen, request, out)
     if seed < 0:
@@ -94,14 +93,14 @@ def import_dataset(
     check_writable(out)
     given_crop = None if crop is None else parse_crop(crop)
 
-    dataset = FORMATS[chosen].read(request)
+    dataset = registry.FORMATS[chosen].read(request)
     if chosen != format:
         dataset.notes.insert(0, f"format: {chosen}")
     refuse(dataset.problems)
     if not dataset.rows:
         raise InputError(f"{source}: holds no labelled frames")
     if video_pattern is not None:
-        _name_videos(dataset, video_pattern)
+        _name_videos(dataset, video_pattern, request.image_root)
     dataset.crop = dataset.crop if given_crop is None else given_crop
     if dataset.crop:
         dataset.notes.append(f"crop: {dataset.crop} is cut off each frame (--crop changes that)")
@@ -134,22 +133,23 @@ def import_dataset(
 def _option_problems(format: str, request: Request, out: Path) -> list[str]:
     inputs, columns = filter(None, (request.source, request.images)), request.columns
     problems = [f"{path}: no such file or folder" for path in inputs if not path.exists()]
-    if format not in (*FORMATS, "auto"):
-        problems.append(f"unknown format {format!r}; choose from {', '.join(FORMATS)}")
+    if format not in (*registry.FORMATS, "auto"):
+        problems.append(f"unknown format {format!r}; choose from {', '.join(registry.FORMATS)}")
     if request.numbering not in ("auto", *NUMBERINGS):
         problems.append(f"--numbering {request.numbering}: choose from auto, {', '.join(NUMBERINGS)}")
     is_taken = out.name.lower() == CLASSES or out.resolve() == request.source.resolve()
     if is_taken or out.suffix.lower() in WORKBOOKS or out.is_dir() or is_stream(out):
         problems.append(f"--out {out}: name a new file for the frames table, such as frames.csv")
     for option, is_given in (
-        (TRIPLETS, request.triplets),
-        (EVERY, request.every is not None),
-        (RATE, request.fps is not None),
-        (ATTRIBUTES, columns.attributes),
-        (FLAGS, columns.blank or columns.minus_one or columns.half),
-        (COLUMNS, columns.named or columns.separator or columns.first_frame),
+        (registry.TRIPLETS, request.triplets),
+        (registry.EVERY, request.every is not None),
+        (registry.RATE, request.fps is not None),
+        (registry.OFFSET, request.video_offset),
+        (registry.ATTRIBUTES, columns.attributes),
+        (registry.FLAGS, columns.blank or columns.minus_one or columns.half),
+        (registry.COLUMNS, columns.named or columns.separator or columns.first_frame),
     ):
-        takers = [name for name, one in FORMATS.items() if option in one.options]
+        takers = [name for name, one in registry.FORMATS.items() if option in one.options]
         if is_given and format not in takers:
             problems.append(f"{option} is for {', '.join(takers)}, not for {format}")
     if request.every is not None and request.every < 1:
@@ -164,22 +164,24 @@ def _note_unused(request: Request, dataset: Dataset) -> None:
     used = dataset.read | {row.path for row in dataset.rows} | set(request.written)
     by_kind = defaultdict(list)
     for path in files_below(request.source):
-        if path not in used and path.suffix.lower() not in IMAGE_SUFFIXES:
+        if path not in used and not is_image(path):
             by_kind[path.parent, path.suffix.lower()].append(request.below_source(path))
-    kinds = [
-        one for own in by_kind.values() for one in ([f"{len(own):,} like {own[0]}"] if len(own) > 3 else own)
-    ]
+    kinds = []
+    for own in by_kind.values():
+        kinds += [f"{len(own):,} like {own[0]}"] if len(own) > 3 else own
     if kinds:
         dataset.notes.append(f"files not used: {listed(kinds, 20)}")
 
 
-def _name_videos(dataset: Dataset, pattern: str) -> None:
+def _name_videos(dataset: Dataset, pattern: str, root: Path) -> None:
+    """The folders above `root` count last, as a match in them would be the same for every frame."""
     try:
         expression = re.compile(pattern)
     except re.error as error:
         raise InputError(f"--video-pattern {pattern}: not a regular expression: {error}") from None
     for row in dataset.rows:
-        match = expression.search(row.path.as_posix())
+        path = str(row.path)
+        match = expression.search(path.removeprefix(f"{root}/")) or expression.search(path)
         row.video = (match[min(expression.groups, 1)] if match else "") or ""
         if not row.video:
             raise InputError(f"--video-pattern {pattern}: finds nothing in {row.path}")
@@ -221,23 +223,21 @@ def _frames(dataset: Dataset, classes: Classes, out: Path) -> Frames:
     rows, folder = dataset.rows, os.path.join(out.parent, "")
     for path in {row.path for row in rows}:
         if re.search(r"[\n\ud800-\udfff]", str(path)):
-            raise InputError(
-                f"{str(path)!a}: a table cannot hold a name with a line break or that is not UTF-8; rename it"
-            )
+            raise InputError(f"{str(path)!a}: its name has a line break or is not UTF-8; rename it")
     index = {class_key(name): c for c, name in enumerate(classes.names)}
     columns = {name: index[class_key(name)] for name in {name for row in rows for name in row.labels}}
     labels = np.zeros((len(rows), len(index)), bool)
     for flags, row in zip(labels, rows, strict=True):
         flags[[columns[name] for name in row.labels]] = True
     return Frames(
-        out,
-        out.parent,
-        [str(row.path).removeprefix(folder) for row in rows],
-        [row.number for row in rows],
-        labels,
-        np.array([row.split for row in rows], "U5"),
-        [row.video for row in rows],
-        list(range(2, len(rows) + 2)),
-        [row.fold for row in rows],
-        dataset.crop,
+        table=out,
+        root=out.parent,
+        paths=[str(row.path).removeprefix(folder) for row in rows],
+        numbers=[row.number for row in rows],
+        labels=labels,
+        splits=np.array([row.split for row in rows], "U5"),
+        videos=[row.video for row in rows],
+        lines=list(range(2, len(rows) + 2)),
+        folds=[row.fold for row in rows],
+        crop=dataset.crop,
     )

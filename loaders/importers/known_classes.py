@@ -1,67 +1,16 @@
 """A first classes table to edit. The sentences are model-written; they are not the paper's."""
 
+import csv
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
-from endoshot.loaders.importers.instruments import LAPAROSCOPIC, OPHTHALMIC, ROBOTIC
 from endoshot.loaders.importers.reading import Row
 from endoshot.loaders.tables.classes import Classes, class_key
 
-INSTRUMENTS = {
-    "grasper": (
-        "seen",
-        "A grasper is a long thin shaft ending in two blunt, serrated metal jaws that open and close to "
-        "hold and pull tissue.",
-    ),
-    "hook": (
-        "seen",
-        "A hook is a long insulated shaft ending in a single small L-shaped tip, without jaws, that "
-        "lifts tissue and cuts it with electric current.",
-    ),
-    "clipper": (
-        "seen",
-        "A clipper is a thick shaft ending in two short, rigid metal jaws that carry a clip and close it "
-        "around a duct or an artery.",
-    ),
-    "bipolar": (
-        "s1",
-        "A bipolar forceps is a long insulated shaft ending in two flat metal jaws that hold tissue and "
-        "seal it with electric current.",
-    ),
-    "specimenbag": (
-        "s1",
-        "A specimen bag is a soft, pale, crumpled plastic pouch, without shaft or jaws, that wraps the "
-        "gallbladder for removal.",
-    ),
-    "scissors": (
-        "s2",
-        "Scissors are a long thin shaft ending in two short, sharp, curved metal blades that open and "
-        "close to cut a duct or an artery.",
-    ),
-    "irrigator": (
-        "s2",
-        "An irrigator is a long straight metal tube with small holes at its blunt open tip, without "
-        "jaws, that rinses and sucks up fluid.",
-    ),
-    "snare": (
-        "s2",
-        "A snare is a thin shaft ending in a loop of thread or wire, without jaws, that is drawn tight "
-        "around a duct or a piece of tissue.",
-    ),
-}
-OTHER_NAMES = {
-    "bag": "specimenbag",
-    "bipolarforceps": "bipolar",
-    "clipapplier": "clipper",
-    "irrigation": "irrigator",
-    "scissor": "scissors",
-    "suctionirrigation": "irrigator",
-    "suctionirrigator": "irrigator",
-}
-OTHER_SURGERY = {class_key(name): sentence for name, sentence in (ROBOTIC | OPHTHALMIC).items()}
-SENTENCES = OTHER_SURGERY | {class_key(name): sentence for name, sentence in LAPAROSCOPIC.items()}
+KNOWN = Path(__file__).with_suffix(".csv")  # the classes of the surgical datasets that can be imported
 MOST_LOST = 0.25  # of the frames that show a class: what rare classes may cost the training as unseen ones
 CHOLEC80 = ("Grasper", "Bipolar", "Hook", "Scissors", "Clipper", "Irrigator", "SpecimenBag")
 # in the order of its COCO files
@@ -85,17 +34,18 @@ def in_known_order(names: Iterable[str], *orders: Sequence[str]) -> list[str]:
 
 def draft_classes(names: Sequence[str], rows: Sequence[Row]) -> Classes:
     """Known instruments get a sentence. Their groups are fixed, but beside robotic or eye tools rarity decides."""
-    keys = [class_key(name).replace("canula", "cannula") for name in names]  # as CATARACTS first spelled it
-    entries = [
-        INSTRUMENTS.get(
-            OTHER_NAMES.get(key, key), ("s2" if key in UNSEEN_FINDINGS else "seen", SENTENCES.get(key, ""))
-        )
-        for key in keys
-    ]
-    groups = (
-        _groups_by_rarity(names, rows) if OTHER_SURGERY.keys() & keys else [group for group, _ in entries]
-    )
-    return Classes(tuple(names), tuple(groups), tuple(text for _, text in entries))
+    table = csv.DictReader(KNOWN.read_text(encoding="utf-8").splitlines())
+    known = {class_key(name): entry for entry in table for name in entry["names"].split("|")}
+    groups, phrases, fields = [], [], set()
+    for name in names:
+        key = class_key(name).replace("canula", "cannula")  # as CATARACTS first spelled it
+        entry = known.get(key, {})
+        groups.append("s2" if key in UNSEEN_FINDINGS else entry.get("group", "seen"))
+        phrases.append(entry.get("phrase", ""))
+        fields.add(entry.get("field"))
+    if fields & {"robotic", "eye"}:
+        groups = _groups_by_rarity(names, rows)
+    return Classes(tuple(names), tuple(groups), tuple(phrases))
 
 
 def _groups_by_rarity(names: Sequence[str], rows: Sequence[Row]) -> list[str]:
@@ -104,8 +54,10 @@ def _groups_by_rarity(names: Sequence[str], rows: Sequence[Row]) -> list[str]:
     for place, row in enumerate(rows):
         for name in row.labels:
             places[key_of(name)].add(place)
-    allowed, lost, unseen = MOST_LOST * sum(bool(row.labels) for row in rows), set[int](), list[str]()
-    for key in sorted(places, key=lambda key: (len(places[key]), key))[: len(places) // 2]:
+    allowed = MOST_LOST * sum(bool(row.labels) for row in rows)
+    rarest_first = sorted(places, key=lambda key: (len(places[key]), key))
+    lost, unseen = set[int](), list[str]()
+    for key in rarest_first[: len(places) // 2]:
         if len(lost | places[key]) <= allowed:
             lost |= places[key]
             unseen.insert(0, key)

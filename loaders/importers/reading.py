@@ -1,12 +1,14 @@
 """What a format's reader is given, a `Request`, and what it gives back, a `Dataset`."""
 
-import fnmatch
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import ParseError
 
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.folders import files_below
@@ -98,14 +100,9 @@ class Request:
         """
         if self.source.is_file():
             return [self.source]
-        files = sorted(
-            path
-            for path in files_below(self.source)
-            if (stem is None or stem.fullmatch(plain_name(path).stem)) and path not in self.written
-        )
-        found = [
-            path for path in files if fnmatch.fnmatchcase(plain_name(path).name.lower(), pattern.lower())
-        ]
+        files = sorted(set(files_below(self.source)) - set(self.written))
+        files = [path for path in files if stem is None or stem.fullmatch(plain_name(path).stem)]
+        found = [path for path in files if fnmatchcase(plain_name(path).name.lower(), pattern)]
         if pattern.endswith("sv") and all(path.name.lower() == CLASSES for path in found):
             found += [path for path in files if is_workbook(path) and not path.name.startswith("~$")]
         if not found:
@@ -127,12 +124,13 @@ class Request:
 class Row:
     """One labelled frame. An empty `video` or `split` means that the source does not say."""
 
-    path: Path
     labels: list[str]
     video: str = ""
     split: str = ""
-    number: int | None = None
     fold: str = ""
+    path: Path = Path()
+    number: int | None = None
+    """With `path`, where the frame was found. None for an image."""
 
 
 @dataclass
@@ -151,6 +149,15 @@ class Dataset:
     draft: Classes | None = None
     """A first classes table, if the reader knows better than `draft_classes`."""
     crop: Crop = WHOLE
+
+    @contextmanager
+    def parsing(self, where: object, complaint: str) -> Iterator[None]:
+        """Content of another shape than the block expects ends the block, and becomes a problem."""
+        try:
+            yield
+        except (AttributeError, LookupError, ParseError, TypeError, ValueError) as error:
+            cause = f"no entry {error}" if isinstance(error, KeyError) else error
+            self.problems.append(f"{where}: {complaint} ({cause})")
 
 
 def read_json(path: Path) -> Any:

@@ -19,7 +19,7 @@ from endoshot.loaders.importers.reading import Dataset, Request
 
 # The options that only some formats take, as messages name them.
 FLAGS, COLUMNS = "--blank, --minus-one or --half", "an option that names columns"
-EVERY, TRIPLETS, RATE, ATTRIBUTES = "--every", "--triplets", "--fps", "--attributes"
+EVERY, TRIPLETS, RATE, ATTRIBUTES, OFFSET = "--every", "--triplets", "--fps", "--attributes", "--video-offset"
 
 
 class Format(NamedTuple):
@@ -36,10 +36,12 @@ FORMATS = {
         frame_tables.read_cataracts, (FLAGS, EVERY, RATE), ".csv", frame_tables.CATARACTS_FILE
     ),
     "chexpert": Format(chexpert.read, (FLAGS,), ".csv", content=chexpert.HEADER),
-    "cholec80": Format(frame_tables.read_cholec80, (FLAGS, EVERY), ".txt", frame_tables.CHOLEC80_FILE),
-    "m2cai16-tool": Format(frame_tables.read_cholec80, (FLAGS, EVERY)),
-    "cholect45": Format(cholect.read_t45, (FLAGS, EVERY, TRIPLETS), ".txt", cholect.VIDEO_FILE),
-    "cholect50": Format(cholect.read_t50, (EVERY, TRIPLETS), ".json", content=r'"triplet"\s*:'),
+    "cholec80": Format(
+        frame_tables.read_cholec80, (FLAGS, EVERY, OFFSET), ".txt", frame_tables.CHOLEC80_FILE
+    ),
+    "m2cai16-tool": Format(frame_tables.read_cholec80, (FLAGS, EVERY, OFFSET)),
+    "cholect45": Format(cholect.read_t45, (FLAGS, EVERY, OFFSET, TRIPLETS), ".txt", cholect.VIDEO_FILE),
+    "cholect50": Format(cholect.read_t50, (EVERY, OFFSET, TRIPLETS), ".json", content=r'"triplet"\s*:'),
     "cxr-ml-gzsl": Format(chest_xray14.read_cxr_ml_gzsl, (), ".txt", content=chest_xray14.LIST_LINE),
     "heichole": Format(frame_tables.read_heichole, (FLAGS, EVERY, RATE), ".csv", frame_tables.HEICHOLE_FILE),
     "nih": Format(chest_xray14.read_nih, (), ".csv", content=r"(?i)Finding.?Labels"),

@@ -21,6 +21,13 @@ ENOUGH = 10  # frames of a class in a split; with fewer, its figures are mostly 
 VideoLists = Mapping[str, Sequence[str]]  # by split
 
 
+def video_lists(given: Mapping[str, Sequence[str | int]]) -> VideoLists:
+    """The lists of a Python call as text, without the empty ones. A single name or range is a list of one."""
+    refuse([f"lists: unknown split {key!r}; use train, val or test" for key in given if key not in SPLITS])
+    lists = {split: [own] if isinstance(own, str | int) else own for split, own in given.items()}
+    return {split: list(map(str, own)) for split, own in lists.items() if len(own)}
+
+
 def judge_source_split(frames: Frames, dataset: Dataset, resplit: bool, keep_split: bool) -> None:
     """Put the frames whose split is to be drawn anew into `train`."""
     if (frames.splits == "").all():

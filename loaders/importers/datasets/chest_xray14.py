@@ -6,7 +6,7 @@ from endoshot.loaders.importers.formats.split_lists import SplitLists
 from endoshot.loaders.importers.known_classes import FINDINGS, in_known_order
 from endoshot.loaders.importers.matching.by_name import ImagesByName
 from endoshot.loaders.importers.matching.naming import SPLIT, as_path
-from endoshot.loaders.importers.reading import Dataset, Request
+from endoshot.loaders.importers.reading import Dataset, Request, Row
 from endoshot.loaders.tables.csv_io import name_key, open_table, parse_flag, plain_name, text_lines
 
 COLUMNS = ("Image Index", "Finding Labels", "Patient ID")
@@ -37,7 +37,7 @@ def read_nih(request: Request) -> Dataset:
         patient = cells[patient_at] or _patient(name)
         # Spreadsheets drop leading zeros, and the full table has none.
         patient = patient.zfill(8) if patient.isdecimal() else patient
-        images.add(name, labels, file, f"{file}, row {row}", patient, lists.split_of([name]))
+        images.add(name, Row(labels, patient, lists.split_of([name])), file, f"{file}, row {row}")
         dataset.names += labels
     dataset.names = in_known_order(dataset.names)
     dataset.problems += table.problems
@@ -64,7 +64,7 @@ def read_cxr_ml_gzsl(request: Request) -> Dataset:
                 dataset.problems.append(f"{where}: needs a path and {len(FINDINGS)} flags, each 0 or 1")
             else:
                 labels = [finding for finding, flag in zip(FINDINGS, flags, strict=True) if flag]
-                images.add(name, labels, file, where, _patient(name), split)
+                images.add(name, Row(labels, _patient(name), split), file, where)
     return images.finish()
 
 

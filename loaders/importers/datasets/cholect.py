@@ -13,7 +13,7 @@ from endoshot.loaders.importers.formats.any_table import by_frame
 from endoshot.loaders.importers.matching.by_number import FramesByNumber, LabelledVideo
 from endoshot.loaders.importers.matching.naming import video_number
 from endoshot.loaders.importers.matching.numbering import FPS, Counting
-from endoshot.loaders.importers.reading import Columns, Dataset, Request, read_json
+from endoshot.loaders.importers.reading import Columns, Dataset, Request, Row, read_json
 from endoshot.loaders.tables.classes import Classes
 from endoshot.loaders.tables.csv_io import open_bare_table, plain_name, text_lines
 
@@ -63,21 +63,16 @@ def read_t50(request: Request) -> Dataset:
     for file in request.label_files("*.json"):
         if video_number(file.stem) is None and file != request.source:
             continue
-        content, place = read_json(file), f"categories.{kind}"
+        content, video = read_json(file), LabelledVideo(file, plain_name(file).stem)
         dataset.read.add(file)
-        try:
+        with dataset.parsing(file, "not as CholecT50 writes it"):
             names = {int(key): str(name) for key, name in content["categories"][kind].items()}
-            place, labels = "annotations", {}
             for second, triplets in content["annotations"].items():
-                place = f"frame {second}"
-                shown = {triplet[column] for triplet in triplets} - {NO_INSTRUMENT}
-                labels[int(second) * FPS] = [_as_words(names[number]) for number in shown]
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
-            cause = f"no entry {error}" if isinstance(error, KeyError) else str(error)
-            dataset.problems.append(f"{file}, {place}: not as CholecT50 writes it ({cause})")
-            continue
-        entries |= dict.fromkeys(names[key] for key in sorted(names) if key != NO_INSTRUMENT)
-        videos.append(LabelledVideo(file, plain_name(file).stem, labels))
+                with dataset.parsing(f"{file}, frame {second}", "not as CholecT50 writes it"):
+                    shown = {triplet[column] for triplet in triplets} - {NO_INSTRUMENT}
+                    video.rows[int(second) * FPS] = Row([_as_words(names[number]) for number in shown])
+            entries |= dict.fromkeys(names[key] for key in sorted(names) if key != NO_INSTRUMENT)
+            videos.append(video)
     if not videos and not dataset.problems:
         dataset.problems.append(f"{request.source}: no file named like VID01.json")
     dataset.names = list(map(_as_words, entries))

@@ -32,17 +32,16 @@ def read_cataracts(request: Request) -> Dataset:
     """
     files = request.label_files("*.csv", CATARACTS_FILE, "train01.csv")
     files = [file for file in files if "2017" in request.below_source(file)] or files
-    opened = (
+    tables = [
         open_table(file, ["Frame"]) for file in files if "tray" not in request.below_source(file).lower()
-    )
-    if not (tables := [table for table in opened if not table.has("Steps")]):
+    ]
+    if not (tables := [table for table in tables if not table.has("Steps")]):
         raise InputError(
             f"{request.source}: labels no tools under the microscope; give the edition of 2017 or 2018"
         )
     tables = [table for table in tables if not table.has(EVALUATED)] or tables
-    columns = Columns(
-        frame="Frame", keep=EVALUATED if tables[0].has(EVALUATED) else None, first_frame=1, half="skip"
-    )
+    keep = EVALUATED if tables[0].has(EVALUATED) else None
+    columns = Columns(frame="Frame", keep=keep, first_frame=1, half="skip")
     for micro in filter(Path.is_dir, (request.image_root / "micro", request.image_root / "videos/micro")):
         request = replace(request, images=micro)  # the tray's videos lie beside it, under the same names
     counting = Counting("frame-from-1", rates=(30, 29.18), is_native=True, is_dense=True)

@@ -15,26 +15,16 @@ from endoshot.loaders.importers.matching.by_name import ImagesByName
 from endoshot.loaders.importers.matching.by_number import FramesByNumber, LabelledVideo
 from endoshot.loaders.importers.matching.clips import Clips
 from endoshot.loaders.importers.matching.intervals import ENDS, MOMENTS, STARTS, columns_like, read_interval
-from endoshot.loaders.importers.matching.naming import as_path
+from endoshot.loaders.importers.matching.naming import is_image, is_video
 from endoshot.loaders.importers.matching.numbering import FPS, Counting
 from endoshot.loaders.importers.reading import CLASSES, Columns, Dataset, Request
-from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from endoshot.loaders.tables.classes import Classes, class_key, read_classes
-from endoshot.loaders.tables.csv_io import Table, open_table, open_tables
+from endoshot.loaders.tables.csv_io import Table, name_key, open_table, open_tables
 from endoshot.loaders.tables.frames import common_crop, read_warnings
 
+PATHS = ("filename", "file", "image", "image_path", "file_path", "image_name", "clip_name", "#filename")
 USUAL = {  # for what the options leave open
-    "path": (
-        "path",
-        "filename",
-        "file",
-        "image",
-        "image_path",
-        "file_path",
-        "image_name",
-        "clip_name",
-        "#filename",
-    ),
+    "path": ("path", *PATHS),
     "frame": ("frame",),
     "video": ("video",),
     "split": ("split",),
@@ -58,7 +48,7 @@ def read(request: Request) -> Dataset:
         if not getattr(given, role) and not (role == "labels" and given.classes)
     }
     columns = _with_interval(replace(given, **found), tables[0])
-    if columns.path == "path":
+    if name_key(columns.path or "") == "path":
         dataset = _read_own(request, tables, columns)
     elif columns.path or columns.start:
         dataset = by_path(request, tables, columns)
@@ -84,9 +74,8 @@ def needs_no_options(file: Path) -> bool:
     """Whether it is a frames table of our own, or VIA's export."""
     with contextlib.suppress(InputError):
         table = open_table(file, EXPECTED)
-        return table.has("region_attributes") or (
-            table.has("path") and any(map(table.has, ("labels", "split")))
-        )
+        is_own = table.has("path") and (table.has("labels") or table.has("split"))
+        return is_own or table.has("region_attributes")
     return False
 
 
@@ -118,25 +107,17 @@ def read_roboflow(request: Request) -> Dataset:
 def _with_interval(columns: Columns, table: Table) -> Columns:
     """With the columns of a start and an end, if the table has one of each and numbers no frames."""
     if not columns.frame:
-        starts, ends = (
-            [given] if given else columns_like(names, table, columns.named)
-            for given, names in ((columns.start, STARTS), (columns.end, ENDS))
-        )
+        starts = [columns.start] if columns.start else columns_like(STARTS, table, columns.named)
+        ends = [columns.end] if columns.end else columns_like(ENDS, table, columns.named)
         path, video = (columns.path, columns.video) if columns.path else (columns.video, None)
-        if len(starts) == len(ends) == 1 and not (path and _names_images(table, path)):
+        names_images = path and any(is_image(cell) for _, cell in islice(table.cells_of(path), 1))
+        if len(starts) == len(ends) == 1 and not names_images:
             return replace(columns, path=path, video=video, start=starts[0], end=ends[0])
     if columns.start or columns.end:
         raise InputError(
             f"{table.path}: intervals need --start-column, --end-column, video files and no column of frames"
         )
     return columns
-
-
-def _names_images(table: Table, column: str) -> bool:
-    """By its first row."""
-    return any(
-        as_path(cell).suffix.lower() in IMAGE_SUFFIXES for _, cell in islice(table.cells_of(column), 1)
-    )
 
 
 def by_path(
@@ -149,7 +130,7 @@ def by_path(
     """Rows that name an image, a frame or an interval of a video file, or a whole clip."""
     dataset = Dataset()
     reader = LabelReader(columns, request.columns, dataset, no_class)
-    images, clips = ImagesByName(request, dataset), Clips(request)
+    images, clips = ImagesByName(request, dataset), Clips(request, dataset)
     for table in tables:
         own_split = request.split_of(table.path)
         times = [one for like in (STARTS, ENDS, MOMENTS) for one in columns_like(like, table, columns.named)]
@@ -159,11 +140,10 @@ def by_path(
             row.path = row.path if columns.path else LABEL_ENDING.sub("", table.title)
             name, folder = row.path, row.video
             row.split, row.video = row.split or own_split, row.video or video_of(name)
-            is_video = as_path(name).suffix.lower() in VIDEO_SUFFIXES
             if not name:
                 row.complain("the path is empty")
-            elif not is_video and (images.has(name) or not (columns.start or clips.has(name))):
-                images.add(name, row.labels, table.path, row.where, row.video, row.split, folder, row.fold)
+            elif not is_video(name) and (images.has(name) or not (columns.start or clips.has(name))):
+                images.add(name, row.as_row(), table.path, row.where, folder)
             elif row.frame:
                 if (frame := row.frame_number(columns.first_frame)) is not None:
                     clips.add(row, frame)
@@ -195,10 +175,10 @@ def by_frame(
     reader = LabelReader(columns, request.columns, dataset, no_class)
     for table in tables:
         own_name = video_of(table.title)
-        found = {} if columns.video else {own_name: LabelledVideo(table.path, own_name, {})}
+        found = {} if columns.video else {own_name: LabelledVideo(table.path, own_name)}
         for row in reader.rows(table):
             name = row.video or own_name
-            video = found.get(name) or found.setdefault(name, LabelledVideo(table.path, name, {}))
+            video = found.get(name) or found.setdefault(name, LabelledVideo(table.path, name))
             if (number := row.frame_number(columns.first_frame)) is None:
                 continue
             frame = number * FPS if counting.in_seconds else number
@@ -206,14 +186,10 @@ def by_frame(
                 video.last_skipped = max(video.last_skipped, frame)
                 if row.keep == "0":
                     video.not_kept.append(frame)
-                continue
-            if frame in video.labels:
+            elif frame in video.rows:
                 row.complain(f"frame {row.frame} is listed twice", "twice")
-            video.labels[frame] = row.labels
-            if row.split:
-                video.splits[frame] = row.split
-            if row.fold:
-                video.folds[frame] = row.fold
+            else:
+                video.rows[frame] = row.as_row()
         videos += found.values()
     reader.finish()
     return FramesByNumber(request, dataset, counting).join(videos)

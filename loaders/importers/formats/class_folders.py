@@ -25,7 +25,7 @@ def read(request: Request) -> Dataset:
     for image, (split, folders) in labelled.items():
         content = hashlib.sha256(image.read_bytes()).digest() if repeats[names[image]] > 1 else None
         video = operation_of_image(image.relative_to(request.source))
-        row = Row(image, [], video, split or request.split_of(request.source))
+        row = Row([], video, split or request.split_of(request.source), path=image)
         rows.setdefault((names[image], content), row).labels.append(folders[0])
     dataset.rows = list(rows.values())
     dataset.names = in_known_order(folders[0] for _, folders in labelled.values())
@@ -42,17 +42,14 @@ def class_folders(source: Path) -> dict[Path, tuple[str, list[str]]]:
     paths = {folder: folder.relative_to(source).parts for folder in {image.parent for image in images}}
     tops = {parts[0] for parts in paths.values() if parts}
     by_top = len(tops) > 1 and all(map(split_in, tops))  # as seg_train and seg_test
-    splits, kept = {}, {}
+    splits, kept = dict[Path, str](), dict[Path, list[str]]()
     for folder, parts in paths.items():
-        named = [
-            split_in(name) if by_top and not place else split_named(name) for place, name in enumerate(parts)
-        ]
-        splits[folder] = next(filter(None, named), "")
-        kept[folder] = [
-            name
-            for name, split in zip(parts, named, strict=True)
-            if not (split or PLAIN.fullmatch(name_key(name)))
-        ]
+        splits[folder], kept[folder] = "", []
+        for place, name in enumerate(parts):
+            if split := split_in(name) if by_top and not place else split_named(name):
+                splits[folder] = splits[folder] or split
+            elif not PLAIN.fullmatch(name_key(name)):
+                kept[folder].append(name)
     within = [own for own in kept.values() if own]
     while len({own[0] for own in within}) == 1 and all(len(own) > 1 for own in within):
         for own in within:

@@ -5,7 +5,7 @@ from typing import Any
 
 from endoshot.loaders.importers.matching.by_name import ImagesByName
 from endoshot.loaders.importers.matching.naming import split_named
-from endoshot.loaders.importers.reading import Dataset, Request, read_json
+from endoshot.loaders.importers.reading import Dataset, Request, Row, read_json
 
 ENDOSCAPES = "annotation_coco.json"  # its other files list the same images again, most of them never boxed
 
@@ -24,11 +24,25 @@ def read(request: Request) -> Dataset:
         if len(chosen) > 1 and not (isinstance(content, dict) and "images" in content):
             continue
         dataset.read.add(file)
-        try:
-            unboxed += _add(file, content, request.split_of(file), images, parents, used)
-        except (AttributeError, KeyError, TypeError) as error:
-            cause = f"no entry {error}" if isinstance(error, KeyError) else str(error)
-            dataset.problems.append(f"{file}: not COCO's images, categories and annotations ({cause})")
+        with dataset.parsing(file, "not COCO's images, categories and annotations"):
+            names, labels = _labels(file, content, dataset)
+            if labels and not content["annotations"]:
+                dataset.warnings.append(
+                    f"left out the {len(labels):,} images of {file}, which has no annotation at all"
+                )
+                continue
+            dataset.names += names
+            used.update(*labels.values())
+            for one in content["categories"]:
+                parents |= {str(one.get("supercategory")).strip()} - {one["name"]}
+            split = request.split_of(file)
+            for image in content["images"]:
+                video = "" if image.get("video_id") is None else _id(image["video_id"])
+                row = Row(labels[_id(image["id"])], video, split)
+                if row.labels or image.get("is_det_keyframe", True):
+                    images.add(image["file_name"], row, file, f"{file}, image {image['id']}")
+                else:
+                    unboxed += 1
     images.finish()
     if roots := parents.intersection(dataset.names) - used:  # as Roboflow's first category
         dataset.names = [name for name in dataset.names if name not in roots]
@@ -55,11 +69,8 @@ def _id(value: object) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def _add(
-    file: Path, content: Any, split: str, images: ImagesByName, parents: set[str], used: set[str]
-) -> int:
-    """Gathers the supercategories and the categories with an annotation. Returns how many images were never boxed."""
-    dataset = images.dataset
+def _labels(file: Path, content: Any, dataset: Dataset) -> tuple[list[str], dict[str, list[str]]]:
+    """The categories' names, and those of each image by its id."""
     names = {_id(category["id"]): str(category["name"]).strip() for category in content["categories"]}
     labels: dict[str, list[str]] = {_id(image["id"]): [] for image in content["images"]}
     if len(labels) < len(content["images"]) or len(names) < len(content["categories"]):
@@ -72,18 +83,4 @@ def _add(
             dataset.problems.append(f"{file}, annotation {place}: no category has the id {category}")
         else:
             labels[image].append(names[category])
-            used.add(names[category])
-    if labels and not content["annotations"]:
-        dataset.warnings.append(
-            f"left out the {len(labels):,} images of {file}, which has no annotation at all"
-        )
-        return 0
-    dataset.names += names.values()
-    for one in content["categories"]:
-        parents |= {str(one.get("supercategory")).strip()} - {one["name"]}
-    boxed = [one for one in content["images"] if one.get("is_det_keyframe", True) or labels[_id(one["id"])]]
-    for image in boxed:
-        video = "" if image.get("video_id") is None else _id(image["video_id"])
-        where = f"{file}, image {image['id']}"
-        images.add(image["file_name"], labels[_id(image["id"])], file, where, video, split)
-    return len(content["images"]) - len(boxed)
+    return list(names.values()), labels

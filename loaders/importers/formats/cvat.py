@@ -1,13 +1,12 @@
 """CVAT's own XML: images with their shapes and tags, or tracks through a video."""
 
-import itertools
 from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from endoshot.loaders.importers.matching.by_name import ImagesByName
 from endoshot.loaders.importers.matching.naming import split_named
-from endoshot.loaders.importers.reading import Dataset, Request
+from endoshot.loaders.importers.reading import Dataset, Request, Row
 from endoshot.loaders.tables.csv_io import MAX_ROWS
 
 
@@ -16,23 +15,20 @@ def read(request: Request) -> Dataset:
     dataset = Dataset()
     images = ImagesByName(request, dataset)
     for file in request.label_files("*.xml"):
-        try:
+        with dataset.parsing(file, "cannot be used as CVAT's XML"):
             root = ElementTree.parse(file).getroot()
             if root.tag == "annotations" or file == request.source:
                 dataset.read.add(file)
-                _add(file, root, images, request.split_of(file))
-        except (ElementTree.ParseError, LookupError, ValueError) as error:
-            cause = f"no attribute {error}" if isinstance(error, KeyError) else str(error)
-            dataset.problems.append(f"{file}: cannot be used as CVAT's XML: {cause}")
+                dataset.names += _add(file, root, images, request.split_of(file))
     return images.finish(is_cvat=True)
 
 
-def _add(file: Path, root: Element, images: ImagesByName, split: str) -> None:
+def _add(file: Path, root: Element, images: ImagesByName, split: str) -> list[str]:
+    """Returns the names of the classes."""
     tasks = root.findall("meta//task") or root.findall("meta/job")
+    source = root.findtext("meta/source")
     videos = {
-        task.findtext("id"): task.findtext("source")
-        or root.findtext("meta/source")
-        or task.findtext("name", "")
+        task.findtext("id"): task.findtext("source") or source or task.findtext("name", "")
         for task in tasks
         if task.findtext("mode") == "interpolation"
     }
@@ -50,15 +46,15 @@ def _add(file: Path, root: Element, images: ImagesByName, split: str) -> None:
             raise ValueError(
                 f"the images lack {listed[0][0]}, so they may count otherwise; give the video as --images"
             )
+    for name, labels, image in listed:
+        video = videos.get(image.get("task_id") or (tasks[0].findtext("id") if tasks else ""), "")
+        subset = image.get("subset", "")
+        images.add(name, Row(labels, video, split_named(subset) or split), file, f"{file}, {name}", subset)
     # The points of a skeleton are labels with a parent.
     declared = [
         one.findtext("name", "") for one in root.iterfind("meta//label") if not one.findtext("parent")
     ]
-    images.dataset.names += declared + [name for _, labels, _ in listed for name in labels]
-    for name, labels, image in listed:
-        video = videos.get(image.get("task_id") or (tasks[0].findtext("id") if tasks else ""), "")
-        subset = image.get("subset", "")
-        images.add(name, labels, file, f"{file}, {name}", video, split_named(subset) or split, subset)
+    return declared + [name for _, labels, _ in listed for name in labels]
 
 
 def _tracked(root: Element, task: Element) -> dict[int, list[str]]:
@@ -71,10 +67,9 @@ def _tracked(root: Element, task: Element) -> dict[int, list[str]]:
     for track in (*root.findall("track"), *root.findall("tag")):
         own = track.iterfind("*[@frame]") if track.tag == "track" else [track]
         shapes = sorted((int(shape.attrib["frame"]), shape.get("outside") != "1") for shape in own)
-        for (start, is_in_view), (end, _) in itertools.pairwise(
-            shapes + [(n + 1, False) for n, _ in shapes[-1:]]
-        ):
-            for number in range(start, end if is_in_view else start, step):
+        ends = [number for number, _ in shapes[1:]] + [number + 1 for number, _ in shapes[-1:]]
+        for (start, is_in_view), end in zip(shapes, ends, strict=True):
+            for number in range(start, end, step) if is_in_view else ():
                 if number not in frames:
                     raise ValueError(f"{track.attrib['label']} is in frame {number}, which the task lacks")
                 frames[number].append(track.attrib["label"])

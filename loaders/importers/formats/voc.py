@@ -9,7 +9,7 @@ from endoshot.loaders.importers.formats.split_lists import SplitLists
 from endoshot.loaders.importers.known_classes import in_known_order
 from endoshot.loaders.importers.matching.by_name import ImagesByName
 from endoshot.loaders.importers.matching.naming import split_named
-from endoshot.loaders.importers.reading import Dataset, Request
+from endoshot.loaders.importers.reading import Dataset, Request, Row
 
 
 def read(request: Request) -> Dataset:
@@ -38,7 +38,7 @@ def read(request: Request) -> Dataset:
                 lists[sets] = SplitLists(_lists_in(sets), dataset)
             below = Path(*file.relative_to(sets.parent).parts[1:] or [file.name]).with_suffix(".jpg")
             split = lists[sets].split_of([str(below), f"{file.stem}.jpg"]) or split
-        images.add(name if images.has(name) else written, labels, file, str(file), "", split)
+        images.add(name if images.has(name) else written, Row(labels, "", split), file, str(file))
         dataset.names += labels
     dataset.names = in_known_order(dataset.names)
     for own in lists.values():

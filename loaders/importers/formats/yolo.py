@@ -25,6 +25,7 @@ NOTHING = ("", "null", "Null", "NULL", "~")  # YAML's, which the base loader lea
 def read(request: Request) -> Dataset:
     """As in YOLO's own training, an image with an empty label file, or with none, shows no class."""
     dataset = Dataset()
+    warn = dataset.warnings.append
     root, settings, names = _settings(request, dataset)
     dataset.names = [names[key] for key in sorted(names) if names[key]]
     folder = request.images or root
@@ -41,7 +42,7 @@ def read(request: Request) -> Dataset:
             used.add(label_file)
             labelled_splits.add(split)
         labels = _labels(label_file, names, dataset) if label_file else []
-        dataset.rows.append(Row(image, labels, operation_of_image(below), split))
+        dataset.rows.append(Row(labels, operation_of_image(below), split, path=image))
     if not used:
         raise InputError(f"{folder}: no image with a label file here; give the images' folder with --images")
     label_folders = {path.parent for path in used}
@@ -52,16 +53,12 @@ def read(request: Request) -> Dataset:
         f"{len(spare):,} label files, {len(images) - len(used):,} images"
     )
     for split, count in Counter(one for one in images.values() if one not in labelled_splits).items():
-        dataset.warnings.append(
-            f"left out the {count:,} images of {split or 'no split'}, as none has a label file"
-        )
+        warn(f"left out the {count:,} images of {split or 'no split'}, as none has a label file")
     dataset.rows = [row for row in dataset.rows if row.split in labelled_splits]
     if len(used) < len(dataset.rows):
-        dataset.warnings.append("images without a label file are taken to show no class, as YOLO does")
+        warn("images without a label file are taken to show no class, as YOLO does")
     if unlisted := [image.relative_to(folder) for image in present if image not in images]:
-        dataset.warnings.append(
-            f"left out {len(unlisted):,} images that no split lists: {listed(unlisted, 3)}"
-        )
+        warn(f"left out {len(unlisted):,} images that no split lists: {listed(unlisted, 3)}")
     if request.images and any(map(split_named, settings)):
         dataset.notes.append(
             "with --images, its folders' names give the split, and the source's lists are not used"
@@ -79,22 +76,17 @@ def names_classes(file: Path) -> bool:
 def _settings(request: Request, dataset: Dataset) -> tuple[Path, dict[str, Any], dict[int, str]]:
     """The dataset's folder, its settings, and the names by number."""
     source = request.source
-    files = files_below(source.parent if source.suffix.lower() == ".data" else source)
-    named = [
-        file for file in files if names_classes(file) or (file == source and file.suffix.lower() != ".data")
-    ]
+    is_data = source.suffix.lower() == ".data"  # Darknet's settings, which lie beside the names
+    files = files_below(source.parent if is_data else source)
+    named = [file for file in files if names_classes(file) or (file == source and not is_data)]
     configurations = [file for file in named or files if file.suffix.lower() in (".yaml", ".yml")]
     if len(configurations) > 1:
-        raise InputError(
-            f"{source}: holds both {configurations[0]} and {configurations[1]}; name one as SOURCE"
-        )
+        raise InputError(f"{source}: holds {listed(configurations)}; name one as SOURCE")
     if configurations:
         dataset.read.add(configurations[0])
         return _from_yaml(configurations[0], dataset)
     if not named:
-        raise InputError(
-            f"{source}: no data.yaml, *.names or classes.txt in this folder or below it names the classes"
-        )
+        raise InputError(f"{source}: holds no data.yaml, *.names or classes.txt that names the classes")
     # Darknet numbers the lines, empty ones too.
     first, *others = ("".join(text_lines(file)).rstrip().splitlines() for file in named)
     if differing := [file for file, own in zip(named[1:], others, strict=True) if own != first]:
@@ -149,7 +141,7 @@ def _from_yaml(file: Path, dataset: Dataset) -> tuple[Path, dict[str, Any], dict
 
 def _listed_images(root: Path, settings: dict[str, Any], dataset: Dataset) -> dict[Path, str]:
     """The split of each image that the settings list. One listed twice keeps its first split."""
-    splits: dict[Path, str] = {}
+    splits, warn = dict[Path, str](), dataset.warnings.append
     for key in sorted(filter(split_named, settings), key=lambda key: SPLITS.index(split_named(key))):
         split = split_named(key)
         entries = settings[key] if isinstance(settings[key], list) else [settings[key]]
@@ -161,17 +153,11 @@ def _listed_images(root: Path, settings: dict[str, Any], dataset: Dataset) -> di
                 found = {line: _find(place.parent, line) or _find(root, line) for line in lines}
                 images = list(filter(None, found.values()))
                 if absent := [line for line, image in found.items() if image is None]:
-                    dataset.warnings.append(
-                        f"{place} lists {len(absent):,} images that are not here: {listed(absent, 3)}"
-                    )
+                    warn(f"{place} lists {len(absent):,} images that are not here: {listed(absent, 3)}")
             elif not (images := files_below(place, IMAGE_SUFFIXES) if place else []):
-                dataset.warnings.append(
-                    f"`{key}: {entry}` is not used: there are no such images below {root}"
-                )
+                warn(f"`{key}: {entry}` is not used: there are no such images below {root}")
             if twice := sum(splits.setdefault(image, split) != split for image in images):
-                dataset.warnings.append(
-                    f"{twice:,} images of `{key}` are in an earlier split too, and stay there"
-                )
+                warn(f"{twice:,} images of `{key}` are in an earlier split too, and stay there")
     return splits
 
 

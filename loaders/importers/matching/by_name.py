@@ -10,7 +10,7 @@ from endoshot.loaders.common.folders import files_below
 from endoshot.loaders.importers.matching.by_number import FramesByNumber, LabelledVideo
 from endoshot.loaders.importers.matching.naming import as_path, split_in, video_in, video_key
 from endoshot.loaders.importers.matching.numbering import Counting
-from endoshot.loaders.importers.matching.paths import PathMatcher
+from endoshot.loaders.importers.matching.paths import PathMatcher, could_be
 from endoshot.loaders.importers.matching.recordings import operation_of_image, operations_of_videos
 from endoshot.loaders.importers.reading import Dataset, Request, Row
 from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES
@@ -28,53 +28,41 @@ class ImagesByName:
     """Joins labels to images by file name, wherever below the image folder they were unpacked."""
 
     def __init__(self, request: Request, dataset: Dataset) -> None:
-        self.root, self.given, self.dataset = request.image_root, request.images is not None, dataset
-        self._request, self._images = request, PathMatcher(request, IMAGE_SUFFIXES)
-        self.joined: dict[Path, str] = {}
-        self.absent: list[Row] = []
-        self._absent_from: list[Path] = []  # the label file of each
+        self._request, self._dataset, self._root = request, dataset, request.image_root
+        self._images = PathMatcher(request, IMAGE_SUFFIXES)
+        self.joined: dict[Path, str] = {}  # where each image got its labels
+        self.absent: list[tuple[Row, Path]] = []  # each with its label file
         self._elsewhere: list[str] = []
 
     def has(self, name: str) -> bool:
         return bool(self._images.alike(name))
 
-    def add(
-        self,
-        name: str,
-        labels: list[str],
-        file: Path,
-        where: str,
-        video: str,
-        split: str,
-        folder: str = "",
-        fold: str = "",
-    ) -> None:
-        """Add a row for the image `name`, which the label file `file` names at `where`, perhaps with a `folder`."""
-        name = self._images.original(name)
+    def add(self, name: str, row: Row, file: Path, where: str, folder: str = "") -> None:
+        """`row` is for the image `name`, which the label file `file` names at `where`, perhaps with a `folder`."""
+        name, problems = self._images.original(name), self._dataset.problems
         written, paths = as_path(name), self._find(name, file, folder)
         if not paths:
-            self.absent.append(
-                Row(self.root / written, labels, video or _named_in(written), split, fold=fold)
-            )
-            self._absent_from.append(file)
+            row.path, row.video = self._root / written, row.video or _named_in(written)
+            self.absent.append((row, file))
         elif len(paths) > 1:
-            self.dataset.problems.append(
-                f"{where}: {name} could be {paths[0]} or {paths[1]}; give the right folder with --images"
-            )
+            problems.append(f"{where}: {could_be(name, paths)}")
         elif paths[0] in self.joined:
-            self.dataset.problems.append(f"{where}: {paths[0]} already has labels in {self.joined[paths[0]]}")
+            problems.append(f"{where}: {paths[0]} already has labels in {self.joined[paths[0]]}")
         else:
-            self.joined[paths[0]] = where
-            video = video or operation_of_image(paths[0].relative_to(self.root)) or _named_in(written)
-            self.dataset.rows.append(Row(paths[0], labels, video, split, fold=fold))
+            row.path = paths[0]
+            row.video = (
+                row.video or operation_of_image(row.path.relative_to(self._root)) or _named_in(written)
+            )
+            self.joined[row.path] = where
+            self._dataset.rows.append(row)
 
     def finish(self, is_cvat: bool = False) -> Dataset:
         """Say how many had no partner, and return the dataset. Names like CVAT's may stand for frames of videos."""
-        dataset = self.dataset
+        dataset, absent = self._dataset, [row for row, _ in self.absent]
         are_frames = (
-            self.absent and not dataset.rows and all(CVAT_FRAME.fullmatch(r.path.name) for r in self.absent)
+            absent and not dataset.rows and all(CVAT_FRAME.fullmatch(row.path.name) for row in absent)
         )
-        if are_frames and (videos := files_below(self.root, VIDEO_SUFFIXES)):
+        if are_frames and (videos := files_below(self._root, VIDEO_SUFFIXES)):
             return self._in_videos(videos, is_cvat)
         if (self._request.every or 1) > 1:
             dataset.notes.append("--every leaves all images that the labels name")
@@ -89,18 +77,19 @@ class ImagesByName:
                 f"{self._elsewhere[0]}. If that is the right one, give its folder as --images"
             )
             dataset.warnings.append(hint)
-        if self.absent and not dataset.rows and not dataset.problems:
-            cause = f"{self.root}: none of the labelled images is here, such as {self.absent[0].path.name}"
-            if self.given:
+        if absent and not dataset.rows and not dataset.problems:
+            cause = f"{self._root}: none of the labelled images is here, such as {absent[0].path.name}"
+            if self._request.images:
                 raise InputError(f"{cause}\n{hint}".strip())
-            dataset.rows = self.absent
+            dataset.rows = absent
             dataset.to_mend.append(f"{cause}; the table expects them here, or import again with --images")
-        elif len(self.absent) > len(self._elsewhere):
-            dataset.notes.append(f"the first label row without an image is for {self.absent[0].path.name}")
+        elif len(absent) > len(self._elsewhere):
+            dataset.notes.append(f"the first label row without an image is for {absent[0].path.name}")
         if not any(row.split for row in dataset.rows):
-            folders = [split_in(os.path.relpath(row.path.parent, self.root)) for row in dataset.rows]
-            for row, split in zip(dataset.rows, folders if all(folders) else (), strict=False):
-                row.split = split
+            splits = [split_in(os.path.relpath(row.path.parent, self._root)) for row in dataset.rows]
+            if all(splits):
+                for row, split in zip(dataset.rows, splits, strict=True):
+                    row.split = split
         return dataset
 
     def _in_videos(self, files: list[Path], is_cvat: bool) -> Dataset:
@@ -108,34 +97,33 @@ class ImagesByName:
 
         Images extracted by hand may have such names too. So unless `is_cvat`, the labels must span the video.
         """
-        request, videos = self._request, dict[str, LabelledVideo]()
+        request, dataset, root = self._request, self._dataset, self._root
         known = {video_key(file.name): file.stem for file in files}
-        for row, file in zip(self.absent, self._absent_from, strict=True):
+        videos: dict[str, LabelledVideo] = {}
+        for row, file in self.absent:
             folders = file.relative_to(request.source.parent).parts[-2::-1]
             names = (row.video, row.path.parent.name, file.stem, *folders)
             own = (known[key] for key in map(video_key, filter(None, names)) if key in known)
-            if not (name := next(own, self.root.stem if self.root.is_file() else "")):
+            if not (name := next(own, root.stem if root.is_file() else "")):
                 raise InputError(
-                    f"{file}: names no video in {self.root}; call the file or its folder as its video"
+                    f"{file}: names no video in {root}; call the file or its folder as its video"
                 )
-            video = videos.setdefault(name, LabelledVideo(file, name, {}))
-            if (frame := int(row.path.stem.removeprefix("frame_"))) in video.labels:
+            video = videos.setdefault(name, LabelledVideo(file, name))
+            frame = int(row.path.stem.removeprefix("frame_"))
+            if video.rows.setdefault(frame, row) is not row:
                 raise InputError(f"{file}: frame {frame} of {name} already has labels in {video.file}")
-            video.labels[frame], video.splits[frame], video.folds[frame] = row.labels, row.split, row.fold
         for video in videos.values():
-            if min(video.labels) and not is_cvat and request.numbering != "frame":
-                self.dataset.problems.append(
+            if min(video.rows) and not is_cvat and request.numbering != "frame":
+                dataset.problems.append(
                     f"{video.file}: has no frame_000000, so its images may be numbered otherwise than the frames of "
                     f"{video.name}. Give the images, or --numbering frame if they are not"
                 )
         counting = Counting("frame", is_native=True, is_dense=not is_cvat)
-        FramesByNumber(replace(request, every=request.every or 1), self.dataset, counting).join(
-            [*videos.values()]
-        )
-        operations = operations_of_videos({row.path for row in self.dataset.rows}, self.root)
-        for row in self.dataset.rows:
+        FramesByNumber(replace(request, every=request.every or 1), dataset, counting).join([*videos.values()])
+        operations = operations_of_videos({row.path for row in dataset.rows}, root)
+        for row in dataset.rows:
             row.video = operations[row.path]
-        return self.dataset
+        return dataset
 
     def _find(self, name: str, file: Path, folder: str) -> list[Path]:
         written = as_path(name)

@@ -3,7 +3,7 @@
 import bisect
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,15 +11,7 @@ from typing import Any, NamedTuple
 from endoshot.loaders.common.errors import InputError, listed, refuse
 from endoshot.loaders.common.folders import files_below
 from endoshot.loaders.importers.matching import naming
-from endoshot.loaders.importers.matching.numbering import (
-    FPS,
-    NUMBERINGS,
-    SPARE,
-    Counting,
-    find_numbering,
-    shifted,
-)
-from endoshot.loaders.importers.matching.thinning import thinned
+from endoshot.loaders.importers.matching.numbering import FPS, NUMBERINGS, SPARE, Counting, find_numbering
 from endoshot.loaders.importers.reading import Dataset, Request, Row
 from endoshot.loaders.media.video import frame_times, probe_video
 from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES
@@ -31,26 +23,23 @@ FRAME_ENDING = re.compile(r"(?:^|[ _.-]+)(?:frame|img|image)?[ _-]?[0-9]+$", re.
 
 @dataclass
 class LabelledVideo:
-    """One label file: the classes in each labelled frame, by the frame's number in the video."""
+    """What one label file says of one video: a row for each labelled frame, by its number in the video."""
 
     file: Path
     name: str
-    labels: dict[int, list[str]]
-    splits: dict[int, str] = field(default_factory=dict)
-    folds: dict[int, str] = field(default_factory=dict)
-    """Both by frame, where the file has a column for them."""
+    rows: dict[int, Row] = field(default_factory=dict)
     last_skipped: int = 0
     not_kept: list[int] = field(default_factory=list)
 
     @property
     def end(self) -> int:
         """The last frame that the file has a row for."""
-        return max(self.last_skipped, *self.labels)
+        return max(self.last_skipped, *self.rows)
 
     def fit(self, frames: int) -> None:
         """CATARACTS 2018 pads its tables with rows not to keep. A video with a frame for each other row lacks those."""
         if (padding := sorted(self.not_kept)) and frames == self.end + 1 - len(padding):
-            self.labels = {n - bisect.bisect(padding, n): own for n, own in self.labels.items()}
+            self.rows = {n - bisect.bisect(padding, n): own for n, own in self.rows.items()}
             self.last_skipped = frames - 1
 
 
@@ -58,11 +47,8 @@ class Found(NamedTuple):
     """The frames that one video's files hold."""
 
     how: str  # they are numbered, for the notes
-    frames: Mapping[int, tuple[Path, int | None]]  # each one's file, and its number in a video file
-    second: Callable[[int], float] | None = None  # of a frame
-
-
-NOTHING = Found("no numbered images", {})
+    frames: dict[int, Path]
+    second: Callable[[int], float] | None  # of a frame
 
 
 @dataclass
@@ -79,31 +65,20 @@ class FramesByNumber:
         refuse(dataset.problems)
         files = files_below(request.image_root, IMAGE_SUFFIXES | VIDEO_SUFFIXES)
         by_video = self._by_video(files, videos)
-        numberings: Counter[str] = Counter()
-        labelled_by: dict[object, Path] = {}
-        joined: list[Row] = []
+        numberings, first_with, joined = Counter[str](), dict[object, LabelledVideo](), list[Row]()
         for video in videos:
-            if earlier := labelled_by.get(key := self._key(video)):
-                dataset.problems.append(f"{video.file}: cannot tell its video from that of {earlier}")
-            elif key in by_video and video.labels:
-                found = self._in_recording(video, by_video[key]) or self._in_images(video, by_video[key])
-                split = request.split_of(video.file)
-                rows = {
-                    frame: Row(
-                        path,
-                        video.labels[frame],
-                        video.name,
-                        video.splits.get(frame, split),
-                        number,
-                        video.folds.get(frame, ""),
-                    )
-                    for frame, (path, number) in found.frames.items()
-                    if frame in video.labels
-                }
+            if (first := first_with.setdefault(key := self._key(video), video)) is not video:
+                dataset.problems.append(f"{video.file}: cannot tell its video from that of {first.file}")
+            elif key in by_video and video.rows:
+                try:
+                    found = self._in_recording(video, by_video[key]) or self._in_images(video, by_video[key])
+                except InputError as error:
+                    dataset.problems.append(str(error))
+                    continue
+                rows = _placed(video, found, request.split_of(video.file))
                 dataset.rows += thinned(rows, request.every, found.second if self.counting.is_dense else None)
                 numberings[found.how] += 1
                 joined += rows.values()
-            labelled_by[key] = video.file
         refuse(dataset.problems)
         if not joined:
             raise InputError(
@@ -111,8 +86,8 @@ class FramesByNumber:
                 "folder with --images (names like video01.mp4, video01/000123.png or video01_000123.png are understood)"
             )
         dataset.notes += [f"numbering in {n} of {len(videos)} videos: {how}" for how, n in numberings.items()]
-        labelled = sum(len(video.labels) for video in videos)
-        images = sum(path.suffix.lower() in IMAGE_SUFFIXES for path in files)
+        labelled = sum(len(video.rows) for video in videos)
+        images = sum(map(naming.is_image, files))
         dataset.notes.append(
             f"joined by frame number: {len(joined):,} frames; without a partner: {labelled - len(joined):,} label "
             f"rows, {images - sum(row.number is None for row in joined):,} images"
@@ -128,20 +103,22 @@ class FramesByNumber:
     def _key(self, video: LabelledVideo) -> str | int | None:
         return naming.video_key(video.name) if self.counting.is_native else naming.video_number(video.name)
 
-    def _by_video(self, files: list[Path], videos: list[LabelledVideo]) -> dict[Any, list[Path]]:
+    def _key_of_file(self, path: Path, known: set[object]) -> str | int | None:
         """A video's recording has its name or number, and its images begin with that or lie in such a folder."""
+        stem, is_video = naming.without_hash(path.stem), naming.is_video(path)
+        folders = path.relative_to(self.request.image_root.parent).parts[-2::-1]
+        if self.counting.is_native:
+            names = filter(None, (path.stem if is_video else FRAME_ENDING.sub("", stem), *folders))
+            return next((key for key in map(naming.video_key, names) if key in known), None)
+        is_frame_number = stem.isdigit() and not is_video
+        numbers = map(naming.video_number, folders if is_frame_number else (stem, *folders))
+        return next((number for number in numbers if number is not None), None)
+
+    def _by_video(self, files: list[Path], videos: list[LabelledVideo]) -> dict[Any, list[Path]]:
         root, is_native = self.request.image_root, self.counting.is_native
-        known, by_video = set(map(self._key, videos)), defaultdict[Any, list[Path]](list)
+        known, by_video = set[object](map(self._key, videos)), defaultdict[Any, list[Path]](list)
         for path in files:
-            stem, is_video = naming.without_hash(path.stem), path.suffix.lower() in VIDEO_SUFFIXES
-            folders = path.relative_to(root.parent).parts[:-1][::-1]
-            if is_native:
-                names = filter(None, (path.stem if is_video else FRAME_ENDING.sub("", stem), *folders))
-                keys: Iterable[object] = (key for key in map(naming.video_key, names) if key in known)
-            else:
-                is_frame_number = stem.isdigit() and not is_video
-                keys = map(naming.video_number, folders if is_frame_number else (stem, *folders))
-            by_video[next((key for key in keys if key is not None), None)].append(path)
+            by_video[self._key_of_file(path, known)].append(path)
         are_unnamed = list(by_video) == [None] and not (is_native and any(map(naming.video_in, files)))
         if len(videos) == 1 and are_unnamed and self.request.images:
             self.dataset.notes.append(f"{root} names no video; taken to be {videos[0].name}")
@@ -157,30 +134,25 @@ class FramesByNumber:
 
     def _in_recording(self, video: LabelledVideo, files: list[Path]) -> Found | None:
         """None if the files are all images."""
-        if not (recordings := [path for path in files if path.suffix.lower() in VIDEO_SUFFIXES]):
+        if not (recordings := list(filter(naming.is_video, files))):
             return None
         path, *others = sorted(recordings, key=lambda path: len(path.parts))
-        counting, problems = self.counting, self.dataset.problems
+        counting = self.counting
         # HeiChole has each video again in a folder below.
         if rivals := [one for one in others if not counting.is_native or path.parent not in one.parents[1:]]:
-            problems.append(f"{video.file}: both {path} and {rivals[0]} could be its video")
-            return NOTHING
-        try:
-            count, fps = probe_video(path, self.dataset.warnings.append)
-        except InputError as error:
-            problems.append(str(error))
-            return NOTHING
+            raise InputError(f"{video.file}: both {path} and {rivals[0]} could be its video")
+        count, fps = probe_video(path, self.dataset.warnings.append)
         if counting.is_dense:
             video.fit(count)
         if self.request.numbering != "frame":  # by which the user vouches for the video's frames
             if abs(fps - FPS) > 0.1 and not counting.is_native:
-                problems.append(
+                raise InputError(
                     f"{path}: runs at {fps:.4g} fps, but {video.file.name} counts frames at {FPS} fps. "
                     "Use the original video, or give --numbering frame if it still has the same frames"
                 )
-            elif count + FPS < video.end or (counting.is_dense and count > video.end + SPARE * fps):
-                problems.append(shifted(path, count, video.end))
-        frames = {frame: (path, frame) for frame in video.labels if frame < count}
+            if count + FPS < video.end or (counting.is_dense and count > video.end + SPARE * fps):
+                raise InputError(shifted(path, count, video.end))
+        frames = {frame: path for frame in video.rows if frame < count}
         is_timed = counting.is_dense and not self.request.every
         return Found("frames read from the video file", frames, frame_times(path).item if is_timed else None)
 
@@ -189,40 +161,66 @@ class FramesByNumber:
         for path in files:
             number = naming.frame_in(path.stem)
             if number is not None and images.setdefault(number, path) != path:
-                self.dataset.problems.append(
+                raise InputError(
                     f"{video.file}: both {images[number]} and {path} could be its image {number}; "
                     "give the right folder with --images"
                 )
-                return NOTHING
         if not images:
-            return NOTHING
+            return Found("no numbered images", {}, None)
         first, last = min(images), max(images)
         if self.counting.is_dense and first <= 1:
             video.fit(last - first + 1)
-        end, rates = video.end, [self.request.fps] if self.request.fps else self.counting.rates
-        rate = min(rates, key=lambda rate: abs(end / rate - last - (first == 0)) if last < end / 2 else 0)
+        end, rate = video.end, self.counting.rates[0]
+        if self.request.fps:
+            rate = self.request.fps
+        elif last < end / 2:  # the images count seconds, so their number tells the rate
+            rate = min(self.counting.rates, key=lambda rate: abs(end / rate - last - (first == 0)))
         given = self.request.numbering
-        name = find_numbering(images, video.labels, round(rate), self.counting) if given == "auto" else given
+        name = find_numbering(images, video.rows, round(rate), self.counting) if given == "auto" else given
         if name is None:
-            self.dataset.problems.append(
+            raise InputError(
                 f"{video.file}: cannot tell how the images in {images[first].parent} are numbered: "
                 f"{len(images):,} run from {first} to {last}, and the labels end at frame {end}, second "
                 f"{end // rate:.0f}. Give --numbering from-0 or from-1 for images at 1 fps, or frame or frame-from-1 "
                 "for the video's own frame numbers"
             )
-            return NOTHING
         numbering, how = NUMBERINGS[name], NUMBERINGS[name].description
         if numbering.in_seconds and self.counting.is_native:
             how += f", of a video at {rate:g} fps (--fps changes that)"
             # Sparse labels may end before their video does, but not after it.
             beyond = end / rate - (last - numbering.first)
             if not self.request.fps and (abs(beyond) if self.counting.is_dense else beyond) > SPARE:
-                self.dataset.problems.append(
+                raise InputError(
                     f"{video.file}: at {rate:g} fps its labels end at second {end / rate:.0f}, and its images at "
                     f"{last - numbering.first}, so the labels would drift. Import the video files, or give their --fps"
                 )
-        frames = {numbering.frame(number, rate): (path, None) for number, path in images.items()}
+        frames = {numbering.frame(number, rate): path for number, path in images.items()}
         return Found(how, frames, lambda frame: (frame + 0.5) / rate)
+
+
+def _placed(video: LabelledVideo, found: Found, split: str) -> dict[int, Row]:
+    """The rows whose frames were found, each now with its file."""
+    rows = {frame: row for frame, row in video.rows.items() if frame in found.frames}
+    for frame, row in rows.items():
+        row.path, row.video, row.split = found.frames[frame], video.name, row.split or split
+        row.number = frame if naming.is_video(row.path) else None
+    return rows
+
+
+def thinned(rows: dict[int, Row], every: int | None, second: Callable[[int], float] | None) -> list[Row]:
+    """Of one video's rows by frame, the first in `every` frames; or else in each `second`; or else all."""
+    first: dict[int, Row] = {}
+    for frame in sorted(rows):
+        first.setdefault(int(second(frame)) if second and not every else frame // (every or 1), rows[frame])
+    return list(first.values())
+
+
+def shifted(path: Path, frames: int, last_labelled: int) -> str:
+    """The problem with a video that does not end where its labels do."""
+    return (
+        f"{path}: has {frames:,} frames, but its labels end at frame {last_labelled:,}; if its start was cut or its "
+        "rate changed, every label is shifted. Use the original, or give --numbering frame if only its end differs"
+    )
 
 
 def _m2cai_offset(root: Path, files: list[Path], videos: list[LabelledVideo], imaged: set[int]) -> int:

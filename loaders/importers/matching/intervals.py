@@ -46,7 +46,8 @@ def read_interval(row: LabelRow, columns: Columns) -> Interval | None:
     """The name of the start's column gives the unit. None after a complaint."""
     words = _words(columns.start or "")
     in_frames = any(word.startswith("frame") for word in words)
-    scale = next((SECONDS_IN[word] for word in words if word in SECONDS_IN), 1.0)
+    # In ELAN's ss.msec and hh:mm:ss.ms, the milliseconds are only decimals.
+    scale = 1.0 if "ss" in words else next((SECONDS_IN[word] for word in words if word in SECONDS_IN), 1.0)
     is_whole, values = in_frames or scale < 1, []
     for column, cell in ((columns.start, row.start), (columns.end, row.end)):
         match = CLOCK.fullmatch(cell)
@@ -64,4 +65,6 @@ def read_interval(row: LabelRow, columns: Columns) -> Interval | None:
 
 
 def _words(name: str) -> list[str]:
-    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+    """Also those of startFrame and startframe."""
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()
+    return re.findall(r"[^\W_]+", re.sub(r"(start|begin|onset|from)", r" \1 ", name))

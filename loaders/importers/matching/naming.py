@@ -5,7 +5,7 @@ import re
 from pathlib import PurePath, PurePosixPath
 from urllib.parse import unquote
 
-from endoshot.loaders.source import VIDEO_SUFFIXES
+from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from endoshot.loaders.tables.csv_io import name_key
 
 VIDEO = re.compile(r"(?<![a-z])(?:video|vid|v)[ _-]?([0-9]{1,9})(?![0-9])", re.IGNORECASE)
@@ -31,6 +31,14 @@ ADDRESS = re.compile(r"(?:.*/local-files/?\?d=|(?:https?|s3|gs|azure-blob)://[^/
 def as_path(written: str) -> PurePosixPath:
     """Also one that was written on Windows."""
     return PurePosixPath(written.replace("\\", "/"))
+
+
+def is_image(name: str | PurePath) -> bool:
+    return os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES
+
+
+def is_video(name: str | PurePath) -> bool:
+    return os.path.splitext(name)[1].lower() in VIDEO_SUFFIXES
 
 
 def without_address(name: str) -> str:
@@ -62,8 +70,7 @@ def video_number(name: str) -> int | None:
 
 def video_key(name: str) -> str:
     """Equal for Hei-Chole1 and heichole01, and for VID13, video_13.mp4 and 013."""
-    stem, suffix = os.path.splitext(name)
-    key = name_key(VIDEO.sub(r"video\1", stem if suffix.lower() in VIDEO_SUFFIXES else name))
+    key = name_key(VIDEO.sub(r"video\1", os.path.splitext(name)[0] if is_video(name) else name))
     return re.sub(r"(?<![0-9])0+(?=[0-9])", "", f"video{key}" if key.isdecimal() else key)
 
 

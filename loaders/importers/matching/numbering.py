@@ -1,7 +1,6 @@
 """Which frame of its video an extracted image shows. A wrong guess would shift every label."""
 
 from collections.abc import Collection
-from pathlib import Path
 from typing import NamedTuple
 
 FPS = 25  # of the videos whose frames the label files count
@@ -41,14 +40,6 @@ NUMBERINGS = {
     "frame": Numbering(0, False, "the video's own frame numbers"),
     "frame-from-1": Numbering(1, False, "the video's own frame numbers, from 1"),
 }
-
-
-def shifted(path: Path, frames: int, last_labelled: int) -> str:
-    """The problem with a video that does not end where its labels do."""
-    return (
-        f"{path}: has {frames:,} frames, but its labels end at frame {last_labelled:,}; if its start was cut or its "
-        "rate changed, every label is shifted. Use the original, or give --numbering frame if only its end differs"
-    )
 
 
 def find_numbering(images: Numbers, labelled: Numbers, fps: int, counting: Counting) -> str | None:

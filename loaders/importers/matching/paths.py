@@ -73,10 +73,8 @@ class PathMatcher:
     def original(self, name: str) -> str:
         """What the file was called before a labelling tool took it in, unless it is here under the tool's name."""
         name = without_address(name)
-        if (
-            not (uploaded := UPLOADED.fullmatch(as_path(name).as_posix()))
-            or self._stem(as_path(name)) in self._by_stem
-        ):
+        uploaded = UPLOADED.fullmatch(as_path(name).as_posix())
+        if not uploaded or self._stem(as_path(name)) in self._by_stem:
             return name
         return self._by_uploaded_stem.get(self._stem(as_path(uploaded[1])), name)
 
@@ -163,6 +161,10 @@ class PathMatcher:
             [one for one in _telling(own[is_within:]) if one.kind != "split"] for own in (beside, below)
         )
         return is_own and not _nest(*mirrored)
+
+
+def could_be(name: str, paths: Sequence[Path]) -> str:
+    return f"{name} could be {paths[0]} or {paths[1]}; give the right folder with --images"
 
 
 def _are_siblings(first: list[Folder], second: list[Folder]) -> bool:

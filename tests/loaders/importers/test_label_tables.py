@@ -330,6 +330,7 @@ def test_an_option_that_a_format_would_ignore_is_refused(tmp_path, out):
     for options in (
         {"triplets": True},
         {"every": 2},
+        {"video_offset": 66},
         {"columns": Columns(blank="skip")},
         {"columns": Columns(path="a")},
     ):

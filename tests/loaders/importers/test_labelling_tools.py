@@ -80,7 +80,7 @@ def test_cvat_s_tracks_join_only_images_that_count_from_the_same_frame(tmp_path,
         (cvat(video_task("a.mp4") + video_task("b.mp4"), track("hook", {9: 0})), "export each task alone"),
         (cvat(video_task("a.mp4"), track("hook", {9: 0})), "frame 9, which the task lacks"),
         (cvat(video_task("a.mp4", stop=10**12), ""), "more frames than the limit"),
-        (cvat("", '<image name="a.png"><box/></image>'), "no attribute 'label'"),
+        (cvat("", '<image name="a.png"><box/></image>'), "no entry 'label'"),
         ("<annotations><image", "unclosed token"),
     ],
 )
@@ -201,6 +201,7 @@ def test_the_rows_of_a_clip_or_of_its_frame_are_united(tmp_path, out):
     "text",
     [
         "file,labels,Annotator\na.png,hook,1\na.png,bag,2",
+        "file,labels,rater_id\na.png,hook,1\na.png,bag,2",
         "file,labels,split\na.png,hook,train\na.png,bag,test",
         "file,labels,position\nop.mp4,hook,0\nop.mp4,bag,50",
     ],

@@ -165,6 +165,9 @@ def test_the_missing_cells_of_a_short_row_are_no_blanks(tmp_path, out):
         "file;labels;From;To\nop;hook;0,5;00:02,5\nop;bag;0:00:02;0:00:03\nop;hook;3,9;5",
         "video,startFrame,endFrame,hook,bag\nop,5,20,1,0\nop,20,29,0,1\nop,40,40,1,0",
         "file,labels,start_ms,end_ms\nop.mp4,hook,500,2500\nop.mp4,bag,2000,3000\nop.mp4,hook,3900,5000",
+        "video,startframe,endframe,hook,bag\nop,5,20,1,0\nop,20,29,0,1\nop,40,40,1,0",
+        "file,labels,Begin Time - hh:mm:ss.ms,End Time - hh:mm:ss.ms\n"  # ELAN's
+        "op,hook,00:00:00.500,00:00:02.500\nop,bag,00:00:02.000,00:00:03.000\nop,hook,00:00:03.900,00:00:05.000",
     ],
 )
 def test_an_interval_labels_its_own_frames(tmp_path, out, text):
@@ -256,3 +259,20 @@ def test_no_draft_has_a_group_of_one(tmp_path, out):
         "seen",
         "s2",
     )
+
+
+def test_a_video_pattern_finds_the_frame_s_own_video_wherever_the_dataset_lies(tmp_path, out):
+    paths = [f"case{n}_0.png" for n in range(4)]
+    touch(tmp_path / "case99_export", paths)
+    rows, _, _ = imported(
+        "table", table_of(tmp_path / "case99_export", paths), out, video_pattern=r"(case\d+)_"
+    )
+    assert [video for _, video, _ in rows.values()] == ["case0", "case1", "case2", "case3"]
+
+
+def test_a_single_name_is_a_list_of_one_and_an_unknown_split_is_refused(tmp_path, out):
+    source = table_of(tmp_path, [f"video{n}_0.png" for n in (1, 2, 3, 12)])
+    rows, _, _ = imported("table", source, out, lists={"test": "12", "val": 3})
+    assert list(splits_of(rows).values()) == ["train", "train", "val", "test"]
+    with pytest.raises(InputError, match="unknown split 'valid'"):
+        import_dataset("table", source, out, lists={"valid": [3]})
