@@ -20,7 +20,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 set(NATIVE kernels/native)
 set(SMALL_KERNELS ${NATIVE}/adam.cpp ${NATIVE}/gather.cpp ${NATIVE}/rank_areas.cpp ${NATIVE}/ranking.cpp
-                  ${NATIVE}/topk.cpp)
+                  ${NATIVE}/score_rows.cpp ${NATIVE}/topk.cpp)
 # A square root that may set errno cannot be vectorised. Without contraction, a loop's vector body and its
 # scalar tail round alike, so results do not depend on where threads split the work.
 set_source_files_properties(${SMALL_KERNELS} PROPERTIES COMPILE_OPTIONS "-fno-math-errno;-ffp-contract=off")

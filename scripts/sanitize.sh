@@ -20,7 +20,7 @@ spec = importlib.util.spec_from_file_location("endoshot._native", sys.argv[1])
 endoshot._native = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(endoshot._native)
 assert "portable16" in endoshot._native.instruction_sets(), "this is not the sanitized build"
-files = [f"tests/kernels/test_{name}.py" for name in ("ranking", "rank_areas", "topk", "adam", "gather", "heads", "vit")]
+files = [f"tests/kernels/test_{name}.py" for name in ("ranking", "rank_areas", "score_rows", "topk", "adam", "gather", "heads", "vit")]
 files.append("tests/kernels/dense/test_dense_native.py")
 left_out = ("triton", "compile", "densenet121", "densenet169", "densenet201")  # no C++, or no more of it
 sys.exit(pytest.main(["-q", "--capture=sys", "-k", " and ".join(f"not {word}" for word in left_out), *files]))

@@ -8,6 +8,7 @@ void bind_gather(nanobind::module_& module);
 void bind_heads(nanobind::module_& module);
 void bind_rank_areas(nanobind::module_& module);
 void bind_ranking(nanobind::module_& module);
+void bind_score_rows(nanobind::module_& module);
 void bind_topk(nanobind::module_& module);
 void bind_vit(nanobind::module_& module);
 
@@ -22,6 +23,7 @@ NB_MODULE(_native, module) {
   bind_heads(module);
   bind_rank_areas(module);
   bind_ranking(module);
+  bind_score_rows(module);
   bind_topk(module);
   bind_vit(module);
 }

@@ -1,24 +1,25 @@
 """The scores table: one row per frame, one column per class."""
 
 import contextlib
+import functools
 import math
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
+from endoshot import _native
 from endoshot.loaders.common.errors import InputError, refuse
 from endoshot.loaders.common.files import whole_file
-from endoshot.loaders.common.log import numbered_rows
+from endoshot.loaders.common.log import progress
 from endoshot.loaders.tables.classes import Classes
 from endoshot.loaders.tables.csv_io import Table, format_cell, format_row, open_table
 from endoshot.loaders.tables.frames import Frames, frame_key, frame_name, read_location
 
 COLUMNS = ("path", "frame", "seconds")
-ROWS = 1024  # become Python floats at a time
+ROWS = 1 << 14  # are written at a time
 
 
 @dataclass(eq=False)
@@ -45,32 +46,43 @@ def write_scores(
     seconds: np.ndarray | None = None,
 ) -> None:
     """Write `path`, `frame` if any row is in a video, any `seconds`, and the scores with every digit of a float32."""
-    numbered = any(number is not None for number in numbers)
-    places = [numbers] if seconds is None else [numbers, seconds.round(6).tolist()]
-    places = places if numbered else []
-    values = ",%.9g" * len(names) + "\n"
-    with whole_file(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-        file.write(format_row([*COLUMNS[: 1 + len(places)], *names]))
-        starts = map(",".join, zip(*(map(format_cell, column) for column in (paths, *places)), strict=True))
-        rows = (row for first in range(0, len(scores), ROWS) for row in scores[first : first + ROWS].tolist())
-        for _, (start, row) in numbered_rows(zip(starts, rows, strict=True), f"Writing {path}"):
-            file.write(start + values % tuple(row))
+    header, starts = _before_scores(
+        tuple(paths), tuple(numbers), None if seconds is None else tuple(seconds.round(6).tolist())
+    )
+    with (
+        whole_file(path) as partial,
+        partial.open("wb") as file,
+        progress("Wrote", len(paths), "rows of scores") as bar,
+    ):
+        file.write(format_row([*header, *names]).encode())
+        for first, own in zip(range(0, len(scores), ROWS), starts, strict=True):
+            rows = np.ascontiguousarray(scores[first : first + ROWS], np.float64)
+            file.write(_native.format_score_rows(own, rows))
+            bar.update(len(rows))
 
 
 def read_written_scores(path: Path, names: Sequence[str], frames: Frames) -> np.ndarray | None:
     """The values, if the table is still what `write_scores` made of `frames`. `read_scores` reads any other."""
-    numbered = frames.numbers.count(None) < len(frames)
-    own = list(COLUMNS[: 1 + numbered])
-    row = np.dtype([*((name, object) for name in own), ("values", float, (len(names),))])
-    with contextlib.suppress(OSError, ValueError), path.open(encoding="utf-8") as file:
-        if file.readline() == format_row([*own, *names]) and (first := file.readline()).strip():
-            table = np.loadtxt(
-                chain([first], file), row, comments=None, delimiter=",", quotechar='"', ndmin=1
-            )
-            numbers = [int(cell) if cell else None for cell in table["frame"]] if numbered else frames.numbers
-            is_same = (table["path"].tolist(), numbers) == (frames.paths, frames.numbers)
-            return table["values"] if is_same and np.isfinite(table["values"]).all() else None
+    header, starts = _before_scores(tuple(frames.paths), tuple(frames.numbers), None)
+    values = np.empty((len(frames), len(names)))
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if file.readline() == format_row([*header, *names]).encode():
+            is_same = _native.parse_score_rows(b"".join(starts), file.read(), values)
+            return values if is_same and np.isfinite(values).all() else None
     return None
+
+
+@functools.lru_cache(2)  # all replicates have the same test frames, and the same validation frames
+def _before_scores(
+    paths: tuple[str, ...], numbers: tuple[int | None, ...], seconds: tuple[float, ...] | None
+) -> tuple[Sequence[str], list[bytes]]:
+    """The columns before the scores, and their cells for ROWS rows at a time. A zero byte ends each row's."""
+    columns: list[Sequence[object]] = [paths]
+    if numbers.count(None) < len(numbers):
+        columns += [numbers] if seconds is None else [numbers, seconds]
+    rows = list(map(",".join, zip(*(map(format_cell, column) for column in columns), strict=True)))
+    starts = ["\0".join([*rows[first : first + ROWS], ""]).encode() for first in range(0, len(rows), ROWS)]
+    return COLUMNS[: len(columns)], starts
 
 
 def read_scores(path: Path, classes: Classes) -> Scores:
