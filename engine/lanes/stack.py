@@ -17,7 +17,7 @@ from endoshot.engine.lanes.barrier import Barrier, Slot
 from endoshot.engine.lanes.device_data import Data, on_device, upload
 from endoshot.engine.lanes.features import FRAMES_A_TURN, FeatureLane
 from endoshot.engine.lanes.streams import Step, Stream, Work, Yield, make_stream
-from endoshot.engine.metrics.batched import Counts, mean_f1
+from endoshot.engine.metrics.batched import Counts, Labels, mean_f1
 from endoshot.engine.model.method import all_losses
 from endoshot.engine.plan.jobs import LaneShape
 from endoshot.kernels.adam import adam_step
@@ -126,7 +126,7 @@ class Stack:
             [for_all(self._tensors, self._data.features(rows), b.vectors) for rows in chunks], 1
         )
         members = on_device(validation.members[None].astype(np.uint8), scores)
-        f1 = mean_f1(Counts(scores, self._data.truth(frames), members))[:, 0]
+        f1 = mean_f1(Counts(scores, Labels(self._data.truth(frames), members)))[:, 0]
         b.end_epoch(scores, f1, on_device(validation.epochs, scores))
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -99,7 +99,7 @@ class GroundTruth:
         """How many frames show each class."""
         return np.asarray(self.labels.sum(0))
 
-    @property
+    @functools.cached_property
     def folds(self) -> np.ndarray:
         """Each frame's fold. The scores of one model are one fold."""
         return np.zeros(len(self.labels), np.int64) if self.pooling.folds is None else self.pooling.folds
@@ -138,17 +138,22 @@ class GroundTruth:
             values[..., EVERY_GROUP.index("harmonic"), :] = np.nan
         return values
 
-    def count(self, scores: Tensor | np.ndarray) -> batched.Counts:
-        """Of fp32 `[replicates, frames, classes]`, for the groups of `every_membership`."""
-        scores = torch.as_tensor(scores).contiguous()
-        labels, members = (
-            torch.from_numpy(np.ascontiguousarray(mask, np.uint8)).to(scores.device)
-            for mask in (self.labels, every_membership(self.groups))
-        )
-        numbers = (
+    @functools.cached_property
+    def _tensors(self) -> batched.Labels:
+        masks = np.ascontiguousarray(self.labels, np.uint8), every_membership(self.groups).astype(np.uint8)
+        videos, folds = (
             None if one is None else torch.from_numpy(one) for one in (self.videos, self.pooling.folds)
         )
-        return batched.Counts(scores, labels, members, *numbers)
+        return batched.Labels(torch.from_numpy(masks[0]), torch.from_numpy(masks[1]), videos, folds)
+
+    def count(self, scores: Tensor | np.ndarray) -> batched.Counts:
+        """Of fp32 `[replicates, frames, classes]`, for the groups of `every_membership`."""
+        scores, labels = torch.as_tensor(scores).contiguous(), self._tensors
+        if scores.is_cuda:
+            labels = replace(
+                labels, truth=labels.truth.to(scores.device), members=labels.members.to(scores.device)
+            )
+        return batched.Counts(scores, labels)
 
     def evaluate(self, scores: Tensor | np.ndarray) -> np.ndarray:
         """`[replicates, EVERY_GROUP, EVERY_METRIC]`, NaN where undefined."""
@@ -161,7 +166,7 @@ def evaluate(scores: Tensor, truth: Tensor, groups: Sequence[str]) -> np.ndarray
     `scores` is fp32 `[replicates, frames, classes]` and `truth` is uint8 `[frames, classes]`.
     """
     members = torch.from_numpy(membership(groups)).to(scores.device, torch.uint8)
-    values = metric_values(batched.Counts(scores, truth, members), PAPER_METRICS)
+    values = metric_values(batched.Counts(scores, batched.Labels(truth, members)), PAPER_METRICS)
     is_forced = GroundTruth(truth.bool().cpu().numpy(), groups).is_forced
     return with_harmonic(np.where(is_forced[:-1, : len(PAPER_METRICS)], np.nan, values), groups)
 

@@ -1,6 +1,7 @@
 """Each metric as `[replicates, groups]`, on the scores' device and NaN where undefined."""
 
 import functools
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -12,49 +13,56 @@ from endoshot.kernels.rank_areas import Ranking, rank
 from endoshot.kernels.topk import topk_counts
 
 
-class Counts:
-    """`scores` is `[replicates, frames, classes]`, `truth` `[frames, classes]` and `members` `[groups, classes]`."""
+@dataclass(eq=False)
+class Labels:
+    """uint8 `truth` `[frames, classes]` and `members` `[groups, classes]`, and each frame's video and fold."""
 
-    def __init__(
-        self,
-        scores: Tensor,
-        truth: Tensor,
-        members: Tensor,
-        videos: Tensor | None = None,
-        folds: Tensor | None = None,
-    ) -> None:
-        self.scores, self.truth, self.members, self.videos, self.folds = scores, truth, members, videos, folds
-        self.top_k = topk_counts(scores, truth, members)
+    truth: Tensor
+    members: Tensor
+    videos: Tensor | None = None
+    folds: Tensor | None = None
+
+    @functools.cached_property
+    def support(self) -> Tensor:
+        return self.truth.sum(0)
+
+    @functools.cached_property
+    def present(self) -> tuple[Tensor, Tensor]:
+        """How many of each group's classes each frame shows, but at least 1; and how many frames show any."""
+        present = (self.members.float() @ self.truth.float().T).double()
+        return present.clamp(min=1), present.count_nonzero(1)
+
+
+class Counts:
+    """`scores` is `[replicates, frames, classes]`."""
+
+    def __init__(self, scores: Tensor, labels: Labels) -> None:
+        self.scores, self.labels = scores, labels
+        self.top_k = topk_counts(scores, labels.truth, labels.members)
 
     @functools.cached_property
     def auroc(self) -> Tensor:
         """`[replicates, classes]`, as is `average_precision`: the mean over the folds in which it is defined."""
+        truth, folds = self.labels.truth, self.labels.folds
         if not self.scores.is_cuda:
             return self._in_folds[0].nanmean(1)
-        if self.folds is None:
-            return auroc(self.scores, self.truth)
-        folds = (self.folds == fold for fold in self.folds.unique())
-        return torch.stack([auroc(self.scores[:, rows], self.truth[rows]) for rows in folds]).nanmean(0)
+        if folds is None:
+            return auroc(self.scores, truth)
+        tested = (folds == fold for fold in folds.unique())
+        return torch.stack([auroc(self.scores[:, rows], truth[rows]) for rows in tested]).nanmean(0)
 
     @functools.cached_property
     def average_precision(self) -> Tensor:
-        on_gpu = self.scores.is_cuda
-        return (
-            average_precision(self.scores, self.truth, self.folds) if on_gpu else self._in_folds[1]
-        ).nanmean(1)
+        if self.scores.is_cuda:
+            return average_precision(self.scores, self.labels.truth, self.labels.folds).nanmean(1)
+        return self._in_folds[1].nanmean(1)
 
     @functools.cached_property
     def video_precision(self) -> Tensor:
         """`[replicates, videos, classes]`; only with `videos`."""
-        on_gpu = self.scores.is_cuda
-        return (
-            average_precision(self.scores, self.truth, self.videos) if on_gpu else self._areas(self.videos)[1]
-        )
-
-    @functools.cached_property
-    def present(self) -> Tensor:
-        """`[groups, frames]`: how many of the group's classes the frame shows."""
-        return (self.members.float() @ self.truth.float().T).double()
+        if self.scores.is_cuda:
+            return average_precision(self.scores, self.labels.truth, self.labels.videos)
+        return self._areas(self.labels.videos)[1]
 
     @functools.cached_property
     def rankings(self) -> list[Ranking]:
@@ -63,13 +71,12 @@ class Counts:
 
     @functools.cached_property
     def _in_folds(self) -> Tensor:
-        return self._areas(self.folds)
+        return self._areas(self.labels.folds)
 
     def _areas(self, parts: Tensor | None) -> Tensor:
-        numbers = np.zeros(len(self.truth), np.int32) if parts is None else parts.int().numpy()
-        return torch.from_numpy(
-            np.stack([one.areas(self.truth.numpy(), numbers) for one in self.rankings], 1)
-        )
+        truth = self.labels.truth.numpy()
+        numbers = np.zeros(len(truth), np.int32) if parts is None else parts.int().numpy()
+        return torch.from_numpy(np.stack([one.areas(truth, numbers) for one in self.rankings], 1))
 
 
 def mean_auroc(counts: Counts) -> Tensor:
@@ -81,8 +88,8 @@ def mean_ap(counts: Counts) -> Tensor:
 
 
 def video_ap(counts: Counts) -> Tensor:
-    if counts.videos is None:
-        shape = len(counts.scores), len(counts.members)
+    if counts.labels.videos is None:
+        shape = len(counts.scores), len(counts.labels.members)
         return counts.scores.new_full(shape, torch.nan, dtype=torch.float64)
     return _class_mean(counts.video_precision.nanmean(1), counts)
 
@@ -96,21 +103,21 @@ def strict_accuracy(counts: Counts) -> Tensor:
 
 
 def mean_f1(counts: Counts) -> Tensor:
-    support = counts.truth.sum(0)
+    support = counts.labels.support
     f1 = 2 * counts.top_k.correct.double() / (counts.top_k.picked + support)
-    return torch.where(counts.members.bool() & (support > 0), f1, torch.nan).nanmean(2)
+    return torch.where(counts.labels.members.bool() & (support > 0), f1, torch.nan).nanmean(2)
 
 
 def macro_f1(scores: Tensor, truth: Tensor, members: Tensor) -> Tensor:
     """Macro-F1 of `[frames, classes]` scores over one set of classes, without waiting for the device."""
-    return mean_f1(Counts(scores[None], truth, members[None]))[0, 0]
+    return mean_f1(Counts(scores[None], Labels(truth, members[None])))[0, 0]
 
 
 def _class_mean(values: Tensor, counts: Counts) -> Tensor:
-    return torch.where(counts.members.bool(), values[:, None], torch.nan).nanmean(2)
+    return torch.where(counts.labels.members.bool(), values[:, None], torch.nan).nanmean(2)
 
 
 def _share_found(hits: Tensor, counts: Counts) -> Tensor:
     """The mean over the frames that show a class of the group."""
-    present, frames = counts.present.clamp(min=1), counts.present.count_nonzero(1)
-    return torch.stack([(found / present).sum(1) for found in hits]) / frames
+    present, frames = counts.labels.present
+    return torch.stack([found.double().div_(present).sum(1) for found in hits]) / frames

@@ -3,6 +3,7 @@
 import math
 import textwrap
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -16,15 +17,12 @@ from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.text import Text
+from PIL import Image
 
 from endoshot.engine.report.data import BASELINE, BEST, Method, ReportData
 from endoshot.loaders.common.files import whole_file
 
 WIDTH, DPI = 9.0, 300  # inches
-SAVED_WITH: dict[str, dict[str, Any]] = {
-    ".pdf": {"metadata": {"CreationDate": None}},
-    ".png": {"pil_kwargs": {"compress_level": 3}},
-}
 INK, GREY, FAINT = "#1c2430", "#667085", "#e4e7ec"
 PAPER_COLOURS = {BASELINE: "#2563b8", BEST: "#cf3a32"}
 OTHER_COLOURS = ("#c27a00", "#0d8a7c", "#7a52b3", "#5b6b7f", "#b8478f", "#6b8a14", "#8a5a3c", "#1c9cc4")
@@ -91,20 +89,30 @@ def figure_with_legend(height: float, handles: Sequence[Artist], labels: Sequenc
     return figure
 
 
-def save_picture(figure: Figure, path: Path) -> None:
-    # The layout takes longer than the drawing, so it is solved once for all files.
+def _lay_out(figure: Figure) -> None:
+    """The layout takes longer than the drawing, so it is solved once for all files."""
     if isinstance(layout := figure.get_layout_engine(), ConstrainedLayoutEngine):
         for text in figure.findobj(Text):
             text.set_parse_math(False)
             text.set_usetex(False)
         layout.execute(figure)
         figure.set_layout_engine(None)
+
+
+def save_picture(figure: Figure, path: Path) -> None:
+    _lay_out(figure)
+    metadata = {"CreationDate": None} if path.suffix.lower() == ".pdf" else None
     with whole_file(path) as partial, rc_context({"pdf.fonttype": 42}):  # TrueType: publishers refuse Type 3
-        figure.savefig(partial, dpi=DPI, **SAVED_WITH.get(path.suffix.lower(), {}))
+        figure.savefig(partial, dpi=DPI, metadata=metadata)
 
 
 def save_figure(figure: Figure, stem: Path) -> bytes:
-    """Write STEM.png and STEM.pdf, and return the PNG."""
-    for suffix in (".png", ".pdf"):
-        save_picture(figure, stem.with_suffix(suffix))
+    """Write STEM.png and STEM.pdf, and return the PNG. Another core compresses it while the PDF is drawn."""
+    _lay_out(figure)
+    pixels, size = FigureCanvasAgg(figure).print_to_buffer()
+    picture = Image.frombytes("RGBA", size, pixels).convert("RGB")
+    with whole_file(stem.with_suffix(".png")) as partial, ThreadPoolExecutor(1) as thread:
+        written = thread.submit(picture.save, partial, dpi=(DPI, DPI))
+        save_picture(figure, stem.with_suffix(".pdf"))
+        written.result()
     return stem.with_suffix(".png").read_bytes()
