@@ -47,10 +47,11 @@ def solve_ridges(inputs: Inputs, replicates: int, device: torch.device) -> list[
         with progress("Solved", len(groups) * replicates, "ridge regressions") as bar:
             for group, own in zip(groups, held, strict=True):
                 whole, *without = islice(moments, 1 + len(own))
-                solvers = [
-                    Solver(one, features, labels, whole, dict(zip(own, without, strict=True)))
-                    for one in group
-                ]
+                centres, held_out = (
+                    _absent_means(features, labels, group[0].selection.val),
+                    dict(zip(own, without, strict=True)),
+                )
+                solvers = [Solver(one, features, labels, centres, whole, held_out) for one in group]
                 for replicate in islice(moments, replicates):
                     for solver in solvers:
                         solver.add(replicate)
@@ -75,6 +76,17 @@ def _draws(
     yield from (resample(train, variant.settings.seed, replicate) for replicate in range(replicates))
 
 
+def _chunks(rows: np.ndarray) -> Iterator[np.ndarray]:
+    return (rows[start : start + ROWS] for start in range(0, len(rows), ROWS))
+
+
+def _absent_means(features: np.ndarray, labels: np.ndarray, val: np.ndarray) -> np.ndarray:
+    """For each class and for a new one, the mean of the validation frames that do not show it."""
+    absent = np.pad(~labels, ((0, 0), (0, 1)), constant_values=True)
+    sums = sum(absent[rows].T @ unit(features[rows].astype(np.float64)) for rows in _chunks(val))
+    return sums / absent[val].sum(0).clip(1)[:, None]
+
+
 class Solver:
     """One variant's. `without` has the moments of the training frames without each class that is held out."""
 
@@ -83,13 +95,14 @@ class Solver:
         variant: Variant,
         features: np.ndarray,
         labels: np.ndarray,
+        centres: np.ndarray,
         whole: Moments,
         without: dict[int, Moments],
     ) -> None:
         self._variant, self._features, self._labels = variant, features, labels
         self._val = variant.selection.val
         self._train = np.concatenate([variant.selection.train, variant.selection.spare])
-        self._centres = self._absent_means()
+        self._centres = centres
         self.solutions: list[Solution] = []
         self.stand_ins: dict[str, StandIns] = {}
         seen, text = variant.columns("seen"), Job(variant, 0).class_vectors()[0]
@@ -129,20 +142,11 @@ class Solver:
         rows = draw_examples(among, self._variant.settings, draw, column)
         return self._features[rows].astype(np.float64) if len(rows) else None
 
-    def _chunks(self) -> Iterator[np.ndarray]:
-        return (self._val[start : start + ROWS] for start in range(0, len(self._val), ROWS))
-
-    def _absent_means(self) -> np.ndarray:
-        """For each class and for a new one, the mean of the validation frames that do not show it."""
-        absent = np.pad(~self._labels, ((0, 0), (0, 1)), constant_values=True)
-        sums = sum(absent[rows].T @ unit(self._features[rows].astype(np.float64)) for rows in self._chunks())
-        return sums / absent[self._val].sum(0).clip(1)[:, None]
-
     def _scores(self, heads: Sequence[tuple[Terms, np.ndarray]]) -> np.ndarray:
         """`[heads, validation frames, rows]`, in context if the variant has one."""
         known = [(own.tensors["ridge.explaining"], torch.tensor(rows).float()) for own, rows in heads]
         chunks = []
-        for some in self._chunks():
+        for some in _chunks(self._val):
             x = torch.from_numpy(self._features[some]).float()
             chunks.append(torch.stack([ridge.scores(explaining, x, rows) for explaining, rows in known]))
         return self._variant.in_context("val", torch.cat(chunks, 1).double().numpy())
