@@ -58,13 +58,18 @@ def summary(run: Run) -> str:
         what = withheld.get(variant, "mean +- deviation over them, in %")
         lines.append(f"{variant}: {len(measured)} of {record.replicates} replicates; {what}")
         if measured and variant not in withheld:
-            table = np.stack([one.values for one in measured.values()], -1) * 100
-            rows = [[f"  {group}", *map(_cell, row)] for group, row in zip(EVERY_GROUP, table, strict=True)]
-            lines += aligned([["", *EVERY_METRIC], *rows], least=len("00.0 +- 00.0"))
+            lines += _table(np.stack([one.values for one in measured.values()], -1) * 100)
         lines += [f"  replicate {i} failed: {one.failure}" for i, one in ended.items() if one.failure]
         if constant := [i for i, one in measured.items() if one.is_constant]:
             lines.append(f"  warning: replicate {listed(constant)} {CONSTANT}")
     return "\n".join(lines)
+
+
+def _table(values: np.ndarray) -> list[str]:
+    """Of `[EVERY_GROUP, EVERY_METRIC, replicates]`, without the groups and metrics that have no figure at all."""
+    groups, metrics = (np.flatnonzero(~np.isnan(values).all((other, 2))) for other in (1, 0))
+    rows = [[f"  {EVERY_GROUP[g]}", *(_cell(values[g, m]) for m in metrics)] for g in groups]
+    return aligned([["", *(EVERY_METRIC[m] for m in metrics)], *rows], least=len("00.0 +- 00.0"))
 
 
 def _cell(values: np.ndarray) -> str:

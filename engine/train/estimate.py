@@ -1,4 +1,4 @@
-"""What a study will take in time and disk, said before it starts."""
+"""What a run will take in time and disk, said before it starts."""
 
 import shutil
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from endoshot.engine.plan.jobs import Job
 from endoshot.engine.train.progress import Progress, duration, frames_per_epoch
 
 TIMED_SECONDS = 1.0
+FEW_STEPS, FEW_HEAD_STEPS = 100, 20_000  # are over too soon to be worth a dry run
 SCORING_COST = 1 / 3  # a forward pass, against a training step
 CHECKPOINT_COPIES = 2 * 4  # weights, best weights and two moments; the old file stays until the new is whole
 SCORE_BYTES = 12
@@ -37,6 +38,14 @@ def time_estimate(
 
     Variants with another backbone or head are left out, as their rate may be a thousand times this one.
     """
+    results = results_seconds(jobs)
+    steps = {job: progress.frames_left(job) // job.variant.settings.batch_size for job in jobs}
+    if (
+        sum(n / (FEW_HEAD_STEPS if job.variant.settings.is_frozen else FEW_STEPS) for job, n in steps.items())
+        < 1
+    ):
+        after = f", after only {sum(steps.values()):,} steps of training" if any(steps.values()) else ""
+        return f"Estimated time: {duration(results)} for the results and the report{after}"
     alike = [job for job in jobs if job.variant.design[:2] == timed.variant.design[:2]]
     share = "" if len(alike) == len(jobs) else f" for the {len(alike)} replicates with this backbone and head"
     rate = frames_per_second(lanes, timed, TIMED_SECONDS)
@@ -46,7 +55,6 @@ def time_estimate(
         scored = (len(selection.val) + len(selection.test) / settings.epochs) / frames_per_epoch(job)
         pixels = (settings.image_size / timed.variant.settings.image_size) ** 2
         frames += progress.frames_left(job) * (1 + SCORING_COST * scored) * pixels
-    results = results_seconds(jobs)
     return (
         f"Estimated time: {duration(frames / rate / ranks + results)}{share}, from a dry run at {rate:,.1f} frames/s a "
         f"rank, with {duration(results)} for the results and the report"

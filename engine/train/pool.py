@@ -22,7 +22,7 @@ from endoshot.engine.plan.inputs import Inputs
 from endoshot.engine.plan.jobs import Job, LaneShape, Variant
 from endoshot.engine.run.folder import Run
 from endoshot.engine.settings import AUTO, Options
-from endoshot.engine.train.estimate import time_estimate
+from endoshot.engine.train.estimate import results_seconds, time_estimate
 from endoshot.engine.train.loop import train_replicate
 from endoshot.engine.train.progress import Progress
 from endoshot.engine.train.record import record_notice
@@ -43,16 +43,17 @@ class Pool:
     compute: Compute
     concurrency: int
     rank: Rank
-    estimates: bool
 
     def train(self, jobs: list[Job]) -> None:
         """Return when every job has ended, here or in another process.
 
         A rank starts on its own share, then takes what nobody holds: also the jobs of a rank that has died.
         """
-        self._jobs = jobs
+        self._jobs, self._noted, self._owes_estimate = jobs, set[str](), self.rank.number == 0
         self._writer = ReplicateWriter(self.run, self.options.tensorboard)
-        self._progress = Progress(self.run, jobs, shown=self.rank.number == 0)
+        self._progress = Progress(
+            self.run, jobs, shown=self.rank.number == 0, afterwards=results_seconds(jobs)
+        )
         left = list(dict.fromkeys(jobs[self.rank.number :: self.rank.world] + jobs))
         awaited: set[str] = set()
         try:
@@ -115,6 +116,9 @@ class Pool:
         release_memory()
 
     def _note(self, notice: str, level: int = logging.WARNING) -> None:
+        if notice in self._noted:
+            return
+        self._noted.add(notice)
         log.log(level, notice)
         for part in dict.fromkeys(job.variant.part for job in self._jobs):
             record_notice(self.run.folder / part, notice)
@@ -130,9 +134,11 @@ class Pool:
         self._describe(variant.shape, compute, data)
         spare = self._spare_lanes(firsts, len(waiting))
         lanes = build_lanes(variant, compute, data, len(firsts), self._note)
-        if self.estimates and variant.shape.head.trains:
+        if self._owes_estimate and (
+            variant.shape.head.trains or not any(map(self._progress.frames_left, self._jobs))
+        ):
             log.info(time_estimate(lanes, firsts[0], self._jobs, self._progress, self.rank.world))
-            self.estimates = False
+            self._owes_estimate = False
         if not self._progress.has_begun:
             self._progress.start()
         claimed = deque(firsts)

@@ -10,7 +10,7 @@ from tqdm import tqdm
 from endoshot.engine.plan.jobs import Job
 from endoshot.engine.run.folder import Run
 from endoshot.engine.run.replicate import ReplicateFolder
-from endoshot.loaders.common.log import LINE_SECONDS, log
+from endoshot.loaders.common.log import FIRST_LINE_SECONDS, LINE_SECONDS, log
 
 BAR_SECONDS, SURVEY_SECONDS = 0.5, 10.0
 
@@ -29,10 +29,12 @@ def frames_per_epoch(job: Job) -> int:
 class Progress:
     """Follows this process's lanes step by step, and other ranks through the run folder.
 
-    The rate counts training frames against all the time that passes, validation and saving included.
+    The rate counts training frames against all the time that passes, validation and saving included. The time
+    left also has the seconds that the command needs `afterwards`.
     """
 
-    def __init__(self, run: Run, jobs: Sequence[Job], shown: bool) -> None:
+    def __init__(self, run: Run, jobs: Sequence[Job], shown: bool, afterwards: float = 0.0) -> None:
+        self._afterwards = afterwards
         self._run, self._shown = run, shown and log.isEnabledFor(logging.INFO)
         self._totals = {job: frames_per_epoch(job) * job.variant.settings.trained_epochs for job in jobs}
         self._frames: dict[Job, int] = dict.fromkeys(jobs, 0)
@@ -53,7 +55,8 @@ class Progress:
     def start(self) -> None:
         """Count the rate from now."""
         self._trained = 0
-        self._started = self._shown_at = self._surveyed = time.monotonic()
+        self._started = self._surveyed = time.monotonic()
+        self._due = self._started + (FIRST_LINE_SECONDS if self._bar.disable else 0)
 
     def begin(self, job: Job, epochs_behind: int, steps: int = 0) -> None:
         with self._lock:
@@ -77,9 +80,9 @@ class Progress:
 
     def show(self) -> None:
         now = time.monotonic()
-        if not self._shown or now - self._shown_at < (LINE_SECONDS if self._bar.disable else BAR_SECONDS):
+        if not self._shown or now < self._due:
             return
-        self._shown_at = now
+        self._due = now + (LINE_SECONDS if self._bar.disable else BAR_SECONDS)
         if now - self._surveyed >= SURVEY_SECONDS:
             self._surveyed = now
             self._survey()
@@ -89,7 +92,7 @@ class Progress:
         if total := sum(job.variant.settings.trained_epochs for job in self._totals):
             line += f", epochs {epochs}/{total}, {rate:,.1f} frames/s"
         if rate:
-            line += f", {duration((sum(self._totals.values()) - done) / rate)} left"
+            line += f", {duration((sum(self._totals.values()) - done) / rate + self._afterwards)} left"
         if self._bar.disable:
             log.info(line)
         else:

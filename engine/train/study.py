@@ -1,10 +1,8 @@
 """`train` and `study`: from two tables to a finished run folder."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import chain
-from logging import INFO, WARNING
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +20,10 @@ from endoshot.engine.plan.solving import solve_ridges
 from endoshot.engine.run.command import STUDY_FILE, study_command, study_file
 from endoshot.engine.run.folder import ALIVE, Run, lock_run
 from endoshot.engine.run.untrained import clear_if_untrained
-from endoshot.engine.settings import AUTO, Options, Settings
-from endoshot.engine.train.estimate import disk_estimate, results_seconds
+from endoshot.engine.settings import Options, Settings
+from endoshot.engine.train.description import describe
+from endoshot.engine.train.estimate import disk_estimate
 from endoshot.engine.train.pool import Pool
-from endoshot.engine.train.progress import duration
 from endoshot.engine.train.record import conclude_run
 from endoshot.engine.train.request import Request
 from endoshot.engine.variants import check_names, paper_variants
@@ -49,7 +47,7 @@ def train(
     """Train the replicates of one variant into the folder `out`, or resume them. See `study`."""
     settings = Settings() if settings is None else settings
     expect(settings, Settings, "settings must be an endoshot.Settings")
-    return study(frames, classes, out, {settings.name: settings}, options, command=command, estimate=False)
+    return study(frames, classes, out, {settings.name: settings}, options, command=command)
 
 
 def study(
@@ -60,7 +58,6 @@ def study(
     options: Options | None = None,
     *,
     command: str | None = None,
-    estimate: bool = True,
 ) -> Run:
     """Train all replicates of all variants (by default the paper's six), then write the results and the report.
 
@@ -94,19 +91,12 @@ def study(
                 write_text(request.out / STUDY_FILE, study_file(request.variants))
             alive.enter_context(share_lock(request.out / ALIVE))
         if rank.number == 0:
-            described = (
-                _description(*one, request.options, lanes) for one in zip(runs, loaded, strict=False)
-            )
-            for level, line in dict.fromkeys(chain.from_iterable(described)):
-                log.log(level, line)
-        if estimates := estimate and rank.number == 0:
+            describe(runs[: len(loaded)], loaded, request.options, lanes)
             cached = [*inputs.pixels.values(), *(s for m, s in inputs.features.items() if m.library != NPY)]
             log.info(disk_estimate(request.out, jobs, lanes * rank.world, sum(s.nbytes for s in cached)))
-            if not any(variant.shape.head.trains for variant in inputs.variants):
-                log.info(f"Estimated time: {duration(results_seconds(jobs))} for the results and the report")
         try:
             with computing(compute.threads):
-                Pool(runs[-1], inputs, request.options, compute, lanes, rank, estimates).train(jobs)
+                Pool(runs[-1], inputs, request.options, compute, lanes, rank).train(jobs)
         except (FaultyPathError, InputError):
             alive.close()
             with lock_run(request.out):  # so that the folder takes the corrected command
@@ -150,29 +140,3 @@ def _choose(
     variants = sorted(inputs.variants, key=lambda variant: lane_bytes(variant.shape, stock), reverse=True)
     shapes = [variant.shape for variant in variants]
     return choose_on_gpu(options, device, shapes, inputs.store(variants[0]).nbytes, jobs, note)
-
-
-def _description(run: Run, inputs: Inputs, options: Options, lanes: int) -> Iterator[tuple[int, str]]:
-    """Lines for the log, with their levels."""
-    used, card = run.record.configuration, run.record.hardware
-    machine = card.get("gpu") or f"{card['processor']}, {card['instructions']}"
-    path = f"back end {used['backend']}, precision {used['precision']}, decoder {used['decoder']}"
-    yield INFO, f"Device {used['device']} ({machine}), {path}, concurrency {lanes}, threads {used['threads']}"
-    if options.concurrency != AUTO and lanes < int(options.concurrency):
-        yield WARNING, f"--concurrency {options.concurrency} is more than there is work or free memory for"
-    if run.record.crop:
-        yield INFO, f"Cropping {run.record.crop} off each frame"
-    for variant in inputs.variants:
-        record, part = run.record.variants[variant.name], f"{variant.part}: " if variant.part else ""
-        kept = ", ".join(f"{count:,} {split}" for split, count in record.frames.items())
-        left = ", ".join(f"{count:,} {reason}" for reason, count in record.left_out.items())
-        if record.pretrained:
-            yield (
-                INFO,
-                f"Backbone {record.pretrained}, {'frozen' if variant.settings.is_frozen else 'fine-tuned'}",
-            )
-        yield INFO, f"{part}Frames: {kept}; left out: {left or 'none'}"
-        for warning in record.warnings:
-            yield WARNING, f"{part}Warning: {warning}"
-    for frame, cause in list(inputs.skipped.items())[:20]:
-        yield WARNING, f"Skipped {frame}: {cause}"

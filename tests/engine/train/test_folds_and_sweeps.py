@@ -174,7 +174,7 @@ class TestWithoutReport:
         base = data.settings(**data.more, sweep="tuned", epochs=1)
         variants = {"ruined": replace(base, shuffle_text=True), "valid": base}
         options = data.options(folds=2, rotate_unseen=True, replicates=1)
-        run = endoshot.study(data.frames, data.classes, tmp_path / "run", variants, options, estimate=False)
+        run = endoshot.study(data.frames, data.classes, tmp_path / "run", variants, options)
         assert list(run.record.variants) == ["tuned"]
         own = [read_matrix(run.folder / f"fold-{k}/unseen-4/valid/00/scores.csv")[:, 4] for k in range(2)]
         np.testing.assert_allclose(run.scores("tuned", 0)[:, 4], np.concatenate(own), atol=1e-7)

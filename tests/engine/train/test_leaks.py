@@ -92,9 +92,7 @@ def test_equal_features_count_for_their_own_variant_alone(tiny, features, tmp_pa
     rows[70] = rows[10]
     np.save(tmp_path / "twins.npy", rows)
     variants = {"a": tiny.settings(backbone=features), "b": tiny.settings(backbone=tmp_path / "twins.npy")}
-    run = endoshot.study(
-        tiny.frames, tiny.classes, tmp_path / "run", variants, tiny.options(), estimate=False
-    )
+    run = endoshot.study(tiny.frames, tiny.classes, tmp_path / "run", variants, tiny.options())
     assert [one.left_out.get(f"training {REPEATS}") for one in run.record.variants.values()] == [None, 1]
 
     np.save(features, np.ones((81, 8)))
@@ -108,7 +106,7 @@ def test_a_sweep_s_members_need_the_same_groups(tiny, features, tmp_path):
 
     def study(out, variants, **changes):
         options = tiny.options(replicates=1, **changes)
-        return endoshot.study(tiny.frames, tiny.classes, tmp_path / out, variants, options, estimate=False)
+        return endoshot.study(tiny.frames, tiny.classes, tmp_path / out, variants, options)
 
     for changes in ({}, {"folds": 2}, {"rotate_unseen": True}):
         with pytest.raises(InputError, match="sweep 'tuned': Scissors is s2 in 'a' and seen in 'b'"):
