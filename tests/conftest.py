@@ -9,6 +9,7 @@ from hypothesis import settings
 from tiny import make_tiny
 from tiny_models import TinyModels
 
+from endoshot.engine.backbones import DENSENETS
 from endoshot.loaders.common.log import diverted
 
 HAS_GPU = torch.cuda.is_available()
@@ -91,6 +92,12 @@ def heard():
 @pytest.fixture
 def tiny(tmp_path):
     return make_tiny(tmp_path / "data")
+
+
+@pytest.fixture
+def few_layers(monkeypatch):
+    """In this process densenet21 has three layers: a pair and, after a transition, one by itself."""
+    monkeypatch.setitem(DENSENETS, "densenet21", (2, 1))
 
 
 @pytest.fixture

@@ -1,7 +1,9 @@
 import csv
+import os
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 
@@ -18,17 +20,24 @@ QUICK = Setup(quick=True, device="cpu", precision="fp32")
 
 
 @pytest.fixture(autouse=True)
-def one_core_and_no_telemetry(monkeypatch):
+def one_core(monkeypatch):
     for module in ("features", "timing.ceiling"):
         monkeypatch.setattr(f"endoshot.bench.{module}.usable_cores", lambda: 1)
-    for name, value in features.NO_TELEMETRY.items():
-        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture(scope="module")
 def task(models, tmp_path_factory):
     folder = tmp_path_factory.mktemp("features")
     return features.make_task("tiny", str(models.siglip), folder, write_pictures(folder, ".jpg", SMALL, 32))
+
+
+@pytest.fixture(scope="module")
+def process():
+    """For the runtimes, as in the benchmark: with them loaded here, a later test crashed pytest."""
+    with mock.patch.dict(os.environ, features.NO_TELEMETRY):
+        started = Process()
+    with started:
+        yield started
 
 
 @pytest.mark.parametrize(
@@ -39,15 +48,14 @@ def task(models, tmp_path_factory):
         for precision in precisions
     ],
 )
-def test_every_candidate_gives_the_features_of_eager_fp32(name, precision, task):
+def test_every_candidate_gives_the_features_of_eager_fp32(name, precision, task, process):
     if not all(map(find_spec, features.PACKAGES.get(name, ()))):
         pytest.skip("needs the extra `bench`")
     prepare = partial(features._prepare, name, precision, QUICK, task)
     if name in ("endoshot", "eager"):
         [[measurement]] = prepare()
-    else:  # apart, as in the benchmark: with the runtimes loaded here, a later test crashed pytest
-        with Process() as process:
-            [measurement] = process.call(worker.prepare, prepare)
+    else:
+        [measurement] = process.call(worker.prepare, prepare)
     assert measurement.work == 32 and measurement.cosine > 0.999
 
 

@@ -1,5 +1,6 @@
 """Each Triton kernel's compiled PTX, run on the emulator against its reference."""
 
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 from endoshot.kernels.adam import adam_step_reference, adam_step_triton, one_cycle_schedule
 from endoshot.kernels.compare import relative_error, tensor_errors
-from endoshot.kernels.dense.cases import NAMES, case_error, make_case
+from endoshot.kernels.dense.cases import NAMES, PRODUCTS, case_error, make_case
 from endoshot.kernels.dense.gpu.backward import conv_backward
 from endoshot.kernels.dense.gpu.forward import merged_forward
 from endoshot.kernels.dense.gpu.primitives import TritonPrimitives
@@ -30,10 +31,12 @@ SHAPES = {
 
 
 def dense_cases():
-    for name in NAMES:
+    for name, (title, shape) in product(NAMES, SHAPES.items()):
+        repeats = title == "several parts" and not (name.startswith(PRODUCTS) and name.endswith("_backward"))
         for tile in range(len(CANDIDATES[name])) if name in CANDIDATES else [None]:
-            marks = [] if tile in (None, *DEFAULT_TILES) else [pytest.mark.slow]
-            yield pytest.param(name, tile, marks=marks, id=name if tile is None else f"{name}-tile{tile}")
+            marks = [pytest.mark.slow] if repeats or tile not in (None, *DEFAULT_TILES) else []
+            label = name if tile is None else f"{name}-tile{tile}"
+            yield pytest.param(name, tile, shape, marks=marks, id=f"{label}-{title}")
 
 
 def dense_error(name, tile, shape):
@@ -41,8 +44,7 @@ def dense_error(name, tile, shape):
     return case_error(primitives, make_case(name, *shape, torch.bfloat16, "cpu"))
 
 
-@pytest.mark.parametrize("shape", SHAPES.values(), ids=list(SHAPES))
-@pytest.mark.parametrize(("name", "tile"), list(dense_cases()))
+@pytest.mark.parametrize(("name", "tile", "shape"), list(dense_cases()))
 def test_dense_primitive(emulator, name, tile, shape):
     assert emulator.run(dense_error, name, tile, shape) < 2 * BF16_ROUNDING
     assert emulator.launched or name in LEFT_TO_CUDNN

@@ -1,5 +1,7 @@
 """torch on the simulated device: `Calls` sees its Python calls, and `Operations` the ATen operations beneath them."""
 
+from functools import cache
+
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -168,7 +170,7 @@ class Operations(TorchDispatchMode):
                     result.copy_(value)
 
         meta_args, meta_kwargs = tree_map_only(torch.Tensor, to_meta, (args, kwargs))
-        if any(argument.name == "device" for argument in operation._schema.arguments):
+        if "device" in argument_names(operation)[0]:
             meta_kwargs["device"] = torch.device("meta")
         result = tree_map_only(torch.Tensor, from_meta, operation(*meta_args, **meta_kwargs))
         results = [leaf if among(leaf, fresh) else None for leaf in tree_leaves(result)]
@@ -180,16 +182,23 @@ def among(thing, things):
     return any(thing is one for one in things)
 
 
+@cache
+def argument_names(operation):
+    """All of them, and those that the schema says are written."""
+    arguments = operation._schema.arguments
+    written = [one.name for one in arguments if one.alias_info and one.alias_info.is_write]
+    return [one.name for one in arguments], written
+
+
 def named(operation, args, kwargs):
-    return dict(zip((argument.name for argument in operation._schema.arguments), args, strict=False)) | kwargs
+    return dict(zip(argument_names(operation)[0], args, strict=False)) | kwargs
 
 
 def written_by(operation, args, kwargs):
     given = named(operation, args, kwargs)
     if operation.overloadpacket is aten.native_batch_norm and given["training"]:  # its schema does not say so
         return tensors_in(given["running_mean"], given["running_var"])
-    declared = (one for one in operation._schema.arguments if one.alias_info and one.alias_info.is_write)
-    return tensors_in([given.get(argument.name) for argument in declared])
+    return tensors_in([given.get(name) for name in argument_names(operation)[1]])
 
 
 def needs_values(operation, args, kwargs):

@@ -9,6 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from endoshot import Settings
+from endoshot.engine.backbones import DENSENETS
 from endoshot.engine.backends import fast
 from endoshot.engine.backends.torch_compile import compile_cache, compiled
 from endoshot.engine.device.machine import Compute, computing
@@ -98,12 +99,29 @@ def assert_follows(got, want):
         assert [tensor for tensor, error in errors.items() if error > bound] == [], name
 
 
-@pytest.mark.parametrize("backend", ["fused", "compiled"])
+@pytest.fixture
+def quick_compiling(monkeypatch):
+    """One dense layer, and scalar C++: Inductor's probes and headers for vectors take half a minute."""
+    from torch._inductor import config, cpu_vec_isa
+
+    monkeypatch.setitem(DENSENETS, SETTINGS.backbone, (1,))
+    cpu_vec_isa.valid_vec_isa_list.cache_clear()
+    with config.patch({"cpp.vec_isa_ok": False}):
+        yield
+    cpu_vec_isa.valid_vec_isa_list.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("backend", "quick"),
+    [("fused", False), ("compiled", True), pytest.param("compiled", False, marks=pytest.mark.slow)],
+)
 def test_whole_steps_follow_the_reference_and_a_stopped_gradient_equals_two_optimizers(
-    task, backend, monkeypatch
+    backend, quick, monkeypatch, request
 ):
+    if quick:
+        request.getfixturevalue("quick_compiling")
     monkeypatch.setattr("endoshot.engine.verify.steps.RACE_STEPS", 4)
-    variant, data = task
+    variant, data = request.getfixturevalue("task")
     lane, reference = lane_for(backend, variant, data), lane_for("reference", variant, data)
     semantic = slice(lane.buffers.layout.offsets["semantic.0.weight"], None)
     moves = []
@@ -134,16 +152,23 @@ def test_a_call_does_not_reorder_the_graphs_that_another_lane_may_be_searching()
     assert len(orders[1]) == 2 and orders[1] == orders[2] == orders[3]
 
 
-@pytest.mark.parametrize("configuration", CURVES)
-def test_the_losses_follow_their_stored_curve(task, configuration):
+@pytest.mark.parametrize(
+    ("configuration", "stance"),
+    [
+        *((name, "force_eager") for name in CURVES),
+        pytest.param("compiled fp32", "default", marks=pytest.mark.slow),
+    ],
+)
+def test_the_losses_follow_their_stored_curve(task, configuration, stance):
     """Between instruction sets, a curve moves by 2e-6 in fp32 and by 2e-3 in bf16."""
     (backend, precision), (variant, _) = configuration.split(), task
-    lane, curve = lane_for(backend, *task, precision), []
-    lane.reset(Job(variant, 0))
-    for epoch in (1, 2):
-        for batch in training_plan(variant.selection.train, SETTINGS, 0, epoch):
-            list(lane.train(batch[None]))
-            curve.append(lane.buffers.loss_sums.tolist())
+    with torch.compiler.set_stance(stance):
+        lane, curve = lane_for(backend, *task, precision), []
+        lane.reset(Job(variant, 0))
+        for epoch in (1, 2):
+            for batch in training_plan(variant.selection.train, SETTINGS, 0, epoch):
+                list(lane.train(batch[None]))
+                curve.append(lane.buffers.loss_sums.tolist())
     np.testing.assert_allclose(curve, CURVES[configuration], rtol=2e-4 if precision == "fp32" else 1e-2)
 
 

@@ -26,7 +26,7 @@ SMALL = Settings(backbone="densenet21", image_size=32, batch_size=8, epochs=1)
 
 
 @pytest.fixture
-def self_checking(monkeypatch):
+def self_checking(monkeypatch, few_layers):
     """Make CPU runs check their fast path first, as GPU runs do."""
     for module in (build, for_training):
         monkeypatch.setattr(module, "needs_self_check", lambda compute: compute.backend != "reference")

@@ -15,8 +15,8 @@ def cache(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def short_checks(monkeypatch, no_report):
-    """The start-up checks all run, but over few steps and on the default tiles."""
+def short_checks(monkeypatch, no_report, few_layers):
+    """The start-up checks all run, but over few steps and layers, and on the default tiles."""
     monkeypatch.setattr(steps, "RACE_STEPS", 2)
     monkeypatch.setattr(DenseNet, "tune", lambda backbone, operands: {})
 

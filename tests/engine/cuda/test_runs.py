@@ -86,9 +86,9 @@ def test_frozen_features(cuda, tiny, models, tmp_path):
     assert path_of(on_both(cuda, tiny.train, tmp_path, **frozen))[:2] == ("cuda", "fused")
 
 
-@pytest.mark.parametrize("kind", ["resnet18", "tiny_vit"])
+@pytest.mark.parametrize("kind", [pytest.param("resnet18", marks=pytest.mark.slow), "tiny_vit"])
 def test_finetuning(cuda, tiny, models, tmp_path, kind):
-    """TinyViT keeps its attention biases between evaluations, which must not outlast a step."""
+    """TinyViT has batch norms, and keeps its attention biases between evaluations, which must not outlast a step."""
     changes = DENSENET | {
         "backbone": getattr(models, kind),
         "finetune": True,

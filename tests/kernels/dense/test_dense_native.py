@@ -86,8 +86,8 @@ def run_backbone(primitives, layers, batch, height, width, dtype, training):
         ("densenet21", 1, 32, 32, False),
         ("densenet21", 1, 97, 75, True),
         ("densenet121", 3, 64, 64, True),
-        ("densenet169", 2, 33, 33, False),
-        ("densenet201", 3, 64, 64, True),
+        pytest.param("densenet169", 2, 33, 33, False, marks=pytest.mark.slow),
+        pytest.param("densenet201", 3, 64, 64, True, marks=pytest.mark.slow),
     ],
 )
 def test_backbone_is_as_close_to_float64_as_stock_operators_are(backbone, batch, height, width, training):

@@ -190,8 +190,9 @@ def train(primitives, dtype, device, steps):
     return history | running.views(statistics) | {"evaluated": schedule.forward(training=False)}
 
 
-@pytest.mark.parametrize("steps", [slow(5), 2])
+@pytest.mark.parametrize("steps", [slow(5), pytest.param(2, marks=pytest.mark.gpu)])
 def test_training_keeps_step_with_the_reference(steps, triton_device):
+    """The merged passes, here and on the emulator, cover the same launches in one step."""
     got = train(TritonPrimitives(), torch.float32, triton_device, steps)
     want = train(ReferencePrimitives(), torch.float32, triton_device, steps)
     assert relative_error(want["features 1"], want["features 0"]) > 1e-2, "the steps must move the network"
