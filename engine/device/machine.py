@@ -148,16 +148,42 @@ def free_memory(device: torch.device) -> int:
 
 @contextmanager
 def computing(threads: int) -> Iterator[None]:
-    """Set torch's global switches for a run, and put them back. fp32 means fp32: TF32 is off."""
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    before = torch.get_num_threads(), (cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32)
+    """Set torch's global switches for a run, and put them back."""
+    cudnn = torch.backends.cudnn
+    before = torch.get_num_threads(), cudnn.benchmark
     torch.set_num_threads(threads)
-    cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = True, False, False
+    cudnn.benchmark = True
+    try:
+        with _full_fp32():
+            yield
+    finally:
+        torch.set_num_threads(before[0])
+        cudnn.benchmark = before[1]
+
+
+@contextmanager
+def _full_fp32() -> Iterator[None]:
+    """No product of fp32 is taken in TF32 or bf16, whatever the calling program has allowed.
+
+    torch has an old and a new set of switches for that. It refuses to read the old ones while the two disagree.
+    """
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    switches = [backends, cudnn, cudnn.conv, cudnn.rnn, backends.cuda.matmul]
+    switches += [mkldnn, mkldnn.conv, mkldnn.rnn, mkldnn.matmul]
+    before = {switch: switch.fp32_precision for switch in switches}
+    for switch in switches:
+        switch.fp32_precision = "none"
+    products = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    cudnn.allow_tf32 = False
     try:
         yield
     finally:
-        torch.set_num_threads(before[0])
-        cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32 = before[1]
+        torch.set_float32_matmul_precision(products)
+        cudnn.allow_tf32 = before[cudnn.conv] == "tf32"
+        for switch, precision in before.items():
+            switch.fp32_precision = precision
 
 
 def hardware(device: torch.device) -> dict[str, Any]:
