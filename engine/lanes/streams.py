@@ -8,9 +8,9 @@ never blocks: it yields what it is waiting for.
 import copy
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from enum import Enum
 from typing import Any, Protocol, TypeVar
 
@@ -40,7 +40,7 @@ class Stream(Protocol):
     poll_seconds: float
 
     def current(self) -> AbstractContextManager[None]:
-        """A context in which the calling thread's torch calls go to this stream."""
+        """A context in which the calling thread's torch calls go to this stream. Autograd is on there."""
 
     def capture(self, step: Step, rewind: Step) -> Step | None:
         """Warm `step` up, calling `rewind` before each try, and return its graph's replay.
@@ -74,7 +74,7 @@ class ThreadStream:
         self._turn: Future[Yield | Future[Any] | None] | None = None
 
     def current(self) -> AbstractContextManager[None]:
-        return nullcontext()
+        return torch.enable_grad()
 
     def capture(self, step: Step, rewind: Step) -> Step | None:
         if self._compiles:  # now, as the compiler is not safe beside running lanes
@@ -131,8 +131,10 @@ class CudaStream:
         # Without its device, a thread that pins memory would open the first GPU.
         self._aside = ThreadPoolExecutor(1, "aside", torch.cuda.set_device, (self._device,))
 
-    def current(self) -> AbstractContextManager[None]:
-        return torch.cuda.stream(self._stream)
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        with torch.cuda.stream(self._stream), torch.enable_grad():
+            yield
 
     def capture(self, step: Step, rewind: Step) -> Step | None:
         for _ in range(WARM_UPS):  # compiling, or choosing a cuDNN algorithm, would fail during capture

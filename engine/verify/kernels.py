@@ -49,8 +49,9 @@ def check_kernels(compute: Compute, backbone: Backbone) -> Iterator[Check]:
     margin, results = torch.tensor(0.3, device=compute.device), []
     for loss in (ranking_loss, ranking_loss_reference):
         leaf = scores[0].clone().requires_grad_()
-        value = loss(leaf, truth, margin)
-        results.append((value.detach(), *torch.autograd.grad(0.7 * value, leaf)))
+        with torch.enable_grad():
+            value = loss(leaf, truth, margin)
+            results.append((value.detach(), *torch.autograd.grad(0.7 * value, leaf)))
     yield Check("ranking loss and gradient", max(map(relative_error, *results)), 1e-5, remedy)
 
     members = (draw(3, 11) < 0.5).to(torch.uint8)

@@ -73,6 +73,12 @@ def test_stacked_heads(cuda, heads, tmp_path, capsys, head, loss):
     assert best[0] == best[1]
 
 
+def test_a_caller_that_has_turned_autograd_off(cuda, heads, tmp_path):
+    """On a GPU the steps run on the caller's own thread."""
+    with torch.no_grad():
+        assert path_of(on_both(cuda, heads, tmp_path, epochs=1))[1] == "fused"
+
+
 @pytest.mark.parametrize("kind", ["densenet", "heads"])
 def test_folds(cuda, tiny, heads, tmp_path, kind):
     tiny.edit(lambda rows: [row.update(video=f"v{i % 6}", split="") for i, row in enumerate(rows)])
