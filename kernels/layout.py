@@ -25,12 +25,12 @@ class Layout:
         return torch.zeros(self.size, device=device, dtype=dtype)
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
-        """Every tensor, in torch's shape, as a view of `flat`."""
-        views = {}
+        """Every tensor, in torch's shape, as a view of `flat`. That may have a first axis of replicates."""
+        views, axis = {}, flat.shape[:-1]
         for name, shape in self.shapes.items():
-            piece = flat[self.offsets[name] :][: math.prod(shape)]
+            piece = flat.narrow(-1, self.offsets[name], math.prod(shape))
             if len(shape) == 4:
-                views[name] = piece.view(shape[0], *shape[2:], shape[1]).permute(0, 3, 1, 2)
+                views[name] = piece.view(*axis, shape[0], *shape[2:], shape[1]).movedim(-1, -3)
             else:
-                views[name] = piece.view(shape)
+                views[name] = piece.view(axis + shape)
         return views

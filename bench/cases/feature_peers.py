@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
 
+from endoshot.bench.cases.pictures import plainly_decoded
 from endoshot.bench.setup import COMPILED_PEER
 from endoshot.engine.device.machine import Compute
 from endoshot.loaders.pretrained import Pretrained
@@ -22,8 +22,7 @@ Runner = Callable[[Iterable[np.ndarray]], list[np.ndarray]]
 
 
 def read_image(model: Pretrained, path: Path) -> np.ndarray:
-    with Image.open(path) as image:
-        pixels = np.asarray(image.convert("RGB").resize((model.size,) * 2, Image.Resampling.BILINEAR))
+    pixels = plainly_decoded(path, model.size)
     return ((pixels / 255 - model.mean) / model.deviation).astype(np.float32).transpose(2, 0, 1)
 
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from endoshot.engine.backends.buffers import Buffers
 from endoshot.engine.device.machine import Compute
@@ -21,14 +20,6 @@ from endoshot.engine.metrics.batched import Counts, Labels, mean_f1
 from endoshot.engine.model.method import all_losses
 from endoshot.engine.plan.jobs import LaneShape
 from endoshot.kernels.adam import adam_step
-from endoshot.kernels.layout import Layout
-
-
-def _views(layout: Layout, stacked: Tensor) -> dict[str, Tensor]:
-    return {
-        name: stacked[:, layout.offsets[name] :][:, : np.prod(shape)].unflatten(1, shape)
-        for name, shape in layout.shapes.items()
-    }
 
 
 @dataclass
@@ -47,10 +38,10 @@ class Stack:
         with stream.current():
             self.buffers = b = Buffers(shape, compute, count)
             self._parameters = {
-                name: torch.nn.Parameter(view) for name, view in _views(b.layout, b.parameters).items()
+                name: torch.nn.Parameter(view) for name, view in b.layout.views(b.parameters).items()
             }
-            self._gradients = list(_views(b.layout, b.gradients).values())
-            self._tensors = self._parameters | _views(b.statistics_layout, b.statistics)
+            self._gradients = list(b.layout.views(b.gradients).values())
+            self._tensors = self._parameters | b.statistics_layout.views(b.statistics)
             # For each frame, its row of the store and its row of the labels.
             self._host_plans = np.zeros((count, shape.steps, shape.batch, 2), np.int64)
             self._plans, self._cursor = b.step.new_zeros(self._host_plans.shape), b.step.new_zeros(1)

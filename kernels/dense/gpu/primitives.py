@@ -1,21 +1,20 @@
 """`Primitives` on a GPU."""
 
 from collections.abc import Sequence
+from functools import partialmethod
 
 from torch import Tensor
 
 from endoshot.kernels.dense.gpu import projection
-from endoshot.kernels.dense.gpu.backward.conv_backward import Convolution, conv_backward
-from endoshot.kernels.dense.gpu.backward.merged_backward import merged_backward
+from endoshot.kernels.dense.gpu.backward.merged_backward import merged_backward, read_backward
 from endoshot.kernels.dense.gpu.backward.norm_backward import norm_backward
-from endoshot.kernels.dense.gpu.backward.pool_backward import pool_backward
 from endoshot.kernels.dense.gpu.forward import pooling
 from endoshot.kernels.dense.gpu.forward.conv1x1 import conv1x1
 from endoshot.kernels.dense.gpu.forward.conv3x3 import conv3x3
 from endoshot.kernels.dense.gpu.forward.merged_forward import merged_forward
 from endoshot.kernels.dense.gpu.stem import stem, stem_backward
 from endoshot.kernels.dense.gpu.tiles import Tiles, choose_tile
-from endoshot.kernels.dense.primitives import Call, Norm, Sink, Stats
+from endoshot.kernels.dense.primitives import Call, Norm, Stats
 
 
 class TritonPrimitives:
@@ -45,22 +44,14 @@ class TritonPrimitives:
     def conv1x1(self, x: Tensor, norm: Norm, w: Tensor, out: Tensor, stats: Stats | None) -> None:
         conv1x1(x, norm, w, out, stats, choose_tile(self._tiles, "conv1x1", x))
 
-    def conv1x1_backward(self, x: Tensor, norm: Norm, w: Tensor, dy: Tensor, dw: Tensor, sink: Sink) -> None:
-        tile = choose_tile(self._tiles, "conv1x1_backward", x)
-        conv_backward(Convolution(x, norm, w, dy, dw, sink), add=True, tile=tile)
-
     def conv3x3(self, x: Tensor, norm: Norm, w: Tensor, out: Tensor, stats: Stats | None) -> None:
         conv3x3(x, norm, w, out, stats, choose_tile(self._tiles, "conv3x3", x))
 
-    def conv3x3_backward(self, x: Tensor, norm: Norm, w: Tensor, dy: Tensor, dw: Tensor, sink: Sink) -> None:
-        tile = choose_tile(self._tiles, "conv3x3_backward", x)
-        conv_backward(Convolution(x, norm, w, dy, dw, sink), add=False, tile=tile)
+    def _read_backward(self, name: str, *arguments: object) -> None:
+        read_backward(Call(name, arguments), self._tiles)
 
-    def max_pool_backward(self, x: Tensor, norm: Norm, winner: Tensor, dy: Tensor, sink: Sink) -> None:
-        pool_backward("max", x, norm, winner, dy, sink)
-
-    def mean_pool_backward(self, x: Tensor, norm: Norm, dy: Tensor, sink: Sink) -> None:
-        pool_backward("mean", x, norm, None, dy, sink)
-
-    def global_pool_backward(self, x: Tensor, norm: Norm, dy: Tensor, sink: Sink) -> None:
-        pool_backward("global", x, norm, None, dy, sink)
+    conv1x1_backward = partialmethod(_read_backward, "conv1x1_backward")
+    conv3x3_backward = partialmethod(_read_backward, "conv3x3_backward")
+    max_pool_backward = partialmethod(_read_backward, "max_pool_backward")
+    mean_pool_backward = partialmethod(_read_backward, "mean_pool_backward")
+    global_pool_backward = partialmethod(_read_backward, "global_pool_backward")

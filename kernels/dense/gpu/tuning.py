@@ -102,9 +102,9 @@ def _as_in_training(case: Case, tile: Tile, newest: Newest | None) -> Callable[[
         return partial(LAUNCHERS[case.name], x, affine_table(norm), w, out, True, tile, **merging)
     layer = Convolution(*case.arguments)
     if case.name == "conv3x3_backward":
-        return partial(launch_conv_backward, layer, False, tile)
+        return partial(launch_conv_backward, layer, tile)
     pair = [layer, layer._replace(dy=layer.dy.clone())]
-    return partial(launch_conv1x1_backward, pair, [empty_parts(layer.dw, layer.x) for _ in pair], True, tile)
+    return partial(launch_conv1x1_backward, pair, [empty_parts(layer.dw, layer.x) for _ in pair], tile)
 
 
 def _side_by_side(calls: Sequence[Callable[[], object]], device: torch.device) -> None:

@@ -21,7 +21,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from endoshot.kernels.dense.gpu.backward.sums import ReaderSums, WeightSums, store_sums, sum_readers
+from endoshot.kernels.dense.gpu.backward.sums import ReaderSums, WeightSums, store_sums
 from endoshot.kernels.dense.gpu.launch import launch, partials, pixels
 from endoshot.kernels.dense.gpu.maps import affine, cells, place, relu
 from endoshot.kernels.dense.gpu.tiles import Tile
@@ -57,8 +57,8 @@ def _conv1x1_backward(
     rows: tl.tensor, span: tl.tensor, channels: tl.tensor, gamma: tl.tensor, beta: tl.tensor, w: tl.tensor,
     w_stride: tl.tensor, dy: tl.tensor, dy_stride: tl.tensor, dws: tl.tensor, sums: tl.tensor,
     gamma2: tl.tensor, beta2: tl.tensor, w2: tl.tensor, w2_stride: tl.tensor, dy2: tl.tensor,
-    dy2_stride: tl.tensor, dws2: tl.tensor, sums2: tl.tensor, OUTPUTS: tl.constexpr, ADD: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+    dy2_stride: tl.tensor, dws2: tl.tensor, sums2: tl.tensor, OUTPUTS: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Arguments with a 2 are the second layer's. A layer's w and dws have the same stride."""
     part, channel = place(channels, COLUMNS)
@@ -97,8 +97,7 @@ def _conv1x1_backward(
             dz, sum_dz2, sum_dzx2 = through_relu(da, tl.fma(da, 0.0, z), values, sum_dz2, sum_dzx2)
             gradient += scale2[:, None] * dz
         target = g + first * g_stride + (channel[:, None] + local[None, :] * g_stride)
-        if ADD:
-            gradient += tl.load(target, owned, 0.0).to(tl.float32)
+        gradient += tl.load(target, owned, 0.0).to(tl.float32)
         tl.store(target, gradient, owned)
 
     own = part * OUTPUTS + output[None, :]
@@ -138,8 +137,7 @@ def _conv3x3_backward(
     x: tl.tensor, x_stride: tl.tensor, mean: tl.tensor, var: tl.tensor, gamma: tl.tensor, beta: tl.tensor,
     w: tl.tensor, dy: tl.tensor, dy_stride: tl.tensor, g: tl.tensor, g_stride: tl.tensor, dws: tl.tensor,
     sums: tl.tensor, rows: tl.tensor, span: tl.tensor, height: tl.tensor, width: tl.tensor,
-    CHANNELS: tl.constexpr, OUTPUTS: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
+    CHANNELS: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     tl.static_assert(CHANNELS % COLUMNS == 0)
     part, channel = place(CHANNELS, COLUMNS)
@@ -167,8 +165,6 @@ def _conv3x3_backward(
         da = tl.dot(ninth_weights, tl.trans(ninth_d), da, input_precision="ieee")
         dz, sum_dz, sum_dzx = through_relu(da, z, values, sum_dz, sum_dzx)
         gradient, target = scale[:, None] * dz, g + channel[:, None] + pixel * g_stride
-        if ADD:
-            gradient += tl.load(target, live, 0.0).to(tl.float32)
         tl.store(target, gradient, live)
 
     store_sums(sums, part, channel, CHANNELS, sum_dz, sum_dzx, mean)
@@ -194,7 +190,7 @@ def empty_parts(dw: Tensor, x: Tensor) -> WeightSums:
 
 
 def launch_conv1x1_backward(
-    layers: Sequence[Convolution], weights: Sequence[WeightSums], add: bool, tile: Tile
+    layers: Sequence[Convolution], weights: Sequence[WeightSums], tile: Tile
 ) -> list[ReaderSums]:
     """The one launch that convolves, for the first layer's channels. A second layer may read more than those."""
     x, norm, w, _, _, sink = layers[0]
@@ -207,27 +203,21 @@ def launch_conv1x1_backward(
     launch(
         _conv1x1_backward, parts * triton.cdiv(channels, tile.columns), x, x.stride(2), norm.mean, norm.var,
         sink.g, sink.g.stride(2), pixels(x), span_of(x), channels, *own, *[None] * (16 - len(own)),
-        OUTPUTS=len(w), ADD=add, ROWS=tile.rows, COLUMNS=tile.columns, STAGES=tile.stages, num_warps=tile.warps,
+        OUTPUTS=len(w), ROWS=tile.rows, COLUMNS=tile.columns, STAGES=tile.stages, num_warps=tile.warps,
     )  # fmt: skip
     return readers
 
 
-def launch_conv_backward(layer: Convolution, add: bool, tile: Tile) -> tuple[ReaderSums, WeightSums]:
-    """The one launch that convolves, for one layer."""
+def launch_conv_backward(layer: Convolution, tile: Tile) -> tuple[ReaderSums, WeightSums]:
+    """The one launch that convolves, for one layer whose number of outputs is a power of two."""
     x, norm, w, dy, dw, sink = layer
     weights, channels = empty_parts(dw, x), x.shape[3]
     if w.shape[1] == 1:
-        return launch_conv1x1_backward([layer], [weights], add, tile)[0], weights
+        return launch_conv1x1_backward([layer], [weights], tile)[0], weights
     sums = partials(x, len(weights.dws), 2, channels)
     launch(
         _conv3x3_backward, len(sums) * (channels // tile.columns), x, x.stride(2), *norm, w, dy, dy.stride(2),
         sink.g, sink.g.stride(2), weights.dws, sums, pixels(x), span_of(x), *x.shape[1:3], CHANNELS=channels,
-        OUTPUTS=len(w), ADD=add, ROWS=tile.rows, COLUMNS=tile.columns, STAGES=tile.stages, num_warps=tile.warps,
+        OUTPUTS=len(w), ROWS=tile.rows, COLUMNS=tile.columns, STAGES=tile.stages, num_warps=tile.warps,
     )  # fmt: skip
     return ReaderSums(sums, norm, sink), weights
-
-
-def conv_backward(layer: Convolution, add: bool, tile: Tile) -> None:
-    """For a 1 x 1 or 3 x 3 kernel whose number of outputs is a power of two."""
-    reader, weights = launch_conv_backward(layer, add, tile)
-    sum_readers([reader], [weights], add)

@@ -6,6 +6,8 @@ share one pass over the channels that both read: seven launches where the primit
 
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from endoshot.kernels.dense.gpu.backward.conv_backward import (
     Convolution,
     empty_parts,
@@ -36,7 +38,7 @@ def merged_backward(calls: Sequence[Call], alone: Primitives, tiles: Tiles) -> N
             _two_layers(calls[: len(names)], tiles)
             calls = calls[len(names) :]
         elif names[0] in READERS and names[1:2] == ["norm_backward"]:
-            _read_and_settle(calls[0], calls[1], tiles)
+            read_backward(calls[0], tiles, settle=calls[1].arguments[0])
             calls = calls[2:]
         else:
             calls[0].run(alone)
@@ -49,29 +51,28 @@ def _read(call: Call, tiles: Tiles) -> tuple[ReaderSums, list[WeightSums]]:
         x, norm, *winner, dy, sink = call.arguments
         return launch_pool_backward(POOLS[call.name], x, norm, winner[0] if winner else None, dy, sink), []
     layer = Convolution(*call.arguments)
-    reader, weights = launch_conv_backward(layer, _adds(call), choose_tile(tiles, call.name, layer.x))
+    reader, weights = launch_conv_backward(layer, choose_tile(tiles, call.name, layer.x))
     return reader, [weights]
 
 
-def _adds(call: Call) -> bool:
-    return call.name == "conv1x1_backward"
-
-
-def _read_and_settle(call: Call, settling: Call, tiles: Tiles) -> None:
+def read_backward(call: Call, tiles: Tiles, settle: Tensor | None = None) -> None:
+    """The backward pass of one of the READERS, and with it the `norm_backward` of the channels `settle`."""
     reader, weights = _read(call, tiles)
-    sum_readers([reader], weights, _adds(call), settle=settling.arguments[0])
+    sum_readers([reader], weights, add=call.name == "conv1x1_backward", settle=settle)
 
 
 def _two_layers(calls: Sequence[Call], tiles: Tiles) -> None:
     upper, lower = Convolution(*calls[2].arguments), Convolution(*calls[6].arguments)
-    bottleneck, between, below = (calls[place].arguments[0] for place in (1, 3, 7))
+    upper_bottleneck, between, lower_bottleneck, below = (call.arguments[0] for call in calls[1::2])
     parts = [empty_parts(layer.dw, lower.x) for layer in (lower, upper)]
 
     of_bottleneck, weights = _read(calls[0], tiles)
-    reader, dy = launch_newest_backward(upper, bottleneck, of_bottleneck, parts[1].dws, span_of(lower.x))
-    sum_readers([reader], weights, True, settle=between)
+    reader, dy = launch_newest_backward(
+        upper, upper_bottleneck, of_bottleneck, parts[1].dws, span_of(lower.x)
+    )
+    sum_readers([reader], weights, add=True, settle=between)
 
-    _read_and_settle(calls[4], calls[5], tiles)
+    read_backward(calls[4], tiles, settle=lower_bottleneck)
     tile = choose_tile(tiles, "conv1x1_backward", lower.x)
-    readers = launch_conv1x1_backward([lower, upper._replace(dy=dy)], parts, True, tile)
-    sum_readers(readers, parts, True, settle=below)
+    readers = launch_conv1x1_backward([lower, upper._replace(dy=dy)], parts, tile)
+    sum_readers(readers, parts, add=True, settle=below)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from endoshot.kernels.dense.gpu.backward.sums import ReaderSums, store_sums, sum_readers
+from endoshot.kernels.dense.gpu.backward.sums import ReaderSums, store_sums
 from endoshot.kernels.dense.gpu.forward.pooling import COLUMNS, ROWS, TILE
 from endoshot.kernels.dense.gpu.launch import launch, partials, pixels
 from endoshot.kernels.dense.gpu.maps import affine, cells, place
@@ -83,7 +83,3 @@ def launch_pool_backward(
         sink.g.stride(2), sums, rows, span, *x.shape[1:], POOL=pool, **TILE,
     )  # fmt: skip
     return ReaderSums(sums, norm, sink)
-
-
-def pool_backward(pool: Pool, x: Tensor, norm: Norm, winner: Tensor | None, dy: Tensor, sink: Sink) -> None:
-    sum_readers([launch_pool_backward(pool, x, norm, winner, dy, sink)], [], add=False)

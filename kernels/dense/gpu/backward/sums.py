@@ -18,11 +18,8 @@ from endoshot.kernels.dense.gpu.maps import EPSILON
 from endoshot.kernels.dense.primitives import Norm, Sink
 
 COLUMNS, WEIGHTS = tl.constexpr(norm_backward.COLUMNS), tl.constexpr(1024)  # per program
-CHANNEL_PARTS, WEIGHT_PARTS, ROWS = (
-    tl.constexpr(32),
-    tl.constexpr(4),
-    tl.constexpr(norm_backward.ROWS),
-)  # per step
+CHANNEL_PARTS, WEIGHT_PARTS = tl.constexpr(32), tl.constexpr(4)  # per step
+ROWS = tl.constexpr(norm_backward.ROWS)
 
 
 class ReaderSums(NamedTuple):
