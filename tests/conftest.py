@@ -34,7 +34,7 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
-def pytest_runtest_setup():
+def pytest_runtest_logfinish():
     """Every run calls the collector, which would take half a second each time to walk the imported libraries."""
     gc.collect()
     gc.freeze()
