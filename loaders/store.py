@@ -15,7 +15,6 @@ import uuid
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
-from importlib import metadata
 from itertools import groupby
 from pathlib import Path
 from typing import BinaryIO
@@ -30,6 +29,7 @@ from endoshot.loaders.common.files import cache_dir, file_state, naming_full_dis
 from endoshot.loaders.common.locks import Lock, mark_in_use, wait_for_lock
 from endoshot.loaders.common.log import diverted, log, progress
 from endoshot.loaders.decode import decode, with_decoder
+from endoshot.loaders.pretrained import library_versions
 from endoshot.loaders.source import Source
 
 FORMAT = 1  # raise it when the layout, or the pixels that a source gives, change
@@ -137,17 +137,13 @@ def _state_of_files(sources: Sequence[Source]) -> str:
 
 
 def decoder_versions(sources: Sequence[Source], decoder: str) -> dict[str, str]:
-    packages = ["pillow"]
-    if any(source.frame is not None for source in sources):
-        packages.append("av")
+    has_video = any(source.frame is not None for source in sources)
+    versions = library_versions("pillow", "av") if has_video else library_versions("pillow")
     if decoder == "dali":
-        packages += ["nvidia-dali-cuda120", "nvidia-dali-cuda130"]
-    found = {name: one.version for name in packages for one in list(metadata.distributions(name=name))[:1]}
-    # The version of our own code for mirrored videos and deep TIFF files.
-    revised = any(
-        source.frame is not None or source.path.suffix.lower() in (".tif", ".tiff") for source in sources
-    )
-    return found | {"endoshot's readers": "2"} if revised else found
+        versions |= library_versions("nvidia-dali-cuda120", "nvidia-dali-cuda130")
+    if has_video or any(source.path.suffix.lower() in (".tif", ".tiff") for source in sources):
+        versions["endoshot's readers"] = "2"  # of our own code for mirrored videos and deep TIFF files
+    return versions
 
 
 def store_lock(folder: Path, kind: str = "frame store") -> Lock:

@@ -7,15 +7,14 @@ import json
 import os
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from endoshot.loaders.common.checksum import CHECKSUM_BYTES, append_checksum, is_intact
+from endoshot.loaders.common.checksum import read_cached, write_cached
 from endoshot.loaders.common.errors import InputError, listed
-from endoshot.loaders.common.files import cache_dir, whole_file
+from endoshot.loaders.common.files import cache_dir
 from endoshot.loaders.common.log import diverted, log
 from endoshot.loaders.pretrained import Pretrained
 from endoshot.loaders.pretrained.locate import hub_name, is_code
@@ -67,12 +66,10 @@ def fit_normalization(vectors: np.ndarray, kind: str, centred: bool = False) -> 
 
 def name_as_words(name: str) -> str:
     """`SpecimenBag`, `specimen_bag` and `Specimen-Bag` all as "specimen bag"; `CTScan` as "ct scan"."""
-    spaced = "".join(
-        f" {letter}"
-        if letter.isupper() and (before.islower() or (before.isupper() and after.islower()))
-        else letter
-        for before, letter, after in zip(f" {name}", name, f"{name[1:]} ", strict=False)
-    )
+    spaced = ""
+    for before, letter, after in zip(f" {name}", name, f"{name[1:]} ", strict=False):
+        starts_word = letter.isupper() and (before.islower() or (before.isupper() and after.islower()))
+        spaced += f" {letter}" if starts_word else letter
     return re.sub(r"[\s_-]+", " ", spaced).strip().lower()
 
 
@@ -108,14 +105,17 @@ def class_vectors(
 
     folder = cache_dir("vectors") / _hash([FORMAT, *identity])
     paths = {text: folder / f"{_hash(text)}.f32" for own in texts for text in own}
-    vectors = {text: vector for text, path in paths.items() if (vector := _read_cached(path)) is not None}
+    vectors = {}
+    for text, path in paths.items():
+        if content := read_cached(path):
+            vectors[text] = np.frombuffer(content, "<f4")
+        elif path.exists():
+            log.warning(f"The cached class vector {path} is damaged; rebuilding it")
     if missing := [text for text in paths if text not in vectors]:
         log.info(f"Encoding {len(missing)} {embedding} with {title}")
         for text, vector in zip(missing, encode(missing), strict=True):
             vectors[text] = vector
-            with suppress(OSError), whole_file(paths[text]) as partial, partial.open("w+b") as file:
-                file.write(vector.astype("<f4").tobytes())
-                append_checksum(file)
+            write_cached(paths[text], vector.astype("<f4").tobytes())
     return _checked(np.stack([np.mean([vectors[text] for text in own], 0) for own in texts]), names, title)
 
 
@@ -191,20 +191,8 @@ def _hash(content: object) -> str:
 def _state(encoder: Path) -> list[object]:
     """A local encoder's place, and the size and times of each of its files."""
     encoder = encoder.resolve()
-    files = [file for file in sorted([encoder, *encoder.rglob("*")]) if file.is_file()]
-    return [
-        (str(file), (status := file.stat()).st_size, status.st_mtime_ns, status.st_ctime_ns) for file in files
-    ]
-
-
-def _read_cached(path: Path) -> np.ndarray | None:
-    if not path.exists():
-        return None
-    with path.open("rb") as file:
-        if is_intact(file):
-            return np.frombuffer(file.read()[:-CHECKSUM_BYTES], "<f4")
-    log.warning(f"The cached class vector {path} is damaged; rebuilding it")
-    return None
+    statuses = {str(file): file.stat() for file in sorted([encoder, *encoder.rglob("*")]) if file.is_file()}
+    return [(file, own.st_size, own.st_mtime_ns, own.st_ctime_ns) for file, own in statuses.items()]
 
 
 def _checked(vectors: np.ndarray, names: Sequence[str], encoder: str) -> np.ndarray:

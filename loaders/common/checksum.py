@@ -1,14 +1,32 @@
 """Cache files that end in a checksum of all before it, so that truncation or a flipped bit is noticed."""
 
+import contextlib
 import hashlib
 import os
 import zlib
+from pathlib import Path
 from typing import BinaryIO
 
+from endoshot.loaders.common.files import whole_file
 from endoshot.loaders.common.threads import map_ahead
 
 CHECKSUM_BYTES = 32
 BLOCK = 1 << 21
+
+
+def read_cached(path: Path) -> bytes | None:
+    """What `write_cached` was given. None if the file is missing or damaged."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if is_intact(file):
+            return file.read()[:-CHECKSUM_BYTES]
+    return None
+
+
+def write_cached(path: Path, content: bytes) -> None:
+    """A cache that is read-only or full goes without it."""
+    with contextlib.suppress(OSError), whole_file(path) as partial, partial.open("w+b") as file:
+        file.write(content)
+        append_checksum(file)
 
 
 def append_checksum(file: BinaryIO) -> None:

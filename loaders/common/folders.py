@@ -21,10 +21,10 @@ def files_below(root: Path, suffixes: Collection[str] | None = None) -> list[Pat
     found, visited = [], set()
     for folder, below, names in os.walk(root, followlinks=True):
         real = os.path.realpath(folder)
-        below[:] = [] if real in visited else sorted(name for name in below if not _is_hidden(name))
-        if real not in visited:
-            visited.add(real)
-            found += [
-                Path(folder, name) for name in sorted(names) if is_wanted(name) and not _is_hidden(name)
-            ]
+        if real in visited:
+            below.clear()
+            continue
+        visited.add(real)
+        below[:] = sorted(name for name in below if not _is_hidden(name))
+        found += [Path(folder, name) for name in sorted(names) if is_wanted(name) and not _is_hidden(name)]
     return found

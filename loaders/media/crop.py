@@ -30,10 +30,8 @@ class Crop(NamedTuple):
 
     def box(self, width: int, height: int) -> tuple[int, int, int, int]:
         """The `edges` at the nearest pixel, around one pixel at least."""
-        lengths = (width, height, width, height)
-        left, top, right, bottom = (
-            (edge * n + 50) // 100 for edge, n in zip(self.edges, lengths, strict=True)
-        )
+        left, right = ((edge * width + 50) // 100 for edge in self.edges[::2])
+        top, bottom = ((edge * height + 50) // 100 for edge in self.edges[1::2])
         left, top = min(left, width - 1), min(top, height - 1)
         return left, top, max(right, left + 1), max(bottom, top + 1)
 

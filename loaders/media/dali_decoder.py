@@ -28,6 +28,7 @@ NAMED_FILES = 5
 ROUND_UP = 5e-7  # so that in float32 too, an edge halfway between pixels goes where `Crop.box` puts it
 LONGEST_CAUSE = 300
 XMP_TURN = re.compile(rb'tiff:Orientation(="|>)[2-8]')
+TIFF_MODES = ("L", "P", "RGB", "I;16")
 WAY_OUT = "Use --decoder pillow."
 # DALI raises RuntimeError for everything. The numbers are nvImageCodec's for a failed allocation, launch or CUDA call.
 DEVICE_FAULT = re.compile(
@@ -216,11 +217,8 @@ def _suits_dali(header: Image.Image, content: bytes) -> bool:
         case "BMP":  # DALI accepts one that is a little shorter than its header says
             return 0 < int.from_bytes(content[2:6], "little") <= len(content)
         case "TIFF":  # DALI accepts damaged compressed strips, and converts Lab colours in another way
-            is_plain = header.info.get("compression") == "raw" and tiff_levels(header) in (
-                (8, False),
-                (16, False),
-            )
-            return is_plain and header.mode in ("L", "P", "RGB", "I;16")
+            is_plain = tiff_levels(header) in ((8, False), (16, False))
+            return is_plain and header.info.get("compression") == "raw" and header.mode in TIFF_MODES
     return header.format in ("PNG", "WEBP")
 
 

@@ -62,8 +62,8 @@ def frame_times(path: Path) -> np.ndarray:
     frames, fps = probe_video(path)
     with _open(path) as (container, stream):
         shown = (one for one in container.demux(stream) if one.size and not one.is_discard)
-        times = sorted(one.pts * one.time_base for one in shown if one.pts is not None and one.time_base)
-    if len(set(times)) != frames:
+        times = sorted({one.pts * one.time_base for one in shown if one.pts is not None and one.time_base})
+    if len(times) != frames:
         return np.arange(frames) / (fps or 1)
     return np.array([float(time - times[0]) for time in times])
 

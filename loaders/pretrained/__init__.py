@@ -1,6 +1,5 @@
 """Finding and loading pretrained image models, and files of features. This record needs no torch."""
 
-import functools
 import gc
 import os
 from collections.abc import Callable, Iterator
@@ -39,7 +38,14 @@ def keeping_models(keeper: dict[object, Any] | None = None) -> Iterator[None]:
 
 def once(load: Callable[[*Key], Loaded]) -> Callable[[*Key], Loaded]:
     """`load`, with its results kept within `keeping_models`."""
-    return lambda *key: _kept.get({}).setdefault(load, functools.cache(load))(*key)
+
+    def load_or_reuse(*key: *Key) -> Loaded:
+        kept = _kept.get({})
+        if (load, key) not in kept:
+            kept[load, key] = load(*key)
+        return kept[load, key]
+
+    return load_or_reuse
 
 
 def library_versions(*names: str) -> dict[str, str]:

@@ -10,17 +10,14 @@ from endoshot.loaders.common.files import cache_dir, naming_full_disk
 from endoshot.loaders.pretrained import NPY, Pretrained
 from endoshot.loaders.pretrained.locate import content_digest
 from endoshot.loaders.store import check_space
-from endoshot.loaders.text.vector_files import MAX_WIDTH
+from endoshot.loaders.text.vector_files import MAX_WIDTH, map_array
 
 SCAN_VALUES = 1 << 22
 
 
 def map_features(path: Path | str) -> np.ndarray:
     """Mapped read-only, so it may be larger than the machine's memory."""
-    try:
-        features = np.lib.format.open_memmap(Path(path).expanduser(), "r")  # which never unpickles
-    except (OSError, ValueError, EOFError) as error:
-        raise InputError(f"{path}: not a readable .npy array of numbers ({error})") from error
+    features = map_array(Path(path).expanduser())
     if features.dtype not in (np.float16, np.float32, np.float64):
         raise InputError(f"{path}: holds {features.dtype}; save the features as float32, float16 or float64")
     if features.ndim != 2 or not features.size:

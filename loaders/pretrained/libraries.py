@@ -122,15 +122,14 @@ def _normalisation(processor: Any) -> tuple[list[float], list[float]]:
     if pixels.dim() != 4 or pixels.shape[1] != 3:
         raise InputError("its processor does not give one RGB image for a frame")
     black, white, third = pixels[:, :, pixels.shape[2] // 2, pixels.shape[3] // 2].double().numpy()
-    if not np.allclose(third, black + (white - black) * FLAT_COLOURS[2] / 255, atol=1e-4) or any(
-        black == white
-    ):
+    span = white - black
+    if not span.all() or not np.allclose(third, black + span * FLAT_COLOURS[2] / 255, atol=1e-4):
         raise InputError("it takes its colours in another order than red, green, blue, or on a varying scale")
-    mean, std = (
-        [float(f"{x:.6g}") + 0.0 for x in values / (white - black)]  # the digits that fp32 has kept
-        for values in (-black, 1)
-    )
-    return mean, std
+
+    def rounded(values: np.ndarray) -> list[float]:
+        return [float(f"{x:.6g}") + 0.0 for x in values]  # the digits that fp32 has kept, and no -0.0
+
+    return rounded(-black / span), rounded(1 / span)
 
 
 def encode_with_tower(folder: Path, texts: Sequence[str], as_released: bool = False) -> np.ndarray:

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -51,9 +52,8 @@ def _folder_revision(folder: Path, recorded: str | None) -> str:
 
 def is_code(name: str) -> bool:
     """Whether it is a user's `module:name`, and not a path with a colon."""
-    return (
-        bool(CODE_NAME.fullmatch(name)) and not name.startswith(("/", ".", "~")) and not Path(name).exists()
-    )
+    is_path = name.startswith(("/", ".", "~")) or os.path.exists(name)
+    return not is_path and bool(CODE_NAME.fullmatch(name))
 
 
 def hub_name(name: str) -> str:
@@ -133,12 +133,11 @@ def _image_module(folder: Path) -> Path:
 
 def refuse_adapter(folder: Path) -> None:
     """The libraries pass over a PEFT adapter without a word, unless peft happens to be installed."""
-    for pattern in ADAPTER_FILES:
-        for file in sorted(folder.glob(pattern)):
-            raise InputError(
-                f"it has a PEFT adapter such as LoRA ({file.name}), which is not applied. Merge it with peft's "
-                "merge_and_unload(), save that model to a new folder, and name the folder."
-            )
+    if files := [file for pattern in ADAPTER_FILES for file in sorted(folder.glob(pattern))]:
+        raise InputError(
+            f"it has a PEFT adapter such as LoRA ({files[0].name}), which is not applied. Merge it with peft's "
+            "merge_and_unload(), save that model to a new folder, and name the folder."
+        )
 
 
 def _timm_repository(name: str) -> str:

@@ -107,9 +107,8 @@ def load_network(model: Pretrained) -> nn.Module:
 
 def encode_texts(model: Pretrained, texts: Sequence[str], as_released: bool) -> np.ndarray:
     if model.library == SEVERAL:
-        return joined_vectors(
-            [torch.tensor(encode_texts(one, texts, False)) for one in _parts(model)]
-        ).numpy()
+        vectors = [torch.tensor(encode_texts(one, texts, as_released=False)) for one in _parts(model)]
+        return joined_vectors(vectors).numpy()
     with _using(model.name, model.library):
         location = _located_again(model)
         if location.library == OWN:

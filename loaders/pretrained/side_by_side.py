@@ -33,6 +33,5 @@ class SideBySide(nn.Module):
         self.register_buffer("shift", (mean[0] - mean) / std)
 
     def forward(self, images: Tensor) -> Tensor:
-        return joined_vectors(
-            [one(images * self.scale[i] + self.shift[i]) for i, one in enumerate(self.networks)]
-        )
+        vectors = [one(images * self.scale[i] + self.shift[i]) for i, one in enumerate(self.networks)]
+        return joined_vectors(vectors)

@@ -83,6 +83,5 @@ def read_classes(path: Path, need_groups: bool = True) -> Classes:
 def write_classes(path: Path, classes: Classes) -> None:
     """Write a table that `read_classes` reads back."""
     rows = zip(classes.names, classes.groups, classes.phrases, strict=True)
-    write_table(
-        path, COLUMNS, [(name, group, one) for name, group, phrase in rows for one in sentences(phrase)]
-    )
+    cells = [(name, group, one) for name, group, phrase in rows for one in sentences(phrase)]
+    write_table(path, COLUMNS, cells)

@@ -30,21 +30,14 @@ DELIMITERS = ",;\t"
 # before a formula gets one more, so that taking one off is always right.
 FORMULA = re.compile(r"'*(?:\s*[=+\-@]|[\t\r])")
 NUMBER = re.compile(r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?")
-PLAIN = re.compile(r'[\w/][^",;\t\r\n]*')  # most cells, which need neither an apostrophe nor quotes
+PLAIN = re.compile(r'[\w/][^",;\t\r\n]*|')  # most cells, which need neither an apostrophe nor quotes
 NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
 # Three zeros are left out: 1.000 is a thousand in much of the world.
 WHOLE_NUMBER = re.compile(r"([0-9]{1,12})(?:[.,]00?)?")
 FLAG = re.compile(r"([01])(?:[.,]0+)?(?:[eE]\+?0+)?")
 FLAG_WORDS = {"0": False, "1": True, "false": False, "true": True, "no": False, "yes": True}
 OPENERS: dict[str, Callable[..., IO[Any]]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-NOT_TEXT = {
-    **dict.fromkeys(
-        (".zip", ".7z", ".zst", ".rar", ".tgz"), "is compressed in a way that we do not read; unpack it"
-    ),
-    **dict.fromkeys(
-        (".xls", ".xlsb", ".ods"), 'is a workbook that we do not read; save it as .xlsx or "CSV UTF-8"'
-    ),
-}
+ARCHIVES, OTHER_WORKBOOKS = (".zip", ".7z", ".zst", ".rar", ".tgz"), (".xls", ".xlsb", ".ods")
 NAMED_ROWS = 8
 END = "\0end of table"
 
@@ -77,8 +70,10 @@ def text_lines(path: Path) -> Iterator[str]:
     """The lines of a UTF-8 file within the size limits, with their endings. It may be .gz, .bz2 or .xz."""
     if not path.is_file():
         raise InputError(f"{path}: {'is not a file' if path.exists() else 'no such file'}")
-    if cause := NOT_TEXT.get(path.suffix.lower()):
-        raise InputError(f"{path}: {cause}")
+    if path.suffix.lower() in ARCHIVES:
+        raise InputError(f"{path}: is compressed in a way that we do not read; unpack it")
+    if path.suffix.lower() in OTHER_WORKBOOKS:
+        raise InputError(f'{path}: is a workbook that we do not read; save it as .xlsx or "CSV UTF-8"')
     size, opener = path.stat().st_size, OPENERS.get(path.suffix.lower(), open)
     if size > MAX_BYTES:
         raise InputError(f"{path}: {size:,} bytes; the limit is {MAX_BYTES:,}")
@@ -196,34 +191,35 @@ class Table:
         number = 0
         try:
             for number, raw in numbered_rows(_records(lines, self.delimiter), f"Reading {self.path}"):
-                if raw == [END]:
+                if raw and raw[-1].endswith(END):
+                    if raw != [END]:
+                        self.complain(number, "a quote is opened and never closed")
                     return
                 cells = _clean(raw)
                 if number <= self.header_row or not any(cells) or cells[:width] == self.header:
                     continue
-                if cells[-1].endswith(END):
-                    break
-                is_long = any(cells[width:])
-                if not self.header_row and (len(cells) < width or is_long):
-                    cause = f"has {len(cells)} cells; this format has {width} numbers a row, and no header"
-                    self.complain(number, cause)
-                elif is_long:
-                    advice = f"put quotes around text that contains {self.delimiter!r}"
-                    self.complain(number, f"more cells than the header's {width}; {advice}")
-                elif len(cells) <= last:
-                    self.complain(
-                        number,
-                        f"has {len(cells)} of the header's {width} cells, and none for {self.header[last]!r}; "
-                        f"an empty cell needs its {self.delimiter!r} too",
-                        "short row",
-                    )
-                else:
-                    yield number, cells + [""] * (width + 1 - len(cells))
+                if len(cells) == width or self._may_differ(number, cells, last):
+                    cells += [""] * (width + 1 - len(cells))
+                    yield number, cells
         except csv.Error:
             limit = csv.field_size_limit()
             self.complain(number + 1, f"a quote is never closed, or a cell is over {limit:,} characters")
-        else:
-            self.complain(number, "a quote is opened and never closed")
+
+    def _may_differ(self, row: int, cells: list[str], last: int) -> bool:
+        """Whether a row of another width than the header's, with `last` as its last needed column, can be read."""
+        width, complaints = len(self.header), self.complaints
+        is_long = any(cells[width:])
+        if not self.header_row and (len(cells) < width or is_long):
+            self.complain(
+                row, f"has {len(cells)} cells; this format has {width} numbers a row, and no header"
+            )
+        elif is_long:
+            advice = f"put quotes around text that contains {self.delimiter!r}"
+            self.complain(row, f"more cells than the header's {width}; {advice}")
+        elif len(cells) <= last:
+            cause = f"has {len(cells)} of the header's {width} cells, and none for {self.header[last]!r}"
+            self.complain(row, f"{cause}; an empty cell needs its {self.delimiter!r} too", "short row")
+        return self.complaints == complaints
 
 
 def open_table(path: Path, expected: Sequence[str]) -> Table:
@@ -298,6 +294,8 @@ def format_cell(value: object) -> str:
     """One CSV cell. None and NaN are empty, and text that a spreadsheet would run is marked as text."""
     if type(value) is str and PLAIN.fullmatch(value):
         return value
+    if type(value) is int:
+        return str(value)
     if value is None or (isinstance(value, float | np.floating) and math.isnan(value)):
         return ""
     text = str(value)

@@ -25,7 +25,8 @@ def table_file(table: TableLike) -> Path:
         return Path(table)
     if not is_data_frame(table):
         raise InputError(f"a table must be a path or a pandas DataFrame, not {type(table).__name__}")
-    table = table.reset_index(drop=not set(table.index.names) - {None, *table.columns})
+    index_is_a_column = any(name is not None and name not in table.columns for name in table.index.names)
+    table = table.reset_index(drop=not index_is_a_column)
     rows = table.astype(object).where(table.notna(), None).itertuples(index=False)
     text = format_table(list(table.columns), (map(_cell, row) for row in rows))
     path = cache_dir("tables") / f"DataFrame-{hashlib.sha256(text.encode()).hexdigest()[:16]}.csv"

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from endoshot.loaders.tables.frames import Frames, video_name
+from endoshot.loaders.tables.frames import Frames, video_names
 
 
 def in_number_order(name: str) -> str:
@@ -14,7 +14,7 @@ def in_number_order(name: str) -> str:
 
 def video_numbers(frames: Frames) -> np.ndarray | None:
     """Each row's video, counted from 0 by name; the rows that name none count as one. None if no row names one."""
-    names = [video_name(frames, row) for row in range(len(frames))]
+    names = video_names(frames)
     numbers = {name: number for number, name in enumerate(sorted(set(names)))}
     return np.array([numbers[name] for name in names]) if any(numbers) else None
 

@@ -83,9 +83,14 @@ def video_name(frames: Frames, row: int) -> str:
     return frames.videos[row] or ("" if frames.numbers[row] is None else frames.paths[row])
 
 
+def video_names(frames: Frames) -> list[str]:
+    """Each row's `video_name`."""
+    return frames.videos if all(frames.videos) else [video_name(frames, row) for row in range(len(frames))]
+
+
 def with_common_names(frames: Frames) -> Frames:
     """With one name for each operation, however its rows spell it."""
-    names = [video_name(frames, row) for row in range(len(frames))]
+    names = video_names(frames)
     common = common_names(names)
     return replace(frames, videos=list(map(common.get, names, frames.videos)))
 
@@ -93,9 +98,9 @@ def with_common_names(frames: Frames) -> Frames:
 def shared_videos(frames: Frames) -> dict[str, dict[str, int]]:
     """The videos that lie in more than one split, each with its first row in those splits."""
     first_rows: dict[str, dict[str, int]] = defaultdict(dict)
-    frames = with_common_names(frames)
-    for row, split in enumerate(frames.splits.tolist()):
-        if split and (video := video_name(frames, row)):
+    videos = video_names(with_common_names(frames))
+    for row, (video, split) in enumerate(zip(videos, frames.splits.tolist(), strict=True)):
+        if video and split:
             first_rows[video].setdefault(split, row)
     return {video: rows for video, rows in sorted(first_rows.items()) if len(rows) > 1}
 
@@ -194,7 +199,7 @@ def read_valid_frames(
     fold_at = table.column("fold") if table.has("fold") and not with_splits else None
     frame_at, video_at = table.column("frame", False), table.column("video", False)
     has_frame = table.has("frame")
-    crop_at = None if as_written else table.column("crop", False)
+    crop_at = table.column("crop") if table.has("crop") and not as_written else None
     refuse(table.problems)
 
     root = (table_root(path) if root is None else root).absolute()
@@ -209,8 +214,8 @@ def read_valid_frames(
             crops.setdefault(cells[crop_at], row)
         number = read_location(table, row, cells[path_at], cells[frame_at])
         flags, causes = read_labels(cells)
-        for kind, cause in causes.items():
-            table.complain(row, cause, kind)
+        for kind in causes:
+            table.complain(row, causes[kind], kind)
         written = "train" if split_at is None else cells[split_at]
         split = split_codes.get(written.lower())
         if split is None:
@@ -290,8 +295,7 @@ def repeated_frames(frames: Frames) -> list[str]:
     """A frame may be listed again only to weigh it more in training."""
     root, first_rows, problems = str(frames.root), dict[str, int](), []
     for i, (path, number) in enumerate(zip(frames.paths, frames.numbers, strict=True)):
-        first = first_rows.setdefault(frame_key(root, path, number), i)
-        if first == i:
+        if (first := first_rows.setdefault(frame_key(root, path, number), i)) == i:
             continue
         if frames.splits[first] != frames.splits[i]:
             cause = f"is in two splits: {frames.splits[i]} here and {frames.splits[first]} in"

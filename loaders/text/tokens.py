@@ -21,11 +21,8 @@ def check_texts(tokenizer: Any, texts: Sequence[str], limit: int) -> None:
         raise InputError(NO_TOKENIZER)
     tokens = {text: tokenizer(text)["input_ids"] for text in texts}
     check_lengths(tokens, limit)
-    odd = [
-        text
-        for text in texts
-        if tokenizer.unk_token_id in tokenizer(text, add_special_tokens=False)["input_ids"]
-    ]
+    words = {text: tokenizer(text, add_special_tokens=False)["input_ids"] for text in texts}
+    odd = [text for text in texts if tokenizer.unk_token_id in words[text]]
     known = {text: tokenizer.decode(tokens[text], skip_special_tokens=True) for text in odd}
     if unread := [text for text in odd if not any(map(str.isalnum, known[text]))]:
         raise InputError(f"it knows no word of {_quoted(unread)}. Reword that, or choose another encoder.")

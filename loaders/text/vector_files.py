@@ -4,6 +4,7 @@ import os
 import zipfile
 import zlib
 from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +30,7 @@ def read_vector_file(encoder: str, names: Sequence[str], phrases: Sequence[str])
     """A row for each of `names`. If the file has sentences, they must be `phrases`, where those are given."""
     path = Path(os.path.expanduser(encoder))
     if is_positional(encoder):
-        return _checked(path, _mapped(path), len(names))
+        return _checked(path, map_array(path), len(names))
     own_names, vectors, own_phrases = _named(path)
     rows: dict[str, int] = {}
     for row, name in enumerate(own_names):
@@ -51,22 +52,18 @@ def has_sentences(encoder: str) -> bool:
 def held_classes(encoder: str, names: Sequence[str], phrases: Sequence[str]) -> list[int]:
     """The places of the classes that a .npz file has; with these sentences, where both have any."""
     own_names, _, own_phrases = _named(Path(os.path.expanduser(encoder)))
-    rows = {class_key(name): row for row, name in enumerate(own_names)}
-    return [
-        place
-        for place, (name, phrase) in enumerate(zip(names, phrases, strict=True))
-        if (row := rows.get(class_key(name))) is not None
-        and (not own_phrases or _fits(phrase, own_phrases[row]))
-    ]
+    stored = dict(zip_longest(map(class_key, own_names), own_phrases))  # None for a file without sentences
+    held = [place for place, name in enumerate(names) if class_key(name) in stored]
+    return [at for at in held if not own_phrases or _fits(phrases[at], stored[class_key(names[at])])]
 
 
 def _fits(phrase: str, stored: str) -> bool:
     return not phrase or " ".join(sentences(phrase)).split() == stored.split()
 
 
-def _mapped(path: Path) -> np.ndarray:
+def map_array(path: Path) -> np.ndarray:
+    """Mapped read-only, so that a wrong shape is refused unread. This reader never unpickles."""
     try:
-        # Mapped, so that a wrong shape is refused unread. This reader never unpickles.
         return np.lib.format.open_memmap(path, "r")
     except (OSError, ValueError, EOFError) as error:
         raise InputError(f"{path}: not a readable .npy array of numbers ({error})") from error

@@ -84,10 +84,9 @@ def _from_text(path: Path, file: BufferedIOBase, words: Collection[str]) -> dict
         found[wanted.pop(first)] = vector
         if not wanted:
             break
-    for word in longer.keys() & wanted.keys() if not found else ():
-        raise InputError(
-            f'{path}, line {longer[word][0]}: "{wanted[word]}" has {longer[word][1]} values, not {width}'
-        )
+    if longer and not found:
+        word, (number, count) = next(iter(longer.items()))
+        raise InputError(f'{path}, line {number}: "{wanted[word]}" has {count} values, not {width}')
     return found
 
 

@@ -100,11 +100,8 @@ def _text(value: Any) -> str:
 def _definition(value: Any) -> Any:
     """The function, class or module behind a value."""
     value = inspect.unwrap(getattr(value, "func", value) if isinstance(value, functools.partial) else value)
-    return (
-        value
-        if inspect.isfunction(value) or inspect.isclass(value) or inspect.ismodule(value)
-        else type(value)
-    )
+    is_definition = inspect.isfunction(value) or inspect.isclass(value) or inspect.ismodule(value)
+    return value if is_definition else type(value)
 
 
 def _module(definition: Any) -> str:
