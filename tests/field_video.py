@@ -24,8 +24,8 @@ def field(frame, is_bottom):
     return unit(0x65 if is_idr else 0x61, bits)
 
 
-def save_fields(path, frames):
-    """16 x 32 pixels at 25 frames a second."""
+def save_fields(path, frames, one_time=False):
+    """16 x 32 pixels at 25 frames a second. With `one_time`, both fields of a frame have the same timestamp."""
     import av
 
     sequence = (
@@ -45,7 +45,7 @@ def save_fields(path, frames):
         stream = container.add_stream_from_template(raw.streams.video[0])
         for number, packet in enumerate(packet for packet in raw.demux() if packet.size):
             packet.stream, packet.time_base = stream, Fraction(1, 50)
-            packet.pts = packet.dts = number
+            packet.pts = packet.dts = number - number % 2 if one_time else number
             packet.duration = 1
             container.mux(packet)
     return path

@@ -1,6 +1,7 @@
 """Why a library could not fetch or load a model, in words that say what to do."""
 
 import json
+import os
 import pickle
 import zipfile
 from contextlib import suppress
@@ -14,7 +15,7 @@ MODEL_FILES = (".safetensors", ".bin", ".pth", ".json", ".txt", ".model")
 
 def explain(error: BaseException, name: str) -> str:
     """A damaged file; or else the cause, if known, and the library's words. `name` is a hub name or a folder."""
-    if damage := _damaged_files(Path(name).expanduser()):
+    if damage := _damaged_files(Path(os.path.expanduser(name))):
         return damage
     cause = _known_cause(error) or "this model cannot be loaded."
     return f"{cause}\n{type(error).__name__}: {str(error)[:600]}"

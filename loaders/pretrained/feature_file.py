@@ -1,5 +1,6 @@
 """Features that another program computed: a .npy file with a row for each frame."""
 
+import os
 import tempfile
 from pathlib import Path
 
@@ -17,7 +18,7 @@ SCAN_VALUES = 1 << 22
 
 def map_features(path: Path | str) -> np.ndarray:
     """Mapped read-only, so it may be larger than the machine's memory."""
-    features = map_array(Path(path).expanduser())
+    features = map_array(Path(os.path.expanduser(path)))
     if features.dtype not in (np.float16, np.float32, np.float64):
         raise InputError(f"{path}: holds {features.dtype}; save the features as float32, float16 or float64")
     if features.ndim != 2 or not features.size:
@@ -28,7 +29,7 @@ def map_features(path: Path | str) -> np.ndarray:
 
 
 def describe_features(name: str) -> Pretrained:
-    path = Path(name).expanduser().absolute()
+    path = Path(os.path.expanduser(name)).absolute()
     width = map_features(path).shape[1]
     return Pretrained(str(path), NPY, content_digest([path]), width)
 

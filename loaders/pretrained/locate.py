@@ -63,7 +63,7 @@ def hub_name(name: str) -> str:
 
 def locate(name: str, revision: str | None = None) -> Location:
     """A folder as it is now; a hub model at `revision`, or else at its newest. It is fetched once."""
-    folder = Path(name).expanduser()
+    folder = Path(os.path.expanduser(name))
     if folder.is_dir() and not (folder / "run.json").exists():  # a run may be named after its model
         name, folder = str(folder.absolute()), _image_module(folder)
         revision = _folder_revision(folder, revision)

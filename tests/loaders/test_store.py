@@ -110,9 +110,9 @@ def test_other_settings_get_a_store_of_their_own(sources):
 
 def test_another_decoder_version_rebuilds_and_an_absent_one_does_not(sources, monkeypatch):
     opened(sources)
-    monkeypatch.setattr(store_module.metadata, "distributions", lambda name: [])
+    monkeypatch.setattr("importlib.metadata.distributions", lambda name: [])
     assert opened(sources)[1] == ""
-    monkeypatch.setattr(store_module.metadata, "distributions", lambda name: [SimpleNamespace(version="99")])
+    monkeypatch.setattr("importlib.metadata.distributions", lambda name: [SimpleNamespace(version="99")])
     assert "out of date" in opened(sources)[1]
 
 

@@ -192,7 +192,7 @@ def test_formulas_are_neutralised_and_numbers_are_not():
 
 @given(st.lists(st.text("'=+-@\",;\n aé1").map(str.strip), min_size=1, max_size=8))
 def test_text_survives_writing_and_reading(tmp_path_factory, cells):
-    path = tmp_path_factory.mktemp("table") / "t.csv"
+    path = tmp_path_factory.getbasetemp() / "text.csv"
     csv_io.write_table(path, ["key", "text"], [["k", cell] for cell in cells])
     assert [row[1] for _, row in csv_io.open_table(path, ["key", "text"]).rows()] == cells
     with path.open(encoding="utf-8", newline="") as file:

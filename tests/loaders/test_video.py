@@ -10,7 +10,7 @@ from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.decode import unreadable_reason
 from endoshot.loaders.media import video
 from endoshot.loaders.media.pillow_decoder import read_picture
-from endoshot.loaders.media.video import probe_video, read_pictures, read_video
+from endoshot.loaders.media.video import frame_times, probe_video, read_pictures, read_video
 from endoshot.loaders.source import Source
 
 av = pytest.importorskip("av")
@@ -236,3 +236,8 @@ def test_the_real_clip(real_data):
     path = real_data / "video/clip.mp4"
     assert probe_video(path) == (200, 25.0)
     assert [number for number, _ in read_video(path, 32, range(0, 200, 25))] == list(range(0, 200, 25))
+
+
+def test_two_fields_with_one_timestamp_are_one_frame_s_time(tmp_path):
+    times = frame_times(save_fields(tmp_path / "a.mkv", 20, one_time=True))
+    assert times.tolist() == pytest.approx(np.arange(20) / 25)

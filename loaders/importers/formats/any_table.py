@@ -135,21 +135,21 @@ def by_path(
         own_split = request.split_of(table.path)
         times = [one for like in (STARTS, ENDS, MOMENTS) for one in columns_like(like, table, columns.named)]
         for row in reader.rows(table):
-            if row.is_skipped:
+            if row.keep == "0" or (row.is_skipped and not columns.start):
                 continue
             row.path = row.path if columns.path else LABEL_ENDING.sub("", table.title)
             name, folder = row.path, row.video
             row.split, row.video = row.split or own_split, row.video or video_of(name)
             if not name:
                 row.complain("the path is empty")
-            elif not is_video(name) and (images.has(name) or not (columns.start or clips.has(name))):
+            elif columns.start:
+                if interval := read_interval(row, columns):
+                    clips.add(row, interval)
+            elif not is_video(name) and (images.has(name) or not clips.has(name)):
                 images.add(name, row.as_row(), table.path, row.where, folder)
             elif row.frame:
                 if (frame := row.frame_number(columns.first_frame)) is not None:
                     clips.add(row, frame)
-            elif columns.start:
-                if interval := read_interval(row, columns):
-                    clips.add(row, interval)
             elif times:
                 row.complain(
                     f"its labels would go to all of {name}, though the table has times in {listed(map(repr, times))}. "

@@ -3,6 +3,7 @@
 import functools
 from collections import defaultdict
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -88,7 +89,8 @@ class Clips:
         )
         if self._absent:
             dataset.warnings.append(f"no video file found for {listed(dict.fromkeys(self._absent), 5)}")
-        if blank := [row.where for own in self._intervals.values() for _, row in own if not row.labels]:
+        intervals = (row for own in self._intervals.values() for _, row in own if not row.is_skipped)
+        if blank := [row.where for row in intervals if not row.labels]:
             dataset.warnings.append(
                 f"{len(blank):,} intervals name no class, first {blank[0]}; a merged cell counts only in its first row"
             )
@@ -107,13 +109,17 @@ class Clips:
         return thinned(within, self._request.every, None)
 
     def _throughout(self, path: Path, times: np.ndarray, fps: float) -> list[Row]:
-        """The first frame of each second, or one in `every`. Outside all of a video's intervals, it shows no class."""
+        """The first frame of each second, or one in `every`.
+
+        Outside all of a video's intervals, a frame shows no class. Within a skipped one, its classes are unknown.
+        """
         if every := self._request.every:
             frames = np.arange(0, len(times), every)
         else:
             frames = np.unique(times.astype(int), return_index=True)[1]
         whole, intervals = self._rows[path][None], self._intervals[path] if len(times) else []
         rows = [replace(whole, labels=[] if intervals else whole.labels, number=n) for n in frames.tolist()]
+        is_known = np.ones(len(rows), bool)
         for interval, row in intervals:
             if interval.outlasts(times, fps):
                 self._dataset.problems.append(
@@ -124,7 +130,8 @@ class Clips:
                 )
             for place in np.flatnonzero(interval.holds(frames, times)):
                 rows[place].labels += row.labels
-        return rows
+                is_known[place] &= not row.is_skipped
+        return list(compress(rows, is_known))
 
     def _probe(self, path: Path) -> tuple[VideoInfo, np.ndarray] | str:
         """With each frame's second, unless the rows number its frames; or why the file cannot be read."""

@@ -179,6 +179,14 @@ def test_an_interval_labels_its_own_frames(tmp_path, out, text):
     }
 
 
+@needs_av
+def test_a_skipped_interval_s_frames_are_left_out_and_a_thumbnail_takes_no_interval(tmp_path, out):
+    put(tmp_path, {"events.csv": "file,start,end,hook\nop,0,1,1\nop,1,3,-1", "op.jpg": "x"})
+    save_video(tmp_path / "op.mp4", 40, rate=10)
+    rows, _, _ = imported("table", tmp_path, out, columns=Columns(minus_one="skip"))
+    assert labels_of(rows) == {"op.mp4#0": {"hook"}, "op.mp4#30": set()}
+
+
 def test_intervals_go_by_timestamps_where_the_rate_varies(tmp_path, out):
     av = pytest.importorskip("av")
     with av.open(str(tmp_path / "op.mp4"), "w") as container:

@@ -79,6 +79,7 @@ def test_other_obstacles_are_named(models, tmp_path):
         (folder, "normalisation and input size are unknown"),
         (tmp_path, r"no config\.json"),
         (tmp_path / "absent", "no such model folder"),
+        ("~models/siglip", "no such model folder"),
         (folder / "model.safetensors", "give the model's folder"),
         ("resnet17", "did you mean 'resnet1"),
     ]:
