@@ -3,18 +3,26 @@
 import csv
 import subprocess
 import sys
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
 import endoshot
 from endoshot import Options, Settings
+from endoshot.engine.cli import main
 
 NAMES = ("Grasper", "Bipolar", "Hook", "Scissors", "Clipper", "SpecimenBag", "Irrigator")
 GROUPS = ("seen", "s1", "seen", "s2", "seen", "s1", "s2")
 FAST = {"backbone": "densenet21", "image_size": 32, "batch_size": 8, "epochs": 2, "lr": 1e-3}
+CPU = Options(device="cpu", precision="fp32", decoder="pillow", threads=1)
+
+
+def command(*words):
+    return main([str(word) for word in words])
 
 
 def read_csv(path):
@@ -56,9 +64,7 @@ class Tiny:
         return Settings(**FAST | encoders | changes)
 
     def options(self, **changes):
-        return replace(
-            Options(replicates=2, threads=1, decoder="pillow", device="cpu", precision="fp32"), **changes
-        )
+        return replace(CPU, **{"replicates": 2} | changes)
 
     def train(self, out, **changes):
         options = {key: changes.pop(key) for key in list(changes) if hasattr(Options, key)}
@@ -115,3 +121,13 @@ def make_tiny(folder):
     )
     np.save(tiny.vectors, random.standard_normal((len(NAMES), 24)).astype(np.float32) + 2)
     return tiny
+
+
+@contextmanager
+def shared_tiny(tmp_path_factory):
+    """For a module's fixture: the data and a folder for its runs, with no reports and a cache of its own."""
+    folder = tmp_path_factory.mktemp("shared")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ENDOSHOT_CACHE", str(folder / "cache"))
+        patch.setattr("endoshot.engine.report.write_report", lambda *arguments: None)
+        yield make_tiny(folder / "data"), folder

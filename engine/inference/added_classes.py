@@ -25,7 +25,7 @@ ROUNDING = 1e-3  # leaves room for a file of float16
 
 def kept_classes(record: VariantRecord, classes: Classes) -> dict[int, int]:
     """By their place in `classes`, the run's classes that are there with an unchanged text."""
-    known = {class_key(name): row for row, name in enumerate(record.classes.names)}
+    known = _rows(record)
     return {
         place: row
         for place, (name, phrase) in enumerate(zip(classes.names, classes.phrases, strict=True))
@@ -58,23 +58,29 @@ def encode_added(
         vectors = table[new]
     else:
         as_released = next(readings(partial(_check_fit, record, trained, names, encoder)))
-        vectors = trained[:0]
-        if new:
-            vectors = class_vectors(names, phrases, embedding, encoder, as_released=as_released)
-    if isinstance(encoder, Pretrained) or not is_vector_file(encoder) or has_sentences(encoder):
-        return vectors
-    own = {class_key(name): row for row, name in enumerate(record.classes.names)}
-
-    # Nothing in the file says which texts it was made from, but a row that the run has is not a new text's.
-    def is_old(place: int, vector: np.ndarray) -> bool:
-        row = own.get(class_key(classes.names[place]), place if is_positional(encoder) else len(own))
-        return row < len(trained) and same_vectors(vector, trained[row], ROUNDING)
-
-    if old := [classes.names[p] for p, vector in zip(new, vectors, strict=True) if is_old(p, vector)]:
+        if not new:
+            return trained[:0]
+        vectors = class_vectors(names, phrases, embedding, encoder, as_released=as_released)
+    if vectors.shape[1] != trained.shape[1]:
         raise InputError(
-            f"{encoder} has no new vector for {listed(old)}, only one of the run's own classes'. {GIVE_VECTORS}"
+            f"the encoder gives {vectors.shape[1]} numbers a class, and the run has {trained.shape[1]}"
         )
+    if isinstance(encoder, str) and is_vector_file(encoder) and not has_sentences(encoder):
+        # Nothing in the file says which texts it was made from, but a row that the run has is not a new text's.
+        own, old = _rows(record), []
+        for place, name, vector in zip(new, names, vectors, strict=True):
+            row = own.get(class_key(name), place if is_positional(encoder) else len(trained))
+            if row < len(trained) and same_vectors(vector, trained[row], ROUNDING):
+                old.append(name)
+        if old:
+            raise InputError(
+                f"{encoder} has no new vector for {listed(old)}, only one of the run's own classes'. {GIVE_VECTORS}"
+            )
     return vectors
+
+
+def _rows(record: VariantRecord) -> dict[str, int]:
+    return {class_key(name): row for row, name in enumerate(record.classes.names)}
 
 
 def _check_fit(
@@ -104,9 +110,9 @@ def _check_order(
 ) -> None:
     """The rows of the classes that the run knows show whether a .npy file follows `classes`."""
     kept = kept_classes(record, classes)
-    for place in [
-        place for place, row in kept.items() if not same_vectors(table[place], trained[row], ROUNDING)
-    ]:
+    for place, row in kept.items():
+        if same_vectors(table[place], trained[row], ROUNDING):
+            continue
         for name, vector in zip(record.classes.names, trained, strict=True):
             if same_vectors(table[place], vector, ROUNDING):
                 raise InputError(

@@ -4,14 +4,16 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
 
 from endoshot.engine.device.machine import hardware, versions
+from endoshot.engine.inference.classes import Row, rows_by_key, table_of, with_classes
 from endoshot.engine.inference.model import Model
 from endoshot.engine.inference.origins import require_frames
-from endoshot.engine.inference.sources import Inputs
+from endoshot.engine.inference.sources import Inputs, root_of
 from endoshot.engine.plan.baseline import baseline_scores, baseline_text, write_baseline
 from endoshot.engine.report.publish import publish
 from endoshot.engine.run.folder import (
@@ -34,6 +36,7 @@ from endoshot.loaders.common.errors import InputError, expect, listed, refuse
 from endoshot.loaders.common.files import write_json
 from endoshot.loaders.common.log import log
 from endoshot.loaders.common.outputs import check_writable
+from endoshot.loaders.decode import choose_decoder
 from endoshot.loaders.tables.classes import Classes, class_key
 from endoshot.loaders.tables.csv_io import open_table
 from endoshot.loaders.tables.frames import (
@@ -60,98 +63,124 @@ def evaluate_model(
     context: str | None,
     command: str | None,
 ) -> Run:
-    """Replicate I of a run with folds is the mean of the folds' replicates I. The mean of all is a method beside it."""
     origin, variant = model.origin, model.origin.variant
     require_frames(origin)
     frames, classes = _read_site(model, table, rename, split)
-    without_text = model.names[len(model.described.names) :]
-    described = [row for row in _rows(classes) if row[0] not in without_text]
-    if described and [row[0] for row in described] != list(model.described.names):
-        model = replace(model, described=Classes(*zip(*described, strict=True)))
-    columns = list(map(model.place, classes.names))
+    model = _for_classes(model, classes)
     _earlier_files(out, variant)
     check_writable(out / RECORD)
     inputs = Inputs(model.options, origin.crop).add_table(frames).checked()
     warnings, context = _refuse_trained_on(model, frames, inputs), model.context_for(inputs, context)
 
-    numbers = np.array([number for part in origin.parts for number in part.numbers] or [0])
-    shares = (numbers == np.unique(numbers)[:, None]).astype(float)
-    shares = np.vstack([shares, np.ones(len(numbers))]) if len(shares) > 1 else shares
-    scores = np.zeros((len(shares), len(frames), len(columns)), np.float32)
-    is_scored = np.zeros(len(frames), bool)
-    backbone, settings = origin.record.pretrained, origin.record.settings
-    text, untrained = None, np.zeros_like(scores[0])
-    if backbone and backbone.has_text and settings.is_frozen and settings.head != "none":
-        text = baseline_text(classes, backbone)
-    for rows, each, features in model.score(inputs, context):
-        if text is not None and features is not None:
-            untrained[rows] = baseline_scores(features, text)
-        scores[:, rows] = np.tensordot(shares / shares.sum(1, keepdims=True), each[..., columns], 1)
-        is_scored[rows] = True
+    scores, untrained, is_scored = _score(model, inputs, classes, context)
     skipped = {
         frame_name(frames.paths[row], frames.numbers[row]): inputs.unreadable.get(row, "it cannot be decoded")
         for row in np.flatnonzero(~is_scored).tolist()
     }
-    frames, scores = replace(frames.take(is_scored), crop=inputs.sources[0].crop), scores[:, is_scored]
+    frames = replace(frames.take(is_scored), crop=inputs.sources[0].crop)
 
-    compute, replicates = model.scorer.compute, max(1, len(scores) - 1)
-    own = replace(
-        origin.record,
-        settings=replace(origin.record.settings, context=context, sweep=None, groups={}, phrases={}),
-        classes=classes,
-        replicates=replicates,
-        frames={"train": 0, "val": 0, "test": len(frames)}
-        | ({"examples": len(model.examples.frames)} if model.examples else {}),
-        left_out={"unreadable frames": len(skipped)} if skipped else {},
-        warnings=warnings,
-    )
-    used = {"device": compute.device.type, "backend": compute.backend, "precision": compute.precision}
+    replicates, counts = max(1, len(scores) - 1), {"train": 0, "val": 0, "test": len(frames)}
     notices = [repr(model), *(f"The table's {theirs} counts as {ours}." for theirs, ours in rename.items())]
     if shown := model.examples:
+        counts["examples"] = len(shown.frames)
         notices.append(
             f"{listed(shown.names, 40)} had examples: the {len(shown.frames):,} frames of {shown.frames.table}."
         )
     if len(scores) > 1:
         notices.append(f"{MEAN} has the scores that `predict` gives.")
+    evaluated = replace(
+        origin.record,
+        settings=replace(origin.record.settings, context=context, sweep=None, groups={}, phrases={}),
+        classes=classes,
+        replicates=replicates,
+        frames=counts,
+        left_out={"unreadable frames": len(skipped)} if skipped else {},
+        warnings=warnings,
+    )
+    compute, decoder = model.scorer.compute, choose_decoder(model.scorer.decoder)
+    used = {"device": compute.device.type, "backend": compute.backend, "precision": compute.precision}
     record = Record(
         command=command or f"endoshot.evaluate({origin.name!r}, {str(table)!r}, {str(out)!r}, ...)",
         directory=str(Path.cwd()),
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         root=str(frames.root),
-        path=used | {"decoder": model.scorer.decoder, "threads": compute.threads, "concurrency": 1},
+        path=used | {"decoder": decoder, "threads": compute.threads, "concurrency": 1},
         hardware=hardware(compute.device),
         versions=versions(),
         fingerprints={TEST_FRAMES: rows_fingerprint(frames)},
         skipped=skipped,
         notices=notices,
-        variants={variant: own},
+        variants={variant: evaluated},
         crop=str(frames.crop or ""),
     )
-    out.mkdir(parents=True, exist_ok=True)
-    with lock_run(out):
-        for path in _earlier_files(out, variant):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
-        (run := Run(out, record)).save()
-        write_frames(out / TEST_FRAMES, frames, classes)
-        if text is not None:
-            write_baseline(run, variant, untrained[is_scored])
-        for number, values in enumerate(scores):
-            files = run.replicate(variant, number)
-            if number == replicates:
-                files = run.replicate(MEAN, 0)
-                write_json(files.folder.parent / OTHER_METHOD, {"replicates": 1})
-            write_scores(files.scores, frames.paths, frames.numbers, classes.names, values)
-            if number == len(scores) - 1 and np.isfinite(thresholds := model.thresholds[columns]).all():
-                picks = values >= thresholds
-                counts = {"correct": (picks & frames.labels).sum(0).tolist(), "picked": picks.sum(0).tolist()}
-                write_json(files.decisions, {"thresholds": thresholds.tolist(), **counts})
-            files.conclude()
-        publish(run)
+    thresholds = model.thresholds[list(map(model.place, classes.names))]
+    _write(run := Run(out, record), frames, scores, untrained, thresholds)
     return run
 
 
-def _rows(classes: Classes) -> list[tuple[str, str, str]]:
-    return list(zip(classes.names, classes.groups, classes.phrases, strict=True))
+def _for_classes(model: Model, classes: Classes) -> Model:
+    """With examples it also keeps its other classes, as those give an added class its scale."""
+    given = model.given_thresholds
+    if model.examples:
+        classes = with_classes(model.described, model.origin.own, classes.names)
+    else:
+        keys = set(map(class_key, classes.names))
+        given = {name: value for name, value in given.items() if class_key(name) in keys}
+    is_same = classes.names == model.described.names
+    return model if is_same else replace(model, described=classes, given_thresholds=given)
+
+
+def _score(
+    model: Model, inputs: Inputs, classes: Classes, context: str
+) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
+    """Scores `[replicates, frames, classes]`, the untrained backbone's if it has any, and which frames were scored.
+
+    Replicate I of a run with folds is the mean of the folds' replicates I. The mean of all comes after them.
+    """
+    numbers = np.array([number for part in model.origin.parts for number in part.numbers] or [0])
+    shares = (numbers == np.unique(numbers)[:, None]).astype(float)
+    if len(shares) > 1:
+        shares = np.vstack([shares, np.ones(len(numbers))])
+    shares /= shares.sum(1, keepdims=True)
+    backbone, settings, text = model.origin.record.pretrained, model.origin.record.settings, None
+    if backbone and backbone.has_text and settings.is_frozen and settings.head != "none":
+        text = baseline_text(classes, backbone)
+
+    columns = list(map(model.place, classes.names))
+    scores = np.zeros((len(shares), len(inputs.sources), len(columns)), np.float32)
+    untrained, is_scored = np.zeros_like(scores[0]), np.zeros(len(inputs.sources), bool)
+    for rows, each, features in model.score(inputs, context):
+        scores[:, rows], is_scored[rows] = np.tensordot(shares, each[..., columns], 1), True
+        if text is not None and features is not None:
+            untrained[rows] = baseline_scores(features, text)
+    return scores[:, is_scored], None if text is None else untrained[is_scored], is_scored
+
+
+def _write(
+    run: Run, frames: Frames, scores: np.ndarray, untrained: np.ndarray | None, thresholds: np.ndarray
+) -> None:
+    """The mean of several replicates is a method beside them. Only it has decisions, as the thresholds are its own."""
+    [(variant, record)] = run.record.variants.items()
+    run.folder.mkdir(parents=True, exist_ok=True)
+    with lock_run(run.folder):
+        for path in _earlier_files(run.folder, variant):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        run.save()
+        write_frames(run.folder / TEST_FRAMES, frames, record.classes)
+        if untrained is not None:
+            write_baseline(run, variant, untrained)
+        folders = [run.replicate(variant, number) for number in range(record.replicates)]
+        if len(scores) > 1:
+            folders.append(run.replicate(MEAN, 0))
+            write_json(run.folder / MEAN / OTHER_METHOD, {"replicates": 1})
+        if np.isfinite(thresholds).all():
+            picks = scores[-1] >= thresholds
+            counts = {"correct": (picks & frames.labels).sum(0).tolist(), "picked": picks.sum(0).tolist()}
+            write_json(folders[-1].decisions, {"thresholds": thresholds.tolist(), **counts})
+        for files, values in zip(folders, scores, strict=True):
+            write_scores(files.scores, frames.paths, frames.numbers, record.classes.names, values)
+            files.conclude()
+        publish(run)
 
 
 def _read_site(
@@ -161,54 +190,55 @@ def _read_site(
     expect(rename, Mapping, "rename must be a dict of our class names by theirs")
     for name in (*rename, *rename.values()):
         expect(name, str, "a class's name must be text")
-    given, own = (
-        {class_key(row[0]): row for row in _rows(one)} for one in (model.described, model.origin.own)
-    )
-    given |= {class_key(name): (name, "s2", "") for name in model.names[len(given) :]}
-    known, targets = own | given, {class_key(theirs): class_key(ours) for theirs, ours in rename.items()}
+    # All of these go by `class_key`.
+    known, asked = _known_classes(model), list(map(class_key, model.names))
+    renamed = {class_key(theirs): class_key(ours) for theirs, ours in rename.items()}
+    labels = known | {class_key(theirs): Row(theirs) for theirs in rename}
     for theirs, ours in rename.items():
         if class_key(ours) not in known:
-            names = [row[0] for row in known.values()]
-            raise InputError(
-                f"--rename {theirs}={ours}: the model has no class {ours!r}; {suggestion(ours, names)}"
-            )
-    spelled = {key: row[0] for key, row in known.items()} | {class_key(theirs): theirs for theirs in rename}
-    header = open_table(path, [*COLUMNS, *spelled.values()])
-    if not header.has("labels"):  # a column for each class: those that it lacks were not labelled
-        needed = targets.keys() | (
-            () if model.described is model.origin.own else given.keys() - targets.values()
-        )
-        spelled = {key: name for key, name in spelled.items() if header.has(name) or key in needed} or spelled
-        given = {key: row for key, row in given.items() if key in spelled or key in targets.values()}
-    root, blank = model.options.root, ("",) * len(spelled)
-    frames, problems = read_valid_frames(
-        path, Classes(tuple(spelled.values()), blank, blank), Path(root) if root else None, split is not None
-    )
+            hint = suggestion(ours, table_of(known.values()).names)
+            raise InputError(f"--rename {theirs}={ours}: the model has no class {ours!r}; {hint}")
+
+    header = open_table(path, [*COLUMNS, *table_of(labels.values()).names])
+    if not header.has("labels"):
+        # A class without a column was not labelled, and is left out. That is an error if an option names it.
+        named = set(renamed)
+        if model.described is not model.origin.own:
+            named |= set(asked) - set(renamed.values())
+        labels = {key: row for key, row in labels.items() if header.has(row.name) or key in named} or labels
+        asked = [key for key in asked if key in labels or key in renamed.values()]
+    root, with_splits = root_of(model.options), split is not None
+    frames, problems = read_valid_frames(path, table_of(labels.values()), root, with_splits)
     if any("unknown class" in problem for problem in problems):
         problems[-1] += f"\n{UNKNOWN}"
     refuse(problems)
-    if split is not None and not len(frames := frames.take(frames.splits == split)):
+    if with_splits and not len(frames := frames.take(frames.splits == split)):
         raise InputError(f"{path}: no row has the split {split!r}")
-    shown = {key for key, column in zip(spelled, frames.labels.T, strict=True) if column.any()}
+
+    shown = [key for key, column in zip(labels, frames.labels.T, strict=True) if column.any()]
     if idle := [theirs for theirs in rename if class_key(theirs) not in shown]:
         log.warning(f"--rename: no frame of {path} shows {listed(idle)}")
-    keys = list(
-        dict.fromkeys(targets.get(key, key) for key in [*given, *(key for key in spelled if key in shown)])
-    )
-    merged = np.array([[targets.get(theirs, theirs) == key for key in keys] for theirs in spelled])
-    frames = replace(frames, labels=frames.labels @ merged, splits=np.full(len(frames), "test"))
+    keys = list(dict.fromkeys(renamed.get(key, key) for key in [*asked, *shown]))
+    counts_as = np.array([[renamed.get(label, label) == key for key in keys] for label in labels])
+    frames = replace(frames, labels=frames.labels @ counts_as, splits=np.full(len(frames), "test"))
     refuse(repeated_frames(frames))
-    if not frames.labels.any():
+    if not shown:
         raise InputError(f"{path}: no frame has a label. `endoshot predict` scores frames without labels.")
-    # A group says what the model was trained on, so the table has no say in it.
-    pairs = [(known[key], own.get(key, ("", "s2", ""))) for key in keys]
-    rows = [(name, group, phrase or trained) for (name, _, phrase), (_, group, trained) in pairs]
-    return frames, Classes(*zip(*rows, strict=True))
+    return frames, table_of(known[key] for key in keys)
+
+
+def _known_classes(model: Model) -> dict[str, Row]:
+    """The run's and the model's. A group says what the model was trained on, so `--classes` has no say in it."""
+    known = rows_by_key(model.origin.own)
+    for name, phrase in zip_longest(model.names, model.described.phrases, fillvalue=""):
+        trained = known.get(class_key(name), Row(name))
+        known[class_key(name)] = Row(name, trained.group, phrase or trained.phrase)
+    return known
 
 
 def _refuse_trained_on(model: Model, frames: Frames, inputs: Inputs) -> list[str]:
     """And what the examples come from. Returns a warning if that cannot be checked in full."""
-    name, digest, warnings = model.origin.name, SourceDigests(), []
+    name, warnings = model.origin.name, []
     videos, digests = list[str](), set[bytes]()
     for run, variant, _ in model.origin.parts:
         if kept := read_trained_on(run, variant):
@@ -224,7 +254,8 @@ def _refuse_trained_on(model: Model, frames: Frames, inputs: Inputs) -> list[str
     _refuse_known(frames, inputs, videos, digests, f"{name} was trained or validated on")
     if shown := model.examples:
         videos = list(videos_of(shown.frames, range(len(shown.frames))))
-        _refuse_known(frames, inputs, videos, set(map(digest, shown.inputs.sources)), "the examples hold")
+        digests = set(map(SourceDigests(), shown.inputs.sources))
+        _refuse_known(frames, inputs, videos, digests, "the examples hold")
     for warning in warnings:
         log.warning(warning)
     return warnings
@@ -250,11 +281,8 @@ def _refuse_known(frames: Frames, inputs: Inputs, videos: list[str], digests: se
 def _earlier_files(out: Path, variant: str) -> list[Path]:
     """Those of an earlier evaluation, which this one replaces. Nothing else is overwritten."""
     names = {RECORD, RESULTS, REPORT, TEST_FRAMES, "report", variant, MEAN}
-    replaced = set[str]()
-    if (out / RECORD).exists() and all(
-        one.frames.get("train") == 0 for one in open_run(out).record.variants.values()
-    ):
-        earlier = open_run(out)
+    earlier, replaced = open_run(out) if (out / RECORD).exists() else None, set[str]()
+    if earlier and all(one.frames.get("train") == 0 for one in earlier.record.variants.values()):
         replaced = {*names, *earlier.record.variants, *earlier.other_methods()}
     if taken := sorted(name for name in names - replaced if (out / name).exists()):
         raise InputError(

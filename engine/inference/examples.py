@@ -15,10 +15,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from endoshot.engine.inference.load import Threshold, Trained
-from endoshot.engine.inference.origins import FromRun, Untrained
+from endoshot.engine.inference.classes import Row, column_of, table_of
+from endoshot.engine.inference.origins import Origin
+from endoshot.engine.inference.replicates import Threshold, Trained
 from endoshot.engine.inference.scoring.scorer import Scorer
-from endoshot.engine.inference.sources import Inputs
+from endoshot.engine.inference.sources import Inputs, root_of
 from endoshot.engine.model.design import Design
 from endoshot.engine.model.heads import Head, Widths
 from endoshot.engine.model.method import Heads
@@ -28,7 +29,7 @@ from endoshot.engine.settings import Options
 from endoshot.kernels.layout import Shapes
 from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.common.log import log
-from endoshot.loaders.tables.classes import MAX_CLASSES, Classes, class_key
+from endoshot.loaders.tables.classes import MAX_CLASSES, class_key
 from endoshot.loaders.tables.csv_io import open_table
 from endoshot.loaders.tables.frames import COLUMNS, Frames, read_frames
 
@@ -75,9 +76,7 @@ class Fitted(NamedTuple):
     """By class."""
 
 
-def read_examples(
-    path: Path, known: Sequence[str], origin: FromRun | Untrained, options: Options
-) -> Examples:
+def read_examples(path: Path, known: Sequence[str], origin: Origin, options: Options) -> Examples:
     """A label that is none of the `known` names a new class."""
     table, names = open_table(path, [*COLUMNS, *known]), {class_key(name): name for name in known}
     if table.has("labels"):
@@ -89,8 +88,7 @@ def read_examples(
         names = {key: name for key, name in names.items() if table.has(name)}
     if not 0 < len(names) <= MAX_CLASSES:
         raise InputError(f"{path}: examples need a column 'labels' that names 1 to {MAX_CLASSES:,} classes")
-    blank, root = ("",) * len(names), Path(options.root) if options.root else None
-    frames = read_frames(path, Classes(tuple(names.values()), blank, blank), root, with_splits=False)
+    frames = read_frames(path, table_of(map(Row, names.values())), root_of(options), with_splits=False)
     if not (shown := np.asarray(frames.labels.any(0))).any():
         raise InputError(f"{path}: no example has a label")
     # A seen class that merely shares the examples' frames keeps what many more frames have given it.
@@ -105,32 +103,17 @@ def read_examples(
 
 
 def fit_examples(
-    examples: Examples, names: Sequence[str], origin: FromRun | Untrained, models: Sequence[Trained]
+    examples: Examples, names: Sequence[str], origin: Origin, models: Sequence[Trained]
 ) -> Fitted:
     """`names` are those of the classes of `models`, and then of those that only the examples describe."""
-    head, width, described = origin.design.head, origin.design.backbone.width, len(models[0].vectors)
+    head, described = origin.design.head, len(models[0].vectors)
     design = origin.design._replace(head=WithExamples(head.name, digest=head.digest, own=head))
-    keys = list(map(class_key, names))
-    columns = [keys.index(class_key(name)) for name in examples.names]
+    columns = [column_of(name, names) for name in examples.names]
     if alone := names[described:]:
         log.info(f"Adding, from the examples alone: {listed(alone)}")
-
-    # With the unit vectors as further classes, the scores have the features in them.
-    unchanged = np.tile(np.eye(width + 2)[-1], (len(names), 1))
-    probe = [_widened(one, np.vstack([unchanged[:described], np.eye(width, width + 2)])) for one in models]
-    scorer = Scorer(origin, design, probe, examples.inputs.options)
     sample, sample_labels = _sample(origin, examples.names)
+    own, features = _scores_and_features(origin, design, models, examples.inputs, sample)
     count, labels = len(examples.frames), np.vstack([examples.frames.labels, sample_labels])
-    own = np.zeros((len(labels), described))
-    features = np.zeros((1 if design.backbone.frozen else len(models), len(labels), width), np.float32)
-
-    def keep(rows: Sequence[int], scores: np.ndarray) -> None:
-        own[rows], features[:, rows] = scores[..., :described].mean(0), scores[: len(features), :, described:]
-
-    for rows, scores, _ in scorer(examples.inputs):
-        keep(rows, scores)
-    if len(sample):
-        keep(range(count, len(labels)), scorer.of_features(sample))
     log.info(f"Fitting {listed(examples.names)} to {count:,} example(s) and {len(sample)} training frames")
 
     # A class without a text starts as a constant, at the others' level and with their spread.
@@ -143,12 +126,43 @@ def fit_examples(
     held_out = weight * base + level + np.mean([scores for _, scores in solved], 0)
     replicates = []
     for number, model in enumerate(models):
-        rows_of = unchanged.copy()
-        rows_of[columns] = np.column_stack([solved[number % len(solved)][0], weight * has_text])
-        rows_of[columns, -2] += np.where(has_text, level, own.mean())
-        replicates.append(_widened(model, rows_of))
+        rows = _unchanged(len(names), design.backbone.width)
+        rows[columns] = np.column_stack([solved[number % len(solved)][0], weight * has_text])
+        rows[columns, -2] += np.where(has_text, level, own.mean())
+        replicates.append(_widened(model, rows))
     found = {c: _threshold(held_out[:, j], labels[:, j], count) for j, c in enumerate(columns)}
     return Fitted(design, replicates, {c: one for c, one in found.items() if one})
+
+
+def _scores_and_features(
+    origin: Origin, design: Design, models: Sequence[Trained], inputs: Inputs, sample: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Of the examples and then the sample: their mean scores, and their features under each backbone there is.
+
+    A lane gives only scores. So each feature is asked for as a further class, whose direction is its unit vector.
+    """
+    width, classes = design.backbone.width, len(models[0].vectors)
+    rows = np.vstack([_unchanged(classes, width), np.eye(width, width + 2)])
+    scorer = Scorer(origin, design, [_widened(model, rows) for model in models], inputs.options)
+    count, backbones = len(inputs.sources), 1 if design.backbone.frozen else len(models)
+    own = np.zeros((count + len(sample), classes))
+    features = np.zeros((backbones, len(own), width), np.float32)
+
+    def keep(frames: Sequence[int], scores: np.ndarray) -> None:
+        own[frames], features[:, frames] = scores[..., :classes].mean(0), scores[:backbones, :, classes:]
+
+    for chunk in scorer(inputs):
+        keep(chunk.rows, chunk.scores)
+    if len(sample):
+        keep(range(count, len(own)), scorer.of_features(sample))
+    return own, features
+
+
+def _unchanged(classes: int, width: int) -> np.ndarray:
+    """What follows the vectors of classes that keep their own scores."""
+    rows = np.zeros((classes, width + 2))
+    rows[:, -1] = 1
+    return rows
 
 
 def _widened(model: Trained, rows: np.ndarray) -> Trained:
@@ -157,16 +171,14 @@ def _widened(model: Trained, rows: np.ndarray) -> Trained:
     return model._replace(vectors=np.hstack([vectors, rows], dtype=np.float32))
 
 
-def _sample(origin: FromRun | Untrained, names: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+def _sample(origin: Origin, names: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     """The features that a run has kept of its training frames, and whether those show these classes."""
     features, labels = [np.empty((0, origin.design.backbone.width))], [np.empty((0, len(names)), bool)]
     for part in origin.parts:
         if (kept := read_trained_on(part.run, part.variant)) and len(kept.features):
-            same = [
-                [class_key(own) == class_key(name) for name in names] for own in part.record.classes.names
-            ]
+            own = np.array(list(map(class_key, part.record.classes.names)))
             features.append(kept.features)
-            labels.append(kept.labels @ np.array(same))
+            labels.append(kept.labels @ (own[:, None] == list(map(class_key, names))))
     step = max(1, -(-sum(map(len, labels)) // SAMPLE))
     return np.vstack(features)[::step], np.vstack(labels)[::step]
 

@@ -9,12 +9,11 @@ from typing import Any
 import torch
 
 from endoshot.engine.backends.buffers import F1_TIE
-from endoshot.engine.inference.load import choose_replicates, note_lost_weights
 from endoshot.engine.inference.model import load
+from endoshot.engine.inference.replicates import choose_replicates
 from endoshot.engine.model.design import backbone_of
 from endoshot.engine.run.folder import FORMAT, Run, open_run
 from endoshot.engine.run.tensor_files import read_tensors, write_tensors
-from endoshot.engine.run.validation import choose_variant
 from endoshot.engine.settings import builtin
 from endoshot.loaders.common.errors import InputError, as_path, listed
 from endoshot.loaders.common.outputs import output_file
@@ -52,15 +51,10 @@ def export(
             f"a safetensors file holds one replicate, and {run.folder} is the mean of its folds. Write a .onnx file, "
             f"or export {run.folder / run.record.parts.folders[0]} or another fold."
         )
-    variant = choose_variant(run, variant)
-    record = run.record.variants[variant]
-    numbers = choose_replicates(run, variant, replicate)
-    if replicate is None:
-        note_lost_weights(run, variant, numbers)
-    chooses = len(numbers) > 1 and record.settings.trained_epochs
-    replicate = (
-        max(numbers, key=lambda number: _validation_f1(run, variant, number)) if chooses else numbers[0]
-    )
+    _, variant, numbers = choose_replicates(run, variant, replicate)
+    record, replicate = run.record.variants[variant], numbers[0]
+    if len(numbers) > 1 and record.settings.trained_epochs:
+        replicate = max(numbers, key=lambda number: _validation_f1(run, variant, number))
     tensors, _ = read_tensors(run.replicate(variant, replicate).weights)
     steps = run.ended(variant)[replicate].best_epoch or 0
     steps *= record.frames["train"] // record.settings.batch_size
@@ -94,10 +88,8 @@ def _validation_f1(run: Run, variant: str, number: int) -> float:
     files = run.replicate(variant, number)
     figures, outcome = {epoch.epoch: epoch.val_macro_f1 for epoch in files.history()}, files.outcome()
     kept = figures.get((outcome and outcome.best_epoch) or 0, math.nan)
-    if (
-        len(figures) != run.record.variants[variant].settings.epochs
-        or not kept > max(figures.values()) - 2 * F1_TIE
-    ):
+    is_whole = len(figures) == run.record.variants[variant].settings.epochs
+    if not (is_whole and kept > max(figures.values()) - 2 * F1_TIE):
         raise InputError(
             f"the history of {files.folder} is lost or damaged, so the best replicate on validation is unknown; "
             "choose one with --replicate"

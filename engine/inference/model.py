@@ -2,9 +2,9 @@
 
 import gc
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Real
 from pathlib import Path
@@ -12,15 +12,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from endoshot.engine.inference.classes import Row, column_of, table_of, with_classes
 from endoshot.engine.inference.examples import Examples, Fitted, fit_examples, read_examples
-from endoshot.engine.inference.load import Threshold
-from endoshot.engine.inference.origins import FromRun, Untrained, require_frames
+from endoshot.engine.inference.origins import FromRun, Origin, Untrained, require_frames
 from endoshot.engine.inference.prediction import NO_THRESHOLDS, Prediction
+from endoshot.engine.inference.replicates import Threshold
 from endoshot.engine.inference.scoring.scorer import Chunk, Scorer
 from endoshot.engine.inference.scoring.whole_videos import in_context
 from endoshot.engine.inference.sources import Given, Inputs, as_image
 from endoshot.engine.run.folder import RECORD, Run
-from endoshot.engine.settings import Options, builtin, suggestion
+from endoshot.engine.settings import Options, builtin
 from endoshot.loaders.common.errors import InputError, as_path, expect, listed
 from endoshot.loaders.common.log import log
 from endoshot.loaders.media.pillow_decoder import read_picture
@@ -41,7 +42,7 @@ class Model:
     Its weights are read when they are first needed, and then stay.
     """
 
-    origin: FromRun | Untrained
+    origin: Origin
     described: Classes
     """The classes that have a text or a vector."""
     examples: Examples | None
@@ -71,10 +72,7 @@ class Model:
 
     def place(self, name: str) -> int:
         """A class's column."""
-        expect(name, str, "a class's name must be text")
-        if class_key(name) not in (keys := list(map(class_key, self.names))):
-            raise InputError(f"unknown class {name!r}; {suggestion(name, self.names)}")
-        return keys.index(class_key(name))
+        return column_of(name, self.names)
 
     @cached_property
     def fitted(self) -> Fitted:
@@ -210,15 +208,10 @@ class Model:
                 f"the input has {len(given.sources):,} frame(s)"
             )
         [source] = fitting
-        picture = (
-            cropped(as_image(given.held[0]), source.crop) if given.held else read_picture(source, MAX_PIXELS)
-        )
-        return occlusion(
-            picture,
-            self.scorer.size,
-            tuple(self.names[c] for c in places),
-            lambda frames: self.frame_scores(frames)[:, places],
-        )
+        held = given.held.get(given.sources.index(source))
+        picture = read_picture(source, MAX_PIXELS) if held is None else cropped(as_image(held), source.crop)
+        names = tuple(self.names[c] for c in places)
+        return occlusion(picture, self.scorer.size, names, lambda many: self.frame_scores(many)[:, places])
 
     def evaluate(
         self,
@@ -289,7 +282,7 @@ def load(
         "backbone": backbone,
         "head": head,
     }
-    origin: FromRun | Untrained
+    origin: Origin
     no_run = f"{source} is not a run folder: it has no {RECORD}. A pretrained model"
     if (folder / RECORD).exists():
         origin = FromRun(folder, **{key: builtin(value) for key, value in of_a_run.items()})
@@ -304,23 +297,12 @@ def load(
         require_frames(origin)
         shown = read_examples(table_file(examples), [*described.names, *origin.own.names], origin, options)
         # They sharpen a class of the run even if the table leaves it out. Without any table, their names are read.
-        own = origin.own if described.names else _named(shown.names)
-        described = _with_classes(described, own, shown.names)
+        among = origin.own if described.names else table_of(map(Row, shown.names))
+        described = with_classes(described, among, shown.names)
     model = Model(origin, described, shown, options, dict(thresholds))
     if not lazy:
         _ = model.fitted
     return model
-
-
-def _named(names: Sequence[str]) -> Classes:
-    return Classes(tuple(names), ("s2",) * len(names), ("",) * len(names))
-
-
-def _with_classes(classes: Classes, among: Classes, names: Sequence[str]) -> Classes:
-    """And those `among` others that have one of these names."""
-    lacking = set(map(class_key, names)) - set(map(class_key, classes.names))
-    more = [row for row in zip(*astuple(among), strict=True) if class_key(row[0]) in lacking]
-    return Classes(*zip(*zip(*astuple(classes), strict=True), *more, strict=True)) if more else classes
 
 
 def predict(
@@ -337,9 +319,8 @@ def predict(
         given = model.gather(inputs, every)
         if decide:
             model.require_thresholds()
-        return model.predict(
-            given, context=context, decide=decide or bool(model.given_thresholds or model.examples)
-        )
+        decide = decide or bool(model.given_thresholds or model.examples)
+        return model.predict(given, context=context, decide=decide)
 
 
 def evaluate(

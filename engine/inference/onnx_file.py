@@ -1,9 +1,11 @@
 """A whole model as one ONNX file: from uint8 frames to the scores that `predict` gives in fp32."""
 
+import io
 import json
 import warnings
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -27,8 +29,12 @@ from endoshot.loaders.pretrained import keeping_models
 from endoshot.loaders.pretrained.model import load_network
 
 MOST_MEAN = 1 << 29  # bytes of all replicates
-MOST_FILE = (1 << 31) - (1 << 24)  # what one ONNX file can hold
 OPSET = 18
+SIGNATURE: dict[str, Any] = {
+    "input_names": ["frames"],
+    "output_names": ["scores"],
+    "dynamic_axes": {"frames": {0: "N"}, "scores": {0: "N"}},
+}
 ROUNDING = 1e-4  # of a score, or of the largest if that is above 1
 
 
@@ -82,8 +88,6 @@ def write_onnx(model: Model, out: Path) -> None:
         )
     with keeping_models(model.kept):
         whole, size = Whole(model).eval(), origin.record.settings.image_size
-    if (total := sum(sizes) + sum(one.nbytes for one in _used_weights(whole, size))) > MOST_FILE:
-        raise InputError(f"{origin.name} takes {total >> 20:,} MiB, and one ONNX file holds less than 2 GiB")
     random = np.random.default_rng(0)
     patterns = (Image.fromarray(random.integers(0, 256, (side, side, 3), np.uint8)) for side in (2, 5, 16))
     frames = np.stack([resize(pattern, size) for pattern in patterns])
@@ -98,50 +102,33 @@ def write_onnx(model: Model, out: Path) -> None:
 
     metadata = _metadata(model)
     log.info(f"Tracing {len(whole.heads)} replicate(s), and checking the file in ONNX Runtime")
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = exact.scorer.compute.threads
+    try:
+        content = _trace(whole, torch.from_numpy(frames[:2]), metadata)  # the check takes three
+        session = onnxruntime.InferenceSession(content, settings, ["CPUExecutionProvider"])
+        error = np.abs(session.run(["scores"], {"frames": frames})[0] - wanted).max()
+    except Exception as fault:  # the exporter and the runtime raise many kinds
+        cause = "one file holds less than 2 GiB" if "2GiB" in str(fault) else str(fault)[:400]
+        raise InputError(f"{origin.name} cannot be written as ONNX: {cause}") from fault
+    if not error <= ROUNDING * max(1, np.abs(wanted).max()):
+        raise InputError(
+            f"{out} is not kept: in ONNX Runtime its scores differ from predict's by {error:.2g}"
+        )
     with output_file(out) as path, whole_file(path) as partial:
-        try:
-            _trace(whole, torch.from_numpy(frames[:2]), partial, metadata)  # the check takes three
-            settings = onnxruntime.SessionOptions()
-            settings.intra_op_num_threads = exact.scorer.compute.threads
-            session = onnxruntime.InferenceSession(partial, settings, ["CPUExecutionProvider"])
-            error = np.abs(session.run(["scores"], {"frames": frames})[0] - wanted).max()
-        except OSError:
-            raise
-        except Exception as fault:  # the exporter and the runtime raise many kinds
-            raise InputError(f"{origin.name} cannot be written as ONNX: {str(fault)[:400]}") from fault
-        if not error <= ROUNDING * max(1, np.abs(wanted).max()):
-            raise InputError(
-                f"{out} is not kept: in ONNX Runtime its scores differ from predict's by {error:.2g}"
-            )
+        partial.write_bytes(content)
     log.info(f"On {len(frames)} synthetic frames, it is within {error:.1g} of `predict --precision fp32`")
 
 
-def _used_weights(whole: Whole, size: int) -> list[Tensor]:
-    """Of a frozen model, without its text tower."""
-    if whole.frozen is None:
-        return []
-    used: dict[int, Tensor] = {}
-
-    def note(module: nn.Module, *unused: object) -> None:
-        used.update({id(one): one for one in module.parameters(recurse=False)})
-
-    with nn.modules.module.register_module_forward_hook(note), torch.no_grad():
-        whole.frozen(torch.zeros(1, 3, size, size))
-    return list(used.values())
-
-
-def _trace(whole: Whole, frames: Tensor, path: Path, metadata: dict[str, str]) -> None:
-    axes = {"frames": {0: "N"}, "scores": {0: "N"}}
+def _trace(whole: Whole, frames: Tensor, metadata: dict[str, str]) -> bytes:
+    traced: Any = io.BytesIO()
     # The tracer warns of every shape that it takes as fixed; the check shows whether one was not.
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        torch.onnx.export(
-            whole, (frames,), path, input_names=["frames"], output_names=["scores"], dynamic_axes=axes,
-            opset_version=OPSET, dynamo=False,
-        )  # fmt: skip
-    graph = onnx.load(path)
+        torch.onnx.export(whole, (frames,), traced, dynamo=False, opset_version=OPSET, **SIGNATURE)
+    graph = onnx.load_from_string(traced.getvalue())
     graph.graph.output[0].type.tensor_type.shape.dim[1].dim_value = len(json.loads(metadata["names"]))
     onnx.helper.set_model_props(graph, metadata)
-    onnx.save(graph, path)
+    return graph.SerializeToString()
 
 
 def _metadata(model: Model) -> dict[str, str]:

@@ -1,26 +1,21 @@
 """What a model is made from: a run's replicates, those of all its folds, or a pretrained model as it is."""
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Container
+from dataclasses import replace
 from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from endoshot.engine.inference.added_classes import kept_classes
-from endoshot.engine.inference.load import (
-    Threshold,
-    Trained,
-    choose_replicates,
-    load_thresholds,
-    load_trained,
-    trained_design,
-)
-from endoshot.engine.model.design import Design, design_of
-from endoshot.engine.run.folder import RECORD, Run, VariantRecord, open_run
+from endoshot.engine.inference.replicates import Replicates, Threshold, Trained, choose_replicates
+from endoshot.engine.model.criteria import RANKING
+from endoshot.engine.model.design import Design, backbone_of, design_of
+from endoshot.engine.model.user_code import find_head
+from endoshot.engine.run.folder import RECORD, VariantRecord, open_run
 from endoshot.engine.run.pooling import open_parts
 from endoshot.engine.run.validation import choose_variant
 from endoshot.engine.settings import AUTO, Settings
@@ -31,19 +26,11 @@ from endoshot.loaders.pretrained import NPY, Pretrained
 from endoshot.loaders.pretrained.model import describe
 from endoshot.loaders.tables.classes import Classes
 from endoshot.loaders.text.vector_files import is_vector_file
+from endoshot.loaders.user_code.source_digest import is_comparable, same_source
 from endoshot.loaders.vectors import class_vectors, identical_classes, name_as_words
 
-
-class Part(NamedTuple):
-    """A run that has weights, with the variant and the replicates that are used."""
-
-    run: Run
-    variant: str
-    numbers: list[int]
-
-    @property
-    def record(self) -> VariantRecord:
-        return self.run.record.variants[self.variant]
+KIND = attrgetter("backbone", "finetune", "head", "image_size", "encoder", "context")
+"""The settings in which the folds of one model must agree."""
 
 
 class FromRun:
@@ -58,69 +45,58 @@ class FromRun:
         backbone: str | None,
         head: object,
     ) -> None:
-        run, self._replicate, self._encoder = open_run(folder), replicate, encoder
-        is_folds = run.record.parts is not None and run.record.parts.kind == "folds"
-        self.name, self.variant = str(folder), (is_folds and variant) or choose_variant(run, variant)
-        chosen = [
-            (one, choose_variant(one, self.variant))
-            for one in (open_parts(run).values() if is_folds else [run])
-        ]
-        self.parts = [Part(one, own, choose_replicates(one, own, replicate)) for one, own in chosen]
-        self.record, self.configuration = self.parts[0].record, self.parts[0].run.record.configuration
-        self.own, self.crop = self.record.classes, parse_crop(run.record.crop)
-        self.context = self.record.settings.context
-        kind = attrgetter("backbone", "finetune", "head", "image_size", "encoder", "context")
-        if len({kind(part.record.settings) for part in self.parts}) > 1:
+        run, self.name, self._encoder = open_run(folder), str(folder), encoder
+        if run.record.parts and run.record.parts.kind == "folds":
+            # A sweep's name stands for each fold's own winner.
+            self.variant, runs = variant or choose_variant(run, None), list(open_parts(run).values())
+        else:
+            self.variant, runs = choose_variant(run, variant), [run]
+        self.parts = [choose_replicates(one, self.variant, replicate) for one in runs]
+        if len({KIND(part.record.settings) for part in self.parts}) > 1:
             raise InputError(
                 f"{folder}: in its folds, {self.variant} was won by different kinds of model, which have no common "
-                f"mean. Give --variant one of {listed(dict.fromkeys(own for _, own in chosen))}."
+                f"mean. Give --variant one of {listed(dict.fromkeys(part.variant for part in self.parts))}."
             )
-        self.design = trained_design(self.record, backbone, head)
+        self.record, self.configuration = self.parts[0].record, runs[0].record.configuration
+        self.crop, self.context = parse_crop(run.record.crop), self.record.settings.context
+        # Where the folds' winners have different sentences, none is named, and so each keeps its own.
+        by_class = zip(*(part.record.classes.phrases for part in self.parts), strict=True)
+        phrases = tuple(each[0] if len(set(each)) == 1 else "" for each in by_class)
+        self.own = replace(self.record.classes, phrases=phrases)
+        self.design = _trained_design(self.record, backbone, head)
         model = self.record.pretrained
         self.feature_file = model if model and model.library == NPY else None
 
     def trained(self, classes: Classes) -> list[Trained]:
         """Fold by fold."""
-        if self.record.settings.embedding == "phrases" and not is_vector_file(
-            self._encoder or self.record.settings.encoder
-        ):
-            classes = _with_sentences(classes, set(kept_classes(self.record, classes)))
-        return [
-            one
-            for run, variant, _ in self.parts
-            for one in load_trained(run, variant, self._replicate, classes, self._encoder, self.design)
-        ]
+        settings = self.record.settings
+        if settings.embedding == "phrases" and not is_vector_file(self._encoder or settings.encoder):
+            classes = _with_sentences(classes, kept_classes(self.record, classes))
+        return [one for part in self.parts for one in part.load(classes, self._encoder, self.design)]
 
     def thresholds(self, classes: Classes) -> list[Threshold]:
         """The mean of the folds' own, as each one's validation frames are the others' training frames."""
-        each = [load_thresholds(run, variant, self._replicate, classes) for run, variant, _ in self.parts]
-        weights = [len(part.numbers) for part in self.parts]
-
-        def pooled(own: tuple[Threshold, ...]) -> Threshold:
+        weights, pooled = [len(part.numbers) for part in self.parts], []
+        for each in zip(*(part.thresholds(classes) for part in self.parts), strict=True):
             doubts = [
-                f"{one.doubt} in {part.run.folder.name}" if len(own) > 1 else one.doubt
-                for part, one in zip(self.parts, own, strict=True)
+                f"{one.doubt} in {part.run.folder.name}" if len(each) > 1 else one.doubt
+                for part, one in zip(self.parts, each, strict=True)
                 if one.doubt
             ]
-            mean = float(np.average([one.value for one in own], weights=weights))
-            return Threshold(mean, "validation", "; ".join(doubts) or None)
+            mean = float(np.average([one.value for one in each], weights=weights))
+            pooled.append(Threshold(mean, "validation", "; ".join(doubts) or None))
+        return pooled
 
-        return list(map(pooled, zip(*each, strict=True)))
 
-
-@dataclass
 class Untrained:
-    """A model with two towers. Its scores are those of `--head none --normalize raw`."""
+    """A model with two towers, loaded when first needed. Its scores are those of `--head none --normalize raw`."""
 
-    name: str
+    variant, context, crop = "untrained", "none", WHOLE
+    own, feature_file = Classes((), (), ()), None
 
-    def __post_init__(self) -> None:
-        self.variant, self.own, self.crop = "untrained", Classes((), (), ()), WHOLE
-        self.parts: list[Part] = []
-        self.feature_file, self.context = None, "none"
-        self.configuration: dict[str, Any] = dict.fromkeys(
-            ("device", "backend", "precision", "decoder"), AUTO
-        )
+    def __init__(self, name: str) -> None:
+        self.name, self.parts = name, list[Replicates]()
+        self.configuration = dict.fromkeys(("device", "backend", "precision", "decoder"), AUTO)
 
     @cached_property
     def _model(self) -> Pretrained:
@@ -144,7 +120,7 @@ class Untrained:
         return design_of(self.record.settings, self._model)
 
     def trained(self, classes: Classes) -> list[Trained]:
-        model, phrases = self._model, _with_sentences(classes, set()).phrases
+        model, phrases = self._model, _with_sentences(classes, ()).phrases
         try:
             vectors = class_vectors(classes.names, phrases, "phrases", model)
         except InputError as error:
@@ -159,19 +135,38 @@ class Untrained:
         raise InputError(f"{self.name} has no validation frames, so no thresholds can be chosen.")
 
 
-def require_frames(origin: FromRun | Untrained) -> None:
+Origin = FromRun | Untrained
+
+
+def require_frames(origin: Origin) -> None:
     if origin.feature_file:
         raise InputError(
             f"{origin.name} was trained on a file of features, and has no model to look at frames with"
         )
 
 
-def _with_sentences(classes: Classes, kept: set[int]) -> Classes:
+def _trained_design(record: VariantRecord, backbone: str | None, head: object) -> Design:
+    """The backbone and head that a variant was trained with. The arguments stand in for them where they have moved."""
+    settings, model = record.settings, record.pretrained
+    if model and backbone:
+        model = replace(model, name=backbone)
+    found = find_head(replace(settings, head=head or settings.head).head)
+    began = record.sources.get("head")
+    if not (same_source(began, found.digest) if began and found.digest else found.name == settings.head):
+        raise InputError(
+            f"--head {found.name}: its source is not that of {settings.head} when the run was trained"
+        )
+    if began and not is_comparable(began):
+        log.warning(
+            f"Taking --head {found.name} as unchanged: this run is too old to have a digest of its files"
+        )
+    return Design(backbone_of(settings, model), found, RANKING)  # scoring calls no loss
+
+
+def _with_sentences(classes: Classes, kept: Container[int]) -> Classes:
     """A class that needs a sentence and has none is read by its name."""
     silent = {c: classes.names[c] for c, phrase in enumerate(classes.phrases) if not phrase and c not in kept}
     if silent:
         log.info(f"Reading only the names of {listed(silent.values())}. A column `phrase` can describe them.")
-    phrases = (
-        name_as_words(silent[c]) if c in silent else phrase for c, phrase in enumerate(classes.phrases)
-    )
+    phrases = (name_as_words(silent[c]) if c in silent else text for c, text in enumerate(classes.phrases))
     return replace(classes, phrases=tuple(phrases))

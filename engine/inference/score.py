@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
+from endoshot.engine.inference.classes import column_of
 from endoshot.engine.metrics import EVERY_GROUP, EVERY_METRIC, ONE_MODEL, GroundTruth
 from endoshot.engine.run.folder import OTHER_METHOD, RECORD, Run, lock_run, open_run
 from endoshot.engine.run.pooling import find_pooling
 from endoshot.engine.settings import builtin
 from endoshot.engine.variants import check_names
-from endoshot.loaders.common.errors import InputError
-from endoshot.loaders.common.errors import listed as briefly
+from endoshot.loaders.common.errors import InputError, expect, listed
 from endoshot.loaders.common.files import write_json
 from endoshot.loaders.common.log import log
 from endoshot.loaders.tables.classes import Classes, class_key, read_classes
@@ -38,32 +38,34 @@ def score(
     It uses the test frames, which `scores` must all list unless `allow_missing`. `split` names another, or `all`.
     With `into`, they must cover that run's test frames, and join its results and report as the method `name`.
     """
-    scores, frames, classes = map(table_file, (scores, frames, classes))
+    scores_file, frames_file, classes_file = map(table_file, (scores, frames, classes))
+    expect(name, str | None, "name must be text")
+    expect(builtin(replicate), int, "replicate must be a whole number")
     if (into is None) != (name is None) or (into is not None and (split is not None or allow_missing)):
         raise InputError(
             "--into and --name go together, and take all the run's test frames, so no --split or --allow-missing"
         )
-    run, listed = None if into is None else open_run(into), read_classes(Path(classes))
+    run, known = None if into is None else open_run(into), read_classes(classes_file)
     if run is not None:
-        listed = _classes_of(run, listed, Path(classes))
-    owner = run or _pool_that_holds(Path(scores), split)
-    is_split = owner is None and (split != "all" or has_splits(Path(frames), listed))
-    table = read_frames(Path(frames), listed, None if root is None else Path(root), is_split)
-    given = read_scores(Path(scores), listed)
+        known = _classes_of(run, known, classes_file)
+    owner = run or _pool_that_holds(scores_file, split)
+    is_split = owner is None and (split != "all" or has_splits(frames_file, known))
+    table = read_frames(frames_file, known, None if root is None else Path(root), is_split)
+    given = read_scores(scores_file, known)
     rows = match_frames(given, table)
     if owner is not None:
-        used = _of_run(owner, table, listed, rows, Path(scores))
+        used = _of_run(owner, table, known, rows, scores_file)
     elif is_split:
-        used = _of_split(table, rows, split, Path(scores), allow_missing)
+        used = _of_split(table, rows, split, scores_file, allow_missing)
     else:
         used = np.arange(len(rows))
         log.info(f"Scoring {len(rows):,} of the table's {len(table):,} frames")
     scored = table.take(rows[used]) if run is None else run.test_frames()
-    if undefined := [listed.names[c] for c in np.flatnonzero(scored.labels.all(0) | ~scored.labels.any(0))]:
-        log.warning(f"AUROC leaves out, as shown in none or all of the frames: {briefly(undefined)}")
+    if undefined := [known.names[c] for c in np.flatnonzero(scored.labels.all(0) | ~scored.labels.any(0))]:
+        log.warning(f"AUROC leaves out, as shown in none or all of the frames: {listed(undefined)}")
     ordered = _as_fp32(given.values[used])
     pooling = ONE_MODEL if owner is None else find_pooling(owner, owner.test_frames())
-    truth = GroundTruth(scored.labels, listed.groups, video_numbers(scored), pooling)
+    truth = GroundTruth(scored.labels, known.groups, video_numbers(scored), pooling)
     [values] = truth.evaluate(ordered[None])
     if run is not None and name is not None:
         _add_method(run, name, builtin(replicate), scored, ordered)
@@ -104,8 +106,8 @@ def _of_split(
     counts, tested = Counter(table.splits[rows].tolist()), np.flatnonzero(table.splits == "test")
     split = split or (next(iter(counts)) if len(counts) == 1 and not len(tested) else "test")
     if split not in (*counts, "all"):
-        listed = ", ".join(f"{counts[one]:,} {one}" for one in SPLITS if counts[one])
-        raise InputError(f"{scores} lists {listed} frames, and none of {split!r}; choose with --split")
+        present = listed(f"{counts[one]:,} {one}" for one in SPLITS if counts[one])
+        raise InputError(f"{scores} lists {present} frames, and none of {split!r}; choose with --split")
     if split in ("test", "all") and len(missing := np.setdiff1d(tested, rows)):
         cause = f"{len(missing):,} of the {len(tested):,} test frames are missing from {scores}"
         if not allow_missing:
@@ -115,13 +117,13 @@ def _of_split(
             )
         log.warning(cause)
     used = np.ones(len(rows), bool) if split == "all" else table.splits[rows] == split
-    taken = ", ".join(f"{counts[one]:,} {one}" for one in SPLITS if counts[one] and split in (one, "all"))
+    taken = listed(f"{counts[one]:,} {one}" for one in SPLITS if counts[one] and split in (one, "all"))
     left_out = "" if used.all() else f", and leaving out {(~used).sum():,} of other splits"
     log.info(f"Scoring {taken} frames{left_out}")
     return used
 
 
-def _of_run(run: Run, table: Frames, listed: Classes, rows: np.ndarray, scores: Path) -> np.ndarray:
+def _of_run(run: Run, table: Frames, classes: Classes, rows: np.ndarray, scores: Path) -> np.ndarray:
     """For each of the run's test frames, its place among the scores."""
     test = run.test_frames()
     places = {
@@ -134,8 +136,7 @@ def _of_run(run: Run, table: Frames, listed: Classes, rows: np.ndarray, scores: 
             f"{frame_name(*missing[0])}; methods are compared on the same frames"
         )
     used = np.array([places[frame_key(".", *frame)] for frame in frames])
-    keys = list(map(class_key, listed.names))
-    columns = [keys.index(class_key(name)) for name in _classes_of(run, listed, table.table).names]
+    columns = [column_of(name, classes.names) for name in _classes_of(run, classes, table.table).names]
     if (differing := (table.labels[rows[used]][:, columns] != test.labels).any(1)).any():
         raise InputError(
             f"{table.where(rows[used][differing][0])}: has other labels than {run.folder} was tested on"
@@ -146,11 +147,11 @@ def _of_run(run: Run, table: Frames, listed: Classes, rows: np.ndarray, scores: 
     return used
 
 
-def _classes_of(run: Run, listed: Classes, path: Path) -> Classes:
+def _classes_of(run: Run, classes: Classes, path: Path) -> Classes:
     """The run's, in its order and its groups."""
     own = run.classes(next(iter(run.record.variants)))
-    if set(map(class_key, own.names)) != set(map(class_key, listed.names)):
-        raise InputError(f"{path} has other classes than {run.folder}, which has {briefly(own.names)}")
+    if set(map(class_key, own.names)) != set(map(class_key, classes.names)):
+        raise InputError(f"{path} has other classes than {run.folder}, which has {listed(own.names)}")
     return own
 
 

@@ -13,7 +13,7 @@ from PIL import Image
 from endoshot.engine.settings import Options
 from endoshot.loaders.common.errors import InputError, listed, refuse
 from endoshot.loaders.common.folders import files_below
-from endoshot.loaders.common.log import Note, log
+from endoshot.loaders.common.log import log
 from endoshot.loaders.decode import count_frames, unreadable_reason
 from endoshot.loaders.media.crop import Crop, parse_crop
 from endoshot.loaders.media.pillow_decoder import NO_RANGE, upright_rgb
@@ -47,7 +47,7 @@ class Inputs:
     """The frames that need no decoding: pictures in memory, or the rows of a file of features."""
     unreadable: dict[int, str] = field(default_factory=dict)
     steps: dict[Path, int] = field(default_factory=dict)
-    """For each video that was given whole, how many frames a scored one stands for."""
+    """For each file that was given whole, how many of its frames a scored one stands for."""
     tables: dict[int, Frames] = field(default_factory=dict)
     """By the place of their first row."""
 
@@ -55,7 +55,6 @@ class Inputs:
         """A model on a file of `features` takes only such files."""
         if type(every) is not int or every < 1:
             raise InputError(f"--every must be a whole number of at least 1, not {every!r}")
-        known = set()
         for item in _items(inputs):
             if features:
                 self._add_features(item, every, features)
@@ -63,15 +62,11 @@ class Inputs:
                 self.held[len(self.sources)] = item
                 self._append([Source(Path(f"<frame {len(self.sources)}>"))], self.crop)
             elif plain_name(item).suffix.lower() in TABLES and not item.is_dir():
-                root = Path(self.options.root) if self.options.root else None
-                self.add_table(read_frames(item, Classes((), (), ()), root, with_splits=False))
+                no_classes = Classes((), (), ())
+                self.add_table(read_frames(item, no_classes, root_of(self.options), with_splits=False))
             else:
-                for file in [file for file in list_files([item], log.warning) if file not in known]:
-                    known.add(file)
-                    sources, self.steps[file] = list_sources(file, every), every
-                    if cause := unreadable_reason(sources[0]):
-                        self.unreadable[len(self.sources)] = cause
-                    self._append(sources, self.crop)
+                for file in list_files(item):
+                    self._add_file(file, every)
         if not self.sources:
             raise InputError("there is nothing to score")
         return self.checked()
@@ -79,9 +74,9 @@ class Inputs:
     def add_table(self, frames: Frames) -> "Inputs":
         sources, start = list(map(frames.source, range(len(frames)))), len(self.sources)
         self.tables[start] = frames
-        self.unreadable |= {
-            i: cause for i, one in enumerate(sources, start) if (cause := unreadable_reason(one))
-        }
+        for row, source in enumerate(sources, start):
+            if cause := unreadable_reason(source):
+                self.unreadable[row] = cause
         self._append(sources, frames.crop or self.crop)
         self.paths[start:] = frames.paths
         return self
@@ -92,13 +87,8 @@ class Inputs:
         return self
 
     def problems(self, causes: Mapping[int, str]) -> list[str]:
-        places = {
-            at + row: f"{one.where(row)}: "
-            for at, one in self.tables.items()
-            for row in range(len(one))
-            if at + row in causes
-        }
-        return list(dict.fromkeys(f"{places.get(i, '')}{self.paths[i]}: {causes[i]}" for i in sorted(causes)))
+        lines = (f"{self._where(row)}{self.paths[row]}: {causes[row]}" for row in sorted(causes))
+        return list(dict.fromkeys(lines))
 
     def spans(self, rows: Sequence[int]) -> np.ndarray:
         """As `Prediction.spans`. A table's frame stands for the usual step between its video's rows, at most."""
@@ -123,12 +113,24 @@ class Inputs:
             found.append((loose[places], self.spans(loose[places].tolist())[:, 0]))
         return found
 
+    def _where(self, row: int) -> str:
+        for start, table in self.tables.items():
+            if start <= row < start + len(table):
+                return f"{table.where(row - start)}: "
+        return ""
+
     def _append(self, sources: list[Source], crop: Crop) -> None:
         crop = crop if self.options.crop is None else parse_crop(self.options.crop)
-        self.sources += (
-            [source._replace(crop=crop) for source in sources] if crop or sources[0].crop else sources
-        )
+        self.sources += [Source(path, frame, crop) for path, frame, _ in sources]
         self.paths += [os.fsencode(sources[0].path).decode(errors="backslashreplace")] * len(sources)
+
+    def _add_file(self, file: Path, every: int) -> None:
+        """Unless it was given before."""
+        if file not in self.steps:
+            sources, self.steps[file] = list_sources(file, every), every
+            if cause := unreadable_reason(sources[0]):
+                self.unreadable[len(self.sources)] = cause
+            self._append(sources, self.crop)
 
     def _add_features(self, path: Path | Picture, every: int, model: Pretrained) -> None:
         """A row's number stands as its frame's."""
@@ -141,10 +143,13 @@ class Inputs:
         if features.shape[1] != model.width:
             raise InputError(f"{path}: has {features.shape[1]} features a row, and the run has {model.width}")
         self.held |= dict(enumerate(features, start))
-        self.unreadable |= {
-            start + row: f"row {row * every + 1} is not finite" for row in rows_not_finite(features)
-        }
+        for row in rows_not_finite(features):
+            self.unreadable[start + row] = f"row {row * every + 1} is not finite"
         self._append([Source(path, row * every) for row in range(len(features))], self.crop)
+
+
+def root_of(options: Options) -> Path | None:
+    return Path(options.root) if options.root else None
 
 
 def video_rows(sources: Sequence[Source]) -> dict[Path, np.ndarray]:
@@ -176,32 +181,25 @@ def _items(given: Given) -> list[Path | Picture]:
                 f"not {given.dtype} {list(given.shape)}"
             )
         return [given] if given.ndim == 3 else list(given)
-    if (
-        not isinstance(given, Iterable)
-        or isinstance(given, Mapping | bytes)
-        or hasattr(given, "requires_grad")
-    ):
+    is_tensor = hasattr(given, "requires_grad")
+    if not isinstance(given, Iterable) or isinstance(given, Mapping | bytes) or is_tensor:
         raise InputError(
             f"an input must be a path, a DataFrame, a PIL image or a NumPy array, not {type(given).__name__}"
         )
     return [item for one in given for item in _items(one)]
 
 
-def list_files(paths: Iterable[Path], note: Note = lambda notice: None) -> list[Path]:
-    """Files in the order given; a folder's images and videos, at any depth, by name. Hidden files are left out."""
-    files: list[Path] = []
-    for path in paths:
-        if not path.is_dir():
-            files.append(path)
-            continue
-        found = sorted(files_below(path))
-        others = [file.relative_to(path) for file in found if file.suffix.lower() not in SUFFIXES]
-        if len(others) == len(found):
-            raise InputError(f"{path}: this folder holds no images or videos ({' '.join(sorted(SUFFIXES))})")
-        if others:
-            note(f"Passing over {len(others):,} file(s) in {path} by their endings: {listed(others, 5)}")
-        files += [file for file in found if file.suffix.lower() in SUFFIXES]
-    return list(dict.fromkeys(files))
+def list_files(path: Path) -> list[Path]:
+    """The file itself, or a folder's images and videos, at any depth, by name. Hidden files are left out."""
+    if not path.is_dir():
+        return [path]
+    found = sorted(files_below(path))
+    others = [file.relative_to(path) for file in found if file.suffix.lower() not in SUFFIXES]
+    if len(others) == len(found):
+        raise InputError(f"{path}: this folder holds no images or videos ({' '.join(sorted(SUFFIXES))})")
+    if others:
+        log.warning(f"Passing over {len(others):,} file(s) in {path} by their endings: {listed(others, 5)}")
+    return [file for file in found if file.suffix.lower() in SUFFIXES]
 
 
 def list_sources(file: Path, every: int) -> list[Source]:

@@ -86,8 +86,8 @@ def test_other_containers_are_scored_by_ending_or_by_content(tmp_path, name, cod
     path = save_video(tmp_path / name, 10, codec, b_frames=0 if codec == "wmv2" else 2)
     (tmp_path / "notes.txt").touch()
     assert numbers(path) == [(number, number) for number in range(10)]
-    assert list_sources(*list_files([tmp_path], print), 1) == [Source(path, number) for number in range(10)]
-    assert "Passing over 1 file(s)" in capsys.readouterr().out
+    assert list_sources(*list_files(tmp_path), 1) == [Source(path, number) for number in range(10)]
+    assert "Passing over 1 file(s)" in capsys.readouterr().err
     assert len(list_sources(path.rename(tmp_path / "recording.001"), 1)) == 10
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 
+from endoshot.engine.inference.classes import column_of
 from endoshot.engine.inference.pictures.timeline import check_picture
 from endoshot.engine.report.plots.drawing import INK, WIDTH, drawable, new_figure, save_picture
 from endoshot.loaders.common.outputs import output_file
@@ -35,7 +36,7 @@ class HeatMaps:
 
     def values(self, name: str) -> np.ndarray:
         """`[height, width]` of `picture`."""
-        cells = Image.fromarray(self.cells[self.names.index(name)].astype(np.float32))
+        cells = Image.fromarray(self.cells[column_of(name, self.names)].astype(np.float32))
         return np.asarray(cells.resize(self.picture.size, Image.Resampling.BICUBIC))
 
     def peak(self, name: str) -> tuple[int, int]:

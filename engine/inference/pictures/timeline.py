@@ -40,11 +40,10 @@ def draw_timeline(path: Path, prediction: Prediction) -> None:
     check_timeline(path, prediction.sources, len(prediction.names))
     videos = video_rows(prediction.sources)
     figure = new_figure((0.9 + 0.34 * len(prediction.names)) * len(videos))
-    for number, (axes, video) in enumerate(
-        zip(figure.subplots(len(videos), squeeze=False)[:, 0], videos, strict=True)
-    ):
-        _draw_video(axes, prediction, videos[video])
-        axes.set_title(drawable(video.name, f"video {number + 1}"), fontsize=10, loc="left", color=INK)
+    for number, (video, rows) in enumerate(videos.items(), 1):
+        axes = figure.add_subplot(len(videos), 1, number)
+        _draw_video(axes, prediction, rows)
+        axes.set_title(drawable(video.name, f"video {number}"), fontsize=10, loc="left", color=INK)
     save_picture(figure, path)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from endoshot.engine.configure.build import add_lanes
 from endoshot.engine.device.machine import Compute, free_memory
-from endoshot.engine.inference.load import Trained
+from endoshot.engine.inference.replicates import Trained
 from endoshot.engine.lanes.device_data import download, place_data, upload
 from endoshot.engine.lanes.lane import Lane
 from endoshot.engine.lanes.streams import Work, Yield, interleave

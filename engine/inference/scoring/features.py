@@ -13,9 +13,8 @@ from endoshot.loaders.decode import count_frames
 from endoshot.loaders.media.crop import Crop
 from endoshot.loaders.source import Source
 
-OWN_STORE = (
-    32  # images of one folder; with fewer, a data set with a folder for each image would get as many stores
-)
+# Images of one folder. With fewer, a data set with a folder for each image would get as many stores.
+OWN_STORE = 32
 
 
 def stored_features(

@@ -13,8 +13,8 @@ from endoshot.engine.backbones.extractor import Extractor
 from endoshot.engine.configure.for_scoring import choose_for_scoring
 from endoshot.engine.configure.tiles import with_tiles
 from endoshot.engine.device.machine import computing, find_device
-from endoshot.engine.inference.load import Trained
-from endoshot.engine.inference.origins import FromRun, Untrained
+from endoshot.engine.inference.origins import Origin
+from endoshot.engine.inference.replicates import Trained
 from endoshot.engine.inference.scoring.ensemble import Ensemble
 from endoshot.engine.inference.scoring.features import stored_features
 from endoshot.engine.inference.sources import Inputs, as_image
@@ -28,6 +28,7 @@ from endoshot.loaders.media.resize import resize
 from endoshot.loaders.media.video import PAST_THE_END
 
 CHUNK_BYTES = 1 << 27  # of decoded frames held at a time
+CHUNK = 1024  # the most frames at a time
 CPU_CHUNK = 128  # frames through a trained backbone between two steps of the progress bar
 HELD = 32  # pictures in memory that a frozen model gets at a time
 FEW = 8  # fewer images than this are not worth a feature store
@@ -43,22 +44,18 @@ class Chunk(NamedTuple):
 
 
 class Scorer:
-    def __init__(
-        self, origin: FromRun | Untrained, design: Design, models: Sequence[Trained], options: Options
-    ) -> None:
+    def __init__(self, origin: Origin, design: Design, models: Sequence[Trained], options: Options) -> None:
         self._origin, self._models, self._options = origin, models, options
         device, backbone, settings = find_device(options.device), design.backbone, origin.record.settings
         self.size, batch = settings.image_size, settings.batch_size
-        chunk = CHUNK_BYTES // (3 * self.size**2)
+        most = CPU_CHUNK if device.type == "cpu" and not backbone.frozen else CHUNK
         self._shape = LaneShape(
             **design._asdict(),
             batch=batch,
             size=self.size,
             width=models[0].vectors.shape[1],
             classes=len(models[0].vectors),
-            scored=max(
-                batch, min(chunk, CPU_CHUNK if device.type == "cpu" and not backbone.frozen else 1024)
-            ),
+            scored=max(batch, min(CHUNK_BYTES // (3 * self.size**2), most)),
             seen=0,
             training_classes=0,
             steps=0,
@@ -77,12 +74,12 @@ class Scorer:
 
         def problems() -> list[str]:
             # A video's packets count too many if it turns to coding fields after its start.
-            whole = {
-                i
+            real = {
+                i: cause
                 for i, cause in causes.items()
-                if cause.startswith(PAST_THE_END) and inputs.sources[i].path in inputs.steps
+                if not (cause.startswith(PAST_THE_END) and inputs.sources[i].path in inputs.steps)
             }
-            return inputs.problems({i: cause for i, cause in causes.items() if i not in whole})
+            return inputs.problems(real)
 
         # A frozen backbone's time goes into its features, which have their own bar.
         counting = nullcontext() if self._extractor else progress("Scored", len(inputs.sources), "frames")
@@ -111,16 +108,14 @@ class Scorer:
 
     def _frames(self, inputs: Inputs) -> Iterator[tuple[int, np.ndarray | str]]:
         """Pixels, or a frozen backbone's features, or why there are none."""
-        held = (i for i in inputs.held if i not in inputs.unreadable)
+        rows = [i for i in range(len(inputs.sources)) if i not in inputs.unreadable]
+        held, places = (i for i in rows if i in inputs.held), [i for i in rows if i not in inputs.held]
         while some := list(islice(held, HELD)):
             if self._origin.feature_file:
                 yield from ((i, np.asarray(inputs.held[i])) for i in some)
                 continue
             pixels = [resize(as_image(inputs.held[i]), self.size, inputs.sources[i].crop) for i in some]
             yield from zip(some, self._extractor.embed(pixels) if self._extractor else pixels, strict=True)
-        places = [
-            i for i in range(len(inputs.sources)) if i not in inputs.held and i not in inputs.unreadable
-        ]
         if not (sources := [inputs.sources[i] for i in places]):
             return
         compute, gpu = self.compute, self.compute.device.index

@@ -10,24 +10,17 @@ import pytest
 from PIL import Image
 from sklearn.linear_model import Ridge
 from sklearn.metrics import f1_score
-from tiny import NAMES, make_tiny, read_matrix
+from tiny import CPU, NAMES, command, read_matrix, shared_tiny
 
 import endoshot
-from endoshot import InputError, Options, Settings
-from endoshot.engine.cli import main
+from endoshot import InputError, Settings
 from endoshot.engine.model.moments import PENALTY, unit
-
-CPU = Options(device="cpu", precision="fp32", decoder="pillow", threads=1)
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, models):
     """A model of each kind, by name, and the run's data."""
-    folder = tmp_path_factory.mktemp("runs")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ENDOSHOT_CACHE", str(folder / "cache"))
-        patch.setattr("endoshot.engine.report.write_report", lambda *arguments: None)
-        tiny = make_tiny(folder / "data")
+    with shared_tiny(tmp_path_factory) as (tiny, folder):
         tiny.train(folder / "densenet", epochs=1)
         settings = Settings(backbone=models.siglip, head="ridge", batch_size=4)
         endoshot.train(tiny.frames, tiny.classes, folder / "ridge", settings, tiny.options())
@@ -100,7 +93,7 @@ def test_the_command_prints_the_thresholds_in_use(runs, site, tmp_path, capfd):
     examples = site[0].assign(Hook=[0, 1] * 6, Scissors=[1, 1, 0] * 4).drop(columns="labels")
     examples.to_csv(tmp_path / "examples.csv", index=False)
     words = "predict", runs["ridge"], site[1]["path"].iloc[0], "--examples", tmp_path / "examples.csv"
-    assert main([*map(str, words), "--threshold", "hook=0.5", "--device", "cpu"]) == 0
+    assert command(*words, "--threshold", "hook=0.5", "--device", "cpu") == 0
     scores, said = capfd.readouterr()
     (tmp_path / "scores.csv").write_text(scores)
     assert read_matrix(tmp_path / "scores.csv", NAMES).shape == (1, 7)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,11 +14,11 @@ import torch
 from pictures import save_video
 from PIL import Image
 from sklearn.metrics import roc_auc_score
-from tiny import NAMES, make_tiny, read_csv, read_matrix, write_csv
+from tiny import CPU, NAMES, command, read_csv, read_matrix, shared_tiny, write_csv
 
 import endoshot
 from endoshot import InputError, Options, Settings
-from endoshot.engine.cli import main, make_parser
+from endoshot.engine.cli import make_parser
 from endoshot.engine.inference import onnx_file
 from endoshot.engine.inference.pictures.heat_maps import occlusion
 from endoshot.engine.inference.prediction import Prediction
@@ -26,22 +27,13 @@ from endoshot.loaders.media.crop import WHOLE
 from endoshot.loaders.source import Source
 
 VARIANT = "phrases-zscore"
-CPU = Options(device="cpu", precision="fp32", decoder="pillow", threads=1)
 ON_CPU = "--device", "cpu", "--precision", "fp32", "--threads", 1
-
-
-def command(*words):
-    return main([str(word) for word in words])
 
 
 @pytest.fixture(scope="module")
 def folds(tmp_path_factory, models):
     """A run with two folds of two replicates, and its data."""
-    folder = tmp_path_factory.mktemp("folds")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ENDOSHOT_CACHE", str(folder / "cache"))
-        patch.setattr("endoshot.engine.report.write_report", lambda *arguments: None)
-        tiny = make_tiny(folder / "data")
+    with shared_tiny(tmp_path_factory) as (tiny, folder):
         tiny.edit(lambda rows: [row.update(video=f"video{i % 9}") for i, row in enumerate(rows)])
         settings = Settings(backbone=models.siglip, head="adapter", epochs=1, batch_size=4, lr=1e-2)
         return tiny, endoshot.train(
@@ -118,10 +110,23 @@ def test_a_run_with_folds_is_their_mean(folds, model, site):
     np.testing.assert_allclose(got.thresholds, np.mean([one.thresholds for one in each], 0))
 
 
+def test_folds_whose_winners_have_different_sentences_each_keep_their_own(folds, site, tmp_path):
+    shutil.copytree(folds[1].folder, tmp_path / "run")
+    fold = endoshot.open_run(tmp_path / "run/fold-1")
+    record = fold.record.variants[VARIANT]
+    record.classes = replace(record.classes, phrases=(*record.classes.phrases[:-1], "a thin irrigator"))
+    fold.save()
+    got, want = (
+        endoshot.predict(run, images(site), decide=True, options=CPU)
+        for run in (tmp_path / "run", folds[1].folder)
+    )
+    assert np.array_equal(got.mean, want.mean) and np.array_equal(got.thresholds, want.thresholds)
+
+
 def test_a_model_stays_loaded_and_takes_pictures_arrays_and_data_frames(model, site, monkeypatch):
     want = model.predict(images(site))
     monkeypatch.setattr("transformers.AutoModel.from_pretrained", None)
-    monkeypatch.setattr("endoshot.engine.inference.load.read_tensors", None)
+    monkeypatch.setattr("endoshot.engine.inference.replicates.read_tensors", None)
     opened = [Image.open(path).convert("RGBA") for path in images(site)]
     arrays, table = np.stack([np.array(one)[..., :3] for one in opened]), pd.read_csv(site / "frames.csv")
     monkeypatch.chdir(site)
@@ -148,6 +153,8 @@ def test_wrong_types_and_names_raise_input_errors(folds, model, tmp_path):
         (lambda: endoshot.load(run.folder, thresholds={"Hok": 1}), "did you mean 'Hook'"),
         (lambda: endoshot.load(run.folder, thresholds={"Hook": "1"}), "finite number"),
         (lambda: endoshot.load(run.folder, variant="phrases-zcore"), "did you mean"),
+        (lambda: endoshot.score("s.csv", tiny.frames, tiny.classes, into=run.folder, name=3), "not int"),
+        (lambda: endoshot.score("s.csv", tiny.frames, tiny.classes, replicate="1"), "whole number"),
         (lambda: run.outcomes("phrases-zcore"), "did you mean"),
         (lambda: run.scores("phrases-zcore", 0), "did you mean"),
         (lambda: endoshot.train(tiny.frames, tiny.classes, tmp_path, {"epochs": 1}), "endoshot.Settings"),
@@ -213,16 +220,9 @@ def test_scores_are_on_disk_before_the_timeline_is_drawn(folds, tmp_path, monkey
 RENAMED = {"cautery": "hook", "spatula": "Hook"}
 
 
-def test_evaluate_renames_adds_an_unseen_class_and_reports(folds, site, tmp_path):
-    words = [
-        "evaluate",
-        folds[1].folder,
-        site / "frames.csv",
-        "--out",
-        tmp_path,
-        "--classes",
-        site / "classes.csv",
-    ]
+def test_evaluate_renames_adds_an_unseen_class_and_reports(folds, site, tmp_path, no_figures):
+    words = ["evaluate", folds[1].folder, site / "frames.csv", "--classes", site / "classes.csv"]
+    words += "--out", tmp_path
     assert command(*words, "--rename", "cautery=hook", "--rename", "spatula=Hook", *ON_CPU) == 0
     run = endoshot.open_run(tmp_path)
     classes, table = (
@@ -268,6 +268,23 @@ def test_evaluate_takes_a_column_for_each_class_and_replaces_only_an_evaluation(
     assert set(run.to_frame()["variant"]) == {"untrained"} and not (run.folder / VARIANT).exists()
     with pytest.raises(InputError, match="is no earlier evaluation"):
         endoshot.evaluate(folds[1].folder, table, folds[1].folder, rename=RENAMED, options=options)
+
+
+@pytest.mark.parametrize("names", [("Grasper",), ("Grasper", "stapler")])
+def test_evaluate_has_predict_s_scores_though_the_table_lacks_columns(
+    folds, site, tmp_path, no_report, names
+):
+    table, examples = pd.read_csv(site / "frames.csv"), None
+    table = table.join(table.pop("labels").str.get_dummies("|")[list(names)])
+    if "stapler" in names:
+        examples = pd.DataFrame(
+            {"path": images(folds[0].folder / "images")[:4], "labels": ["stapler", ""] * 2}
+        )
+    options = replace(CPU, root=site)
+    model = endoshot.load(folds[1].folder, examples=examples, thresholds={"Hook": 0}, options=options)
+    run, want = model.evaluate(table, tmp_path), model.predict(table).to_frame()[list(names)]
+    assert run.classes(VARIANT).names == names
+    np.testing.assert_allclose(run.scores("mean-of-replicates", 0), want, atol=1e-6)
 
 
 def test_evaluate_refuses_what_the_run_trained_on(folds, site, tmp_path):
@@ -320,7 +337,9 @@ def test_a_heat_map_peaks_on_what_the_score_rests_on():
         Image.fromarray(frame), 64, ("red", "green"), lambda frames: frames.max((1, 2))[:, :2] / 255
     )
     assert np.abs(np.subtract([maps.peak("red"), maps.peak("green")], [(110, 28), (30, 73)])).max() <= 5
-    assert maps.values("red").shape == (90, 160)
+    assert maps.values("red").shape == (90, 160) and maps.peak("Green") == maps.peak("green")
+    with pytest.raises(InputError, match="did you mean 'green'"):
+        maps.values("gren")
 
 
 def test_explain_draws_a_video_s_frame(folds, model, tmp_path):
@@ -329,6 +348,8 @@ def test_explain_draws_a_video_s_frame(folds, model, tmp_path):
     assert maps.names == ("Hook",) and maps.scores[0] == pytest.approx(
         model.predict(video).mean[2, 2], abs=1e-5
     )
+    beside_a_picture = model.explain([Image.new("RGB", (8, 8)), video], "hook", frame=2)
+    assert np.array_equal(beside_a_picture.cells, maps.cells)
     words = "explain", folds[1].folder, video, "--class", "Hook", "--out", tmp_path / "why.png", *ON_CPU
     assert (command(*words), command(*words, "--frame", 2)) == (2, 0)
     with Image.open(tmp_path / "why.png") as picture:
@@ -339,7 +360,7 @@ def test_input_is_checked_before_a_model_is_loaded_and_hints_name_real_options(
     folds, models, site, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setattr("endoshot.engine.inference.origins.describe", None)
-    monkeypatch.setattr("endoshot.engine.inference.load.read_tensors", None)
+    monkeypatch.setattr("endoshot.engine.inference.replicates.read_tensors", None)
     monkeypatch.chdir(tmp_path)
     Path("text.png").write_text("no picture")
     Path("gone.csv").write_text("path,labels\ngone.png,stapler\n")
@@ -353,6 +374,7 @@ def test_input_is_checked_before_a_model_is_loaded_and_hints_name_real_options(
         ("predict", *bare, image, "--segments", "s.csv", "needs a video"),
         ("predict", *bare, image, "--threshold", "stapler=high", "must be a number"),
         ("predict", *bare, image, "--threshold", "0.3", "NAME=VALUE"),
+        ("predict", run, image, "--threshold", "Hook=0", "--threshold", "hook=1", "once for each name"),
         ("predict", models.siglip, image, "needs --classes"),
         ("predict", run, image, "--timeline", "t.png", "1 to 12 videos"),
         ("evaluate", *bare, "gone.csv", "row 2: gone.png"),

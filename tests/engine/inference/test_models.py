@@ -15,12 +15,11 @@ from field_video import save_fields
 from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file
-from tiny import NAMES, make_tiny, read_csv, read_matrix, write_csv
+from tiny import NAMES, command, read_csv, read_matrix, shared_tiny, write_csv
 from torch import nn
 from torchvision.models import DenseNet
 
 import endoshot
-from endoshot.engine.cli import main
 from endoshot.engine.inference.scoring import scorer
 from endoshot.loaders.media import video
 
@@ -29,20 +28,13 @@ VARIANT = "phrases-zscore"
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("trained")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ENDOSHOT_CACHE", str(folder / "cache"))
-        tiny = make_tiny(folder / "data")
+    with shared_tiny(tmp_path_factory) as (tiny, folder):
         tiny.train(folder / "run", epochs=3, replicates=3)
     return tiny, endoshot.open_run((folder / "run").rename(folder / "moved"))
 
 
 def held_out(tiny):
     return sorted((tiny.folder / "images").glob("test*"))
-
-
-def command(*words):
-    return main([str(word) for word in words])
 
 
 def test_predict_reproduces_the_scores_with_their_mean_and_spread(trained, tmp_path, monkeypatch):
@@ -58,6 +50,16 @@ def test_predict_reproduces_the_scores_with_their_mean_and_spread(trained, tmp_p
         one = endoshot.predict(run.folder, [tiny.folder], replicate=1, options=options)
         assert [source.path for source in one.sources[:21]] == held_out(tiny)
         np.testing.assert_allclose(one.mean[:21], each[1], atol=1e-5)
+
+
+def test_a_model_keeps_its_replicates_while_the_run_goes_on(trained, tmp_path):
+    tiny, run = trained
+    folder = shutil.copytree(run.folder, tmp_path / "run")
+    ended = (folder / VARIANT / "02").rename(tmp_path / "02")
+    model, want = endoshot.load(folder), endoshot.predict(folder, held_out(tiny), decide=True)
+    ended.rename(folder / VARIANT / "02")
+    assert np.array_equal(model.thresholds, want.thresholds)
+    assert not np.array_equal(endoshot.load(folder).thresholds, want.thresholds)
 
 
 def test_a_video_scores_as_its_frames_do(trained, tmp_path):
@@ -311,12 +313,11 @@ def test_score_reads_what_predict_wrote(trained, tmp_path, monkeypatch):
 
 def test_a_moved_run_reports(trained):
     _, run = trained
-    (run.folder / "report.html").unlink()
     assert command("report", run.folder) == 0
     assert "data:image" in (run.folder / "report.html").read_text()
 
 
-def test_the_python_examples_in_the_docs_run(tiny, monkeypatch):
+def test_the_python_examples_in_the_docs_run(tiny, monkeypatch, no_figures):
     page = (Path(__file__).parents[3] / "docs" / "python.md").read_text()
     monkeypatch.chdir(tiny.folder)
     names = {}

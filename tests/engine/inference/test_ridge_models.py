@@ -12,24 +12,18 @@ import torch
 from pictures import save_video
 from PIL import Image
 from safetensors.torch import load_file
-from tiny import make_tiny, read_matrix
+from tiny import CPU, command, read_matrix, shared_tiny
 
 import endoshot
-from endoshot import InputError, Options, Settings
-from endoshot.engine.cli import main
+from endoshot import InputError, Settings
 from endoshot.engine.inference.scoring import scorer
 
 VARIANT = "phrases-zscore"
-CPU = Options(device="cpu", precision="fp32", decoder="pillow", threads=1)
 
 
 @pytest.fixture(scope="module")
 def solved(tmp_path_factory, models):
-    folder = tmp_path_factory.mktemp("solved")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ENDOSHOT_CACHE", str(folder / "cache"))
-        patch.setattr("endoshot.engine.report.write_report", lambda *arguments: None)
-        tiny = make_tiny(folder / "data")
+    with shared_tiny(tmp_path_factory) as (tiny, folder):
         settings = Settings(backbone=models.siglip, head="ridge", context="video", batch_size=4)
         return tiny, endoshot.train(tiny.frames, tiny.classes, folder / "run", settings, tiny.options())
 
@@ -69,7 +63,7 @@ def test_predict_says_which_decisions_validation_does_not_bear_out(solved, tmp_p
     monkeypatch.setattr("endoshot.engine.metrics.decisions.StandIns.doubt", "no better than chance")
     words = "predict", solved[1].folder, save_video(tmp_path / "a.mp4", 3), "--out", tmp_path / "scores.csv"
     words += "--segments", tmp_path / "segments.csv", "--threshold", "Irrigator=0", "--device", "cpu"
-    assert main(list(map(str, words))) == 0
+    assert command(*words) == 0
     printed, said = capsys.readouterr()
     assert "decisions on Scissors: no better than chance" in said
     assert [line.split()[0] for line in printed.splitlines() if "doubtful" in line] == ["Scissors"]

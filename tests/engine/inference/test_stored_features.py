@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from pictures import save_video
-from tiny import NAMES, read_csv, write_csv
+from tiny import NAMES, read_csv, shared_tiny, write_csv
 
 import endoshot
 from endoshot import Settings
@@ -56,14 +56,11 @@ def counts(monkeypatch):
     return with_counts
 
 
-def train(tiny, out, backbone, options=None, **changes):
-    settings = Settings(backbone=backbone, **QUICK | changes)
-    return endoshot.train(tiny.frames, tiny.classes, out, settings, tiny.options(**options or {}))
-
-
-@pytest.fixture
-def run(tiny, models, tmp_path):
-    return train(tiny, tmp_path / "run", models.siglip).folder
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, models):
+    with shared_tiny(tmp_path_factory) as (tiny, folder):
+        settings = Settings(backbone=models.siglip, **QUICK)
+        return endoshot.train(tiny.frames, tiny.classes, folder / "run", settings, tiny.options()).folder
 
 
 @pytest.fixture
