@@ -64,9 +64,7 @@ def make_parser() -> argparse.ArgumentParser:
         text = run.__doc__ or sys.modules[run.__module__].__doc__ or ""
         command = commands.add_parser(name, help=text.splitlines()[0], description=text)
         configure(command)
-        command.add_argument(
-            "--quiet", action="store_true", help="show no progress, only results and warnings"
-        )
+        command.add_argument("--quiet", action="store_true", help="show only results and warnings")
         command.set_defaults(carry_out=run)
     return parser
 

@@ -8,17 +8,10 @@ from endoshot.loaders.common.files import cache_dir
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--prune", nargs="*", metavar="STORE", help="remove these stores, or all; one that is in use stays"
-    )
-    parser.add_argument(
-        "--older-than",
-        type=float,
-        default=0,
-        metavar="DAYS",
-        help="prune only what has been unused that long",
-    )
-    parser.add_argument("--verify", action="store_true", help="read all of each frame store, to find damage")
+    add = parser.add_argument
+    add("--prune", nargs="*", metavar="STORE", help="remove these stores, or all; one that is in use stays")
+    add("--older-than", type=float, default=0, metavar="DAYS", help="prune only what was unused that long")
+    add("--verify", action="store_true", help="read all of each frame store, to find damage")
 
 
 def run(arguments: Namespace) -> int:

@@ -1,13 +1,15 @@
-"""Command-line options derived from the declared settings."""
+"""Command-line options derived from the declared settings, and their way into Python calls."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import fields
+from inspect import signature
 from typing import Any, TypeVar
 
 from endoshot.engine.settings import AUTO, Options, Settings, flag
 
 Declared = TypeVar("Declared", Settings, Options)
+Result = TypeVar("Result")
 
 
 def auto_or_number(text: str) -> int | str:
@@ -22,22 +24,27 @@ def add_declared(
         rules, default = setting.metadata, getattr(defaults, setting.name)
         if not rules or "in_files_only" in rules or (names is not None and setting.name not in names):
             continue
-        how: dict[str, Any] = {"action": "store_true", "help": rules["help"]}
-        if not isinstance(default, bool):
-            how = {
-                "default": default,
-                "help": rules["help"].replace("%", "%%")
-                + ("" if default is None else " (default: %(default)s)"),
-            }
-            if "choices" in rules:
-                how |= {"type": str.lower, "choices": rules["choices"]}
-            else:
-                number = float if isinstance(default, float) else int if isinstance(default, int) else None
-                kind = auto_or_number if setting.default == AUTO else number
-                how |= {"type": kind, "metavar": rules.get("metavar", "X" if kind is float else "N")}
-        parser.add_argument(flag(setting.name), **how)
+        name, text = flag(setting.name), rules["help"].replace("%", "%%")
+        if isinstance(default, bool):
+            parser.add_argument(name, action="store_true", help=text)
+            continue
+        if default is not None:
+            text += " (default: %(default)s)"
+        how: dict[str, Any] = {"metavar": rules.get("metavar", "X" if isinstance(default, float) else "N")}
+        if "choices" in rules:
+            how = {"type": str.lower, "choices": rules["choices"]}
+        elif setting.default == AUTO:
+            how["type"] = auto_or_number
+        elif "within" in rules:
+            how["type"] = float if isinstance(default, float) else int
+        parser.add_argument(name, default=default, help=text, **how)
 
 
 def read_declared(arguments: Namespace, kind: type[Declared]) -> Declared:
     names = [setting.name for setting in fields(kind) if setting.name in arguments]
     return kind(**{name: getattr(arguments, name) for name in names})
+
+
+def call_with(function: Callable[..., Result], options: dict[str, Any]) -> Result:
+    """For a command whose options are named as the parameters of its Python call."""
+    return function(**{name: options[name] for name in signature(function).parameters})

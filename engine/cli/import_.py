@@ -3,9 +3,10 @@
 import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import fields
-from inspect import signature
 from pathlib import Path
+from typing import Any
 
+from endoshot.engine.cli.declared import call_with
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.importers import Columns, import_dataset
 from endoshot.loaders.importers.detect import recognise
@@ -28,18 +29,13 @@ def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("format", type=str.lower, metavar="FORMAT", help=f"auto, {', '.join(FORMATS)}")
     add("source", type=Path, metavar="SOURCE", help="the dataset's folder, or its label file")
-    add(
-        "--out",
-        type=Path,
-        metavar="FRAMES",
-        help="the table to write; classes.csv goes beside it. Without it, auto only names the format",
-    )
-    add(
-        "--images",
-        type=Path,
-        metavar="DIR_OR_VIDEOS",
-        help="where the images or videos are (default: in SOURCE)",
-    )
+    text = "the table to write; classes.csv goes beside it. Without it, auto only names the format"
+    add("--out", type=Path, metavar="FRAMES", help=text)
+    add("--images", type=Path, metavar="DIR_OR_VIDEOS", help="where they are (default: in SOURCE)")
+    add("--crop", metavar="SIDES", help="what runs cut off each frame, as in 'top=5%% bottom=15%%', or none")
+    add("--triplets", action="store_true", help="the classes are CholecT45's or CholecT50's triplets")
+
+    add = parser.add_argument_group("frames of videos").add_argument
     add(
         "--numbering",
         default="auto",
@@ -47,66 +43,31 @@ def configure(parser: ArgumentParser) -> None:
         "numbers); by default it is found from the numbers",
     )
     add("--video-offset", type=int, metavar="K", help="the images of video N take the labels of video N + K")
-    add(
-        "--video-pattern", metavar="REGEX", help="finds the video in an image's path; its first group, if any"
-    )
+    add("--video-pattern", metavar="REGEX", help="finds the video in an image's path, or its group 1 does")
+    add("--every", type=int, metavar="N", help="keep one in N frames (default if dense: one a second)")
+    add("--fps", type=float, help="of the videos whose frames the labels count, for images at one a second")
+
+    add = parser.add_argument_group("splits").add_argument
     for split in SPLITS:
-        add(
-            f"--{split}",
-            nargs="+",
-            default=[],
-            metavar="VIDEO",
-            help=f"{split} videos: names, numbers or 1-40",
-        )
+        add(f"--{split}", nargs="+", default=[], metavar="VIDEO", help="its videos: names, numbers or 1-40")
     add("--resplit", action="store_true", help="draw a split by video although the source has its own")
     add("--keep-split", action="store_true", help="keep the source's split although it tears videos apart")
-    add(
-        "--independent-frames",
-        action="store_true",
-        help="draw the frames that name no video one by one; only if no two come from one video or patient",
-    )
+    text = "draw the frames that name no video one by one; only if no two come from one video or patient"
+    add("--independent-frames", action="store_true", help=text)
     add("--seed", type=int, default=0, help="of the drawn split (default: 0)")
-    add(
-        "--every",
-        type=int,
-        metavar="N",
-        help="keep one in N frames of a video (default for dense labels: one a second)",
-    )
-    add(
-        "--fps",
-        type=float,
-        help="of the videos whose frames the labels count, for images taken once a second",
-    )
-    add("--crop", metavar="SIDES", help="what runs cut off each frame, as in 'top=5%% bottom=15%%', or none")
-    add("--triplets", action="store_true", help="the classes are CholecT45's or CholecT50's triplets")
+
     add = parser.add_argument_group("tables").add_argument
     for role, text in ROLES.items():
         add(f"--{role}-column", dest=role, metavar="NAME", help=text)
     add("--list-column", dest="labels", metavar="NAME", help="holds lists of class names")
-    add(
-        "--class-columns",
-        dest="classes",
-        nargs="+",
-        default=(),
-        metavar="NAME",
-        help="of 0 and 1 (default: all the others)",
-    )
-    add(
-        "--attributes",
-        nargs="+",
-        default=(),
-        metavar="NAME",
-        help="those of VIA's or Label Studio's that hold classes, if there are several",
-    )
+    names: dict[str, Any] = {"nargs": "+", "default": (), "metavar": "NAME"}
+    add("--class-columns", dest="classes", help="of 0 and 1 (default: all the others)", **names)
+    add("--attributes", help="those of VIA's or Label Studio's that hold classes, if several do", **names)
     add("--separator", help="between the names of a list (default: any of | , ;)")
     add("--first-frame", type=int, default=0, metavar="0|1", help="the number of a video's first frame")
     for option, cell in (("blank", "a blank cell"), ("minus-one", "-1"), ("half", "0.5")):
-        add(
-            f"--{option}",
-            type=str.lower,
-            metavar="absent|present|skip",
-            help=f"what {cell} means; skip drops the row",
-        )
+        text = f"what {cell} means; skip drops the row"
+        add(f"--{option}", type=str.lower, metavar="absent|present|skip", help=text)
 
 
 def run(arguments: Namespace) -> int:
@@ -123,8 +84,7 @@ def run(arguments: Namespace) -> int:
     items = {split: ",".join(options[split]).split(",") for split in SPLITS}
     lists = {split: [item.strip() for item in items[split] if item.strip()] for split in SPLITS}
     columns = Columns(**{field.name: options[field.name] for field in fields(Columns)})
-    options = options | {"lists": lists, "columns": columns}  # the others are named as the call's parameters
-    imported = import_dataset(**{name: options[name] for name in signature(import_dataset).parameters})
+    imported = call_with(import_dataset, options | {"lists": lists, "columns": columns})
     summary = summarise(imported.frames, imported.classes)
     print(*imported.notes, "", format_counts(summary), sep="\n", end="", flush=True)
     for warning in imported.warnings + summary.problems + summary.warnings:

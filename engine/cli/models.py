@@ -7,11 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import endoshot
 from endoshot.engine.cli.declared import add_declared, read_declared
+from endoshot.engine.cli.training import show_results
 from endoshot.engine.settings import Options
 from endoshot.engine.text_tables import aligned
 from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.common.log import log
 from endoshot.loaders.common.outputs import check_writable, is_stream
+from endoshot.loaders.tables.classes import class_key
+from endoshot.loaders.tables.frames import SPLITS
 
 if TYPE_CHECKING:
     from endoshot.engine.inference.model import Model
@@ -37,40 +40,40 @@ def configure_predict(parser: ArgumentParser) -> None:
     add("--timeline", type=Path, metavar="PICTURE", help="also draw that for each video")
 
 
-def predict(arguments: Namespace) -> int:
+def predict(args: Namespace) -> int:
     """Score images, videos or a frames table with a run or a pretrained model."""
     from endoshot.engine.inference.sources import video_rows
 
-    a, model = arguments, endoshot.load(arguments.model, lazy=True, **_choices(arguments))
-    inputs = model.gather(a.inputs, a.every)
-    written = list(filter(None, (a.out, a.spread, a.decisions, a.segments, a.timeline)))
-    _check_outputs(a, written, *a.inputs, *dict.fromkeys(source.path for source in inputs.sources))
-    if a.spread and (a.replicate is not None or not model.origin.parts):
+    model = _load(args)
+    inputs = model.gather(args.inputs, args.every)
+    written = list(filter(None, (args.out, args.spread, args.decisions, args.segments, args.timeline)))
+    _check_outputs(args, written, *args.inputs, *dict.fromkeys(source.path for source in inputs.sources))
+    if args.spread and (args.replicate is not None or not model.origin.parts):
         raise InputError(
             "--spread is over a run's replicates, so it needs a run, and cannot go with --replicate"
         )
     has_video = bool(video_rows(inputs.sources))
-    if a.segments and not has_video:
+    if args.segments and not has_video:
         raise InputError("--segments needs a video, as images have no time; --decisions takes images")
-    if a.timeline:
+    if args.timeline:
         from endoshot.engine.inference.pictures.timeline import check_timeline
 
-        check_timeline(a.timeline, inputs.sources, len(model.names))
-    if a.decisions or a.segments:
+        check_timeline(args.timeline, inputs.sources, len(model.names))
+    if args.decisions or args.segments:
         model.require_thresholds()
 
-    decide = bool(a.decisions or a.segments or a.timeline or a.threshold or a.examples)
-    prediction = model.predict(inputs, context=a.context, decide=decide)
-    prediction.write(a.out)
-    if a.spread:
-        prediction.write(a.spread, spread=True)
-    if a.decisions:
-        prediction.write_decisions(a.decisions)
-    if a.segments:
-        prediction.write_segments(a.segments)
-    if a.timeline:
-        prediction.draw_timeline(a.timeline)
-    lines = [f"Wrote the scores of {len(prediction.sources):,} frame(s) to {a.out}"]
+    decide = bool(args.decisions or args.segments or args.timeline or args.threshold or args.examples)
+    prediction = model.predict(inputs, context=args.context, decide=decide)
+    prediction.write(args.out)
+    if args.spread:
+        prediction.write(args.spread, spread=True)
+    if args.decisions:
+        prediction.write_decisions(args.decisions)
+    if args.segments:
+        prediction.write_segments(args.segments)
+    if args.timeline:
+        prediction.draw_timeline(args.timeline)
+    lines = [f"Wrote the scores of {len(prediction.sources):,} frame(s) to {args.out}"]
     if decide and model.chosen_thresholds:
         lines += _threshold_table(model, prediction.minutes() if has_video else {})
     _say(lines, *written)
@@ -82,32 +85,16 @@ def configure_evaluate(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("frames", type=Path, metavar="FRAMES", help="a frames table with labels; it needs no split")
     add("--out", type=Path, required=True, metavar="DIR", help="the folder for the results and the report")
-    add(
-        "--rename",
-        action="append",
-        default=[],
-        metavar="THEIRS=OURS",
-        help="count a label as a class of ours",
-    )
-    add(
-        "--split",
-        type=str.lower,
-        choices=("train", "val", "test"),
-        help="take only these rows (default: all)",
-    )
+    add("--rename", action="append", default=[], metavar="THEIRS=OURS", help="count a label as our class")
+    add("--split", type=str.lower, choices=SPLITS, help="take only these rows (default: all)")
     add("--context", **CONTEXT)
 
 
-def evaluate(arguments: Namespace) -> int:
+def evaluate(args: Namespace) -> int:
     """Test a run or a pretrained model on another site's frames, and write the report."""
-    from endoshot.engine.run.folder import REPORT
-    from endoshot.engine.run.results import summary
-
-    a, rename = arguments, _pairs(arguments.rename, "--rename", "THEIRS=OURS")
-    model = endoshot.load(a.model, lazy=True, **_choices(a))
-    run = model.evaluate(a.frames, a.out, rename=rename, split=a.split, context=a.context, command=a.command)
-    print(f"{summary(run)}\nReport: {run.folder / REPORT}")
-    return 0
+    rename, model = _pairs(args.rename, "--rename", "THEIRS=OURS"), _load(args)
+    how = {"split": args.split, "context": args.context, "command": args.command}
+    return show_results(model.evaluate(args.frames, args.out, rename=rename, **how))
 
 
 def configure_explain(parser: ArgumentParser) -> None:
@@ -119,50 +106,41 @@ def configure_explain(parser: ArgumentParser) -> None:
     add("--frame", type=int, metavar="N", help="the video's frame, counted from 0")
 
 
-def explain(arguments: Namespace) -> int:
+def explain(args: Namespace) -> int:
     """Draw heat maps of the parts of a frame that its scores rest on."""
     from endoshot.engine.inference.pictures.timeline import check_picture
 
-    model = endoshot.load(arguments.model, lazy=True, **_choices(arguments))
-    check_picture(arguments.out)
-    _check_outputs(arguments, [arguments.out], arguments.image)
-    model.explain(arguments.image, *arguments.names, frame=arguments.frame).save(arguments.out)
-    _say([f"Wrote {arguments.out}"], arguments.out)
+    model = _load(args)
+    check_picture(args.out)
+    _check_outputs(args, [args.out], args.image)
+    model.explain(args.image, *args.names, frame=args.frame).save(args.out)
+    _say([f"Wrote {args.out}"], args.out)
     return 0
 
 
 def configure_export(parser: ArgumentParser) -> None:
     _add_model(parser, ("threads",))
-    parser.add_argument(
-        "--out", type=Path, required=True, metavar="FILE", help="a .onnx or .safetensors file"
-    )
+    add = parser.add_argument
+    add("--out", type=Path, required=True, metavar="FILE", help="a .onnx or .safetensors file")
 
 
-def export(arguments: Namespace) -> int:
+def export(args: Namespace) -> int:
     """Write the whole model as ONNX, or one replicate as safetensors for plain torch.
 
     Without --replicate, a safetensors file holds the best on the validation frames.
     """
-    _check_outputs(arguments, [arguments.out])
-    variant, replicate = endoshot.export(arguments.model, arguments.out, **_choices(arguments))
-    line = (
-        f"Wrote {variant if replicate is None else f'replicate {replicate} of {variant}'} to {arguments.out}"
-    )
-    if arguments.out.suffix.lower() != ".onnx":
-        line += (
-            ". It holds one replicate, whose scores differ from predict's mean. A .onnx file holds that mean."
-        )
-    _say([line], arguments.out)
+    _check_outputs(args, [args.out])
+    variant, replicate = endoshot.export(args.model, args.out, **_choices(args))
+    line = f"Wrote {variant if replicate is None else f'replicate {replicate} of {variant}'} to {args.out}"
+    if args.out.suffix.lower() != ".onnx":
+        line += ". It holds one replicate, whose scores differ from the mean that predict and ONNX give."
+    _say([line], args.out)
     return 0
 
 
 def _add_model(parser: ArgumentParser, options: tuple[str, ...]) -> None:
     add = parser.add_argument
-    add(
-        "model",
-        metavar="RUN_OR_MODEL",
-        help="a run folder, or a hub name or folder of a model with a text tower",
-    )
+    add("model", metavar="RUN_OR_MODEL", help="a run folder, or a hub name or folder with a text tower")
     add("--classes", type=Path, help="a classes table, which may add classes; it needs only `name`")
     add("--examples", type=Path, metavar="FRAMES", help="a few labelled frames that add or sharpen classes")
     add("--threshold", action="append", default=[], metavar="NAME=VALUE", help="set a class's threshold")
@@ -174,25 +152,31 @@ def _add_model(parser: ArgumentParser, options: tuple[str, ...]) -> None:
     add_declared(parser, Options(), options)
 
 
-def _choices(arguments: Namespace) -> dict[str, Any]:
+def _load(args: Namespace) -> "Model":
+    return endoshot.load(args.model, lazy=True, **_choices(args))
+
+
+def _choices(args: Namespace) -> dict[str, Any]:
     """The keywords of `endoshot.load`."""
     thresholds = {}
-    for name, text in _pairs(arguments.threshold, "--threshold", "NAME=VALUE").items():
+    for name, text in _pairs(args.threshold, "--threshold", "NAME=VALUE").items():
         try:
             thresholds[name] = float(text)
         except ValueError:
             raise InputError(f"--threshold {name}={text}: the value must be a number such as 0.25") from None
     named = ("classes", "examples", "variant", "replicate", "encoder", "backbone", "head")
-    choices = {key: getattr(arguments, key) for key in named}
-    return choices | {"thresholds": thresholds or None, "options": read_declared(arguments, Options)}
+    choices = {key: getattr(args, key) for key in named}
+    return choices | {"thresholds": thresholds or None, "options": read_declared(args, Options)}
 
 
 def _pairs(texts: list[str], option: str, form: str) -> dict[str, str]:
-    pairs: dict[str, str] = {}
+    """By class name, of which two spellings must not get two values."""
+    pairs, by_key = dict[str, str](), dict[str, str]()
     for text in texts:
         left, _, right = map(str.strip, text.rpartition("="))
-        if not left or not right or pairs.setdefault(left, right) != right:
+        if not left or not right or by_key.setdefault(class_key(left), right) != right:
             raise InputError(f"{option} {text}: give it as {form}, and once for each name")
+        pairs[left] = right
     return pairs
 
 
@@ -206,22 +190,16 @@ def _threshold_table(model: "Model", minutes: dict[str, float]) -> list[str]:
     return aligned(rows, left=(0, 2))
 
 
-def _check_outputs(arguments: Namespace, outputs: list[Path], *inputs: Path) -> None:
+def _check_outputs(args: Namespace, outputs: list[Path], *inputs: Path) -> None:
     """Refuse, before any work is done, an output that would destroy an input or a part of the model."""
     from endoshot.engine.run.folder import RECORD, open_run
 
-    a = arguments
-    run = open_run(a.model) if Path(a.model, RECORD).exists() else None
-    settings = [record.settings for record in run.record.variants.values()] if run else []
-    named = [name for one in settings for name in (one.encoder, one.backbone, one.init)]
-    named += [
-        a.classes,
-        a.examples,
-        a.encoder,
-        a.backbone,
-        (a.head or "").rpartition(":")[0],
-        None if run else a.model,
-    ]
+    run = open_run(args.model) if Path(args.model, RECORD).exists() else None
+    named = [args.classes, args.examples, args.encoder, args.backbone, (args.head or "").rpartition(":")[0]]
+    if run is None:
+        named.append(args.model)
+    for record in run.record.variants.values() if run else ():
+        named += [record.settings.encoder, record.settings.backbone, record.settings.init]
     paths = {Path(name).expanduser() for name in named if name}
     read = [*inputs, *(file for path in paths for file in (path.iterdir() if path.is_dir() else [path]))]
     for place, out in enumerate(outputs):

@@ -21,11 +21,7 @@ def status(arguments: Namespace) -> int:
 def configure_report(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", type=Path, metavar="DIR", help="the folder that train or study wrote")
-    add(
-        "--all-variants",
-        action="store_true",
-        help="give test figures also for the variants that lost a sweep",
-    )
+    add("--all-variants", action="store_true", help="also give test figures for those that lost a sweep")
 
 
 def report(arguments: Namespace) -> int:

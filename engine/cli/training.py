@@ -27,7 +27,7 @@ def configure_train(parser: ArgumentParser) -> None:
 def train(arguments: Namespace) -> int:
     """Train the bootstrap replicates of one variant. The same command again resumes."""
     files, declared = (arguments.frames, arguments.classes, arguments.out), _declared(arguments)
-    return _show_results(endoshot.train(*files, *declared, command=arguments.command))
+    return show_results(endoshot.train(*files, *declared, command=arguments.command))
 
 
 def configure_study(parser: ArgumentParser) -> None:
@@ -42,7 +42,7 @@ def study(arguments: Namespace) -> int:
     """Train the paper's six variants, or those of --config. The same command again resumes."""
     files, (base, options) = (arguments.frames, arguments.classes, arguments.out), _declared(arguments)
     variants = read_variants(arguments.config, base) if arguments.config else paper_variants(base)
-    return _show_results(endoshot.study(*files, variants, options, command=arguments.command))
+    return show_results(endoshot.study(*files, variants, options, command=arguments.command))
 
 
 def configure_demo(parser: ArgumentParser) -> None:
@@ -51,7 +51,7 @@ def configure_demo(parser: ArgumentParser) -> None:
 
 def demo(arguments: Namespace) -> int:
     """Train on synthetic frames and write a report, in a few minutes and with no data set."""
-    return _show_results(endoshot.demo(arguments.out, *_declared(arguments), arguments.command))
+    return show_results(endoshot.demo(arguments.out, *_declared(arguments), arguments.command))
 
 
 def configure_control(parser: ArgumentParser) -> None:
@@ -60,7 +60,7 @@ def configure_control(parser: ArgumentParser) -> None:
 
 def control(arguments: Namespace) -> int:
     """Show zero-shot transfer on synthetic frames: true sentences against shuffled ones."""
-    return _show_results(endoshot.control(arguments.out, *_declared(arguments), arguments.command))
+    return show_results(endoshot.control(arguments.out, *_declared(arguments), arguments.command))
 
 
 def _add_files(parser: ArgumentParser) -> None:
@@ -79,7 +79,7 @@ def _declared(arguments: Namespace) -> tuple[Settings, Options]:
     return read_declared(arguments, Settings), read_declared(arguments, Options)
 
 
-def _show_results(run: "Run") -> int:
+def show_results(run: "Run") -> int:
     """Print the closing table, on one rank. The status is 1 if no replicate at all came through."""
     from endoshot.engine.device.machine import find_rank
     from endoshot.engine.run.folder import REPORT
