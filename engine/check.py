@@ -53,13 +53,11 @@ def check(
     frames: TableLike, classes: TableLike, root: Path | str | None = None, allow_shared_videos: bool = False
 ) -> CheckResult:
     """Read both tables, open each file's header, and gather all problems rather than raising the first."""
-    frames, classes = table_file(frames), table_file(classes)
+    frames_file, classes_file = table_file(frames), table_file(classes)
     try:
-        known = read_classes(Path(classes))
-        is_split = has_splits(Path(frames), known)
-        rows, problems = read_valid_frames(
-            Path(frames), known, None if root is None else Path(root), is_split
-        )
+        known = read_classes(classes_file)
+        is_split = has_splits(frames_file, known)
+        rows, problems = read_valid_frames(frames_file, known, None if root is None else Path(root), is_split)
     except InputError as error:
         return CheckResult(problems=str(error).split("\n  ")[1:] or [str(error)])
     result = summarise(rows, known) if is_split else _summarise_unsplit(rows, known)
@@ -90,9 +88,8 @@ def summarise(frames: Frames, classes: Classes) -> CheckResult:
     warnings = selection_warnings(frames, classes, selection)
     if silent := [name for name, phrase in zip(classes.names, classes.phrases, strict=True) if not phrase]:
         warnings.append(f"no sentence for {listed(silent)}; only --embedding labels trains without")
-    problems = selection_problems(frames, classes, selection) + untrained_class_problems(
-        frames, classes, selection
-    )
+    problems = selection_problems(frames, classes, selection)
+    problems += untrained_class_problems(frames, classes, selection)
     return CheckResult(classes, splits, selection.left_out, problems, warnings)
 
 

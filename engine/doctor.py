@@ -18,14 +18,7 @@ from endoshot.engine.configure.tiles import with_tiles
 from endoshot.engine.device import isolation
 from endoshot.engine.device.child import cause
 from endoshot.engine.device.driver import find_driver
-from endoshot.engine.device.machine import (
-    Compute,
-    computing,
-    find_device,
-    hardware,
-    usable_cores,
-    versions,
-)
+from endoshot.engine.device.machine import Compute, computing, find_device, hardware, usable_cores, versions
 from endoshot.engine.lanes.dry_run import random_task
 from endoshot.engine.lanes.lane import Lane
 from endoshot.engine.settings import Options, Settings
@@ -48,21 +41,21 @@ def describe(options: Options | None = None) -> dict[str, str]:
     notices: list[str] = []
     device = find_device(options.device, notices.append)
     backbone = _checked(device).network
-    backend = ", or else ".join(candidate_backends(options.backend, device, [backbone]))
-    return {
-        "device": str(device),
-        **{
-            key.replace("_gib", " (GiB)").replace("_", " "): str(value)
-            for key, value in hardware(device).items()
-        },
-        **({"driver": find_driver().version or "unknown"} if device.type == "cuda" else {}),
-        "back end": backend,
+    facts = {"device": str(device)}
+    for key, value in hardware(device).items():
+        facts[key.replace("_gib", " (GiB)").replace("_", " ")] = str(value)
+    if device.type == "cuda":
+        facts["driver"] = find_driver().version or "unknown"
+    facts |= {
+        "back end": ", or else ".join(candidate_backends(options.backend, device, [backbone])),
         "precision": choose_precision(options.precision, device, options.backend, backbone),
         "decoder": choose_decoder(options.decoder),
         "caches": str(cache_dir("")),
         "versions": ", ".join(f"{name} {version}" for name, version in versions().items()),
-        **({"notice": " ".join(notices)} if notices else {}),
     }
+    if notices:
+        facts["notice"] = " ".join(notices)
+    return facts
 
 
 def examine(options: Options | None = None, rates: dict[str, Rates] | None = None) -> Iterator[Check]:

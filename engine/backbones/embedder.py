@@ -81,9 +81,8 @@ class CpuEmbedder:
             with ThreadPoolExecutor(self._threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
                 return torch.cat(list(pool.map(embed, frames)))
         finally:
-            torch.set_num_threads(
-                self._threads
-            )  # a new thread takes the number that was set last, by any thread
+            # A new thread takes the number that was set last, by any thread.
+            torch.set_num_threads(self._threads)
 
     @torch.no_grad()
     def _in_batches(self, frames: np.ndarray) -> Tensor:

@@ -40,17 +40,15 @@ class Extractor:
     ) -> Generator[Features, None, None]:
         """The rows of the mask `wanted` [2, N], a batch at a time. `write` gets each first, on another thread."""
         rows, count, gpu = np.flatnonzero(wanted.any(0)).tolist(), len(sources), self.engine.device.index
-        batch, threads = (
-            (FRAMES_A_CORE * torch.get_num_threads(), 1) if gpu is None else (gpu_embedder.BATCH, GPU_THREADS)
-        )
+        batch = FRAMES_A_CORE * torch.get_num_threads() if gpu is None else gpu_embedder.BATCH
+        threads = 1 if gpu is None else GPU_THREADS
 
         def work(frames: dict[int, Pixels]) -> Features:
             assert self._embed
             vectors = self._embed(list(frames.values()), [row >= count for row in frames])
-            for row in np.array(list(frames))[~np.isfinite(vectors).all(1)]:
-                raise InputError(
-                    f"{sources[row % count].path}: the backbone gives features that are not finite"
-                )
+            if not (is_finite := np.isfinite(vectors).all(1)).all():
+                source = sources[list(frames)[is_finite.argmin()] % count]
+                raise InputError(f"{source.path}: the backbone gives features that are not finite")
             write(features := dict(zip(frames, vectors, strict=True)))
             return features
 

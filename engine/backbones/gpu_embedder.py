@@ -92,9 +92,8 @@ class GpuEmbedder:
         self._pixels = torch.zeros((batch, model.size, model.size, 3), dtype=torch.uint8, device=device)
         self._flipped = torch.zeros(batch, dtype=torch.bool, device=device)
         self._features = torch.zeros((batch, model.width), device=device)
-        self._reserve = self._pixels.new_empty(
-            (QUEUED, *self._pixels.shape)
-        )  # until the batch is known to fit
+        # Held until the batch is known to fit.
+        self._reserve = self._pixels.new_empty((QUEUED, *self._pixels.shape))
 
     @torch.no_grad()
     def _step(self) -> None:

@@ -95,10 +95,6 @@ class Finetuned(PretrainedBackbone):
         return f"{PREFIX}.{published}"
 
 
-def pretrained_backbone(model: Pretrained, finetune: bool) -> Backbone:
-    return (Finetuned if finetune else Frozen)(model.name, model)
-
-
 @functools.lru_cache(maxsize=4)
 def _network(model: Pretrained) -> nn.Module:
     """Without dropout and stochastic depth: lanes would draw from one generator, and so depend on each other."""

@@ -42,10 +42,8 @@ class Patches(nn.Module):
 
     def __init__(self, convolution: nn.Conv2d) -> None:
         super().__init__()
-        self.weight, self.side = (
-            convolution.weight,
-            convolution.stride[0],
-        )  # whose dtype the libraries ask for
+        self.weight = convolution.weight  # whose dtype the libraries ask for
+        self.side = convolution.stride[0]
         linear = Linear(self.weight.data.flatten(1), _bias(convolution))
         self.linear = PackedLinear(linear, "fp32", instruction_set())
 

@@ -1,7 +1,6 @@
 """`--context video`: a frame's scores mixed with those of its neighbours in its own video. No label is read."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -12,14 +11,9 @@ from endoshot.engine.model.moments import unit
 ANCHORS = 2048  # the most frames of a video among which neighbours are sought, which keeps the cost linear
 ROWS = 4096  # compared with them at a time
 ROUNDS = 10  # of spreading, after which a thousandth of a score is still on its way
-
-
-class Mixing(NamedTuple):
-    neighbours: int = 10
-    spread: float = 0.5
-    """The share of a score that comes from frames that look alike."""
-    seconds: float = 10.0
-    """The standard deviation of the smoothing in time."""
+NEIGHBOURS = 10
+SPREAD = 0.5  # the share of a score that comes from frames that look alike
+SECONDS = 10.0  # the standard deviation of the smoothing in time
 
 
 class Context:
@@ -28,14 +22,14 @@ class Context:
     `seconds` has each frame's time, in any order. Without `features`, `[frames, width]`, only time counts.
     """
 
-    def __init__(self, seconds: np.ndarray, features: np.ndarray | None, mixing: Mixing = Mixing()) -> None:  # noqa: B008
-        order, self._mixing = np.argsort(seconds, kind="stable"), mixing
+    def __init__(self, seconds: np.ndarray, features: np.ndarray | None) -> None:
+        order = np.argsort(seconds, kind="stable")
         # A long gap is cut to one that the smoothing cannot bridge either.
-        gaps = np.minimum(np.diff(np.rint(seconds[order]), prepend=seconds.min()), 5 * mixing.seconds + 1)
+        gaps = np.minimum(np.diff(np.rint(seconds[order]), prepend=seconds.min()), 5 * SECONDS + 1)
         bins = np.empty(len(order), np.int64)
         bins[order] = np.ceil(gaps).clip(0).cumsum()
         self._bins = sparse.csr_array((np.ones(len(bins)), (np.arange(len(bins)), bins)))
-        self._links = None if features is None else _links(features, order, mixing.neighbours)
+        self._links = None if features is None else _links(features, order)
 
     def __call__(self, scores: np.ndarray) -> np.ndarray:
         """`[..., frames, classes]`"""
@@ -43,12 +37,12 @@ class Context:
         own = mixed = by_frame.reshape(len(by_frame), -1).astype(np.float64)
         if self._links is not None:
             for _ in range(ROUNDS):
-                mixed = own + self._mixing.spread * (self._links @ mixed - own)
+                mixed = own + SPREAD * (self._links @ mixed - own)
         mixed = self._smoothed(mixed) / self._smoothed(np.ones((len(own), 1)))
         return np.moveaxis(mixed.reshape(by_frame.shape), 0, -2).astype(scores.dtype)
 
     def _smoothed(self, values: np.ndarray) -> np.ndarray:
-        return self._bins @ gaussian_filter1d(self._bins.T @ values, self._mixing.seconds, 0, mode="constant")
+        return self._bins @ gaussian_filter1d(self._bins.T @ values, SECONDS, 0, mode="constant")
 
 
 def in_context(videos: Sequence[tuple[np.ndarray, Context]], scores: np.ndarray) -> np.ndarray:
@@ -59,12 +53,12 @@ def in_context(videos: Sequence[tuple[np.ndarray, Context]], scores: np.ndarray)
     return mixed
 
 
-def _links(features: np.ndarray, order: np.ndarray, neighbours: int) -> sparse.csr_array:
+def _links(features: np.ndarray, order: np.ndarray) -> sparse.csr_array:
     """`[frames, frames]`, with rows that sum to 1: how much each frame takes from those that look like it."""
     count = len(features)
     anchors = order[np.linspace(0, count - 1, min(count, ANCHORS)).round().astype(int)]
     known = unit(np.asarray(features[anchors], np.float32))
-    mean, taken = known.mean(0), min(neighbours, len(anchors))
+    mean, taken = known.mean(0), min(NEIGHBOURS, len(anchors))
     known, rows = unit(known - mean), []
     for start in range(0, count, ROWS):
         alike = unit(unit(np.asarray(features[start : start + ROWS], np.float32)) - mean) @ known.T

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from endoshot.engine.backbones.base import Backbone
+from endoshot.engine.backbones.pretrained import Finetuned, Frozen
 from endoshot.engine.model.criteria import Criterion
 from endoshot.engine.model.heads import Head
 from endoshot.engine.model.user_code import find_criterion, find_head
@@ -24,9 +25,7 @@ class Design(NamedTuple):
 def backbone_of(settings: Settings, model: Pretrained | None) -> Backbone:
     if model is None:
         return settings.network
-    from endoshot.engine.backbones.pretrained import pretrained_backbone
-
-    return pretrained_backbone(model, settings.finetune)
+    return (Finetuned if settings.finetune else Frozen)(model.name, model)
 
 
 def design_of(settings: Settings, model: Pretrained | None) -> Design:

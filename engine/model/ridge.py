@@ -95,9 +95,8 @@ class Terms:
         # The commonest class, such as the grasper, is beside all others and so explains nothing.
         others = np.argsort(-rates, kind="stable")[1 : EXPLAINING + 1]
         explaining = np.zeros((EXPLAINING, width + 1))
-        explaining[: len(others)] = (centred_rows(regressions, moments.mean) + rates[:, None] * one[:, :-1])[
-            others
-        ]
+        predicting = centred_rows(regressions, moments.mean) + rates[:, None] * one[:, :-1]
+        explaining[: len(others)] = predicting[others]
         axes, variances = moments.main_axes
         rest = max(moments.covariance.trace() - variances.sum(), 0) / max(width - len(axes), 1)
         values = explaining, centres[-1], axes, np.append(variances, rest), weights

@@ -4,7 +4,7 @@ from pictures import save_video
 from tiny import write_csv
 
 from endoshot.engine.model import context
-from endoshot.engine.model.context import Context, Mixing
+from endoshot.engine.model.context import Context
 from endoshot.engine.model.moments import unit
 from endoshot.loaders.tables.classes import Classes
 from endoshot.loaders.tables.frame_seconds import APART, recordings
@@ -23,13 +23,13 @@ def video():
 
 def test_it_is_the_dense_formula(video, monkeypatch):
     monkeypatch.setattr(context, "ROWS", 32)
-    (seconds, features, scores), mixing = video, Mixing()
+    seconds, features, scores = video
     centred = unit(unit(features) - unit(features).mean(0))
     alike = centred @ centred.T - 2 * np.eye(90)
-    links = np.where(alike >= np.sort(alike)[:, [-mixing.neighbours]], alike.clip(0) ** 3, 0)
+    links = np.where(alike >= np.sort(alike)[:, [-context.NEIGHBOURS]], alike.clip(0) ** 3, 0)
     links = (links + links.T) / (links + links.T).sum(1, keepdims=True)
-    spread = (1 - mixing.spread) * np.linalg.solve(np.eye(90) - mixing.spread * links, scores)
-    near = np.exp(-0.5 * ((seconds[:, None] - seconds) / mixing.seconds) ** 2)
+    spread = (1 - context.SPREAD) * np.linalg.solve(np.eye(90) - context.SPREAD * links, scores)
+    near = np.exp(-0.5 * ((seconds[:, None] - seconds) / context.SECONDS) ** 2)
     right = near / near.sum(1, keepdims=True) @ spread
     np.testing.assert_allclose(Context(seconds, features)(scores), right, atol=2e-3)
 
