@@ -70,15 +70,15 @@ def import_dataset(
     `video_pattern` is a regular expression that finds the video in an image's path. The split comes from
     `lists` (split -> videos), or else from the source, unless `resplit` or it tears a video apart, which
     `keep_split` allows. What is still open is drawn with `seed`; frames that name no video only if they are
-    `independent_frames`. An earlier, different `out` is kept with the ending `.bak`.
+    `independent_frames`. An earlier, different `out` is kept with the ending `.bak`, then `.bak2` and so on.
 
     The format `auto` is recognised from the source. `columns` describes a `table`, and for other tables says what
     their unclear cells mean. `every` keeps one of so many frames of a video. `triplets` takes CholecT45's or
     CholecT50's triplets as the classes. `crop`, such as `bottom=15%`, takes the place of the format's own.
     """
     source, out = Path(os.path.abspath(source)), Path(os.path.abspath(out))
-    classes_path, backup = out.with_name(CLASSES), out.with_name(f"{out.name}.bak")
-    written = out, classes_path, backup, warnings_file(out)
+    classes_path, backups = out.with_name(CLASSES), _backups(out)
+    written = out, classes_path, *backups, warnings_file(out)
     images = Path(os.path.abspath(images)) if images else None
     columns = columns or Columns()
     request = Request(source, images, numbering, video_offset, columns, every, fps, triplets, written)
@@ -115,9 +115,9 @@ def import_dataset(
     with output_file(out) as target, whole_file(target) as partial:
         write_frames(partial, frames, classes)
         if earlier is not None and earlier != partial.read_bytes():
-            with whole_file(backup) as kept:
+            with whole_file(backups[-1]) as kept:
                 kept.write_bytes(earlier)
-            dataset.notes.append(f"kept the earlier table as {backup.name}")
+            dataset.notes.append(f"kept the earlier table as {backups[-1].name}")
     dataset.notes.append(f"wrote {out}")
     write_warnings(out, dataset.warnings)
     if dataset.warnings:
@@ -128,6 +128,14 @@ def import_dataset(
         write_classes(classes_path, classes)
         dataset.notes.append(f"wrote {classes_path}: a draft, so go over its groups and sentences")
     return Imported(frames, classes, dataset.notes, dataset.warnings + dataset.to_mend)
+
+
+def _backups(out: Path) -> list[Path]:
+    """Those that earlier imports kept, and last a free name. Any of them may hold a user's edits."""
+    backups = [out.with_name(f"{out.name}.bak")]
+    while os.path.lexists(backups[-1]):
+        backups.append(out.with_name(f"{out.name}.bak{len(backups) + 1}"))
+    return backups
 
 
 def _option_problems(format: str, request: Request, out: Path) -> list[str]:

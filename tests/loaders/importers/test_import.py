@@ -229,7 +229,9 @@ def test_the_command_warns_writes_and_loses_nothing(tmp_path, out, capsys):
     assert "no usable validation frames" in capsys.readouterr().err
     assert written(out)["video02_3.png"] == ({"grasper", "hook"}, "video02", "test")
     assert (tmp_path / "classes.csv").read_text() == mine
-    assert (tmp_path / "frames.csv.bak").read_text() == "edited"
+    second = out.read_text()
+    assert import_.run(parser.parse_args(["cholec80", str(tmp_path), "--out", str(out), "--test", "1"])) == 0
+    assert [(tmp_path / f"frames.csv.bak{end}").read_text() for end in ("", "2")] == ["edited", second]
 
 
 @pytest.mark.parametrize(
