@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import re
 import tomllib
 from dataclasses import fields, replace
@@ -104,7 +105,7 @@ def _combinations(name: str, table: dict[str, Any], path: Path) -> list[tuple[st
 
 def _beside(path: Path, name: str) -> str:
     """The file or folder of that name beside `path`, if there is one; for `A+B`, of each name."""
-    if (beside := path.parent / Path(name).expanduser()).exists() and not (beside / "run.json").exists():
+    if (beside := path.parent / os.path.expanduser(name)).exists() and not (beside / "run.json").exists():
         return str(beside)
     names = model_names(name)
     if len(names) > 1 and all(names) and (found := [_beside(path, one) for one in names]) != names:

@@ -1,6 +1,7 @@
 """From the names in each variant's settings to its backbone, head and loss."""
 
 import functools
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -92,7 +93,7 @@ def _completed(settings: Settings, model: Pretrained) -> Settings:
     )
     for key in ENCODERS:
         encoder = getattr(settings, key)
-        is_model = encoder == settings.backbone or Path(encoder).expanduser().absolute() == Path(name)
+        is_model = encoder == settings.backbone or Path(os.path.expanduser(encoder)).absolute() == Path(name)
         if model.has_text and (
             is_model or (isinstance(encoder, DefaultEncoder) and settings.compares_directly)
         ):

@@ -2,9 +2,9 @@
 
 import contextlib
 import itertools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -35,7 +35,7 @@ def continued_vectors(variant: Variant, encode: Callable[..., np.ndarray], earli
     name, encoder = variant.name, variant.settings.encoder
     began_with, stored = earlier.record.variants[name].settings.encoder, _stored(earlier, name)
     if stored is not None and _were_trained_on(replace(variant, vectors=stored), earlier) is not False:
-        may_differ = encoder != began_with or Path(encoder).expanduser().exists()
+        may_differ = encoder != began_with or os.path.exists(os.path.expanduser(encoder))
         if not may_differ or any(same_vectors(fresh, stored) for fresh in readings(encode)):
             return stored
     else:
