@@ -18,6 +18,7 @@ from endoshot.loaders.tables.frames import SPLITS
 
 if TYPE_CHECKING:
     from endoshot.engine.inference.model import Model
+    from endoshot.engine.inference.sources import Inputs
 
 COMPUTING = ("device", "backend", "precision", "threads", "crop")
 READING = ("decoder", "root", "skip_unreadable")
@@ -47,7 +48,7 @@ def predict(args: Namespace) -> int:
     model = _load(args)
     inputs = model.gather(args.inputs, args.every)
     written = list(filter(None, (args.out, args.spread, args.decisions, args.segments, args.timeline)))
-    _check_outputs(args, written, *args.inputs, *dict.fromkeys(source.path for source in inputs.sources))
+    _check_outputs(args, written, *args.inputs, *_frame_files(model, inputs))
     if args.spread and (args.replicate is not None or not model.origin.parts):
         raise InputError(
             "--spread is over a run's replicates, so it needs a run, and cannot go with --replicate"
@@ -112,8 +113,9 @@ def explain(args: Namespace) -> int:
 
     model = _load(args)
     check_picture(args.out)
-    _check_outputs(args, [args.out], args.image)
-    model.explain(args.image, *args.names, frame=args.frame).save(args.out)
+    inputs = model.gather(args.image)
+    _check_outputs(args, [args.out], args.image, *_frame_files(model, inputs))
+    model.explain(inputs, *args.names, frame=args.frame).save(args.out)
     _say([f"Wrote {args.out}"], args.out)
     return 0
 
@@ -188,6 +190,11 @@ def _threshold_table(model: "Model", minutes: dict[str, float]) -> list[str]:
     if undecided := [name for name in model.names if name not in model.chosen_thresholds]:
         log.warning(f"Not decided, as they have no threshold: {listed(undecided)}")
     return aligned(rows, left=(0, 2))
+
+
+def _frame_files(model: "Model", inputs: "Inputs") -> set[Path]:
+    examples = model.examples.inputs.sources if model.examples else []
+    return {source.path for source in (*inputs.sources, *examples)}
 
 
 def _check_outputs(args: Namespace, outputs: list[Path], *inputs: Path) -> None:

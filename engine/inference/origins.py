@@ -148,6 +148,10 @@ def require_frames(origin: Origin) -> None:
 def _trained_design(record: VariantRecord, backbone: str | None, head: object) -> Design:
     """The backbone and head that a variant was trained with. The arguments stand in for them where they have moved."""
     settings, model = record.settings, record.pretrained
+    if backbone and model is None:
+        raise InputError(
+            f"--backbone is for a pretrained model that has moved, and the run has {settings.backbone}"
+        )
     if model and backbone:
         model = replace(model, name=backbone)
     found = find_head(replace(settings, head=head or settings.head).head)

@@ -29,7 +29,7 @@ def test_a_wrong_numpy_value_is_still_refused(epochs):
 
 
 @pytest.mark.parametrize("kind", [str, Path])
-def test_every_call_takes_either_kind_of_path(tiny, tmp_path, kind):
+def test_every_call_takes_either_kind_of_path(tiny, tmp_path, kind, no_figures):
     frames, classes, out = kind(tiny.frames), kind(tiny.classes), kind(tmp_path / "run")
     assert endoshot.check(frames, classes, kind(tiny.folder)).splits["test"].used == 21
     (tmp_path / "v.toml").write_text("[variants.wide]\nmargin = 0.5\n")

@@ -179,6 +179,13 @@ def test_an_output_that_would_destroy_an_input_or_fail_is_refused_before_scoring
     for out in (*outputs, tiny.vectors):
         assert command("predict", run.folder, tmp_path, "--out", out) == 2
         assert "Scoring" not in capsys.readouterr().err
+    write_csv(table := tmp_path / "table.csv", [{"path": "a.png", "labels": "Hook"}])
+    for words in (
+        ("predict", run.folder, held_out(tiny)[0], "--examples", table),
+        ("explain", run.folder, held_out(tiny)[0], "--examples", table),
+        ("explain", run.folder, table),
+    ):
+        assert command(*words, "--out", image) == 2 and "is an input" in capsys.readouterr().err
     assert image.read_bytes() == held_out(tiny)[0].read_bytes()
 
 
@@ -209,6 +216,7 @@ def test_predict_and_export_refuse_what_they_cannot_do(trained, tmp_path, capsys
         ),
         (["predict", run.folder, image, "--variant", "phrases-zcore", "--out", out], "did you mean"),
         (["predict", run.folder, image, "--out", image], "is an input"),
+        (["predict", run.folder, image, "--backbone", "other", "--out", out], "the run has densenet21"),
         (["predict", tmp_path, image, "--out", out], "not a run folder"),
         (["export", run.folder, "--replicate", 3, "--out", out], "finished: 0, 1, 2"),
         (["export", run.folder, "--out", run.replicate(VARIANT, 0).weights], "part of the run"),
