@@ -17,7 +17,7 @@ from simulated_cuda.kernels import DensePrimitives, launch_triton
 from simulated_cuda.tensors import Calls, Operations
 
 MEMORY = 80 << 30
-NAMES_A_DEVICE = re.compile(r"torch\.(cuda|autocast|Generator)\b")
+NAMES_A_DEVICE = re.compile(r"^import torch$.*torch\.(cuda|autocast|Generator)\b", re.MULTILINE | re.DOTALL)
 
 
 class Torch:
@@ -109,7 +109,9 @@ def simulated_cuda():
 
 @cache
 def _modules_that_name_a_device():
-    files = [file for top in ("engine", "kernels", "loaders") for file in Path(PACKAGE, top).rglob("*.py")]
+    files = [
+        file for top in ("engine", "kernels", "loaders", "bench") for file in Path(PACKAGE, top).rglob("*.py")
+    ]
     paths = [file.relative_to(PACKAGE) for file in files if NAMES_A_DEVICE.search(file.read_text())]
     names = [".".join(("endoshot", *path.with_suffix("").parts)) for path in paths]
     return [import_module(name).__name__ for name in names]

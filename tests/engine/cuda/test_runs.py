@@ -1,6 +1,7 @@
 """Whole runs through the CUDA path against the CPU's, on the simulated device and on a card if there is one."""
 
 import itertools
+import json
 import signal
 from functools import partial
 
@@ -52,6 +53,25 @@ def path_of(run):
 def test_densenet_lanes(cuda, tiny, tmp_path, precision):
     run = on_both(cuda, tiny.train, tmp_path, precision=precision, augment="crop", **DENSENET)
     assert path_of(run) == ("cuda", "fused", precision)
+
+
+@pytest.mark.simulated_cuda
+def test_a_first_start_tunes_the_tiles_and_times_the_lanes(
+    tiny, tmp_path, few_layers, no_report, monkeypatch, heard
+):
+    monkeypatch.setenv("ENDOSHOT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("endoshot.engine.verify.steps.RACE_STEPS", 2)
+    monkeypatch.setattr(for_training, "TIMED_SECONDS", 0)
+    for count in ("CALLS", "REPLAYS", "COPIES"):
+        monkeypatch.setattr(f"endoshot.kernels.dense.gpu.tuning.{count}", 2)
+    with simulated_cuda():
+        run = tiny.train(tmp_path / "run", device="cuda", precision="auto", epochs=1, stride=2)
+    [stored] = (tmp_path / "cache" / "tiles").glob("*.json")
+    assert len(json.loads(stored.read_text())["answer"]) == 2 * (
+        3 + 2
+    )  # both passes: 3 widths, and 2 sizes of map
+    assert path_of(run) == ("cuda", "fused", "bf16") and run.finished(VARIANT) == [0, 1]
+    assert any(line.startswith("fused with 2 lanes: ") for line in heard)
 
 
 @pytest.mark.parametrize("kind", ["densenet", "heads"])
