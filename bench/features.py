@@ -138,13 +138,15 @@ def _targets(case: str, timed: list[Measurement], device: str) -> list[Target]:
 
 def run(setup: Setup, scratch: Path) -> Results:
     results, entries = Results([], notes=[NOTE]), []
+    usable = {"fp32", *precisions(setup)}
+    if setup.device == "cpu":
+        usable.add("int8")
     for name in setup.chosen([*PRECISIONS]):
         if missing := [package for package in PACKAGES.get(name, ()) if not find_spec(package)]:
             results.notes.append(f"Skipped {name}: {missing[0]} is not installed. The extra `bench` has it.")
         elif name in PACKAGES and setup.device != "cpu":
             results.notes.append(f"Skipped {name}: it is timed only under --device cpu.")
         else:
-            usable = {"fp32", *precisions(setup), "int8" if setup.device == "cpu" else "fp32"}
             entries += [(name, precision) for precision in PRECISIONS[name] if precision in usable]
     for case in ["tiny"] if setup.quick else setup.chosen([*MODELS]):
         (scratch / case).mkdir()

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from torch import Tensor
 
 
-def relative_error(got: Tensor, want: Tensor, least_norm: float = 0.0) -> float:
+def relative_error(got: Tensor, want: Tensor) -> float:
     """The L2 norm of the difference over that of `want`, in float64, for tensors of any dtype.
 
     It is never NaN, which `max` would skip: a NaN or an infinity in either tensor makes it infinite. A `want`
-    that is nearly zero is measured by `least_norm` instead, and without that a zero one gives the absolute error.
+    of zero gives the absolute error.
     """
     got, want = got.detach().double(), want.detach().double()
-    error = float((got - want).norm()) / (max(float(want.norm()), least_norm) or 1.0)
+    error = float((got - want).norm()) / (float(want.norm()) or 1.0)
     return error if math.isfinite(error) else math.inf
 
 

@@ -43,15 +43,14 @@ def tries_several(device: torch.device) -> bool:
 
 
 def choose_precision(name: str, device: torch.device, backend: str, backbone: Backbone) -> str:
-    """As `find_precision`, but `auto` also takes bf16 on a processor where it is faster. It logs why.
+    """As `find_precision`, but `auto` also takes bf16 on a processor where it is faster, and logs why.
 
-    That is found out once per machine, by checking and timing the backbone's own kernels. A frozen backbone takes
-    bf16 wherever the processor has it.
+    A frozen backbone takes bf16 wherever the processor has it.
     """
     precision = find_precision(name, device, backend)
     if name == "int8" and not backbone.frozen:
         raise InputError(f"--precision int8 is for a frozen backbone, and {backbone.name} is trained")
-    if name == AUTO and backbone.pretrained and backbone.pretrained.library == NPY:
+    if name == AUTO and _is_npy(backbone):
         return "fp32"
     if device.type != "cpu":
         return precision
@@ -63,8 +62,17 @@ def choose_precision(name: str, device: torch.device, backend: str, backbone: Ba
         return precision
     if name != AUTO or backend == "reference":
         return precision
-    if not isinstance(backbone, FusedBackbone):
-        return "bf16" if backbone.frozen else precision
+    if isinstance(backbone, FusedBackbone):
+        return _faster_precision(device, backbone)
+    return "bf16" if backbone.frozen else precision
+
+
+def _is_npy(backbone: Backbone) -> bool:
+    return backbone.pretrained is not None and backbone.pretrained.library == NPY
+
+
+def _faster_precision(device: torch.device, backbone: FusedBackbone) -> str:
+    """Found out once per machine, by checking and timing the backbone's own kernels."""
 
     def measure() -> dict[str, Any]:
         errors, lead = backbone.try_bf16()
@@ -88,8 +96,9 @@ def precision_for_stores(options: Options, device: torch.device, backbones: Sequ
     """A frozen model's features are computed before any lane, so with one the run's precision is settled now."""
     if options.precision != "int8" and not any(backbone.frozen for backbone in backbones):
         return options.precision
-    leading = min(backbones, key=lambda one: (one.frozen, getattr(one.pretrained, "library", None) == NPY))
-    if options.precision == "int8" and leading.pretrained and leading.pretrained.library == NPY:
+    # A backbone that trains decides; or else a frozen model; or else a file.
+    leading = min(backbones, key=lambda one: (one.frozen, _is_npy(one)))
+    if options.precision == "int8" and _is_npy(leading):
         raise InputError("--precision int8 is for a frozen backbone, and a .npy file holds finished features")
     return choose_precision(options.precision, device, options.backend, leading)
 

@@ -125,8 +125,9 @@ def build_lanes(
 
 def _first_lanes(variant: Variant, compute: Compute, data: Data, count: int, note: Note) -> list[Lane]:
     """One lane, or all `count` if they are stacked, with the self-checks that need no second."""
-    shape, stock, compared = variant.shape, None, False
-    if needs_self_check(compute) and not has_passed(compute, shape):
+    shape, checked = variant.shape, needs_self_check(compute)
+    stock, compared = None, False
+    if checked and not has_passed(compute, shape):
         log.info("Compiling the kernels and checking each against its reference")
         require(check_kernels(compute, shape.backbone))
         log.info("Taking one step of the reference, to check a whole step against")
@@ -141,7 +142,7 @@ def _first_lanes(variant: Variant, compute: Compute, data: Data, count: int, not
         release_memory()
     if compute.backend == "compiled":
         log.info("Compiling the network. That takes minutes the first time, and is then cached.")
-    elif needs_self_check(compute):
+    elif checked:
         log.info("Compiling the step, or loading it from the cache, and capturing its graphs")
     if is_stacked(shape, compute):
         lanes: list[Lane] = [*stacked_lanes(shape, compute, data, count)]
@@ -155,7 +156,7 @@ def _first_lanes(variant: Variant, compute: Compute, data: Data, count: int, not
         )
     if stock is not None:
         require(check_step(lanes[-1], variant, *stock))
-    if needs_self_check(compute):
+    if checked:
         require(check_replay(lanes[-1], variant))
     if compared:
         mark_passed(compute, shape)

@@ -131,8 +131,8 @@ def usable_cores() -> int:
     own = min(allowed, for_task)
     ranks = find_rank().local_world
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    # torchrun sets it to 1 unasked.
-    most = int(asked) if asked.isdecimal() and int(asked) > _under_torchrun() else allowed
+    least = 2 if _under_torchrun() else 1  # torchrun sets it to 1 unasked
+    most = int(asked) if asked.isdecimal() and int(asked) >= least else allowed
     # srun binds each task to its own cores, where torchrun's ranks all have the same.
     return max(1, int(min(most, shared / ranks, own / ranks if _under_torchrun() else own)))
 

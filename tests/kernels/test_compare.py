@@ -17,7 +17,6 @@ def test_what_is_not_finite_is_infinitely_wrong(bad):
 def test_zeros_and_integers_have_an_error_too():
     assert relative_error(torch.zeros(2), torch.zeros(2)) == 0
     assert relative_error(torch.tensor([3.0, 4.0]), torch.zeros(2)) == 5
-    assert relative_error(torch.tensor([3.0, 4.0]), torch.zeros(2), least_norm=10) == 0.5
     assert relative_error(*torch.tensor([[3], [4]], dtype=torch.uint8)) == 0.25
 
 
