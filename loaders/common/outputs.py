@@ -3,18 +3,23 @@
 import contextlib
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import naming_full_disk
+
+DESCRIPTOR_FOLDERS = (Path("/dev/fd"), Path("/proc/self/fd"))
+STANDARD_STREAMS = {Path("/dev/stdout"): 1, Path("/dev/stderr"): 2}
 
 
 def is_stream(path: Path) -> bool:
     """Standard output counts even if the shell has sent it to a file."""
     named = Path(os.path.abspath(path))
-    if named.parent in map(Path, ("/dev", "/dev/fd", "/proc/self/fd")):
+    if named.parent in (Path("/dev"), *DESCRIPTOR_FOLDERS):
         return path.exists()
     return path.exists() and not (path.is_file() or path.is_dir())
 
@@ -28,8 +33,17 @@ def output_file(path: Path | str) -> Iterator[Path]:
         return
     with tempfile.TemporaryDirectory() as folder:
         yield (written := Path(folder, path.name))
-        with written.open("rb") as content, naming_full_disk(path), path.open("ab") as stream:
+        with written.open("rb") as content, naming_full_disk(path), _opened(path) as stream:
             shutil.copyfileobj(content, stream)
+
+
+def _opened(stream: Path) -> BinaryIO:
+    """One of our own descriptors is written through, or whoever uses it next would write over our content."""
+    named = Path(os.path.abspath(stream))
+    if named.parent in DESCRIPTOR_FOLDERS or named in STANDARD_STREAMS:
+        sys.stdout.flush()
+        return os.fdopen(os.dup(STANDARD_STREAMS.get(named) or int(named.name)), "wb")
+    return stream.open("ab")
 
 
 def check_writable(path: Path, in_use: Iterable[Path] = ()) -> None:

@@ -1,0 +1,19 @@
+import subprocess
+import sys
+
+import pytest
+
+PROGRAM = """import sys
+from endoshot.loaders.common.outputs import output_file
+print("before")
+with output_file(sys.argv[1]) as path:
+    path.write_text("the table\\n")
+print("after")
+"""
+
+
+@pytest.mark.parametrize("name", ["/dev/stdout", "/dev/stderr", "/dev/fd/1"])
+def test_a_stream_that_the_shell_sent_to_a_file_keeps_all_that_is_written(tmp_path, name):
+    with (tmp_path / "log").open("wb") as log:
+        subprocess.run([sys.executable, "-c", PROGRAM, name], stdout=log, stderr=log, check=True)
+    assert (tmp_path / "log").read_text() == "before\nthe table\nafter\n"
