@@ -45,11 +45,12 @@ CONTROL_CLASSES = tuple(
 
 
 def draw_demo(folder: Path, scale: float = 1.0) -> None:
-    """Write the demo: 8 classes in 320 training, 64 validation and 128 test frames of 1920 x 1080.
+    """Write the demo: 8 classes in 320 training, 64 validation and 192 test frames of 1920 x 1080.
 
-    A frame shows up to three instruments. `scale` multiplies the numbers of frames.
+    A frame shows up to three instruments. `scale` multiplies the numbers of frames. Six test videos give the report its
+    intervals.
     """
-    frames = {"train": 320 * scale, "val": 64 * scale, "test": 128 * scale}
+    frames = {"train": 320 * scale, "val": 64 * scale, "test": 192 * scale}
     _draw_set(folder, DEMO_CLASSES, frames, height=1080, crowding=(0.04, 0.46, 0.42, 0.08), seed=0)
 
 

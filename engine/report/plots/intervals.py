@@ -30,7 +30,7 @@ def main_figure(data: ReportData) -> Figure | None:
     columns = [one for one in columns if any(v.estimate(*one).n for v in data.scored)]
     if not columns:
         return None
-    figure, colours = new_figure(0.7 + 0.42 * len(data.scored)), variant_colours(data)
+    figure, colours = new_figure(0.85 + 0.42 * len(data.scored)), variant_colours(data)
     panels = figure.subplots(1, len(columns), sharey=True, squeeze=False)[0]
     for axes, (group, metric) in zip(panels, columns, strict=True):
         for y, method in enumerate(data.scored):
@@ -46,8 +46,8 @@ def main_figure(data: ReportData) -> Figure | None:
         for one in alike:
             one.set(xlim=(ends.min() - 3, ends.max() + 3), ylim=(len(data.scored) - 0.5, -0.5))
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-        title = METRIC_TITLES[metric] + ("" if group == "all" else f" {data.group_title(group)}")
-        axes.set_title(f"{title} (%)", fontsize=9, loc="left", color=INK)
+        classes = "all classes" if group == "all" else data.group_title(group)
+        axes.set_title(f"{METRIC_TITLES[metric]} (%)\n{classes}", fontsize=9, loc="left", color=INK)
         tidy(axes)
         axes.grid(False)
     panels[0].set_yticks(range(len(data.scored)), [variant_label(data, v, 36) for v in data.scored])

@@ -31,7 +31,7 @@ def labels(row):
 
 @pytest.mark.parametrize(
     ("name", "size", "counts", "crowds"),
-    [("demo", (1920, 1080), [22, 4, 9], {0, 1, 2, 3}), ("control", (320, 180), [160, 24, 48], {1, 2})],
+    [("demo", (1920, 1080), [22, 4, 13], {0, 1, 2, 3}), ("control", (320, 180), [160, 24, 48], {1, 2})],
 )
 def test_frames_videos_and_splits(folders, name, size, counts, crowds):
     frames = rows(folders[name] / "frames.csv")
