@@ -1,5 +1,6 @@
 """The commands that use a model: `predict`, `evaluate`, `explain` and `export`."""
 
+import os
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -207,7 +208,7 @@ def _check_outputs(args: Namespace, outputs: list[Path], *inputs: Path) -> None:
         named.append(args.model)
     for record in run.record.variants.values() if run else ():
         named += [record.settings.encoder, record.settings.backbone, record.settings.init]
-    paths = {Path(name).expanduser() for name in named if name}
+    paths = {Path(os.path.expanduser(name)) for name in named if name}
     read = [*inputs, *(file for path in paths for file in (path.iterdir() if path.is_dir() else [path]))]
     for place, out in enumerate(outputs):
         check_writable(out, [*outputs[:place], *read])

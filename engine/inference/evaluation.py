@@ -30,6 +30,7 @@ from endoshot.engine.run.folder import (
     rows_fingerprint,
 )
 from endoshot.engine.run.trained_on import read_trained_on, videos_of
+from endoshot.engine.run.validation import write_decisions
 from endoshot.engine.settings import suggestion
 from endoshot.loaders.cache.row_file import SourceDigests
 from endoshot.loaders.common.errors import InputError, expect, listed, refuse
@@ -174,9 +175,7 @@ def _write(
             folders.append(run.replicate(MEAN, 0))
             write_json(run.folder / MEAN / OTHER_METHOD, {"replicates": 1})
         if np.isfinite(thresholds).all():
-            picks = scores[-1] >= thresholds
-            counts = {"correct": (picks & frames.labels).sum(0).tolist(), "picked": picks.sum(0).tolist()}
-            write_json(folders[-1].decisions, {"thresholds": thresholds.tolist(), **counts})
+            write_decisions(folders[-1], thresholds, scores[-1], frames.labels)
         for files, values in zip(folders, scores, strict=True):
             write_scores(files.scores, frames.paths, frames.numbers, record.classes.names, values)
             files.conclude()
@@ -283,7 +282,12 @@ def _earlier_files(out: Path, variant: str) -> list[Path]:
     names = {RECORD, RESULTS, REPORT, TEST_FRAMES, "report", variant, MEAN}
     earlier, replaced = open_run(out) if (out / RECORD).exists() else None, set[str]()
     if earlier and all(one.frames.get("train") == 0 for one in earlier.record.variants.values()):
-        replaced = {*names, *earlier.record.variants, *earlier.other_methods()}
+        if added := earlier.other_methods().keys() - {MEAN}:
+            raise InputError(
+                f"{out} holds {listed(sorted(added))} from `score --into`, which a new evaluation would remove; "
+                "choose another --out"
+            )
+        replaced = {*names, *earlier.record.variants}
     if taken := sorted(name for name in names - replaced if (out / name).exists()):
         raise InputError(
             f"{out} already holds {listed(taken)}, and is no earlier evaluation; choose another --out"

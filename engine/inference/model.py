@@ -144,6 +144,10 @@ class Model:
             )
         if context == "none":
             return context
+        if self.examples:
+            log.warning(
+                "The examples' thresholds were chosen without context, and fit these scores less well"
+            )
         try:
             videos = inputs.recordings(sorted(set(range(len(inputs.sources))) - inputs.unreadable.keys()))
         except InputError as error:

@@ -59,11 +59,17 @@ def keep_validation(
     groups = [group for group in classes.groups if group != "s2"]
     truth = GroundTruth(frames.labels[:, used], groups, video_numbers(frames))
     write_json(files.validation, named_values(truth.evaluate(scores[None, :, used])[0]))
-    thresholds = choose_thresholds(scores, frames.labels)
-    picks = test_scores >= thresholds
-    counts = {"correct": (picks & test.labels).sum(0).tolist(), "picked": picks.sum(0).tolist()}
     tried = {"stand_ins": {kind: one._asdict() for kind, one in held_out.items()}} if held_out else {}
-    write_json(files.decisions, {"thresholds": thresholds.tolist(), **counts, **tried})
+    write_decisions(files, choose_thresholds(scores, frames.labels), test_scores, test.labels, **tried)
+
+
+def write_decisions(
+    files: ReplicateFolder, thresholds: np.ndarray, scores: np.ndarray, truth: np.ndarray, **more: object
+) -> None:
+    """The thresholds, and how they do on these test frames."""
+    picks = scores >= thresholds
+    counts = {"correct": (picks & truth).sum(0).tolist(), "picked": picks.sum(0).tolist()}
+    write_json(files.decisions, {"thresholds": thresholds.tolist(), **counts, **more})
 
 
 def _thresholds(

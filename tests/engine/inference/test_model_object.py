@@ -268,6 +268,14 @@ def test_evaluate_takes_a_column_for_each_class_and_replaces_only_an_evaluation(
     assert set(run.to_frame()["variant"]) == {"untrained"} and not (run.folder / VARIANT).exists()
     with pytest.raises(InputError, match="is no earlier evaluation"):
         endoshot.evaluate(folds[1].folder, table, folds[1].folder, rename=RENAMED, options=options)
+    scores, known = (
+        run.replicate("untrained", 0).scores,
+        pd.DataFrame({"name": ["Grasper", "Hook"], "group": "seen"}),
+    )
+    endoshot.score(scores, run.folder / "test-frames.csv", known, into=run.folder, name="mine")
+    with pytest.raises(InputError, match="holds mine from `score --into`"):
+        endoshot.evaluate(folds[1].folder, table, run.folder, rename=RENAMED, options=options)
+    assert np.array_equal(run.scores("mine", 0), run.scores("untrained", 0))
 
 
 @pytest.mark.parametrize("names", [("Grasper",), ("Grasper", "stapler")])

@@ -46,6 +46,18 @@ def test_predict_and_evaluate_give_the_scores_that_the_run_gave_its_test_videos(
     assert np.abs(model.predict(table, context="none").mean - got.mean).max() > 0.1
 
 
+def test_thresholds_from_examples_are_said_to_lack_the_context(solved, tmp_path, capsys):
+    images = [str(solved[0].folder / f"images/test0{i}.png") for i in range(4)]
+    examples = pd.DataFrame({"path": images, "labels": ["stapler", "stapler", "", ""]})
+    model, video = (
+        endoshot.load(solved[1].folder, examples=examples, options=CPU),
+        save_video(tmp_path / "a.mp4", 4),
+    )
+    for context, warnings in (("none", 0), ("video", 1)):
+        model.predict(video, context=context)
+        assert capsys.readouterr().err.count("chosen without context") == warnings
+
+
 def test_a_video_has_its_own_context_and_an_image_has_none(solved, model, tmp_path, capsys):
     first, second = save_video(tmp_path / "a.mp4", 12, rate=1), save_video(tmp_path / "b.mp4", 7, rate=1)
     image = solved[0].folder / "images/test00.png"
