@@ -20,7 +20,7 @@ from endoshot.loaders.common.locks import Lock, wait_for_lock
 from endoshot.loaders.media.crop import parse_crop
 from endoshot.loaders.pretrained import Pretrained
 from endoshot.loaders.tables.classes import Classes
-from endoshot.loaders.tables.frames import Frames, frame_name, read_frames
+from endoshot.loaders.tables.frames import Frames, frame_name, read_frames, write_frames
 from endoshot.loaders.tables.scores import Scores, match_frames, read_scores, read_written_scores
 
 if TYPE_CHECKING:
@@ -224,6 +224,14 @@ class Run:
         kept += [self.folder / name for name in (VALIDATION, "report", *self.other_methods(), *parts)]
         return path.exists() and any(path.resolve().is_relative_to(own.resolve()) for own in kept)
 
+    def write_test_frames(self, frames: Frames) -> None:
+        """The record has their fingerprint. They are remembered, as reading a long table back takes seconds."""
+        path, classes = self.folder / TEST_FRAMES, next(iter(self.record.variants.values())).classes
+        write_frames(path, frames, classes)
+        kept = replace(frames, lines=list(range(2, len(frames) + 2)), folds=[], warnings=(), origins=[])
+        known = kept, self.record.fingerprints[TEST_FRAMES]
+        _read_table(_Table(digest([path.read_bytes()]), classes.names, path, classes, known))
+
     def test_frames(self) -> Frames:
         """The test frames and their labels, in the order that the run began with. The images may be gone."""
         classes, began = next(iter(self.record.variants.values())).classes, self.record.fingerprints
@@ -305,10 +313,14 @@ class _Table:
     names: tuple[str, ...]
     path: Path = field(compare=False)
     classes: Classes = field(compare=False)
+    known: tuple[Frames, str] | None = field(default=None, compare=False)
+    """What reading it would give."""
 
 
 @functools.lru_cache(8)
 def _read_table(table: _Table) -> tuple[Frames, str]:
+    if table.known:
+        return table.known
     frames = read_frames(table.path, table.classes, as_written=True)
     return frames, rows_fingerprint(frames)
 

@@ -109,7 +109,7 @@ def record_run(
         )
     run = Run(out, record)
     run.save()
-    write_frames(out / TEST_FRAMES, tested, inputs.variants[0].classes)
+    run.write_test_frames(tested)
     for variant in inputs.variants:
         remove_partials(out / variant.name)
         write_frames(run.validation_frames_path(variant.name), validated[variant.name], variant.classes)

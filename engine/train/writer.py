@@ -92,7 +92,6 @@ class ReplicateWriter:
             self._locks.pop(job).close()
             return False
         files.reopen()
-        self._later(lambda: self._test(job.variant.part))  # a long table is read while the job trains
         return True
 
     def _is_whole(self, job: Job, outcome: Outcome) -> bool:

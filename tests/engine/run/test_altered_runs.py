@@ -5,13 +5,14 @@ import shutil
 import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
-from tiny import contents, make_tiny, numbers_of, read_csv, write_csv
+from tiny import contents, numbers_of, read_csv, shared_tiny, write_csv
 
 import endoshot
 from endoshot.engine.cli import main
 from endoshot.engine.report.caveats import find_warnings
 from endoshot.engine.report.comparisons import compare
 from endoshot.engine.report.data import gather
+from endoshot.engine.run.folder import _read_table
 
 pytestmark = pytest.mark.usefixtures("no_report")
 VARIANT, SETTINGS = "phrases-zscore", {"epochs": 3, "replicates": 3}
@@ -19,11 +20,7 @@ VARIANT, SETTINGS = "phrases-zscore", {"epochs": 3, "replicates": 3}
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("original")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ENDOSHOT_CACHE", str(folder / "cache"))
-        patch.setattr("endoshot.engine.report.write_report", lambda *arguments: None)
-        tiny = make_tiny(folder / "data")
+    with shared_tiny(tmp_path_factory) as (tiny, folder):
         return tiny, tiny.train(folder / "run", **SETTINGS).folder
 
 
@@ -244,3 +241,11 @@ def test_the_report_names_vectors_that_differ_under_one_name(original, run):
     np.save(opened.vectors_path("phrases-raw"), opened.vectors(VARIANT)[::-1])
     [warning] = warnings_of(run)["Comparisons to read with care"]
     assert warning.endswith("z-scored” also differ in class vectors")
+
+
+def test_the_test_frames_that_a_run_remembers_are_those_that_it_reads_back(tiny, tmp_path):
+    tiny.edit(lambda rows: rows[-1].update(video='=last, "one"'))
+    run = tiny.train(tmp_path / "run", replicates=1, epochs=1)
+    remembered = vars(run.test_frames())
+    _read_table.cache_clear()
+    np.testing.assert_equal(remembered, vars(run.test_frames()))
