@@ -47,17 +47,20 @@ def _known_cause(error: BaseException) -> str | None:
             return "the hub gates this model. Accept its terms on its page, and run `hf auth login`."
         case hub.RepositoryNotFoundError() | hub.HFValidationError():
             return "there is no such folder, and the hub shows no such model. A private one needs `hf auth login`."
-        case hub.HfHubHTTPError() | hub.LocalEntryNotFoundError(__cause__=hub.HfHubHTTPError()):
-            return "this is no folder, or it needs a file from the hub, and the hub answered with an error."
-        case hub.LocalEntryNotFoundError() | hub.OfflineModeIsEnabled():
-            return "this is no folder, or it needs a file from the hub, and the hub could not be reached."
+        case hub.LocalEntryNotFoundError() | hub.OfflineModeIsEnabled() | hub.HfHubHTTPError():
+            # Before version 1.0, the first of these is a kind of the last, though the hub may never have answered.
+            source = error.__cause__ if isinstance(error, hub.LocalEntryNotFoundError) else error
+            what = (
+                "answered with an error" if isinstance(source, hub.HfHubHTTPError) else "could not be reached"
+            )
+            return f"this is no folder, or it needs a file from the hub, and the hub {what}."
         case _ if "trust_remote_code" in str(error):
             return "it needs code that comes with it, which is never run. If you trust that, load it in a MODULE:NAME."
         case pickle.UnpicklingError():
             return "its weights file is damaged, or holds code, which is never run. Save only the state dict."
         case _ if isinstance(error, SafetensorError | EOFError) or "PytorchStreamReader" in str(error):
             return "its weights file is damaged or cut short. Download or copy it again."
-        case _ if "ignore_mismatched_sizes" in str(error):
+        case _ if "ignore_mismatched_sizes" in str(error) or "size mismatch for" in str(error):
             return "its weights have other shapes than its config.json says. Are both from the same model?"
         case json.JSONDecodeError():
             return "one of its .json files is damaged."
