@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 from matplotlib import rc_context
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
@@ -109,8 +110,9 @@ def save_picture(figure: Figure, path: Path) -> None:
 def save_figure(figure: Figure, stem: Path) -> bytes:
     """Write STEM.png and STEM.pdf, and return the PNG. Another core compresses it while the PDF is drawn."""
     _lay_out(figure)
-    pixels, size = FigureCanvasAgg(figure).print_to_buffer()
-    picture = Image.frombytes("RGBA", size, pixels).convert("RGB")
+    canvas = cast(FigureCanvasAgg, figure.canvas)
+    canvas.draw()
+    picture = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
     with whole_file(stem.with_suffix(".png")) as partial, ThreadPoolExecutor(1) as thread:
         written = thread.submit(picture.save, partial, dpi=(DPI, DPI))
         save_picture(figure, stem.with_suffix(".pdf"))
