@@ -6,6 +6,8 @@ import numpy as np
 
 from endoshot.loaders.tables.frames import Frames, video_names
 
+ZEROS = str.maketrans("123456789", "0" * 9)
+
 
 def in_number_order(name: str) -> str:
     """A key that sorts clip9 before clip10."""
@@ -21,11 +23,11 @@ def video_numbers(frames: Frames) -> np.ndarray | None:
 
 def time_order(frames: Frames, videos: np.ndarray | None) -> np.ndarray:
     """The rows video by video: in the table's order, or by file name and frame if the labels then change less often."""
-
-    def place(row: int) -> tuple[str, int]:
-        return in_number_order(frames.paths[row]), frames.numbers[row] or 0
-
-    orders = [np.arange(len(frames)), np.array(sorted(range(len(frames)), key=place))]
+    # Names that differ only in their digits, as most do, are in number order as they are.
+    is_padded = len(set("\0".join(frames.paths).translate(ZEROS).split("\0"))) == 1
+    names = frames.paths if is_padded else map(in_number_order, frames.paths)
+    places = [(name, number or 0) for name, number in zip(names, frames.numbers, strict=True)]
+    orders = [np.arange(len(frames)), np.array(sorted(range(len(frames)), key=places.__getitem__))]
     if videos is not None:
         orders = [order[np.argsort(videos[order], kind="stable")] for order in orders]
     return min(orders, key=lambda order: np.count_nonzero(np.diff(frames.labels[order], axis=0)))

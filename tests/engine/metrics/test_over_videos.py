@@ -85,9 +85,10 @@ def test_a_threshold_has_the_best_f1_or_for_an_absent_class_its_share_of_false_a
     assert best_threshold(np.array([0.1, 0.5, 0.7]), np.array([False, True, True])) == pytest.approx(0.3)
 
 
-def test_time_follows_the_names_or_the_table_whichever_keeps_labels_together():
+@pytest.mark.parametrize("name", ["f{}.png", "f{:03}.png"])
+def test_time_follows_the_names_or_the_table_whichever_keeps_labels_together(name):
     def order(numbers, shown):
-        paths, labels = [f"f{n}.png" for n in numbers], np.array(shown, bool)[:, None]
+        paths, labels = list(map(name.format, numbers)), np.array(shown, bool)[:, None]
         frames = Frames(Path(), Path(), paths, [None] * 6, labels, np.full(6, "test"), list("baaaaa"), [])
         return time_order(frames, video_numbers(frames)).tolist()
 
