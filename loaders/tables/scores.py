@@ -46,9 +46,10 @@ def write_scores(
     seconds: np.ndarray | None = None,
 ) -> None:
     """Write `path`, `frame` if any row is in a video, any `seconds`, and the scores with every digit of a float32."""
-    header, starts = _before_scores(
-        tuple(paths), tuple(numbers), None if seconds is None else tuple(seconds.round(6).tolist())
-    )
+    if scores.shape != (len(paths), len(names)):
+        raise ValueError(f"scores of shape {scores.shape} for {len(paths)} frames and {len(names)} classes")
+    times = None if seconds is None else tuple(seconds.round(6).tolist())
+    header, starts = _before_scores(tuple(paths), tuple(numbers), times)
     with (
         whole_file(path) as partial,
         partial.open("wb") as file,

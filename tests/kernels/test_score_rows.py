@@ -38,3 +38,10 @@ def test_a_table_of_several_pieces(tmp_path):
     write_scores(tmp_path / "s.csv", frames.paths, frames.numbers, ["Hook"], values)
     assert (tmp_path / "s.csv").read_text().endswith(f"\nv.mp4,{ROWS},{ROWS}\n")
     assert np.array_equal(read_written_scores(tmp_path / "s.csv", ["Hook"], frames), values)
+
+
+@pytest.mark.parametrize("shape", [(1, 2), (3, 2), (2, 1), (2, 3)])
+def test_scores_that_do_not_fit_the_frames_and_classes_are_not_written(tmp_path, shape):
+    with pytest.raises(ValueError, match="for 2 frames and 2 classes"):
+        write_scores(tmp_path / "s.csv", ["a.jpg", "b.jpg"], [None, None], ["Hook", "Bag"], np.zeros(shape))
+    assert not list(tmp_path.iterdir())
