@@ -46,7 +46,6 @@ from endoshot.loaders.tables.frames import (
     frame_name,
     read_valid_frames,
     repeated_frames,
-    write_frames,
 )
 from endoshot.loaders.tables.scores import write_scores
 from endoshot.loaders.tables.video_names import operation_key
@@ -167,7 +166,7 @@ def _write(
         for path in _earlier_files(run.folder, variant):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
         run.save()
-        write_frames(run.folder / TEST_FRAMES, frames, record.classes)
+        run.write_test_frames(frames)
         if untrained is not None:
             write_baseline(run, variant, untrained)
         folders = [run.replicate(variant, number) for number in range(record.replicates)]
