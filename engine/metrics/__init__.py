@@ -140,11 +140,12 @@ class GroundTruth:
 
     @functools.cached_property
     def _tensors(self) -> batched.Labels:
-        masks = np.ascontiguousarray(self.labels, np.uint8), every_membership(self.groups).astype(np.uint8)
+        truth = torch.from_numpy(np.ascontiguousarray(self.labels, np.uint8))
+        members = torch.from_numpy(every_membership(self.groups).astype(np.uint8))
         videos, folds = (
             None if one is None else torch.from_numpy(one) for one in (self.videos, self.pooling.folds)
         )
-        return batched.Labels(torch.from_numpy(masks[0]), torch.from_numpy(masks[1]), videos, folds)
+        return batched.Labels(truth, members, videos, folds)
 
     def count(self, scores: Tensor | np.ndarray) -> batched.Counts:
         """Of fp32 `[replicates, frames, classes]`, for the groups of `every_membership`."""

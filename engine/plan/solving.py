@@ -47,10 +47,8 @@ def solve_ridges(inputs: Inputs, replicates: int, device: torch.device) -> list[
         with progress("Solved", len(groups) * replicates, "ridge regressions") as bar:
             for group, own in zip(groups, held, strict=True):
                 whole, *without = islice(moments, 1 + len(own))
-                centres, held_out = (
-                    _absent_means(features, labels, group[0].selection.val),
-                    dict(zip(own, without, strict=True)),
-                )
+                centres = _absent_means(features, labels, group[0].selection.val)
+                held_out = dict(zip(own, without, strict=True))
                 solvers = [Solver(one, features, labels, centres, whole, held_out) for one in group]
                 for replicate in islice(moments, replicates):
                     for solver in solvers:

@@ -38,13 +38,12 @@ def time_estimate(
 
     Variants with another backbone or head are left out, as their rate may be a thousand times this one.
     """
-    results = results_seconds(jobs)
+    results = progress.afterwards
     steps = {job: progress.frames_left(job) // job.variant.settings.batch_size for job in jobs}
-    if (
-        sum(n / (FEW_HEAD_STEPS if job.variant.settings.is_frozen else FEW_STEPS) for job, n in steps.items())
-        < 1
-    ):
-        after = f", after only {sum(steps.values()):,} steps of training" if any(steps.values()) else ""
+    head_steps = sum(count for job, count in steps.items() if job.variant.settings.is_frozen)
+    total = sum(steps.values())
+    if head_steps / FEW_HEAD_STEPS + (total - head_steps) / FEW_STEPS < 1:
+        after = f", after only {total:,} steps of training" if total else ""
         return f"Estimated time: {duration(results)} for the results and the report{after}"
     alike = [job for job in jobs if job.variant.design[:2] == timed.variant.design[:2]]
     share = "" if len(alike) == len(jobs) else f" for the {len(alike)} replicates with this backbone and head"

@@ -34,7 +34,7 @@ class Progress:
     """
 
     def __init__(self, run: Run, jobs: Sequence[Job], shown: bool, afterwards: float = 0.0) -> None:
-        self._afterwards = afterwards
+        self.afterwards = afterwards
         self._run, self._shown = run, shown and log.isEnabledFor(logging.INFO)
         self._totals = {job: frames_per_epoch(job) * job.variant.settings.trained_epochs for job in jobs}
         self._frames: dict[Job, int] = dict.fromkeys(jobs, 0)
@@ -92,7 +92,7 @@ class Progress:
         if total := sum(job.variant.settings.trained_epochs for job in self._totals):
             line += f", epochs {epochs}/{total}, {rate:,.1f} frames/s"
         if rate:
-            line += f", {duration((sum(self._totals.values()) - done) / rate + self._afterwards)} left"
+            line += f", {duration((sum(self._totals.values()) - done) / rate + self.afterwards)} left"
         if self._bar.disable:
             log.info(line)
         else:

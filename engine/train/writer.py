@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -193,8 +192,8 @@ class ReplicateWriter:
         self._ended.add(job)
         self._locks.pop(job).close()
 
-    def _later(self, write: Callable[[], object]) -> Future[Any]:
-        def done(future: Future[Any]) -> None:
+    def _later(self, write: Callable[[], None]) -> Future[None]:
+        def done(future: Future[None]) -> None:
             self._error = self._error or future.exception()
 
         # After one write has failed none follows, so that no replicate ends with a file missing.
