@@ -1,6 +1,5 @@
 """The commands that use a model: `predict`, `evaluate`, `explain` and `export`."""
 
-import os
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -13,13 +12,12 @@ from endoshot.engine.settings import Options
 from endoshot.engine.text_tables import aligned
 from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.common.log import log
-from endoshot.loaders.common.outputs import check_writable, is_stream
+from endoshot.loaders.common.outputs import is_stream
 from endoshot.loaders.tables.classes import class_key
 from endoshot.loaders.tables.frames import SPLITS
 
 if TYPE_CHECKING:
     from endoshot.engine.inference.model import Model
-    from endoshot.engine.inference.sources import Inputs
 
 COMPUTING = ("device", "backend", "precision", "threads", "crop")
 READING = ("decoder", "root", "skip_unreadable")
@@ -49,7 +47,7 @@ def predict(args: Namespace) -> int:
     model = _load(args)
     inputs = model.gather(args.inputs, args.every)
     written = list(filter(None, (args.out, args.spread, args.decisions, args.segments, args.timeline)))
-    _check_outputs(args, written, *args.inputs, *_frame_files(model, inputs))
+    model.in_use.with_inputs(inputs).check(*written)
     if args.spread and (args.replicate is not None or not model.origin.parts):
         raise InputError(
             "--spread is over a run's replicates, so it needs a run, and cannot go with --replicate"
@@ -115,7 +113,7 @@ def explain(args: Namespace) -> int:
     model = _load(args)
     check_picture(args.out)
     inputs = model.gather(args.image)
-    _check_outputs(args, [args.out], args.image, *_frame_files(model, inputs))
+    model.in_use.with_inputs(inputs).check(args.out)
     model.explain(inputs, *args.names, frame=args.frame).save(args.out)
     _say([f"Wrote {args.out}"], args.out)
     return 0
@@ -132,7 +130,6 @@ def export(args: Namespace) -> int:
 
     Without --replicate, a safetensors file holds the best on the validation frames.
     """
-    _check_outputs(args, [args.out])
     variant, replicate = endoshot.export(args.model, args.out, **_choices(args))
     line = f"Wrote {variant if replicate is None else f'replicate {replicate} of {variant}'} to {args.out}"
     if args.out.suffix.lower() != ".onnx":
@@ -191,29 +188,6 @@ def _threshold_table(model: "Model", minutes: dict[str, float]) -> list[str]:
     if undecided := [name for name in model.names if name not in model.chosen_thresholds]:
         log.warning(f"Not decided, as they have no threshold: {listed(undecided)}")
     return aligned(rows, left=(0, 2))
-
-
-def _frame_files(model: "Model", inputs: "Inputs") -> set[Path]:
-    examples = model.examples.inputs.sources if model.examples else []
-    return {source.path for source in (*inputs.sources, *examples)}
-
-
-def _check_outputs(args: Namespace, outputs: list[Path], *inputs: Path) -> None:
-    """Refuse, before any work is done, an output that would destroy an input or a part of the model."""
-    from endoshot.engine.run.folder import RECORD, open_run
-
-    run = open_run(args.model) if Path(args.model, RECORD).exists() else None
-    named = [args.classes, args.examples, args.encoder, args.backbone, (args.head or "").rpartition(":")[0]]
-    if run is None:
-        named.append(args.model)
-    for record in run.record.variants.values() if run else ():
-        named += [record.settings.encoder, record.settings.backbone, record.settings.init]
-    paths = {Path(os.path.expanduser(name)) for name in named if name}
-    read = [*inputs, *(file for path in paths for file in (path.iterdir() if path.is_dir() else [path]))]
-    for place, out in enumerate(outputs):
-        check_writable(out, [*outputs[:place], *read])
-        if run and run.owns(out):
-            raise InputError(f"{out} is an input or a part of the run; choose another file to write")
 
 
 def _say(lines: list[str], *outputs: Path) -> None:

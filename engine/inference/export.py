@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from endoshot.engine.backends.buffers import F1_TIE
+from endoshot.engine.inference.in_use import files_of
 from endoshot.engine.inference.model import load
 from endoshot.engine.inference.replicates import choose_replicates
 from endoshot.engine.model.design import backbone_of
@@ -46,6 +47,7 @@ def export(
             f"a safetensors file holds a replicate as it was trained; with {listed(used)}, write a .onnx file"
         )
     run = open_run(folder)
+    files_of(run).check(out)
     if run.record.parts and run.record.parts.kind == "folds":
         raise InputError(
             f"a safetensors file holds one replicate, and {run.folder} is the mean of its folds. Write a .onnx file, "

@@ -14,6 +14,7 @@ import numpy as np
 
 from endoshot.engine.inference.classes import Row, column_of, table_of, with_classes
 from endoshot.engine.inference.examples import Examples, Fitted, fit_examples, read_examples
+from endoshot.engine.inference.in_use import InUse, files_of
 from endoshot.engine.inference.origins import FromRun, Origin, Untrained, require_frames
 from endoshot.engine.inference.prediction import NO_THRESHOLDS, Prediction
 from endoshot.engine.inference.replicates import Threshold
@@ -48,6 +49,7 @@ class Model:
     examples: Examples | None
     options: Options
     given_thresholds: dict[str, float]
+    in_use: InUse
     kept: dict[object, Any] = field(default_factory=dict)
     """For `keeping_models`."""
 
@@ -197,11 +199,12 @@ class Model:
             deviation=deviation[rows],
             thresholds=self.thresholds if decide else None,
             doubts=self.doubts if decide else {},
+            in_use=self.in_use.with_inputs(given),
         )
 
     def explain(self, image: Given, *names: str, frame: int | None = None) -> "HeatMaps":
         """Heat maps of these classes, or of all, for one image or for frame number `frame` of a video."""
-        from endoshot.engine.inference.pictures.heat_maps import occlusion  # matplotlib is slow to import
+        from endoshot.engine.inference.pictures.heat_maps import HeatMaps, occlusion  # matplotlib is slow
 
         require_frames(self.origin)
         places, given = list(map(self.place, names)) or list(range(len(self.names))), self.gather(image)
@@ -215,7 +218,8 @@ class Model:
         held = given.held.get(given.sources.index(source))
         picture = read_picture(source, MAX_PIXELS) if held is None else cropped(as_image(held), source.crop)
         names = tuple(self.names[c] for c in places)
-        return occlusion(picture, self.scorer.size, names, lambda many: self.frame_scores(many)[:, places])
+        scores, cells = occlusion(picture, self.scorer.size, lambda many: self.frame_scores(many)[:, places])
+        return HeatMaps(picture, names, scores, cells, self.in_use.with_inputs(given))
 
     def evaluate(
         self,
@@ -297,13 +301,14 @@ def load(
     else:
         origin = Untrained(builtin(source))
     described, options, shown = table or origin.own, options or Options(), None
+    in_use = files_of(origin.run, [classes, encoder, backbone, head, None if origin.run else source])
     if examples is not None:
         require_frames(origin)
         shown = read_examples(table_file(examples), [*described.names, *origin.own.names], origin, options)
         # They sharpen a class of the run even if the table leaves it out. Without any table, their names are read.
         among = origin.own if described.names else table_of(map(Row, shown.names))
-        described = with_classes(described, among, shown.names)
-    model = Model(origin, described, shown, options, dict(thresholds))
+        described, in_use = with_classes(described, among, shown.names), in_use.with_inputs(shown.inputs)
+    model = Model(origin, described, shown, options, dict(thresholds), in_use)
     if not lazy:
         _ = model.fitted
     return model

@@ -23,7 +23,7 @@ from endoshot.engine.model.weights import flat_layouts
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import whole_file
 from endoshot.loaders.common.log import log
-from endoshot.loaders.common.outputs import check_writable, output_file
+from endoshot.loaders.common.outputs import output_file
 from endoshot.loaders.media.resize import resize
 from endoshot.loaders.pretrained import keeping_models
 from endoshot.loaders.pretrained.model import load_network
@@ -74,7 +74,7 @@ def write_onnx(model: Model, out: Path) -> None:
     if out.suffix.lower() != ".onnx":
         raise InputError(f"{out}: a whole model is written as a .onnx file")
     require_frames(origin)
-    check_writable(out)
+    model.in_use.check(out)
     sizes = [
         run.replicate(variant, i).weights.stat().st_size
         for run, variant, numbers in origin.parts

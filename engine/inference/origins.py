@@ -45,7 +45,8 @@ class FromRun:
         backbone: str | None,
         head: object,
     ) -> None:
-        run, self.name, self._encoder = open_run(folder), str(folder), encoder
+        self.run = run = open_run(folder)
+        self.name, self._encoder = str(folder), encoder
         if run.record.parts and run.record.parts.kind == "folds":
             # A sweep's name stands for each fold's own winner.
             self.variant, runs = variant or choose_variant(run, None), list(open_parts(run).values())
@@ -92,7 +93,7 @@ class Untrained:
     """A model with two towers, loaded when first needed. Its scores are those of `--head none --normalize raw`."""
 
     variant, context, crop = "untrained", "none", WHOLE
-    own, feature_file = Classes((), (), ()), None
+    own, feature_file, run = Classes((), (), ()), None, None
 
     def __init__(self, name: str) -> None:
         self.name, self.parts = name, list[Replicates]()

@@ -1,14 +1,14 @@
 """A model's scores for some frames, and what follows from them: decisions, segments and a timeline."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from endoshot.engine.inference.in_use import InUse
 from endoshot.engine.inference.sources import video_rows
 from endoshot.loaders.common.errors import InputError
-from endoshot.loaders.common.outputs import output_file
 from endoshot.loaders.source import Source
 from endoshot.loaders.tables.csv_io import write_table
 from endoshot.loaders.tables.scores import write_scores
@@ -40,8 +40,9 @@ class Prediction:
     deviation: np.ndarray
     thresholds: np.ndarray | None
     """One for each class, or NaN; None if `predict` was not to `decide`."""
-    doubts: dict[str, str] = field(default_factory=dict)
+    doubts: dict[str, str]
     """By class, why its decisions should not be trusted."""
+    in_use: InUse
 
     def __repr__(self) -> str:
         return f"Prediction of {len(self.names):,} classes in {len(self.sources):,} frame(s); see to_frame()"
@@ -93,14 +94,14 @@ class Prediction:
         self._write(path, tuple(self.names[c] for c in decided), present[:, decided].astype(np.float32))
 
     def write_segments(self, path: Path | str) -> None:
-        with output_file(path) as file:
+        with self.in_use.output(path) as file:
             write_table(file, ("path", "class", "start", "end"), self.segments())
 
     def draw_timeline(self, path: Path | str) -> None:
         """For the videos among the inputs, as PNG, PDF or SVG."""
         from endoshot.engine.inference.pictures.timeline import draw_timeline  # matplotlib is slow to import
 
-        with output_file(path) as file:
+        with self.in_use.output(path) as file:
             draw_timeline(file, self)
 
     def _decided(self) -> list[int]:
@@ -109,5 +110,5 @@ class Prediction:
     def _write(self, path: Path | str, names: tuple[str, ...], values: np.ndarray) -> None:
         numbers = [source.frame for source in self.sources]
         seconds = self.spans[:, 0] if np.isfinite(self.spans).any() else None
-        with output_file(path) as file:
+        with self.in_use.output(path) as file:
             write_scores(file, self.paths, numbers, names, values, seconds)

@@ -11,9 +11,9 @@ from PIL import Image
 from scipy.ndimage import gaussian_filter
 
 from endoshot.engine.inference.classes import column_of
+from endoshot.engine.inference.in_use import InUse
 from endoshot.engine.inference.pictures.timeline import check_picture
 from endoshot.engine.report.plots.drawing import INK, WIDTH, drawable, new_figure, save_picture
-from endoshot.loaders.common.outputs import output_file
 from endoshot.loaders.media.resize import resize
 
 CELLS, WINDOW = 8, 2  # the frame's side and the hidden square's, in cells
@@ -30,6 +30,7 @@ class HeatMaps:
     scores: np.ndarray
     cells: np.ndarray
     """`[classes, CELLS, CELLS]`: the mean fall of the score over the squares that hide each cell."""
+    in_use: InUse
 
     def __repr__(self) -> str:
         return f"HeatMaps, with peaks at (x, y): { {name: self.peak(name) for name in self.names} }"
@@ -70,14 +71,17 @@ class HeatMaps:
         bar = figure.colorbar(drawn, ax=panels, location="bottom", shrink=0.5, aspect=50, pad=0.02)
         bar.set_label("Fall of the score when this part is hidden. Cross: the peak", fontsize=8)
         bar.ax.tick_params(labelsize=7)
-        with output_file(path) as file:
+        with self.in_use.output(path) as file:
             save_picture(figure, file)
 
 
 def occlusion(
-    picture: Image.Image, size: int, names: tuple[str, ...], score: Callable[[np.ndarray], np.ndarray]
-) -> HeatMaps:
-    """`score` takes uint8 `[N, size, size, 3]`. A square is hidden by blurring it, which leaves no hard edge."""
+    picture: Image.Image, size: int, score: Callable[[np.ndarray], np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The `scores` and `cells` of `HeatMaps`. `score` takes uint8 `[N, size, size, 3]`.
+
+    A square is hidden by blurring it, which leaves no hard edge.
+    """
     frame, edges = resize(picture, size), np.linspace(0, size, CELLS + 1).round().astype(int)
     frames, blurred = [frame], gaussian_filter(frame, (size / CELLS, size / CELLS, 0))
     # Squares also hang over the border, so that as many hide a cell there as anywhere.
@@ -88,4 +92,4 @@ def occlusion(
         frames.append(frame.copy())
         frames[-1][square], mask[top:bottom, left:right] = blurred[square], 1
     whole, *others = score(np.stack(frames))
-    return HeatMaps(picture, names, whole, np.einsum("nc,nyx->cyx", whole - others, hidden) / WINDOW**2)
+    return whole, np.einsum("nc,nyx->cyx", whole - others, hidden) / WINDOW**2

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,8 @@ import endoshot
 from endoshot import InputError, Options, Settings
 from endoshot.engine.cli import make_parser
 from endoshot.engine.inference import onnx_file
-from endoshot.engine.inference.pictures.heat_maps import occlusion
+from endoshot.engine.inference.in_use import files_of
+from endoshot.engine.inference.pictures.heat_maps import HeatMaps, occlusion
 from endoshot.engine.inference.prediction import Prediction
 from endoshot.engine.inference.sources import Inputs
 from endoshot.loaders.media.crop import WHOLE
@@ -202,7 +204,8 @@ def test_segments_end_at_gaps_in_a_table_and_at_the_video_s_end(tmp_path):
     inputs = Inputs(Options(), WHOLE).add(tmp_path / "t.csv")
     assert inputs.sources == [Source(video, number) for number in numbers]
     scores = np.array([[1], [1], [0], [1], [1], [1]])
-    got = Prediction(inputs.sources, inputs.paths, inputs.spans(range(6)), ("A",), scores, scores, np.ones(1))
+    frames = inputs.sources, inputs.paths, inputs.spans(range(6))
+    got = Prediction(*frames, ("A",), scores, scores, np.ones(1), {}, files_of(None))
     assert [one[2:] for one in got.segments()] == [(0, 2), (4, 6), (10, 14), (18, 20)]
     assert got.minutes() == {"A": pytest.approx(10 / 60)}
     assert got.to_frame()["seconds"].tolist() == numbers
@@ -338,12 +341,41 @@ def test_onnx_holds_the_backbone_the_folds_and_an_added_class(folds, site, tmp_p
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
 
 
+def test_no_python_call_writes_over_what_its_model_reads(folds, site, tmp_path):
+    run = Path(shutil.copytree(folds[1].folder, tmp_path / "run"))
+    image, example = (Path(shutil.copy(one, tmp_path)) for one in images(site)[:2])
+    video, table, classes, examples = (tmp_path / name for name in ("a.mp4", "t.csv", "c.csv", "e.csv"))
+    save_video(video, 4)
+    write_csv(table, [{"path": image.name}])
+    write_csv(classes, [{"name": "Hook"}])
+    write_csv(examples, [{"path": example.name, "labels": "Hook"}])
+    (link := tmp_path / "link.onnx").symlink_to(classes)
+    model = endoshot.load(run, classes, examples=examples, options=CPU)
+    prediction, maps = model.predict([table, video]), model.explain(image)
+    fold = endoshot.open_run(run / "fold-0")
+    writers = prediction.write, prediction.write_decisions, prediction.write_segments
+    calls = [(write, out) for write in writers for out in (table, video, classes, examples, run / "run.json")]
+    calls += [(write, out) for write in (prediction.draw_timeline, maps.save) for out in (image, example)]
+    calls += [
+        (model.export, link),
+        (partial(endoshot.export, fold.folder), fold.replicate(VARIANT, 0).weights),
+    ]
+    for write, out in calls:
+        before = out.read_bytes()
+        with pytest.raises(InputError, match="is an input"):
+            write(out)
+        assert out.read_bytes() == before
+    for _ in range(2):  # an earlier output may be replaced
+        prediction.write(run / "scores.csv")
+    assert len(read_csv(run / "scores.csv")) == 5
+
+
 def test_a_heat_map_peaks_on_what_the_score_rests_on():
     frame = np.zeros((90, 160, 3), np.uint8)
     frame[25:31, 105:115, 0] = frame[70:76, 25:35, 1] = 255
-    maps = occlusion(
-        Image.fromarray(frame), 64, ("red", "green"), lambda frames: frames.max((1, 2))[:, :2] / 255
-    )
+    picture = Image.fromarray(frame)
+    found = occlusion(picture, 64, lambda frames: frames.max((1, 2))[:, :2] / 255)
+    maps = HeatMaps(picture, ("red", "green"), *found, files_of(None))
     assert np.abs(np.subtract([maps.peak("red"), maps.peak("green")], [(110, 28), (30, 73)])).max() <= 5
     assert maps.values("red").shape == (90, 160) and maps.peak("Green") == maps.peak("green")
     with pytest.raises(InputError, match="did you mean 'green'"):

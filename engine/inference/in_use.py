@@ -1,0 +1,45 @@
+"""The files that a model and its inputs are read from, which no output may replace."""
+
+import os
+import re
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import NamedTuple
+
+from endoshot.engine.inference.sources import Inputs
+from endoshot.engine.run.folder import Run
+from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.common.outputs import check_writable, output_file
+
+
+class InUse(NamedTuple):
+    run: Run | None
+    files: frozenset[Path]
+
+    def with_inputs(self, inputs: Inputs) -> "InUse":
+        files = {source.path for source in inputs.sources} | {one.table for one in inputs.tables.values()}
+        return self._replace(files=self.files | files)
+
+    def check(self, *outputs: Path) -> None:
+        for place, out in enumerate(outputs):
+            check_writable(out, [*outputs[:place], *(self.files if os.path.exists(out) else ())])
+            if self.run and self.run.owns(out):
+                raise InputError(f"{out} is an input or a part of the run; choose another file to write")
+
+    def output(self, path: Path | str) -> AbstractContextManager[Path]:
+        """As `output_file`, once `check` allows it."""
+        self.check(Path(path))
+        return output_file(path)
+
+
+def files_of(run: Run | None, given: Iterable[object] = ()) -> InUse:
+    """Those that the run's settings and the `given` arguments name, also as a folder, in `A+B` or in `FILE:NAME`."""
+    used = [one.settings for one in run.record.variants.values()] if run else []
+    named = [*given, *(name for own in used for name in (own.encoder, own.backbone, own.init, own.head))]
+    texts = {os.fspath(name) for name in named if isinstance(name, str | os.PathLike)}
+    paths = {
+        Path(os.path.expanduser(part)) for one in texts for part in (one, *re.split("[+:]", one)) if part
+    }
+    files = (file for path in paths for file in (path.iterdir() if os.path.isdir(path) else [path]))
+    return InUse(run, frozenset(files))
