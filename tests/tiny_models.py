@@ -34,6 +34,15 @@ def _update(file, **changes):
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
+def _redrawn(model):
+    """With the same matrices under every version of transformers, whose own initialisation changes."""
+    rng = np.random.default_rng(0)
+    for _, weight in sorted(model.named_parameters()):
+        if weight.dim() > 1:
+            weight.data.copy_(torch.from_numpy(rng.normal(0, weight[0].numel() ** -0.5, weight.shape)))
+    return model
+
+
 class OwnTower(torch.nn.Sequential):
     image_size, mean, std = 32, MEAN, DEVIATION
 
@@ -59,7 +68,7 @@ class TinyModels:
         """Two towers, for frames of 48 x 48."""
         text = LAYERS | {"vocab_size": len(WORDS.split()), "max_position_embeddings": 8}
         towers = {"text_config": text, "vision_config": LAYERS | {"image_size": 48, "patch_size": 8}}
-        folder = self._save("siglip", lambda t: t.SiglipModel(t.SiglipConfig(**towers)), 48)
+        folder = self._save("siglip", lambda t: _redrawn(t.SiglipModel(t.SiglipConfig(**towers))), 48)
         from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
         from transformers import PreTrainedTokenizerFast
 

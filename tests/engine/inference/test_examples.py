@@ -8,6 +8,7 @@ import onnxruntime
 import pandas as pd
 import pytest
 from PIL import Image
+from scipy.stats import zscore
 from sklearn.linear_model import Ridge
 from sklearn.metrics import f1_score
 from tiny import CPU, NAMES, command, read_matrix, shared_tiny
@@ -76,7 +77,15 @@ def test_a_run_s_training_frames_stand_for_those_without_the_class(runs, site, c
     examples, others = site[0].query("labels == 'stapler'"), site[1]
     got = endoshot.predict(runs["ridge"], others, classes=["Hook"], examples=examples, options=CPU)
     assert "4 example(s) and 40 training frames" in capsys.readouterr().err
-    assert f1_score(others["labels"] == "stapler", got.present[:, 1]) > 0.9
+    plain, table = endoshot.load(runs["ridge"], options=CPU), pd.read_csv(runs["tiny"].frames)
+    training = [runs["tiny"].folder / path for path in table.query("split == 'train'")["path"][4:]]
+    chunks = list(plain.score(plain.gather([examples, training, others]), "none"))
+    order = np.argsort([row for chunk in chunks for row in chunk.rows])
+    x = unit(np.vstack([chunk.features for chunk in chunks])[order].astype(float))
+    ridge = Ridge(alpha=PENALTY * 44 * x[:44].var(0).mean()).fit(x[:44], np.arange(44) < 4)
+    np.testing.assert_allclose(zscore(got.mean[:, 1]), zscore(ridge.predict(x[44:])), atol=1e-3)
+    shown = others["labels"] == "stapler"
+    assert got.mean[~shown, 1].mean() < got.thresholds[1] < got.mean[shown, 1].mean()
 
 
 def test_a_seen_class_changes_only_if_the_examples_show_no_unseen_one(runs, site):
