@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from importlib import metadata
 from typing import Any, NamedTuple
 
@@ -202,3 +203,15 @@ def hardware(device: torch.device) -> dict[str, Any]:
 def versions() -> dict[str, str]:
     found = {name: package.version for name in PACKAGES for package in metadata.distributions(name=name)}
     return {"endoshot": endoshot.__version__, "python": platform.python_version(), **found}
+
+
+def circumstances(compute: Compute, decoder: str, lanes: int) -> dict[str, Any]:
+    """The fields of a run's record that say where, when and how it is computed."""
+    used = {"device": compute.device.type, "backend": compute.backend, "precision": compute.precision}
+    return {
+        "directory": os.getcwd(),
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "path": used | {"decoder": decoder, "threads": compute.threads, "concurrency": lanes},
+        "hardware": hardware(compute.device),
+        "versions": versions(),
+    }

@@ -3,13 +3,12 @@
 import shutil
 from collections.abc import Mapping
 from dataclasses import replace
-from datetime import UTC, datetime
 from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
 
-from endoshot.engine.device.machine import hardware, versions
+from endoshot.engine.device.machine import circumstances
 from endoshot.engine.inference.classes import Row, rows_by_key, table_of, with_classes
 from endoshot.engine.inference.model import Model
 from endoshot.engine.inference.origins import require_frames
@@ -97,21 +96,15 @@ def evaluate_model(
         left_out={"unreadable frames": len(skipped)} if skipped else {},
         warnings=warnings,
     )
-    compute, decoder = model.scorer.compute, choose_decoder(model.scorer.decoder)
-    used = {"device": compute.device.type, "backend": compute.backend, "precision": compute.precision}
     record = Record(
         command=command or f"endoshot.evaluate({origin.name!r}, {str(table)!r}, {str(out)!r}, ...)",
-        directory=str(Path.cwd()),
-        created=datetime.now(UTC).isoformat(timespec="seconds"),
         root=str(frames.root),
-        path=used | {"decoder": decoder, "threads": compute.threads, "concurrency": 1},
-        hardware=hardware(compute.device),
-        versions=versions(),
         fingerprints={TEST_FRAMES: rows_fingerprint(frames)},
         skipped=skipped,
         notices=notices,
         variants={variant: evaluated},
         crop=str(frames.crop or ""),
+        **circumstances(model.scorer.compute, choose_decoder(model.scorer.decoder), 1),
     )
     thresholds = model.thresholds[list(map(model.place, classes.names))]
     _write(run := Run(out, record), frames, scores, untrained, thresholds)

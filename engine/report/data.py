@@ -29,7 +29,7 @@ from endoshot.engine.run.replicate import Epoch, Outcome
 from endoshot.engine.run.validation import decided, losers, meanings
 from endoshot.engine.settings import Settings
 from endoshot.engine.variants import paper_variants
-from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.common.errors import InputError, with_holders
 from endoshot.loaders.common.log import progress
 from endoshot.loaders.tables.classes import GROUPS
 from endoshot.loaders.tables.frames import Frames
@@ -234,13 +234,8 @@ def by_grouping(variants: list[Results]) -> list[list[Results]]:
 
 def merged(variants: Sequence[AnyMethod], finding: Callable[[AnyMethod], Iterable[str]]) -> list[str]:
     """Each finding once, with the variants that it holds for unless that is all of them."""
-    holders: dict[str, list[str]] = {}
-    for variant in variants:
-        for text in dict.fromkeys(finding(variant)):
-            holders.setdefault(text, []).append(variant.title)
-    return [
-        text if len(own) == len(variants) else f"{in_a_row(own)}: {text}" for text, own in holders.items()
-    ]
+    found = with_holders([(variant.title, finding(variant)) for variant in variants])
+    return [f"{in_a_row(titles)}: {text}" if titles else text for text, titles in found]
 
 
 def measurer_for_report(run: Run, all_variants: bool = False) -> Measurer:

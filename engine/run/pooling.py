@@ -18,7 +18,7 @@ from endoshot.engine.metrics import ONE_MODEL, Pooling
 from endoshot.engine.run.folder import ALTERED, TEST_FRAMES, Parts, Run, VariantRecord, open_run
 from endoshot.engine.run.replicate import ReplicateFolder
 from endoshot.engine.run.validation import choose_variant, decided
-from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.common.errors import InputError, with_holders
 from endoshot.loaders.common.files import file_state, write_json, write_text
 from endoshot.loaders.tables.frames import Frames, join_frames, write_frames
 from endoshot.loaders.tables.scores import write_scores
@@ -133,13 +133,8 @@ def _variant(name: str, runs: dict[str, Run], parts: Parts, tested: int) -> Vari
     chosen = {folder: choose_variant(run, name) for folder, run in runs.items()}
     records = {folder: run.record.variants[chosen[folder]] for folder, run in runs.items()}
     first = next(iter(records.values()))
-    holders: dict[str, list[str]] = {}
-    for folder, record in records.items():
-        for text in dict.fromkeys(TURNS.sub("", one) for one in record.warnings):
-            holders.setdefault(text, []).append(folder)
-    warnings = [
-        text if len(own) == len(runs) else f"{', '.join(own)}: {text}" for text, own in holders.items()
-    ]
+    found = [(folder, [TURNS.sub("", text) for text in one.warnings]) for folder, one in records.items()]
+    warnings = [f"{', '.join(own)}: {text}" if own else text for text, own in with_holders(found)]
     warnings += [
         f"{folder}: replicate {number} has lost or altered files, so the pool lacks it"
         for folder, run in runs.items()

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from endoshot.engine.plan.inputs import Inputs
 from endoshot.engine.run.folder import Run, VariantRecord
 from endoshot.engine.settings import AUTO, Options
-from endoshot.loaders.common.errors import listed
+from endoshot.loaders.common.errors import listed, with_holders
 from endoshot.loaders.common.log import log
 
 LISTED_PARTS, LISTED_FRAMES = 3, 20
@@ -25,16 +25,15 @@ def describe(runs: Sequence[Run], loaded: Sequence[Inputs], options: Options, la
         log.info(f"Cropping {record.crop} off each frame")
 
     by_variant = defaultdict[str, list[VariantRecord]](list)
-    warned = defaultdict[str, dict[str, None]](dict)  # the parts in which each warning holds
+    warned = defaultdict[str, list[str]](list)
     for run, inputs in zip(runs, loaded, strict=True):
         for variant in inputs.variants:
             by_variant[variant.name].append(own := run.record.variants[variant.name])
-            for warning in own.warnings:
-                warned[warning][variant.part] = None
+            warned[variant.part] += own.warnings
     for line in dict.fromkeys(line for parts in by_variant.values() for line in _variant_lines(parts)):
         log.info(line)
-    for warning, parts in warned.items():
-        where = f" in {listed(parts, LISTED_PARTS)}" if len(parts) < len(runs) else ""
+    for warning, parts in with_holders(list(warned.items())):
+        where = f" in {listed(parts, LISTED_PARTS)}" if parts else ""
         log.warning(f"Warning{where}: {warning}")
     for frame, cause in list(loaded[0].skipped.items())[:LISTED_FRAMES]:
         log.warning(f"Skipped {frame}: {cause}")

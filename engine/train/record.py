@@ -3,12 +3,11 @@
 import io
 import json
 from dataclasses import replace
-from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
 
-from endoshot.engine.device.machine import Compute, find_rank, hardware, versions
+from endoshot.engine.device.machine import Compute, circumstances, find_rank
 from endoshot.engine.plan.inputs import Inputs, init_digest
 from endoshot.engine.plan.protocol import selection_warnings
 from endoshot.engine.run.folder import (
@@ -67,21 +66,16 @@ def record_run(
     for variant in inputs.variants:
         fingerprints[vectors_key(variant.name)] = digest([variant.vectors])
         fingerprints[validation_key(variant.name)] = rows_fingerprint(validated[variant.name])
-    used = {"device": compute.device.type, "backend": compute.backend, "precision": compute.precision}
     record = Record(
         command=command,
-        directory=str(Path.cwd()),
-        created=datetime.now(UTC).isoformat(timespec="seconds"),
         root=str(inputs.frames.root.absolute()),
-        path=used | {"decoder": options.decoder, "threads": compute.threads, "concurrency": lanes},
-        hardware=hardware(compute.device),
-        versions=versions(),
         fingerprints=fingerprints,
         skipped=inputs.skipped,
         notices=inputs.notices,
         variants=variants,
         shared_videos=bool(shared_videos(inputs.frames)),
         crop=str(inputs.frames.crop or ""),
+        **circumstances(compute, options.decoder, lanes),
     )
     if earlier:
         began = earlier.record

@@ -54,3 +54,12 @@ def _by_kind(problems: Sequence[str]) -> list[str]:
 def listed(items: Iterable[object], most: int = LISTED) -> str:
     texts = [str(item) for item in items]
     return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
+
+
+def with_holders(findings: Sequence[tuple[str, Iterable[str]]]) -> Iterable[tuple[str, list[str]]]:
+    """From the findings of several names: each one once, with the names that it holds for unless that is all."""
+    holders: dict[str, list[str]] = {}
+    for name, texts in findings:
+        for text in dict.fromkeys(texts):
+            holders.setdefault(text, []).append(name)
+    return [(text, names if len(names) < len(findings) else []) for text, names in holders.items()]
