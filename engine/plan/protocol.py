@@ -61,7 +61,8 @@ def repeated_later(frames: Frames, contents: Sequence[np.ndarray], kept: np.ndar
     repeated = np.zeros(len(frames), bool)
     for hashes in contents:
         for earlier, later in ((train, val | test), (val, test)):
-            repeated[earlier] |= np.isin(hashes[earlier], hashes[later])
+            # The other kind overflows on large hashes in NumPy 2.0.0.
+            repeated[earlier] |= np.isin(hashes[earlier], hashes[later], kind="sort")
     return repeated
 
 

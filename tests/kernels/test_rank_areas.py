@@ -22,8 +22,8 @@ def reference(scores, truth, parts, kept=True):
     found = np.full((2, parts.max() + 1, 3), np.nan)
     for part in np.unique(parts[kept]):
         own = [torch.from_numpy(one[(parts == part) & kept]) for one in (scores, truth)]
-        found[0, part] = auroc_reference(own[0][None], own[1])[0]
-        found[1, part] = average_precision_reference(own[0][None], own[1], None)[0, 0]
+        found[0, part] = auroc_reference(own[0][None], own[1])[0].numpy()
+        found[1, part] = average_precision_reference(own[0][None], own[1], None)[0, 0].numpy()
     return found
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -79,6 +80,8 @@ def test_a_stored_run_reads_text_as_it_began_to_and_a_new_one_does_not(
     tiny, features, models, tmp_path, monkeypatch, option
 ):
     """As an encoder the tower read unpadded text, and as a backbone capitals."""
+    if option == "phrase_encoder" and version("sentence-transformers").startswith("5.0."):
+        pytest.skip("this version cannot load a model with two towers, so no such run began with it")
     folder = models.cased_siglip(tmp_path / "model")
     own = {"backbone": features, "head": "none", option: folder}
     with monkeypatch.context() as patch:
