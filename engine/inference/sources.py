@@ -17,7 +17,7 @@ from endoshot.loaders.common.log import log
 from endoshot.loaders.decode import count_frames, unreadable_reason
 from endoshot.loaders.media.crop import Crop, parse_crop
 from endoshot.loaders.media.pillow_decoder import NO_RANGE, upright_rgb
-from endoshot.loaders.media.video import frame_times
+from endoshot.loaders.media.video import frame_times, probe_video
 from endoshot.loaders.pretrained import Pretrained, is_feature_file
 from endoshot.loaders.pretrained.feature_file import map_features, rows_not_finite
 from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Source
@@ -95,7 +95,8 @@ class Inputs:
         sources, spans = [self.sources[row] for row in rows], np.full((len(rows), 2), np.nan)
         for video, own in video_rows(sources).items():
             times, numbers = frame_times(video), np.array([sources[row].frame for row in own])
-            times = np.append(times, times[-1] + (np.median(np.diff(times)) if len(times) > 1 else 0))
+            last = np.median(np.diff(times)) if len(times) > 1 else 1 / (probe_video(video).fps or 1)
+            times = np.append(times, times[-1] + last)
             gaps = np.diff(np.unique(numbers))
             step = self.steps.get(video) or (np.quantile(gaps, 0.5, method="higher") if len(gaps) else 1)
             ends = np.minimum(numbers + step, np.append(numbers[1:], len(times) - 1))

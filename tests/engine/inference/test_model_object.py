@@ -211,6 +211,14 @@ def test_segments_end_at_gaps_in_a_table_and_at_the_video_s_end(tmp_path):
     assert got.to_frame()["seconds"].tolist() == numbers
 
 
+@pytest.mark.filterwarnings("error:.*identical low and high")
+def test_a_video_s_only_frame_lasts_as_long_as_its_rate_says(folds, tmp_path):
+    video = save_video(tmp_path / "a.mp4", 1, rate=2)
+    prediction = endoshot.load(folds[1].folder, thresholds={"Hook": -2}, options=CPU).predict(video)
+    assert prediction.minutes()["Hook"] == pytest.approx(0.5 / 60)
+    prediction.draw_timeline(tmp_path / "t.png")
+
+
 def test_scores_are_on_disk_before_the_timeline_is_drawn(folds, tmp_path, monkeypatch):
     monkeypatch.setattr(
         Prediction, "draw_timeline", lambda *arguments: (_ for _ in ()).throw(OSError("full"))
