@@ -17,7 +17,6 @@ from endoshot.engine.plan.baseline import baseline_scores, baseline_text, write_
 from endoshot.engine.report.publish import publish
 from endoshot.engine.run.folder import (
     MEAN,
-    OTHER_METHOD,
     RECORD,
     REPORT,
     RESULTS,
@@ -33,7 +32,6 @@ from endoshot.engine.run.validation import write_decisions
 from endoshot.engine.settings import suggestion
 from endoshot.loaders.cache.row_file import SourceDigests
 from endoshot.loaders.common.errors import InputError, expect, listed, refuse
-from endoshot.loaders.common.files import write_json
 from endoshot.loaders.common.log import log
 from endoshot.loaders.common.outputs import check_writable
 from endoshot.loaders.decode import choose_decoder
@@ -165,7 +163,7 @@ def _write(
         folders = [run.replicate(variant, number) for number in range(record.replicates)]
         if len(scores) > 1:
             folders.append(run.replicate(MEAN, 0))
-            write_json(run.folder / MEAN / OTHER_METHOD, {"replicates": 1})
+            run.add_other_method(MEAN, 1)
         if np.isfinite(thresholds).all():
             write_decisions(folders[-1], thresholds, scores[-1], frames.labels)
         for files, values in zip(folders, scores, strict=True):

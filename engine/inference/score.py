@@ -7,12 +7,11 @@ import numpy as np
 
 from endoshot.engine.inference.classes import column_of
 from endoshot.engine.metrics import EVERY_GROUP, EVERY_METRIC, ONE_MODEL, GroundTruth
-from endoshot.engine.run.folder import OTHER_METHOD, RECORD, Run, lock_run, open_run
+from endoshot.engine.run.folder import RECORD, Run, lock_run, open_run
 from endoshot.engine.run.pooling import find_pooling
 from endoshot.engine.settings import builtin
 from endoshot.engine.variants import check_names
 from endoshot.loaders.common.errors import InputError, expect, listed
-from endoshot.loaders.common.files import write_json
 from endoshot.loaders.common.log import log
 from endoshot.loaders.tables.classes import Classes, class_key, read_classes
 from endoshot.loaders.tables.data_frames import TableLike, table_file
@@ -169,7 +168,7 @@ def _add_method(run: Run, name: str, number: int, frames: Frames, scores: np.nda
             raise InputError(
                 f"--replicate {number}: give those of {name} in order; the next is {others.get(name, 0)}"
             )
-        write_json(run.folder / name / OTHER_METHOD, {"replicates": max(number + 1, others.get(name, 0))})
+        run.add_other_method(name, max(number + 1, others.get(name, 0)))
         files = run.replicate(name, number)
         files.reopen()
         write_scores(files.scores, frames.paths, frames.numbers, run.classes(name).names, scores)

@@ -181,6 +181,9 @@ class Run:
                 raise InputError(f"{path} is damaged: delete its folder and add that method again") from None
         return found
 
+    def add_other_method(self, name: str, replicates: int) -> None:
+        write_json(self.folder / name / OTHER_METHOD, {"replicates": replicates})
+
     def classes(self, variant: str) -> Classes:
         """Another method has those of the first variant."""
         self._require(variant)
