@@ -156,11 +156,15 @@ def compare_step(
     errors = _errors(got, want, shape)
     ceiling = CEILING if shape.size >= least_checked_size(shape) else math.inf
     remedy = "--backend compiled" if compute.backend == "fused" else "--backend reference"
+    # The ceiling is for lost tensors. A gradient that rounding has made larger can exceed it.
+    ours, theirs = (_by_tensor(seen, shape)["gradients"] for seen in (got, want))
+    grown = {("gradient sizes", tensor) for tensor in ours if ours[tensor].norm() > theirs[tensor].norm()}
     for kind, floor in (FLOORS[compute.precision] | {DIRECTION: DIRECTION_FLOOR}).items():
         checks = []
         for tensor, error in errors[kind].items():
             stock = stock_errors[kind][tensor]
-            bound = min(MULTIPLE * stock + floor, ceiling if stock < CEILING / 2 else math.inf)
+            has_ceiling = stock < CEILING / 2 and (kind, tensor) not in grown
+            bound = min(MULTIPLE * stock + floor, ceiling if has_ceiling else math.inf)
             checks.append(Check(f"whole step: {kind}", error, bound, remedy, tensor))
         yield _worst(checks)
 

@@ -80,6 +80,18 @@ def test_the_step_check_names_one_wrong_tensor(monkeypatch, precision):
     assert f"whole step: statistics ({variance})" in failures(check_step(lane, variant, *stock))
 
 
+def test_a_gradient_that_is_all_rounding_may_nearly_double_but_not_vanish():
+    """The errors are stock bf16's on a pretrained ResNet-50, whose gradients have 0.5 to 1.9 times their fp32 size."""
+    variant, data = random_task(replace(TINY, image_size=64, batch_size=16), CPU, 32, 16, width=16)
+    (want, errors), compute = stock_step(variant, FUSED, data), replace(FUSED, precision="bf16")
+    errors["gradients"][SMALL_TENSOR], errors["gradient sizes"][SMALL_TENSOR] = 1.4, 0.35
+    for factor in (0, 0.1, 0.5, 1.9, 3):
+        got = want | {"gradients": want["gradients"].clone()}
+        variant.shape.layouts[0].views(got["gradients"])[SMALL_TENSOR].mul_(factor)
+        failed = failures(step_checks.compare_step(got, want, errors, variant.shape, compute))
+        assert failed == ([] if factor in (0.5, 1.9) else [f"whole step: gradient sizes ({SMALL_TENSOR})"])
+
+
 @pytest.fixture
 def convolutions_as_on_a_gpu(monkeypatch):
     """bf16 operands and results, with sums in fp32. A CPU without bf16 instructions is also far quicker so."""
