@@ -25,7 +25,7 @@ from endoshot.loaders.cache.listing import DATA, STORE_LOCK, note_use
 from endoshot.loaders.cache.row_file import DIGEST_BYTES, RowFile, content_hashes
 from endoshot.loaders.common.checksum import CHECKSUM_BYTES, append_checksum, is_intact
 from endoshot.loaders.common.errors import InputError
-from endoshot.loaders.common.files import cache_dir, file_state, naming_full_disk, write_text
+from endoshot.loaders.common.files import cache_dir, file_state, naming_full_disk, remove_partials, write_text
 from endoshot.loaders.common.locks import Lock, mark_in_use, wait_for_lock
 from endoshot.loaders.common.log import diverted, log, progress
 from endoshot.loaders.decode import decode, with_decoder
@@ -108,6 +108,7 @@ def open_store(
         if isinstance(store, str):
             raise OSError(f"the frame store {path} is {store} just after it was written")
         with suppress(OSError):  # a cache that we may only read
+            remove_partials(folder)
             write_text(mark, uuid.uuid4().hex)
     note_use(folder, sources[0].path)
     for notice in store.notices:

@@ -28,7 +28,7 @@ MOMENTS = [
     for kind, n in (("step", 6), ("write", 9), ("renamed", 5))
     for count in chance.sample(range(1, LAST[kind] + 1), n)
 ]
-QUICK = [("step", 23), ("write", 1), ("write", 12)]
+QUICK = [("step", 23), ("write", 1), ("write", 2), ("write", 12)]
 
 
 def losses_of(out):
