@@ -95,7 +95,7 @@ def test_a_study_of_all_heads_shares_one_store_and_is_reported(tiny, models, tmp
     assert (run.vectors("adapter") != vectors).any(1).tolist() == [name == "Hook" for name in NAMES]
     page = (run.folder / "report.html").read_text()
     assert record.pretrained.revision[:12] in page
-    assert "No epoch is trained." in page
+    assert "An untrained model scores a frame by its cosine" in page
     assert {one.state for one in endoshot.status(run.folder)} == {"done"}
 
     before = contents(run.folder, "*.safetensors")
