@@ -56,9 +56,10 @@ def check_writable(path: Path, in_use: Iterable[Path] = ()) -> None:
         target = Path(os.path.realpath(path))
         if target.is_symlink():
             raise InputError(f"{path} is a link that leads back to itself")
+        exists = target.exists()
         for other in in_use:
-            is_linked = target.exists() and other.exists() and other.samefile(target)
-            if is_linked or Path(os.path.realpath(other)) == target:
+            both_exist = exists and other.exists()
+            if other.samefile(target) if both_exist else Path(os.path.realpath(other)) == target:
                 raise InputError(f"{path} is an input or another output; choose another file to write")
         folder = next(filter(os.path.lexists, target.parents))
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
