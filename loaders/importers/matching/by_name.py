@@ -31,7 +31,7 @@ class ImagesByName:
         self._request, self._dataset, self._root = request, dataset, request.image_root
         self._images = PathMatcher(request, IMAGE_SUFFIXES)
         self.joined: dict[Path, str] = {}  # where each image got its labels
-        self.absent: list[tuple[Row, Path]] = []  # each with its label file
+        self.absent: list[tuple[Row, Path, str]] = []  # each with its label file, and its place there
         self._elsewhere: list[str] = []
 
     def has(self, name: str) -> bool:
@@ -39,26 +39,32 @@ class ImagesByName:
 
     def add(self, name: str, row: Row, file: Path, where: str, folder: str = "") -> None:
         """`row` is for the image `name`, which the label file `file` names at `where`, perhaps with a `folder`."""
-        name, problems = self._images.original(name), self._dataset.problems
+        name = self._images.original(name)
         written, paths = as_path(name), self._find(name, file, folder)
         if not paths:
             row.path, row.video = self._root / written, row.video or _named_in(written)
-            self.absent.append((row, file))
+            self.absent.append((row, file, where))
         elif len(paths) > 1:
-            problems.append(f"{where}: {could_be(name, paths)}")
-        elif paths[0] in self.joined:
-            problems.append(f"{where}: {paths[0]} already has labels in {self.joined[paths[0]]}")
+            self._dataset.problems.append(f"{where}: {could_be(name, paths)}")
         else:
             row.path = paths[0]
             row.video = (
                 row.video or operation_of_image(row.path.relative_to(self._root)) or _named_in(written)
             )
+            self._join(row, where)
+
+    def _join(self, row: Row, where: str) -> None:
+        if row.path in self.joined:
+            self._dataset.problems.append(
+                f"{where}: {row.path} already has labels in {self.joined[row.path]}"
+            )
+        else:
             self.joined[row.path] = where
             self._dataset.rows.append(row)
 
     def finish(self, is_cvat: bool = False) -> Dataset:
         """Say how many had no partner, and return the dataset. Names like CVAT's may stand for frames of videos."""
-        dataset, absent = self._dataset, [row for row, _ in self.absent]
+        dataset, absent = self._dataset, [row for row, _, _ in self.absent]
         are_frames = (
             absent and not dataset.rows and all(CVAT_FRAME.fullmatch(row.path.name) for row in absent)
         )
@@ -81,7 +87,8 @@ class ImagesByName:
             cause = f"{self._root}: none of the labelled images is here, such as {absent[0].path.name}"
             if self._request.images:
                 raise InputError(f"{cause}\n{hint}".strip())
-            dataset.rows = absent
+            for row, _, where in self.absent:
+                self._join(row, where)
             dataset.to_mend.append(f"{cause}; the table expects them here, or import again with --images")
         elif len(absent) > len(self._elsewhere):
             dataset.notes.append(f"the first label row without an image is for {absent[0].path.name}")
@@ -100,7 +107,7 @@ class ImagesByName:
         request, dataset, root = self._request, self._dataset, self._root
         known = {video_key(file.name): file.stem for file in files}
         videos: dict[str, LabelledVideo] = {}
-        for row, file in self.absent:
+        for row, file, _ in self.absent:
             folders = file.relative_to(request.source.parent).parts[-2::-1]
             names = (row.video, row.path.parent.name, file.stem, *folders)
             own = (known[key] for key in map(video_key, filter(None, names)) if key in known)

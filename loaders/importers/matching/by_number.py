@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -108,10 +109,11 @@ class FramesByNumber:
         stem, is_video = naming.without_hash(path.stem), naming.is_video(path)
         folders = path.relative_to(self.request.image_root.parent).parts[-2::-1]
         if self.counting.is_native:
-            names = filter(None, (path.stem if is_video else FRAME_ENDING.sub("", stem), *folders))
-            return next((key for key in map(naming.video_key, names) if key in known), None)
-        is_frame_number = stem.isdigit() and not is_video
-        numbers = map(naming.video_number, folders if is_frame_number else (stem, *folders))
+            names = path.stem if is_video else FRAME_ENDING.sub("", stem), *folders
+            keys = map(naming.video_key, compress(names, naming.without_versions(*names)))
+            return next((key for key in keys if key in known), None)
+        own = () if stem.isdigit() and not is_video else (stem,)  # an image's bare number is its frame's
+        numbers = map(naming.video_number, naming.without_versions(*own, *folders))
         return next((number for number in numbers if number is not None), None)
 
     def _by_video(self, files: list[Path], videos: list[LabelledVideo]) -> dict[Any, list[Path]]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import PurePath, PurePosixPath
 from urllib.parse import unquote
 
@@ -9,6 +10,7 @@ from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from endoshot.loaders.tables.csv_io import name_key
 
 VIDEO = re.compile(r"(?<![a-z])(?:video|vid|v)[ _-]?([0-9]{1,9})(?![0-9])", re.IGNORECASE)
+VERSION = re.compile(r"(?<![a-z])v[ _-]?[0-9](?![0-9])", re.IGNORECASE)  # v2 may be a video too
 SPLIT = re.compile(
     r"(?<![a-z])(train|val|test)(?:ing|id|idation|val)?(?:[ _-]?(?:set|data|dataset|images|list))?(?![a-z])",
     re.IGNORECASE,
@@ -53,17 +55,23 @@ def without_hash(stem: str) -> str:
     return stem[: match.start()] if match and not FRAME_WORD.search(stem) else stem
 
 
+def without_versions(*names: str) -> Sequence[str]:
+    """v2 is a version if these names have a video besides, such as video01."""
+    rest = [VERSION.sub("", name) for name in names]
+    return rest if any(map(VIDEO.search, rest)) else names
+
+
 def video_in(path: PurePath) -> str:
-    """The video that a path names, as in v01_002075.jpg or VID13/000123.png; "" if none."""
-    for part in (without_hash(path.stem), path.stem, *reversed(path.parts[:-1])):
-        if match := VIDEO.search(part):
+    """The video that a path names, as in v01_002075.jpg or VID13/000123.png; "" if none, as in export_v2/1.png."""
+    for part in without_versions(without_hash(path.stem), path.stem, *reversed(path.parts[:-1])):
+        if (match := VIDEO.search(part)) and not (match.start() and VERSION.fullmatch(match[0])):
             return match[0]
     return ""
 
 
 def video_number(name: str) -> int | None:
     """13 for VID13, video13-tool, tool_video_13 and 013."""
-    if match := VIDEO.search(name):
+    if match := VIDEO.search(without_versions(name)[0]):
         return int(match[1])
     return int(name) if LAST_NUMBER.fullmatch(name) else None
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from endoshot.loaders.common.folders import files_below
 from endoshot.loaders.importers.matching.naming import (
     PLAIN,
+    VERSION,
     VIDEO,
     as_path,
     split_in,
@@ -40,8 +41,8 @@ class Folder(NamedTuple):
 def _folder(name: str) -> Folder:
     key, video = split_named(name) or video_key(name), VIDEO.search(name)
     kind = "split" if split_named(name) else re.sub(r"\d+", "#", key)
-    if video and not video[0].lower().startswith("vid") and len(video[1]) == 1:
-        kind += " or a version"  # as v2
+    if video and VERSION.fullmatch(video[0]):
+        kind += " or a version"
     return Folder(frozenset([key, video_key(video[0]) if video else key]), key, kind)
 
 

@@ -44,6 +44,10 @@ def grouped(rows):
         ["P00{0}/video01/1.png", "P00{0}/video02/1.png"],
         ["batch1/patient{0}_0001.png", "batch2/Patient_0{0}_0002.png"],
         ["seg8k_video0{0}_000001.png", "t50_VID0{0}_000002.png"],
+        ["video0{0}/v1/1.png", "video0{0}/v2/2.png"],
+        ["v1_video0{0}_1.png", "v2_video0{0}_2.png"],
+        ["video0{0}/1_v1.png", "video0{0}/2_v2.png"],
+        ["v{0}/export_v1/1.png", "v{0}/export_v2/2.png"],
     ],
     ids=lambda layout: layout[0],
 )
@@ -99,6 +103,39 @@ def test_frames_of_unknown_videos_are_drawn_only_if_they_are_independent(tmp_pat
     assert splits_of(rows) == dict(zip(known, ("train", "val", "test", "train"), strict=True))
     assert main(["import", "table", str(source), "--out", str(out), "--independent-frames"]) == 0
     assert {line.split(",")[-1] for line in out.read_text().splitlines()[1:21]} == {"train", "val", "test"}
+
+
+@pytest.mark.parametrize("layout", ["export_v{}/{}.png", "tools.v{}i.coco/{}.png", "image{1}_v{0}.png"])
+def test_versions_are_not_split_as_if_they_were_videos(tmp_path, out, layout):
+    paths = [layout.format(version, number) for version in range(1, 5) for number in range(3)]
+    touch(tmp_path, paths)
+    rows, said, _ = imported("table", table_of(tmp_path, paths), out)
+    assert {row[1:] for row in rows.values()} == {("", "train")} and "12 frames name no video" in said
+
+
+@pytest.mark.parametrize("layout", ["video01/v2/{}.png", "v2_video01/{}.png", "v2_video01_{}.png"])
+def test_a_version_s_images_do_not_take_the_labels_of_the_video_with_its_number(tmp_path, out, layout):
+    put(tmp_path, {"video01-tool.txt": tool_file(4), "video02-tool.txt": tool_file(4)})
+    touch(tmp_path, map(layout.format, range(4)))
+    rows, _, _ = imported("cholec80", tmp_path, out)
+    assert rows == {layout.format(second): (tools_at(second), "video01", "train") for second in range(4)}
+
+
+def test_a_version_s_images_do_not_take_the_rows_that_name_the_video_with_its_number(tmp_path, out):
+    rows = [f"video0{video},{frame},{video % 2}" for video in (1, 2) for frame in range(4)]
+    put(tmp_path, {"labels.csv": "\n".join(["video,frame,Hook", *rows])})
+    touch(tmp_path, paths := [f"video01/v2/{frame}.png" for frame in range(4)])
+    rows, _, _ = imported("table", tmp_path, out, numbering="frame", every=1)
+    assert rows == dict.fromkeys(paths, ({"Hook"}, "video01", "train"))
+
+
+@pytest.mark.parametrize("images", [[], ["a.png"]])
+def test_an_image_with_two_rows_is_refused_even_if_no_image_is_there(tmp_path, out, images):
+    put(tmp_path, {"labels.csv": "file,Grasper,Hook\na.png,1,0\nb.png,0,1\na.png,0,1\n"})
+    touch(tmp_path, images)
+    with pytest.raises(InputError, match=r"row 4: .*a\.png already has labels in .*row 2"):
+        import_dataset("table", tmp_path / "labels.csv", out)
+    assert not out.exists()
 
 
 @needs_av
