@@ -47,6 +47,7 @@ def grouped(rows):
         ["video0{0}/v1/1.png", "video0{0}/v2/2.png"],
         ["v1_video0{0}_1.png", "v2_video0{0}_2.png"],
         ["video0{0}/1_v1.png", "video0{0}/2_v2.png"],
+        ["v{0}_1_a9v27k.png", "v{0}/2_b3v51x.png"],
         ["v{0}/export_v1/1.png", "v{0}/export_v2/2.png"],
     ],
     ids=lambda layout: layout[0],
