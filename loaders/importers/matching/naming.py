@@ -20,7 +20,10 @@ PLAIN = re.compile(  # folders that hold a kind of file, and so tell no two imag
     r"|default|(tool)?(annotations?|anns?|labels?)(dir)?|xmls?|jsons?|coco|voc|labelme"
 )
 LAST_NUMBER = re.compile(r"(?<![0-9])[0-9]{1,12}$")
-FRAME_WORD = re.compile(r"(?:frame|img|image)[0-9]+$", re.IGNORECASE)
+NO_HASH = re.compile(  # endings that mix letters and digits, but hardly by chance
+    r"(?:(?:frame|img|image|(?<![a-z0-9])v[0-9]+f)[0-9]+|(?:video|(?<![a-z0-9])vid)[0-9][a-z0-9]*)$",
+    re.IGNORECASE,
+)
 HASH = re.compile(
     r"(?:_(?:png|jpe?g|bmp|tiff?|webp))?\.rf\.\w+$"  # Roboflow's
     r"|[_.-][0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
@@ -52,7 +55,11 @@ def without_address(name: str) -> str:
 def without_hash(stem: str) -> str:
     """Exporters append one, whose last digits are no frame number."""
     match = HASH.search(stem)
-    return stem[: match.start()] if match and not FRAME_WORD.search(stem) else stem
+    return stem[: match.start()] if match and not NO_HASH.search(stem) else stem
+
+
+def is_hash(name: str) -> bool:
+    return not without_hash(f"_{name}")
 
 
 def without_versions(*names: str) -> Sequence[str]:
@@ -63,7 +70,8 @@ def without_versions(*names: str) -> Sequence[str]:
 
 def video_in(path: PurePath) -> str:
     """The video that a path names, as in v01_002075.jpg or VID13/000123.png; "" if none, as in export_v2/1.png."""
-    for part in (*without_versions(without_hash(path.stem), *reversed(path.parts[:-1])), path.stem):
+    stem = "" if is_hash(path.stem) else without_hash(path.stem)
+    for part in without_versions(stem, *reversed(path.parts[:-1])):
         if (match := VIDEO.search(part)) and not (match.start() and VERSION.fullmatch(match[0])):
             return match[0]
     return ""
@@ -87,8 +95,7 @@ def frame_in(stem: str) -> int | None:
     stem = without_hash(stem)
     video = VIDEO.search(stem)
     rest = stem[video.end() if video else 0 :]
-    is_hash = HASH.fullmatch(f"_{rest}") and not FRAME_WORD.search(rest)
-    match = None if is_hash else LAST_NUMBER.search(rest)
+    match = None if is_hash(rest) else LAST_NUMBER.search(rest)
     return int(match[0]) if match else None
 
 

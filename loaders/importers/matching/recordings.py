@@ -5,7 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path, PurePath
 
-from endoshot.loaders.importers.matching.naming import PLAIN, VIDEO, split_named, video_in, without_hash
+from endoshot.loaders.importers.matching.naming import (
+    PLAIN,
+    VIDEO,
+    is_hash,
+    split_named,
+    video_in,
+    without_hash,
+)
 from endoshot.loaders.tables.csv_io import name_key
 from endoshot.loaders.tables.video_names import operation_key, without_part
 
@@ -25,7 +32,8 @@ def case_in(path: PurePath) -> str:
 
 def operation_of_image(path: PurePath) -> str:
     """`path` starts within the dataset. "" if it names no case and no video."""
-    return case_in(path) or video_in(path)
+    video = video_in(path)
+    return case_in(path.with_stem("_") if video and is_hash(path.stem) else path) or video
 
 
 def operations_of_videos(files: Iterable[Path], root: Path) -> dict[Path, str]:

@@ -48,6 +48,11 @@ def grouped(rows):
         ["v1_video0{0}_1.png", "v2_video0{0}_2.png"],
         ["video0{0}/1_v1.png", "video0{0}/2_v2.png"],
         ["v{0}_1_a9v27k.png", "v{0}/2_b3v51x.png"],
+        ["video0{0}/a9v27k.png", "video0{0}/v51x3b.png"],
+        ["video0{0}/e2op8x.png", "video0{0}/p94lhj.png"],
+        ["P0{0}a.png", "P0{0}b.png"],
+        ["v2/video0{0}f0001.png", "x_video0{0}b.png"],
+        ["v0{0}f0001.png", "x_v0{0}f0002.png"],
         ["v{0}/export_v1/1.png", "v{0}/export_v2/2.png"],
     ],
     ids=lambda layout: layout[0],
@@ -112,6 +117,14 @@ def test_versions_are_not_split_as_if_they_were_videos(tmp_path, out, layout):
     touch(tmp_path, paths)
     rows, said, _ = imported("table", table_of(tmp_path, paths), out)
     assert {row[1:] for row in rows.values()} == {("", "train")} and "12 frames name no video" in said
+
+
+@pytest.mark.parametrize("name", ["{}_a9v27k", "{}_v27k9a", "{}_jpg.rf.Qx3V27kLm", "k{}v27a"])
+def test_a_hash_names_no_video_and_so_tears_no_split(tmp_path, out, name):
+    want = {f"{name.format(i)}.png": split for i, split in enumerate(("train", "val", "test"))}
+    put(tmp_path, {"a.csv": "\n".join(["path,split,labels", *(f"{a},{b},Hook" for a, b in want.items())])})
+    rows, _, _ = imported("table", tmp_path, out)
+    assert {path: row[1:] for path, row in rows.items()} == {path: ("", one) for path, one in want.items()}
 
 
 @pytest.mark.parametrize("layout", ["video01/v2/{}.png", "v2_video01/{}.png", "v2_video01_{}.png"])
