@@ -1,7 +1,6 @@
 """The files that a model and its inputs are read from, which no output may replace."""
 
 import os
-import re
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -11,6 +10,7 @@ from endoshot.engine.inference.sources import Inputs
 from endoshot.engine.run.folder import Run
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.outputs import check_writable, output_file
+from endoshot.loaders.pretrained import model_names
 
 
 class InUse(NamedTuple):
@@ -34,12 +34,14 @@ class InUse(NamedTuple):
 
 
 def files_of(run: Run | None, given: Iterable[object] = ()) -> InUse:
-    """Those that the run's settings and the `given` arguments name, also as a folder, in `A+B` or in `FILE:NAME`."""
-    used = [one.settings for one in run.record.variants.values()] if run else []
-    named = [*given, *(name for own in used for name in (own.encoder, own.backbone, own.init, own.head))]
+    """Those that the run and the `given` arguments name, also as a folder, in `A+B` or as `MODULE:NAME`."""
+    named = list(given)
+    for variant in run.record.variants.values() if run else ():
+        own, model = variant.settings, variant.pretrained
+        named += [own.encoder, own.init, own.head, own.loss, model and model.name]
     texts = {os.fspath(name) for name in named if isinstance(name, str | os.PathLike)}
-    paths = {
-        Path(os.path.expanduser(part)) for one in texts for part in (one, *re.split("[+:]", one)) if part
-    }
+    names = {one for text in texts for one in model_names(text) if one}
+    modules = {name.partition(":")[0].replace(".", "/") + ".py" for name in names if ":" in name}
+    paths = {Path(os.path.expanduser(name)) for name in names | modules}
     files = (file for path in paths for file in (path.iterdir() if os.path.isdir(path) else [path]))
     return InUse(run, frozenset(files))

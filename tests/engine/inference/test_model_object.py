@@ -378,6 +378,27 @@ def test_no_python_call_writes_over_what_its_model_reads(folds, site, tmp_path):
     assert len(read_csv(run / "scores.csv")) == 5
 
 
+def test_an_export_does_not_replace_one_of_two_backbones(folds, models, tmp_path, monkeypatch, no_report):
+    tiny, (_, second) = folds[0], (shutil.copytree(models.siglip, tmp_path / name) for name in "ab")
+    monkeypatch.chdir(tmp_path)
+    settings = Settings(backbone="a+b", head="ridge", batch_size=4)
+    run = endoshot.train(
+        tiny.frames, tiny.classes, tmp_path / "run", settings, tiny.options(allow_shared_videos=True)
+    )
+    monkeypatch.chdir(tiny.folder)
+    before = (weights := second / "model.safetensors").read_bytes()
+    with pytest.raises(InputError, match="is an input"):
+        endoshot.export(run.folder, weights)
+    assert weights.read_bytes() == before
+
+
+def test_an_output_does_not_replace_the_user_s_code(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (code := tmp_path / "mine.py").touch()
+    with pytest.raises(InputError, match="is an input"):
+        files_of(None, ["mine:Head"]).check(code)
+
+
 def test_a_heat_map_peaks_on_what_the_score_rests_on():
     frame = np.zeros((90, 160, 3), np.uint8)
     frame[25:31, 105:115, 0] = frame[70:76, 25:35, 1] = 255
