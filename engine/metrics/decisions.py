@@ -20,6 +20,11 @@ def alarm_threshold(absent: np.ndarray) -> float:
     return float(np.quantile(absent, 1 - FALSE_ALARMS)) if absent.size else 0.0
 
 
+def always_f1(truth: np.ndarray) -> np.ndarray:
+    """Each class's F1, if it is called present in every frame."""
+    return 2 * truth.sum(0) / (len(truth) + truth.sum(0))
+
+
 class StandIns(NamedTuple):
     """How decisions went, on validation frames, for classes that had no part in training."""
 
@@ -44,12 +49,10 @@ UNTRIED = "validation had no class to try them on"
 
 def stand_ins(scores: np.ndarray, truth: np.ndarray) -> StandIns:
     """Each column is a trial of a class that some frame shows."""
-
-    def f1(picks: np.ndarray) -> float:
-        return float(np.mean(2 * (picks & truth).sum(0) / (picks.sum(0) + truth.sum(0))))
-
     own = [alarm_threshold(column[~present]) for column, present in zip(scores.T, truth.T, strict=True)]
-    return StandIns(alarm_threshold(scores[~truth]), f1(scores >= own), f1(np.ones_like(truth)))
+    picks = scores >= own
+    f1 = 2 * (picks & truth).sum(0) / (picks.sum(0) + truth.sum(0))
+    return StandIns(alarm_threshold(scores[~truth]), float(f1.mean()), float(always_f1(truth).mean()))
 
 
 def choose_thresholds(scores: np.ndarray, truth: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from endoshot.engine.metrics import GroundTruth, every_membership, place
-from endoshot.engine.metrics.decisions import FALSE_ALARMS
+from endoshot.engine.metrics.decisions import FALSE_ALARMS, always_f1
 from endoshot.engine.report.chance import chance_levels
 from endoshot.engine.report.data import ReportData, Results, by_grouping
 from endoshot.engine.report.statistics import estimate
@@ -85,14 +85,14 @@ def decisions_table(data: ReportData) -> Table | None:
         "interval, as the decisions are not counted by video."
     )
     table = Table("F1 at thresholds chosen on validation", note, ["Method", "n", *groups])
-    share = data.frames.labels.mean(0)
+    levels = always_f1(data.frames.labels)
     for variant in variants:
-        members = every_membership(variant.record.classes.groups) & (share > 0)
+        members = every_membership(variant.record.classes.groups) & (levels > 0)
         cells, always = [Cell(str(len(variant.decided_f1)))], [Cell("")]
         for group in groups:
             own = members[(*GROUPS, "all").index(group)]
             result = estimate(variant.decided_f1[:, own].mean(1) if own.any() else np.empty(0))
-            level = float((2 * share / (1 + share))[own].mean()) if own.any() else None
+            level = float(levels[own].mean()) if own.any() else None
             cells.append(spread_cell(result))
             always.append(percent_cell(level))
             table.records.append(
