@@ -70,6 +70,7 @@ def seconds_of(folder, paths, frames=None):
         (["7/1.jp2", "7/2.jp2", "7/10.jp2"], None, [0, 1, 9]),
         (["0.png", "600.png"], None, [0, 10]),
         (["c.png", "b9.png", "a.png"], [50, 100, 25], [1, 3, 0]),
+        (["0.png", "24.png", "25.png", "75.png"], [0, 0, 1, 3], [0, 0, 1, 3]),
         (["clip1_5.png", "clip1_6.png", "clip2_5.png"], None, [0, 1, 1 + APART]),
     ],
 )
