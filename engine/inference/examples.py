@@ -31,11 +31,12 @@ from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.common.log import log
 from endoshot.loaders.tables.classes import MAX_CLASSES, class_key
 from endoshot.loaders.tables.csv_io import open_table
-from endoshot.loaders.tables.frames import COLUMNS, Frames, read_frames
+from endoshot.loaders.tables.frames import COLUMNS, Frames, read_frames, video_names
 
 FOLDS = 5  # in which the examples are left out, to see how they would score as new frames
-ONE, ALONE, NO_HIGHER = (
+ONE, ONE_VIDEO, ALONE, NO_HIGHER = (
     "one example is too few to try a threshold",
+    "its examples all come from one video, whose look may be learned in its place; add some from others",
     "every example shows it; add some frames that do not",
     "left out in turn, its examples scored no higher than the other frames",
 )
@@ -130,7 +131,8 @@ def fit_examples(
         rows[columns] = np.column_stack([solved[number % len(solved)][0], weight * has_text])
         rows[columns, -2] += np.where(has_text, level, own.mean())
         replicates.append(_widened(model, rows))
-    found = {c: _threshold(held_out[:, j], labels[:, j], count) for j, c in enumerate(columns)}
+    videos = video_names(examples.frames)
+    found = {c: _threshold(held_out[:, j], labels[:, j], videos) for j, c in enumerate(columns)}
     return Fitted(design, replicates, {c: one for c, one in found.items() if one})
 
 
@@ -202,15 +204,18 @@ def _regressions(
     return rows[0], held_out
 
 
-def _threshold(scores: np.ndarray, shown: np.ndarray, count: int) -> Threshold | None:
-    """Halfway between the examples that show the class and the frames that do not. The first `count` are examples.
+def _threshold(scores: np.ndarray, shown: np.ndarray, videos: Sequence[str]) -> Threshold | None:
+    """Halfway between the examples that show the class and the frames that do not. Examples, of `videos`, come first.
 
     Another site's frames differ from the training frames in any case, so of both kinds of frame the higher counts.
     """
-    own = scores[:count][shown[:count]]
+    count = len(videos)
+    own, sources = scores[:count][shown[:count]], set(compress(videos, shown))
     if shown.all():
         return Threshold(float(own.min()), "examples", ALONE) if count > 1 else None
     kinds = zip(np.split(scores, [count]), np.split(~shown, [count]), strict=True)
     others = max(values[absent].mean() for values, absent in kinds if absent.any())
     doubt = ONE if len(own) == 1 else NO_HIGHER if own.mean() <= others else None
+    if not doubt and len(sources) == 1 and all(sources):
+        doubt = ONE_VIDEO
     return Threshold(float(own.mean() + others) / 2, "examples", doubt)

@@ -15,6 +15,7 @@ from tiny import CPU, NAMES, command, read_matrix, shared_tiny
 
 import endoshot
 from endoshot import InputError, Settings
+from endoshot.engine.inference.examples import ONE_VIDEO
 from endoshot.engine.model.moments import PENALTY, unit
 
 
@@ -86,6 +87,15 @@ def test_a_run_s_training_frames_stand_for_those_without_the_class(runs, site, c
     np.testing.assert_allclose(zscore(got.mean[:, 1]), zscore(ridge.predict(x[44:])), atol=1e-3)
     shown = others["labels"] == "stapler"
     assert got.mean[~shown, 1].mean() < got.thresholds[1] < got.mean[shown, 1].mean()
+
+
+@pytest.mark.parametrize(
+    ("videos", "doubted"), [("aaa", True), ("abb", True), ("aaabbb", False), ([""], False)]
+)
+def test_a_threshold_from_one_video_is_doubtful(runs, site, videos, doubted):
+    examples = site[0].assign(video=(list(videos) * 12)[:12])
+    doubts = endoshot.load(runs["bare"], ["stapler"], examples=examples, options=CPU).doubts
+    assert doubts == ({"stapler": ONE_VIDEO} if doubted else {})
 
 
 def test_a_seen_class_changes_only_if_the_examples_show_no_unseen_one(runs, site):
