@@ -50,6 +50,8 @@ def grouped(rows):
         ["v{0}_1_a9v27k.png", "v{0}/2_b3v51x.png"],
         ["video0{0}/a9v27k.png", "video0{0}/v51x3b.png"],
         ["video0{0}/e2op8x.png", "video0{0}/p94lhj.png"],
+        ["video0{0}/a9v27k/1.png", "video0{0}/b3v51x/1.png"],
+        ["v2/v0{0}a/1.png", "v0{0}b/1.png"],
         ["P0{0}a.png", "P0{0}b.png"],
         ["v2/video0{0}f0001.png", "x_video0{0}b.png"],
         ["v0{0}f0001.png", "x_v0{0}f0002.png"],
