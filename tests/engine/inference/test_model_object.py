@@ -317,6 +317,18 @@ def test_evaluate_refuses_what_the_run_trained_on(folds, site, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_evaluate_knows_only_the_validation_videos_of_an_older_run(folds, site, tmp_path, capsys, no_report):
+    run = endoshot.open_run(shutil.copytree(folds[1].folder / "fold-0", tmp_path / "run"))
+    (run.folder / VARIANT / "trained-on.npz").unlink()
+    asked = {"out": tmp_path / "out", "options": replace(CPU, root=site)}
+    video = run.validation_frames(VARIANT).videos[0]
+    table = pd.DataFrame({"path": ["00.png", "01.png"], "labels": "Hook", "video": ["other", video]})
+    with pytest.raises(InputError, match=f"row 3: .* validated on the video {video}"):
+        endoshot.evaluate(run.folder, table, **asked)
+    endoshot.evaluate(run.folder, table.assign(video="other"), **asked)
+    assert "has not recorded its training videos" in capsys.readouterr().err
+
+
 def test_a_fold_evaluated_on_its_test_frames_has_its_own_results(folds, tmp_path, no_report):
     fold = endoshot.open_run(folds[1].folder / "fold-0")
     options = replace(CPU, root=folds[0].folder)
