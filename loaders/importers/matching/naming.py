@@ -71,7 +71,7 @@ def without_versions(*names: str) -> Sequence[str]:
 def video_in(path: PurePath) -> str:
     """The video that a path names, as in v01_002075.jpg or VID13/000123.png; "" if none, as in export_v2/1.png."""
     stem = "" if is_hash(path.stem) else without_hash(path.stem)
-    for part in without_versions(stem, *sorted(reversed(path.parts[:-1]), key=is_hash)):
+    for part in without_versions(stem, *sorted(path.parts[-2::-1], key=is_hash)):
         if (match := VIDEO.search(part)) and not (match.start() and VERSION.fullmatch(match[0])):
             return match[0]
     return ""
