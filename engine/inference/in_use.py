@@ -41,7 +41,8 @@ def files_of(run: Run | None, given: Iterable[object] = ()) -> InUse:
         named += [own.encoder, own.init, own.head, own.loss, model and model.name]
     texts = {os.fspath(name) for name in named if isinstance(name, str | os.PathLike)}
     names = {one for text in texts for one in model_names(text) if one}
-    modules = {name.partition(":")[0].replace(".", "/") + ".py" for name in names if ":" in name}
-    paths = {Path(os.path.expanduser(name)) for name in names | modules}
+    modules = {name.partition(":")[0].replace(".", "/") for name in names if ":" in name}
+    names |= modules | {f"{module}.py" for module in modules}  # a package's folder, or a file
+    paths = {Path(os.path.expanduser(name)) for name in names}
     files = (file for path in paths for file in (path.iterdir() if os.path.isdir(path) else [path]))
     return InUse(run, frozenset(files))

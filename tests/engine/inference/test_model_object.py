@@ -404,9 +404,11 @@ def test_an_export_does_not_replace_one_of_two_backbones(folds, models, tmp_path
     assert weights.read_bytes() == before
 
 
-def test_an_output_does_not_replace_the_user_s_code(tmp_path, monkeypatch):
+@pytest.mark.parametrize("file", ["mine.py", "mine/__init__.py"])
+def test_an_output_does_not_replace_the_user_s_code(tmp_path, monkeypatch, file):
     monkeypatch.chdir(tmp_path)
-    (code := tmp_path / "mine.py").touch()
+    (code := tmp_path / file).parent.mkdir(exist_ok=True)
+    code.touch()
     with pytest.raises(InputError, match="is an input"):
         files_of(None, ["mine:Head"]).check(code)
 
