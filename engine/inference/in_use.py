@@ -1,6 +1,7 @@
 """The files that a model and its inputs are read from, which no output may replace."""
 
 import os
+import sys
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -42,6 +43,7 @@ def files_of(run: Run | None, given: Iterable[object] = ()) -> InUse:
     texts = {os.fspath(name) for name in named if isinstance(name, str | os.PathLike)}
     names = {one for text in texts for one in model_names(text) if one}
     modules = {name.partition(":")[0].replace(".", "/") for name in names if ":" in name}
+    modules = {os.path.join(folder, module) for folder in ("", *sys.path) for module in modules}
     names |= modules | {f"{module}.py" for module in modules}  # a package's folder, or a file
     paths = {Path(os.path.expanduser(name)) for name in names}
     files = (file for path in paths for file in (path.iterdir() if os.path.isdir(path) else [path]))

@@ -405,8 +405,9 @@ def test_an_export_does_not_replace_one_of_two_backbones(folds, models, tmp_path
 
 
 @pytest.mark.parametrize("file", ["mine.py", "mine/__init__.py"])
-def test_an_output_does_not_replace_the_user_s_code(tmp_path, monkeypatch, file):
-    monkeypatch.chdir(tmp_path)
+@pytest.mark.parametrize("found_by", ["chdir", "syspath_prepend"])
+def test_an_output_does_not_replace_the_user_s_code(tmp_path, monkeypatch, file, found_by):
+    getattr(monkeypatch, found_by)(tmp_path)
     (code := tmp_path / file).parent.mkdir(exist_ok=True)
     code.touch()
     with pytest.raises(InputError, match="is an input"):
