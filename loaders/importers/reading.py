@@ -100,7 +100,7 @@ class Request:
         """
         if self.source.is_file():
             return [self.source]
-        files = sorted(set(files_below(self.source)) - set(self.written))
+        files = sorted(set(files_below(self.source)) - set(self.written), key=lambda path: path.parts)
         files = [path for path in files if stem is None or stem.fullmatch(plain_name(path).stem)]
         found = [path for path in files if fnmatchcase(plain_name(path).name.lower(), pattern)]
         if pattern.endswith("sv") and all(path.name.lower() == CLASSES for path in found):

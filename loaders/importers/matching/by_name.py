@@ -12,6 +12,7 @@ from endoshot.loaders.importers.matching.naming import as_path, split_in, video_
 from endoshot.loaders.importers.matching.numbering import Counting
 from endoshot.loaders.importers.matching.paths import PathMatcher, could_be
 from endoshot.loaders.importers.matching.recordings import operation_of_image, operations_of_videos
+from endoshot.loaders.importers.matching.which_video import key_by_name
 from endoshot.loaders.importers.reading import Dataset, Request, Row
 from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 
@@ -108,10 +109,11 @@ class ImagesByName:
         known = {video_key(file.name): file.stem for file in files}
         videos: dict[str, LabelledVideo] = {}
         for row, file, _ in self.absent:
-            folders = file.relative_to(request.source.parent).parts[-2::-1]
-            names = (row.video, row.path.parent.name, file.stem, *folders)
-            own = (known[key] for key in map(video_key, filter(None, names)) if key in known)
-            if not (name := next(own, root.stem if root.is_file() else "")):
+            key: str | None = video_key(row.video)
+            if not (row.video and key in known):
+                own = row.path.parent.name, file.stem
+                key = key_by_name(own, file.relative_to(request.source.parent), known)
+            if not (name := known[key] if key is not None else root.stem if root.is_file() else ""):
                 raise InputError(
                     f"{file}: names no video in {root}; call the file or its folder as its video"
                 )

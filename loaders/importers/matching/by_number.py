@@ -5,7 +5,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from endoshot.loaders.common.errors import InputError, listed, refuse
 from endoshot.loaders.common.folders import files_below
 from endoshot.loaders.importers.matching import naming
 from endoshot.loaders.importers.matching.numbering import FPS, NUMBERINGS, SPARE, Counting, find_numbering
+from endoshot.loaders.importers.matching.which_video import key_by_name, key_by_number
 from endoshot.loaders.importers.reading import Dataset, Request, Row
 from endoshot.loaders.media.video import frame_times, probe_video
 from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES
@@ -107,14 +107,11 @@ class FramesByNumber:
     def _key_of_file(self, path: Path, known: set[object]) -> str | int | None:
         """A video's recording has its name or number, and its images begin with that or lie in such a folder."""
         stem, is_video = naming.without_hash(path.stem), naming.is_video(path)
-        folders = path.relative_to(self.request.image_root.parent).parts[-2::-1]
+        below = path.relative_to(self.request.image_root.parent)
         if self.counting.is_native:
-            names = path.stem if is_video else FRAME_ENDING.sub("", stem), *folders
-            keys = map(naming.video_key, compress(names, naming.without_versions(*names)))
-            return next((key for key in keys if key in known), None)
-        own = () if stem.isdigit() and not is_video else (stem,)  # an image's bare number is its frame's
-        numbers = map(naming.video_number, naming.without_versions(*own, *folders))
-        return next((number for number in numbers if number is not None), None)
+            return key_by_name([path.stem if is_video else FRAME_ENDING.sub("", stem)], below, known)
+        is_frame = stem.isdigit() and not is_video  # an image's bare number is its frame's
+        return key_by_number("" if is_frame else stem, below, known)
 
     def _by_video(self, files: list[Path], videos: list[LabelledVideo]) -> dict[Any, list[Path]]:
         root, is_native = self.request.image_root, self.counting.is_native

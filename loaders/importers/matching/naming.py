@@ -1,5 +1,6 @@
 """What file and folder names say of a frame's video, number and split."""
 
+import functools
 import os
 import re
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from endoshot.loaders.tables.csv_io import name_key
 
 VIDEO = re.compile(r"(?<![a-z])(?:video|vid|v)[ _-]?([0-9]{1,9})(?![0-9])", re.IGNORECASE)
 VERSION = re.compile(r"(?<![a-z])v[ _-]?[0-9](?![0-9])", re.IGNORECASE)  # v2 may be a video too
+V_WORD = re.compile(r"(?<![a-z0-9])[a-z0-9]*v(?=[ _-]?[0-9])[a-z0-9]*", re.IGNORECASE)
 SPLIT = re.compile(
     r"(?<![a-z])(train|val|test)(?:ing|id|idation|val)?(?:[ _-]?(?:set|data|dataset|images|list))?(?![a-z])",
     re.IGNORECASE,
@@ -68,18 +70,35 @@ def without_versions(*names: str) -> Sequence[str]:
     return rest if any(map(VIDEO.search, rest)) else names
 
 
+def without_lookalikes(*names: str) -> Sequence[str]:
+    """As `without_versions`, and likewise for a hash such as a9v27k."""
+    rest = list(map(_surely_video, names))
+    return rest if any(map(VIDEO.search, rest)) else without_versions(*names)
+
+
+def is_lookalike(name: str) -> bool:
+    """Whether the video that it seems to name may be a version, or a part of a hash."""
+    return bool(VIDEO.search(name)) and not VIDEO.search(_surely_video(name))
+
+
+@functools.lru_cache(1 << 10)  # each file asks again about its folders
+def _surely_video(name: str) -> str:
+    return VERSION.sub("", V_WORD.sub(lambda word: "" if is_hash(word[0]) else word[0], name))
+
+
 def video_in(path: PurePath) -> str:
     """The video that a path names, as in v01_002075.jpg or VID13/000123.png; "" if none, as in export_v2/1.png."""
     stem = "" if is_hash(path.stem) else without_hash(path.stem)
-    for part in without_versions(stem, *sorted(path.parts[-2::-1], key=is_hash)):
+    for part in without_lookalikes(stem, *path.parts[-2::-1]):
         if (match := VIDEO.search(part)) and not (match.start() and VERSION.fullmatch(match[0])):
             return match[0]
     return ""
 
 
+@functools.lru_cache(1 << 10)
 def video_number(name: str) -> int | None:
     """13 for VID13, video13-tool, tool_video_13 and 013."""
-    if match := VIDEO.search(without_versions(name)[0]):
+    if match := VIDEO.search(without_lookalikes(name)[0]):
         return int(match[1])
     return int(name) if LAST_NUMBER.fullmatch(name) else None
 

@@ -51,6 +51,9 @@ def grouped(rows):
         ["video0{0}/a9v27k.png", "video0{0}/v51x3b.png"],
         ["video0{0}/e2op8x.png", "video0{0}/p94lhj.png"],
         ["video0{0}/a9v27k/1.png", "video0{0}/b3v51x/1.png"],
+        ["video0{0}/a9v27k_1.png", "b3v51x_video0{0}_2.png"],
+        ["video0{0}/ab-v27k3_c/1.png", "video0{0}/v51x-9_2.png"],
+        ["video0{0}/k3x9v_1.png", "video0{0}/q7w2v_2.png"],
         ["v2/v0{0}a/1.png", "v0{0}b/1.png"],
         ["P0{0}a.png", "P0{0}b.png"],
         ["v2/video0{0}f0001.png", "x_video0{0}b.png"],
@@ -129,20 +132,83 @@ def test_a_hash_names_no_video_and_so_tears_no_split(tmp_path, out, name):
     assert {path: row[1:] for path, row in rows.items()} == {path: ("", one) for path, one in want.items()}
 
 
-@pytest.mark.parametrize("layout", ["video01/v2/{}.png", "v2_video01/{}.png", "v2_video01_{}.png"])
-def test_a_version_s_images_do_not_take_the_labels_of_the_video_with_its_number(tmp_path, out, layout):
-    put(tmp_path, {"video01-tool.txt": tool_file(4), "video02-tool.txt": tool_file(4)})
-    touch(tmp_path, map(layout.format, range(4)))
-    rows, _, _ = imported("cholec80", tmp_path, out)
-    assert rows == {layout.format(second): (tools_at(second), "video01", "train") for second in range(4)}
+def by_number(format, folder, out, layout):
+    """Imports four images for the labels of videos 1, 2 and 27. Returns (what it gave, what video 1 has)."""
+    videos, paths = ("video01", "video02", "video27"), [layout.format(n) for n in range(4)]
+    touch(folder, paths)
+    if format == "cholec80":
+        put(folder, {f"{video}-tool.txt": tool_file(4) for video in videos})
+        labels, options = map(tools_at, range(4)), {}
+    else:
+        rows = [f"{video},{frame},{int(video == 'video01')}" for video in videos for frame in range(4)]
+        put(folder, {"labels.csv": "\n".join(["video,frame,Hook", *rows])})
+        labels, options = [{"Hook"}] * 4, {"numbering": "frame", "every": 1}
+    want = {path: (own, "video01", "train") for path, own in zip(paths, labels, strict=True)}
+    return imported(format, folder, out, **options)[0], want
 
 
-def test_a_version_s_images_do_not_take_the_rows_that_name_the_video_with_its_number(tmp_path, out):
-    rows = [f"video0{video},{frame},{video % 2}" for video in (1, 2) for frame in range(4)]
-    put(tmp_path, {"labels.csv": "\n".join(["video,frame,Hook", *rows])})
-    touch(tmp_path, paths := [f"video01/v2/{frame}.png" for frame in range(4)])
-    rows, _, _ = imported("table", tmp_path, out, numbering="frame", every=1)
-    assert rows == dict.fromkeys(paths, ({"Hook"}, "video01", "train"))
+@pytest.mark.parametrize("format", ["cholec80", "table"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "video01/v2/{}.png",
+        "video01/a9v27k/{}.png",
+        "video01/a9v27k_{}.png",
+        "video01/002/{}.png",
+        "VID01/27/frame_{}.png",
+        "002/video01/{}.png",
+        "27/01/{}.png",
+        "video_2fps/01/{}.png",
+        "export_v2/01/{}.png",
+        "v2/01/{}.png",
+        "2024/v1/{}.png",
+    ],
+)
+def test_images_do_not_take_the_labels_of_a_video_whose_number_is_in_their_path(
+    tmp_path, out, format, layout
+):
+    got, want = by_number(format, tmp_path, out, layout)
+    assert got == want
+
+
+@pytest.mark.parametrize("layout", ["v2_video01/{}.png", "v2_video01_{}.png", "a9v27k_video01_{}.png"])
+def test_a_video_s_name_may_follow_a_version_or_a_hash(tmp_path, out, layout):
+    got, want = by_number("cholec80", tmp_path, out, layout)
+    assert got == want
+
+
+@pytest.mark.parametrize(
+    ("format", "layout", "cause"),
+    [
+        ("cholec80", "01/v2/{}.png", "cannot tell whether 01 or v2 is its video"),
+        ("table", "01/v2/{}.png", "cannot tell whether 01 or v2 is its video"),
+        ("cholec80", "01/a9v27k/{}.png", "cannot tell whether 01 or a9v27k is its video"),
+        ("cholec80", "v27/001/{}.png", "cannot tell whether v27 or 001 is its video"),
+        ("table", "v27/001/{}.png", "cannot tell whether v27 or 001 is its video"),
+        ("cholec80", "video05/001/{}.png", "no image or video here belongs to a label"),
+        ("table", "video05/001/{}.png", "no image or video here belongs to a label"),
+    ],
+)
+def test_images_that_may_be_another_video_s_are_refused(tmp_path, out, format, layout, cause):
+    with pytest.raises(InputError, match=cause):
+        by_number(format, tmp_path, out, layout)
+
+
+@needs_av
+@pytest.mark.parametrize("file", ["video01/v2.json", "video01/v2/a.json", "video01/2/a.json", "v2/01.json"])
+def test_a_label_file_does_not_go_to_a_video_whose_number_is_in_its_path(tmp_path, out, file):
+    content = {
+        "images": [{"id": n, "file_name": f"frame_{n:06}.PNG"} for n in range(2)],
+        "categories": [{"id": 1, "name": "hook"}],
+        "annotations": [{"image_id": 1, "category_id": 1}],
+    }
+    put(tmp_path, {file: json.dumps(content)})
+    for video in ("video01", "video02"):
+        save_video(tmp_path / f"{video}.mp4", 2)
+    assert labels_of(imported("coco", tmp_path, out)[0]) == {
+        "video01.mp4#0": set(),
+        "video01.mp4#1": {"hook"},
+    }
 
 
 @pytest.mark.parametrize("images", [[], ["a.png"]])

@@ -1,0 +1,51 @@
+"""Which of the labelled videos a file belongs to, by its own name and its folders'."""
+
+from collections.abc import Callable, Container, Iterable
+from itertools import compress
+from pathlib import PurePath
+from typing import TypeVar
+
+from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.importers.matching import naming
+
+Key = TypeVar("Key")
+
+
+def key_by_name(own: Iterable[str], path: PurePath, known: Container[object]) -> str | None:
+    """The `video_key` of the nearest name that is `known`. `path` starts at the folder that was given."""
+    names = (*own, *_folders(path))
+    names = tuple(compress(names, naming.without_versions(*names)))
+    labelled = (name for name in names if naming.video_key(name) in known)
+    return _nearest(labelled, naming.video_key, path, known)
+
+
+def key_by_number(own: str, path: PurePath, known: Container[object]) -> int | None:
+    """The `video_number` of the nearest name that has one, `known` or not."""
+    return _nearest(naming.without_lookalikes(own, *_folders(path)), naming.video_number, path, known)
+
+
+def _folders(path: PurePath) -> list[str]:
+    """The nearest first. In video05/001/, the bare number is no video's."""
+    folders = path.parts[-2::-1]
+    is_named = any(name.lower().startswith("vid") and naming.VIDEO.fullmatch(name) for name in folders)
+    return [name for name in folders if not (is_named and name.isdecimal())]
+
+
+def _nearest(
+    names: Iterable[str], key_of: Callable[[str], Key | None], path: PurePath, known: Container[object]
+) -> Key | None:
+    found = ((name, one) for name in names if (one := key_of(name)) is not None)
+    name, key = next(found, ("", None))
+    for outer, other in found:
+        if other != key and other in known and _is_as_likely(outer, name):
+            raise InputError(
+                f"{path}: cannot tell whether {outer} or {name} is its video; rename the one that is not"
+            )
+    return key
+
+
+def _is_as_likely(outer: str, inner: str) -> bool:
+    """True for 01/v2/ and v10/05/, whose v may be a version, and False for v2/05/ and 1/05/."""
+    if inner.isdecimal():
+        return bool(naming.VIDEO.fullmatch(outer)) and not naming.is_lookalike(outer)
+    return outer.isdecimal() and naming.is_lookalike(inner)
