@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from endoshot.loaders.tables.csv_io import name_key
 
-VIDEO = re.compile(r"(?<![a-z])(?:video|vid|v)[ _-]?([0-9]{1,9})(?![0-9])", re.IGNORECASE)
+VIDEO = re.compile(r"(?<![a-z])(?:video|vid|v)[ _-]?([0-9]{1,9})(?![0-9]|fps)", re.IGNORECASE)
 VERSION = re.compile(r"(?<![a-z])v[ _-]?[0-9](?![0-9])", re.IGNORECASE)  # v2 may be a video too
 V_WORD = re.compile(r"(?<![a-z0-9])[a-z0-9]*v(?=[ _-]?[0-9])[a-z0-9]*", re.IGNORECASE)
 SPLIT = re.compile(

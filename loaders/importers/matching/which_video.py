@@ -34,18 +34,21 @@ def _folders(path: PurePath) -> list[str]:
 def _nearest(
     names: Iterable[str], key_of: Callable[[str], Key | None], path: PurePath, known: Container[object]
 ) -> Key | None:
-    found = ((name, one) for name in names if (one := key_of(name)) is not None)
-    name, key = next(found, ("", None))
-    for outer, other in found:
-        if other != key and other in known and _is_as_likely(outer, name):
+    name = next((name for name in names if key_of(name) is not None), None)
+    if name is None:
+        return None
+    key = key_of(name)
+    for rival in _rivals(name, _folders(path)):
+        if key_of(rival) != key and key_of(rival) in known:
             raise InputError(
-                f"{path}: cannot tell whether {outer} or {name} is its video; rename the one that is not"
+                f"{path}: cannot tell whether {rival} or {name} is its video; rename the one that is not"
             )
     return key
 
 
-def _is_as_likely(outer: str, inner: str) -> bool:
-    """True for 01/v2/ and v10/05/, whose v may be a version, and False for v2/05/ and 1/05/."""
-    if inner.isdecimal():
-        return bool(naming.VIDEO.fullmatch(outer)) and not naming.is_lookalike(outer)
-    return outer.isdecimal() and naming.is_lookalike(inner)
+def _rivals(name: str, folders: list[str]) -> list[str]:
+    """What is as likely to be the video as `name`, in 01/v2/ and video05_frames/1/, but not in v2/05/ or 1/05/."""
+    if name.isdecimal() and name in folders:
+        sure = (naming.VIDEO.search(folder) for folder in folders if not naming.is_lookalike(folder))
+        return [match[0] for match in sure if match]
+    return list(filter(str.isdecimal, folders)) if naming.is_lookalike(name) else []
