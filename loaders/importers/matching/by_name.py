@@ -109,14 +109,14 @@ class ImagesByName:
         known = {video_key(file.name): file.stem for file in files}
         videos: dict[str, LabelledVideo] = {}
         for row, file, _ in self.absent:
-            key: str | None = video_key(row.video)
-            if not (row.video and key in known):
-                own = row.path.parent.name, file.stem
-                key = key_by_name(own, file.relative_to(request.source.parent), known)
-            if not (name := known[key] if key is not None else root.stem if root.is_file() else ""):
+            own, below = (row.path.parent.name, file.stem), file.relative_to(request.source.parent)
+            is_told = row.video and video_key(row.video) in known
+            key = video_key(row.video) if is_told else key_by_name(own, below, known)
+            if key is None and not root.is_file():
                 raise InputError(
                     f"{file}: names no video in {root}; call the file or its folder as its video"
                 )
+            name = root.stem if key is None else known[key]
             video = videos.setdefault(name, LabelledVideo(file, name))
             frame = int(row.path.stem.removeprefix("frame_"))
             if video.rows.setdefault(frame, row) is not row:
