@@ -76,6 +76,11 @@ def without_lookalikes(*names: str) -> Sequence[str]:
     return rest if any(map(VIDEO.search, rest)) else without_versions(*names)
 
 
+def is_video_name(name: str) -> bool:
+    """True for video05 and VID5, but not for v05, which may be a version, or for video05_frames."""
+    return name.lower().startswith("vid") and bool(VIDEO.fullmatch(name))
+
+
 def is_lookalike(name: str) -> bool:
     """Whether the video that it seems to name may be a version, or a part of a hash."""
     return bool(VIDEO.search(name)) and not VIDEO.search(_surely_video(name))

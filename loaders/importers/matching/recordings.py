@@ -9,6 +9,7 @@ from endoshot.loaders.importers.matching.naming import (
     PLAIN,
     VIDEO,
     is_hash,
+    is_video_name,
     split_named,
     video_in,
     without_hash,
@@ -57,7 +58,6 @@ def _tells_apart(folder: str) -> bool:
 
 def _own_name(path: PurePath) -> str:
     """video01 for video01_b.mp4 and video01/0002.mp4."""
-    for match in (*map(VIDEO.fullmatch, path.parts[:-1]), VIDEO.match(path.stem)):
-        if match and match[0].lower().startswith("vid"):
-            return match[0]
-    return without_part(path.name)
+    start = VIDEO.match(path.stem)
+    names = (*path.parts[:-1], start[0] if start else "")
+    return next(filter(is_video_name, names), without_part(path.name))

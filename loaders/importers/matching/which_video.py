@@ -13,32 +13,38 @@ Key = TypeVar("Key")
 
 def key_by_name(own: Iterable[str], path: PurePath, known: Container[object]) -> str | None:
     """The `video_key` of the nearest name that is `known`. `path` starts at the folder that was given."""
-    names = (*own, *_folders(path))
+    folders = _folders(path)
+    names = (*own, *folders)
     names = tuple(compress(names, naming.without_versions(*names)))
     labelled = (name for name in names if naming.video_key(name) in known)
-    return _nearest(labelled, naming.video_key, path, known)
+    return _nearest(labelled, naming.video_key, path, folders, known)
 
 
 def key_by_number(own: str, path: PurePath, known: Container[object]) -> int | None:
     """The `video_number` of the nearest name that has one, `known` or not."""
-    return _nearest(naming.without_lookalikes(own, *_folders(path)), naming.video_number, path, known)
+    folders = _folders(path)
+    return _nearest(naming.without_lookalikes(own, *folders), naming.video_number, path, folders, known)
 
 
 def _folders(path: PurePath) -> list[str]:
     """The nearest first. In video05/001/, the bare number is no video's."""
     folders = path.parts[-2::-1]
-    is_named = any(name.lower().startswith("vid") and naming.VIDEO.fullmatch(name) for name in folders)
+    is_named = any(map(naming.is_video_name, folders))
     return [name for name in folders if not (is_named and name.isdecimal())]
 
 
 def _nearest(
-    names: Iterable[str], key_of: Callable[[str], Key | None], path: PurePath, known: Container[object]
+    names: Iterable[str],
+    key_of: Callable[[str], Key | None],
+    path: PurePath,
+    folders: list[str],
+    known: Container[object],
 ) -> Key | None:
     name = next((name for name in names if key_of(name) is not None), None)
     if name is None:
         return None
     key = key_of(name)
-    for rival in _rivals(name, _folders(path)):
+    for rival in _rivals(name, folders):
         if key_of(rival) != key and key_of(rival) in known:
             raise InputError(
                 f"{path}: cannot tell whether {rival} or {name} is its video; rename the one that is not"
