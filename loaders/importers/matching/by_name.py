@@ -1,5 +1,6 @@
 """Finding the image files that label files name."""
 
+import functools
 import os
 import re
 from dataclasses import replace
@@ -12,7 +13,7 @@ from endoshot.loaders.importers.matching.naming import as_path, split_in, video_
 from endoshot.loaders.importers.matching.numbering import Counting
 from endoshot.loaders.importers.matching.paths import PathMatcher, could_be
 from endoshot.loaders.importers.matching.recordings import operation_of_image, operations_of_videos
-from endoshot.loaders.importers.matching.which_video import key_by_name
+from endoshot.loaders.importers.matching.which_video import below, key_by_name
 from endoshot.loaders.importers.reading import Dataset, Request, Row
 from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 
@@ -108,15 +109,23 @@ class ImagesByName:
         request, dataset, root = self._request, self._dataset, self._root
         known = {video_key(file.name): file.stem for file in files}
         videos: dict[str, LabelledVideo] = {}
+        holds_several = len(known) > 1 and root.is_relative_to(request.source)
+        only = video_key(root.name) if root.is_file() or list(known) == [video_key(root.name)] else None
+
+        @functools.cache
+        def key_of(file: Path, folder: Path) -> str | None:
+            own = ("" if folder == root else folder.name, file.stem)
+            path = below(file, request.source, holds_several) if request.source.is_dir() else Path(file.name)
+            return key_by_name(own, path, known) or only
+
         for row, file, _ in self.absent:
-            own, below = (row.path.parent.name, file.stem), file.relative_to(request.source.parent)
             is_told = row.video and video_key(row.video) in known
-            key = video_key(row.video) if is_told else key_by_name(own, below, known)
-            if key is None and not root.is_file():
+            key = video_key(row.video) if is_told else key_of(file, row.path.parent)
+            if key is None:
                 raise InputError(
                     f"{file}: names no video in {root}; call the file or its folder as its video"
                 )
-            name = root.stem if key is None else known[key]
+            name = known[key]
             video = videos.setdefault(name, LabelledVideo(file, name))
             frame = int(row.path.stem.removeprefix("frame_"))
             if video.rows.setdefault(frame, row) is not row:

@@ -12,7 +12,7 @@ from endoshot.loaders.common.errors import InputError, listed, refuse
 from endoshot.loaders.common.folders import files_below
 from endoshot.loaders.importers.matching import naming
 from endoshot.loaders.importers.matching.numbering import FPS, NUMBERINGS, SPARE, Counting, find_numbering
-from endoshot.loaders.importers.matching.which_video import key_by_name, key_by_number
+from endoshot.loaders.importers.matching.which_video import below, key_by_name, key_by_number
 from endoshot.loaders.importers.reading import Dataset, Request, Row
 from endoshot.loaders.media.video import frame_times, probe_video
 from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES
@@ -107,17 +107,19 @@ class FramesByNumber:
     def _key_of_file(self, path: Path, known: set[object]) -> str | int | None:
         """A video's recording has its name or number, and its images begin with that or lie in such a folder."""
         stem, is_video = naming.without_hash(path.stem), naming.is_video(path)
-        below = path.relative_to(self.request.image_root.parent)
         if self.counting.is_native:
-            return key_by_name([path.stem if is_video else FRAME_ENDING.sub("", stem)], below, known)
+            return key_by_name([path.stem if is_video else FRAME_ENDING.sub("", stem)], path, known)
         is_frame = stem.isdigit() and not is_video  # an image's bare number is its frame's
-        return key_by_number("" if is_frame else stem, below, known)
+        return key_by_number("" if is_frame else stem, path, known)
 
     def _by_video(self, files: list[Path], videos: list[LabelledVideo]) -> dict[Any, list[Path]]:
         root, is_native = self.request.image_root, self.counting.is_native
         known, by_video = set[object](map(self._key, videos)), defaultdict[Any, list[Path]](list)
+        if offset := self.request.video_offset:
+            known = {key - offset for key in known if isinstance(key, int)}
+        holds_several = len(videos) > 1 and self.request.source.is_relative_to(root)
         for path in files:
-            by_video[self._key_of_file(path, known)].append(path)
+            by_video[self._key_of_file(below(path, root, holds_several), known)].append(path)
         are_unnamed = list(by_video) == [None] and not (is_native and any(map(naming.video_in, files)))
         if len(videos) == 1 and are_unnamed and self.request.images:
             self.dataset.notes.append(f"{root} names no video; taken to be {videos[0].name}")
@@ -125,7 +127,7 @@ class FramesByNumber:
         by_video.pop(None, None)
         if is_native:
             return by_video
-        if (offset := self.request.video_offset) is None:
+        if offset is None:
             offset = _m2cai_offset(root, files, videos, set(by_video))
         if offset:
             self.dataset.notes.append(f"the images of video N take the labels of video N{offset:+d}")

@@ -72,7 +72,7 @@ def without_versions(*names: str) -> Sequence[str]:
 
 def without_lookalikes(*names: str) -> Sequence[str]:
     """As `without_versions`, and likewise for a hash such as a9v27k."""
-    rest = list(map(_surely_video, names))
+    rest = list(map(_without_lookalikes, names))
     return rest if any(map(VIDEO.search, rest)) else without_versions(*names)
 
 
@@ -83,11 +83,16 @@ def is_video_name(name: str) -> bool:
 
 def is_lookalike(name: str) -> bool:
     """Whether the video that it seems to name may be a version, or a part of a hash."""
-    return bool(VIDEO.search(name)) and not VIDEO.search(_surely_video(name))
+    return bool(VIDEO.search(name)) and not sure_video(name)
+
+
+def sure_video(name: str) -> re.Match[str] | None:
+    """The video in a name, unless it may be a version or a part of a hash."""
+    return VIDEO.search(_without_lookalikes(name))
 
 
 @functools.lru_cache(1 << 10)  # each file asks again about its folders
-def _surely_video(name: str) -> str:
+def _without_lookalikes(name: str) -> str:
     return VERSION.sub("", V_WORD.sub(lambda word: "" if is_hash(word[0]) else word[0], name))
 
 

@@ -133,7 +133,7 @@ def test_a_hash_names_no_video_and_so_tears_no_split(tmp_path, out, name):
     assert {path: row[1:] for path, row in rows.items()} == {path: ("", one) for path, one in want.items()}
 
 
-def by_number(format, folder, out, layout):
+def by_number(format, folder, out, layout, **given):
     """Imports four images for the labels of videos 1, 2 and 27. Returns (what it gave, what video 1 has)."""
     videos, paths = ("video01", "video02", "video27"), [layout.format(n) for n in range(4)]
     touch(folder, paths)
@@ -145,7 +145,7 @@ def by_number(format, folder, out, layout):
         put(folder, {"labels.csv": "\n".join(["video,frame,Hook", *rows])})
         labels, options = [{"Hook"}] * 4, {"numbering": "frame", "every": 1}
     want = {path: (own, "video01", "train") for path, own in zip(paths, labels, strict=True)}
-    return imported(format, folder, out, **options)[0], want
+    return imported(format, folder, out, **options, **given)[0], want
 
 
 @pytest.mark.parametrize("format", ["cholec80", "table"])
@@ -158,11 +158,15 @@ def by_number(format, folder, out, layout):
         "video01/002/{}.png",
         "VID01/27/frame_{}.png",
         "002/video01/{}.png",
-        "27/01/{}.png",
+        "video01/2_{}.png",
+        "video01/2_left/{}.png",
+        "01/export_v2/{}.png",
+        "01/a9v27k/{}.png",
+        "99/01/{}.png",
+        "2fps/01/{}.png",
         "video_2fps/01/{}.png",
         "video01/video_2fps/{}.png",
         "export_v2/01/{}.png",
-        "v2/01/{}.png",
         "2024/v1/{}.png",
     ],
 )
@@ -184,7 +188,14 @@ def test_a_video_s_name_may_follow_a_version_or_a_hash(tmp_path, out, layout):
     [
         ("cholec80", "01/v2/{}.png", "cannot tell whether 01 or v2 is its video"),
         ("table", "01/v2/{}.png", "cannot tell whether 01 or v2 is its video"),
-        ("cholec80", "01/a9v27k/{}.png", "cannot tell whether 01 or a9v27k is its video"),
+        ("cholec80", "v2/01/{}.png", "cannot tell whether v2 or 01 is its video"),
+        ("cholec80", "27/1/{}.png", "cannot tell whether 27 or 1 is its video"),
+        ("table", "27/1/{}.png", "cannot tell whether 27 or 1 is its video"),
+        ("table", "27/1_{}.png", "cannot tell whether 27 or 1 is its video"),
+        ("cholec80", "1/27_{}.png", "cannot tell whether 27 or 1 is its video"),
+        ("table", "v2/27_frames/{}.png", "cannot tell whether 27 or v2 is its video"),
+        ("cholec80", "video01-40/27_frames/{}.png", "cannot tell whether 27 or video01-40 is its video"),
+        ("cholec80", "export_v2/{}.png", "no image or video here belongs to a label"),
         ("cholec80", "v27/001/{}.png", "cannot tell whether v27 or 001 is its video"),
         ("table", "v27/001/{}.png", "cannot tell whether v27 or 001 is its video"),
         ("cholec80", "video27_frames/1/{}.png", "cannot tell whether video27 or 1 is its video"),
@@ -198,18 +209,68 @@ def test_images_that_may_be_another_video_s_are_refused(tmp_path, out, format, l
         by_number(format, tmp_path, out, layout)
 
 
+def test_a_video_offset_hides_no_doubt(tmp_path, out):
+    with pytest.raises(InputError, match="cannot tell whether 26 or 1 is its video"):
+        by_number("cholec80", tmp_path, out, "26/1/{}.png", video_offset=1)
+
+
+@pytest.mark.parametrize("format", ["cholec80", "table"])
+@pytest.mark.parametrize("name", ["2", "v2", "02_raw"])
+def test_the_folder_of_a_whole_dataset_is_no_video(tmp_path, format, name):
+    named, unnamed = tmp_path / "named" / name, tmp_path / "unnamed" / name
+    got, want = by_number(format, named, named / "frames.csv", "01/{}.png")
+    assert got == want
+    with pytest.raises(InputError, match="no image or video here belongs to a label"):
+        by_number(format, unnamed, unnamed / "frames.csv", "frames/{}.png")
+
+
+@pytest.mark.parametrize("name", ["smith", "video01"])
+def test_a_video_s_folder_may_hold_the_labels_of_all(tmp_path, name):
+    put(tmp_path / name, {"labels.csv": f"video,frame,Hook\n{name},0,1\nvideo02,0,0"})
+    touch(tmp_path / name, ["0.png"])
+    rows, _, _ = imported("table", tmp_path / name, tmp_path / name / "frames.csv", numbering="frame")
+    assert rows == {"0.png": ({"Hook"}, name, "train")}
+
+
 @needs_av
-@pytest.mark.parametrize("file", ["video01/v2.json", "video01/v2/a.json", "video01/2/a.json", "v2/01.json"])
-def test_a_label_file_does_not_go_to_a_video_whose_number_is_in_its_path(tmp_path, out, file):
+@pytest.mark.parametrize("format", ["cholec80", "table"])
+def test_a_numbered_recording_belongs_to_its_folder_s_video(tmp_path, out, format):
+    put(tmp_path, {f"video0{n}-tool.txt": tool_file(2) for n in (1, 2)})
+    put(tmp_path, {"labels.csv": "video,frame,Hook\nvideo01,0,0\nvideo02,0,1"})
+    (tmp_path / "video02").mkdir()
+    save_video(tmp_path / "video02/1.mp4", 50, rate=25)
+    assert imported(format, tmp_path, out)[0]["video02/1.mp4#0"][:2] == (
+        tools_at(0) if format == "cholec80" else {"Hook"},
+        "video02",
+    )
+    (tmp_path / "video02").rename(tmp_path / "02")
+    with pytest.raises(InputError, match="cannot tell whether 02 or 1 is its video"):
+        imported(format, tmp_path, out)
+
+
+@needs_av
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("data", "video01/v2.json"),
+        ("data", "video01/v2/a.json"),
+        ("data", "video01/2/a.json"),
+        ("data", "video01/2.json"),
+        ("2", "video01.json"),
+        ("v2", "01.json"),
+    ],
+)
+def test_a_label_file_does_not_go_to_a_video_whose_number_is_in_its_path(tmp_path, name, file):
+    folder = tmp_path / name
     content = {
         "images": [{"id": n, "file_name": f"frame_{n:06}.PNG"} for n in range(2)],
         "categories": [{"id": 1, "name": "hook"}],
         "annotations": [{"image_id": 1, "category_id": 1}],
     }
-    put(tmp_path, {file: json.dumps(content)})
+    put(folder, {file: json.dumps(content)})
     for video in ("video01", "video02"):
-        save_video(tmp_path / f"{video}.mp4", 2)
-    assert labels_of(imported("coco", tmp_path, out)[0]) == {
+        save_video(folder / f"{video}.mp4", 2)
+    assert labels_of(imported("coco", folder, folder / "frames.csv")[0]) == {
         "video01.mp4#0": set(),
         "video01.mp4#1": {"hook"},
     }
