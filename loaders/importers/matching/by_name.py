@@ -115,8 +115,7 @@ class ImagesByName:
         @functools.cache
         def key_of(file: Path, folder: Path) -> str | None:
             own = ("" if folder == root else folder.name, file.stem)
-            path = below(file, request.source, holds_several) if request.source.is_dir() else Path(file.name)
-            return key_by_name(own, path, known) or only
+            return key_by_name(own, below(file, request.source, holds_several), known) or only
 
         for row, file, _ in self.absent:
             is_told = row.video and video_key(row.video) in known

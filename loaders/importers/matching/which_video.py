@@ -21,13 +21,11 @@ def below(path: Path, given: Path, holds_several: bool) -> Path:
 def key_by_name(own: Iterable[str], path: PurePath, known: Container[object]) -> str | None:
     """The `video_key` of the nearest name that is `known`."""
     names = _names(own, path)
-    keys = [naming.video_key(name) for name in names]
-    rest = naming.without_versions(*names)
-    place = next((place for place, key in enumerate(keys) if rest[place] and key in known), None)
-    if place is None:
-        return None
-    _refuse_rivals(path, names, place, naming.video_key, known)
-    return keys[place]
+    for place, rest in enumerate(naming.without_versions(*names)):
+        if rest and (key := naming.video_key(names[place])) in known:
+            _refuse_rivals(path, names, place, naming.video_key, known)
+            return key
+    return None
 
 
 def key_by_number(own: str, path: PurePath, known: Container[object]) -> int | None:
