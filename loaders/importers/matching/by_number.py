@@ -109,8 +109,8 @@ class FramesByNumber:
         stem, is_video = naming.without_hash(path.stem), naming.is_video(path)
         if self.counting.is_native:
             return key_by_name([path.stem if is_video else FRAME_ENDING.sub("", stem)], path, known)
-        is_frame = stem.isdigit() and not is_video  # an image's bare number is its frame's
-        return key_by_number("" if is_frame else stem, path, known)
+        own = stem if is_video else FRAME_ENDING.sub("_", stem)  # the _ keeps 2_0001.png from naming video 2
+        return key_by_number(own, path, known)
 
     def _by_video(self, files: list[Path], videos: list[LabelledVideo]) -> dict[Any, list[Path]]:
         root, is_native = self.request.image_root, self.counting.is_native

@@ -1,21 +1,33 @@
 """Which of the labelled videos a file belongs to, by its own name and its folders'."""
 
+import functools
 import re
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable
 from pathlib import Path, PurePath
 from typing import TypeVar
 
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.importers.matching import naming
+from endoshot.loaders.importers.matching.recordings import CASE
 
 Key = TypeVar("Key")
 LEADING = re.compile(r"(?:v[ _-]?)?[0-9]{1,9}(?![a-z0-9])", re.IGNORECASE)  # in 05_frames and v2, not in 1fps
+NUMBER = re.compile(r"(?<![a-z0-9])[a-z]*([0-9]{1,12})[a-z]*(?![a-z0-9])", re.IGNORECASE)  # not in 224x224
+COUNTS_NO_VIDEO = re.compile(
+    r"(?<![a-z])(?:fold|split|part|cam|camera|view|ch|channel|img|fps)[ _-]?[0-9]+"
+    r"|(?<![0-9])[0-9]+[ _-]?(?:fps|hz|px|bit)(?![a-z])"
+    r"|cholec(?:80|t45|t50|seg8k)"
+    r"|[0-9]{4}[._-][0-9]{2}[._-][0-9]{2}"  # a date
+    r"|\([0-9]+\)",  # a copy
+    re.IGNORECASE,
+)
 
 
 def below(path: Path, given: Path, holds_several: bool) -> Path:
-    """`path` from the folder `given` on; without it, if it is called 1 or v2 but holds several videos."""
-    is_doubtful = holds_several and LEADING.match(given.name) and not naming.sure_video(given.name)
-    return path.relative_to(given if is_doubtful else given.parent)
+    """`path` from the folder `given` on, whose name becomes ... if it is 1 or v2 but holds several videos."""
+    if holds_several and LEADING.match(given.name) and not naming.sure_video(given.name):
+        return "..." / path.relative_to(given)
+    return path.relative_to(given.parent)
 
 
 def key_by_name(own: Iterable[str], path: PurePath, known: Container[object]) -> str | None:
@@ -49,19 +61,34 @@ def _names(own: Iterable[str], path: PurePath) -> list[str]:
 def _refuse_rivals(
     path: PurePath, names: list[str], place: int, key_of: Callable[[str], Key], known: Container[object]
 ) -> None:
-    for rival in _rivals(names, place):
-        if key_of(rival) in known and key_of(rival) != key_of(names[place]):
+    """Another name may be the video in 05/1/, case05/1/ and video01-40/05_frames/, but not in 1/video05_frames/."""
+    name = names[place]
+    if naming.sure_video(name):
+        rivals = [] if naming.is_video_name(name) else [(one, _claim(one)) for one in names[:place]]
+    elif LEADING.fullmatch(name) or naming.is_lookalike(name):
+        rivals = [(one, _claim(one)) for one in names]
+        rivals += [(folder, reading) for folder in path.parts[1:-1] for reading in _readings(folder)]
+    else:
+        return  # a name of the user's own, such as smith_2
+    for rival, reading in rivals:
+        if reading and key_of(reading) in known and key_of(reading) != key_of(name):
             raise InputError(
-                f"{path}: cannot tell whether {rival} or {names[place]} is its video; rename the one that is not"
+                f"{path}: cannot tell whether {rival} or {name} is its video; rename the one that is not"
             )
 
 
-def _rivals(names: Sequence[str], place: int) -> list[str]:
-    """What else may be the video: in 05/1/, 01/v2/ and video01-40/05_frames/, but not in 1/video05_frames/."""
-    name = names[place]
-    if naming.sure_video(name):
-        names = [] if naming.is_video_name(name) else names[:place]
-    elif not (LEADING.fullmatch(name) or naming.is_lookalike(name)):
-        return []  # a name of the user's own, such as smith_2
-    claims = (naming.sure_video(one) or LEADING.match(one) for one in names)
-    return [claim[0] for claim in claims if claim]
+@functools.lru_cache(1 << 10)
+def _claim(name: str) -> str:
+    """The video that a name plainly stands for, as video05_frames, 05_frames and case05 do; "" if none."""
+    if match := naming.sure_video(name) or LEADING.match(name):
+        return match[0]
+    return re.sub("[^0-9]", "", match[0]) if (match := CASE.search(name)) else ""
+
+
+@functools.lru_cache(1 << 10)
+def _readings(folder: str) -> list[str]:
+    """A folder may also be a video by its whole name, or by any number that is not known to count something else."""
+    if naming.sure_video(folder):
+        return []
+    numbers = NUMBER.findall(COUNTS_NO_VIDEO.sub(" ", folder))
+    return numbers if naming.is_lookalike(folder) else [*numbers, folder]

@@ -160,13 +160,19 @@ def by_number(format, folder, out, layout, **given):
         "002/video01/{}.png",
         "video01/2_{}.png",
         "video01/2_left/{}.png",
-        "01/export_v2/{}.png",
+        "video01/export_v2/{}.png",
         "01/a9v27k/{}.png",
         "99/01/{}.png",
         "2fps/01/{}.png",
         "video_2fps/01/{}.png",
         "video01/video_2fps/{}.png",
-        "export_v2/01/{}.png",
+        "fold_2/01/{}.png",
+        "Cholec80 (2)/01/cam2/{}.png",
+        "frames_2024-02-27/01/27x27/{}.png",
+        "01/op_{}.png",
+        "case27/video01/{}.png",
+        "case01/01/{}.png",
+        "2/v01/export_v2/{}.png",
         "2024/v1/{}.png",
     ],
 )
@@ -192,14 +198,18 @@ def test_a_video_s_name_may_follow_a_version_or_a_hash(tmp_path, out, layout):
         ("cholec80", "27/1/{}.png", "cannot tell whether 27 or 1 is its video"),
         ("table", "27/1/{}.png", "cannot tell whether 27 or 1 is its video"),
         ("table", "27/1_{}.png", "cannot tell whether 27 or 1 is its video"),
-        ("cholec80", "1/27_{}.png", "cannot tell whether 27 or 1 is its video"),
-        ("table", "v2/27_frames/{}.png", "cannot tell whether 27 or v2 is its video"),
-        ("cholec80", "video01-40/27_frames/{}.png", "cannot tell whether 27 or video01-40 is its video"),
+        ("cholec80", "1/27_{}.png", "cannot tell whether 27_ or 1 is its video"),
+        ("table", "v2/27_frames/{}.png", "cannot tell whether 27_frames or v2 is its video"),
+        (
+            "cholec80",
+            "video01-40/27_frames/{}.png",
+            "cannot tell whether 27_frames or video01-40 is its video",
+        ),
         ("cholec80", "export_v2/{}.png", "no image or video here belongs to a label"),
         ("cholec80", "v27/001/{}.png", "cannot tell whether v27 or 001 is its video"),
         ("table", "v27/001/{}.png", "cannot tell whether v27 or 001 is its video"),
-        ("cholec80", "video27_frames/1/{}.png", "cannot tell whether video27 or 1 is its video"),
-        ("table", "1/video27_frames/{}.png", "cannot tell whether video27 or 1 is its video"),
+        ("cholec80", "video27_frames/1/{}.png", "cannot tell whether video27_frames or 1 is its video"),
+        ("table", "1/video27_frames/{}.png", "cannot tell whether video27_frames or 1 is its video"),
         ("cholec80", "video05/001/{}.png", "no image or video here belongs to a label"),
         ("table", "video05/001/{}.png", "no image or video here belongs to a label"),
     ],
@@ -209,13 +219,46 @@ def test_images_that_may_be_another_video_s_are_refused(tmp_path, out, format, l
         by_number(format, tmp_path, out, layout)
 
 
+@pytest.mark.parametrize("format", ["cholec80", "table"])
+@pytest.mark.parametrize("layout", ["@/1/{}.png", "v1/@/{}.png"])
+@pytest.mark.parametrize(
+    "name",
+    ["case27", "frames_27", "27frames", "27a", "smith 027", "run27", "cholec27", "op_2024_27", "export_v2"],
+)
+def test_a_number_within_a_folder_s_name_may_be_the_video(tmp_path, out, format, layout, name):
+    with pytest.raises(InputError, match=f"cannot tell whether {name} or v?1 is its video"):
+        by_number(format, tmp_path, out, layout.replace("@", name))
+
+
+@pytest.mark.parametrize("format", ["cholec80", "table"])
+def test_a_case_may_be_the_video_in_an_image_s_name_and_in_the_folder_given(tmp_path, format):
+    with pytest.raises(InputError, match=r"cannot tell whether case27_? or 1 is its video"):
+        by_number(format, tmp_path / "a", tmp_path / "a/frames.csv", "1/case27_{}.png")
+    folder = tmp_path / "b"
+    with pytest.raises(InputError, match="cannot tell whether case27 or 1 is its video"):
+        by_number(format, folder, folder / "frames.csv", "case27/1/{}.png", images=folder / "case27")
+
+
+@pytest.mark.parametrize("format", ["cholec80", "table"])
+def test_a_folder_given_as_the_images_is_no_rival(tmp_path, out, format):
+    got, want = by_number(format, tmp_path, out, "export_v2/01/{}.png", images=tmp_path / "export_v2")
+    assert got == want
+
+
+def test_a_bare_number_does_not_outrank_a_labelled_name(tmp_path, out):
+    put(tmp_path, {"labels.csv": "video,frame,Hook\nsmith,0,1\n1,0,0"})
+    touch(tmp_path, ["smith/1/0.png"])
+    with pytest.raises(InputError, match="cannot tell whether smith or 1 is its video"):
+        imported("table", tmp_path, out, numbering="frame")
+
+
 def test_a_video_offset_hides_no_doubt(tmp_path, out):
     with pytest.raises(InputError, match="cannot tell whether 26 or 1 is its video"):
         by_number("cholec80", tmp_path, out, "26/1/{}.png", video_offset=1)
 
 
 @pytest.mark.parametrize("format", ["cholec80", "table"])
-@pytest.mark.parametrize("name", ["2", "v2", "02_raw"])
+@pytest.mark.parametrize("name", ["2", "v2", "02_raw", "export_2"])
 def test_the_folder_of_a_whole_dataset_is_no_video(tmp_path, format, name):
     named, unnamed = tmp_path / "named" / name, tmp_path / "unnamed" / name
     got, want = by_number(format, named, named / "frames.csv", "01/{}.png")
@@ -224,7 +267,7 @@ def test_the_folder_of_a_whole_dataset_is_no_video(tmp_path, format, name):
         by_number(format, unnamed, unnamed / "frames.csv", "frames/{}.png")
 
 
-@pytest.mark.parametrize("name", ["smith", "video01"])
+@pytest.mark.parametrize("name", ["smith", "video01", "case01"])
 def test_a_video_s_folder_may_hold_the_labels_of_all(tmp_path, name):
     put(tmp_path / name, {"labels.csv": f"video,frame,Hook\n{name},0,1\nvideo02,0,0"})
     touch(tmp_path / name, ["0.png"])
