@@ -113,6 +113,7 @@ def video_number(name: str) -> int | None:
     return int(name) if LAST_NUMBER.fullmatch(name) else None
 
 
+@functools.lru_cache(1 << 10)
 def video_key(name: str) -> str:
     """Equal for Hei-Chole1 and heichole01, and for VID13, video_13.mp4 and 013."""
     key = name_key(VIDEO.sub(r"video\1", os.path.splitext(name)[0] if is_video(name) else name))

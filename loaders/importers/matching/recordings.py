@@ -19,7 +19,7 @@ from endoshot.loaders.tables.video_names import operation_key, without_part
 
 CASE = re.compile(
     r"(?:(?<![a-z])(?:case|patient|pat|subject|operation|op|surgery|procedure)|^p(?=[ _-]?[0-9]{2}))[ _-]?"
-    r"(?!(?:19|20)[0-9]{2}[_.-][0-9])[0-9]{1,12}(?![0-9a-z]*[0-9])",  # but no date, and no hash
+    r"(?!(?:19|20)[0-9]{2}[_.-][0-9])([0-9]{1,12})(?![0-9a-z]*[0-9])",  # but no date, and no hash
     re.IGNORECASE,
 )
 VIEW = re.compile(r"(left|right|cam|camera|view|ch|channel|hd|sd|part|clips?|recordings?)[0-9]*")

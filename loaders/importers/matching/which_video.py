@@ -82,7 +82,7 @@ def _claim(name: str) -> str:
     """The video that a name plainly stands for, as video05_frames, 05_frames and case05 do; "" if none."""
     if match := naming.sure_video(name) or LEADING.match(name):
         return match[0]
-    return re.sub("[^0-9]", "", match[0]) if (match := CASE.search(name)) else ""
+    return match[1] if (match := CASE.search(name)) else ""
 
 
 @functools.lru_cache(1 << 10)
