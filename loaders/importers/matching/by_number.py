@@ -120,6 +120,10 @@ class FramesByNumber:
         holds_several = len(videos) > 1 and self.request.source.is_relative_to(root)
         for path in files:
             by_video[self._key_of_file(below(path, root, holds_several), known)].append(path)
+        if not holds_several and not known <= by_video.keys():
+            # The folder given may be one video itself, as frames_05/ with 1/ in it. Judge its name like an inner one's.
+            for first, *_ in by_video.values():
+                self._key_of_file("..." / first.relative_to(root.parent), known)
         are_unnamed = list(by_video) == [None] and not (is_native and any(map(naming.video_in, files)))
         if len(videos) == 1 and are_unnamed and self.request.images:
             self.dataset.notes.append(f"{root} names no video; taken to be {videos[0].name}")

@@ -67,7 +67,7 @@ def _refuse_rivals(
         rivals = [] if naming.is_video_name(name) else [(one, _claim(one)) for one in names[:place]]
     elif LEADING.fullmatch(name) or naming.is_lookalike(name):
         rivals = [(one, _claim(one)) for one in names]
-        rivals += [(folder, reading) for folder in path.parts[1:-1] for reading in _readings(folder)]
+        rivals += [(one, reading) for one in names[:-1] for reading in _readings(one)]
     else:
         return  # a name of the user's own, such as smith_2
     for rival, reading in rivals:
@@ -86,9 +86,9 @@ def _claim(name: str) -> str:
 
 
 @functools.lru_cache(1 << 10)
-def _readings(folder: str) -> list[str]:
-    """A folder may also be a video by its whole name, or by any number that is not known to count something else."""
-    if naming.sure_video(folder):
+def _readings(name: str) -> list[str]:
+    """A name may also stand for a video as a whole, or by any number that is not known to count something else."""
+    if naming.sure_video(name):
         return []
-    numbers = NUMBER.findall(COUNTS_NO_VIDEO.sub(" ", folder))
-    return numbers if naming.is_lookalike(folder) else [*numbers, folder]
+    numbers = NUMBER.findall(COUNTS_NO_VIDEO.sub(" ", name))
+    return numbers if naming.is_lookalike(name) else [*numbers, name]

@@ -220,29 +220,30 @@ def test_images_that_may_be_another_video_s_are_refused(tmp_path, out, format, l
 
 
 @pytest.mark.parametrize("format", ["cholec80", "table"])
-@pytest.mark.parametrize("layout", ["@/1/{}.png", "v1/@/{}.png"])
+@pytest.mark.parametrize("layout", ["@/1/{}.png", "v1/@/{}.png", "1/@_{}.png"])
 @pytest.mark.parametrize(
     "name",
     ["case27", "frames_27", "27frames", "27a", "smith 027", "run27", "cholec27", "op_2024_27", "export_v2"],
 )
-def test_a_number_within_a_folder_s_name_may_be_the_video(tmp_path, out, format, layout, name):
-    with pytest.raises(InputError, match=f"cannot tell whether {name} or v?1 is its video"):
+def test_a_number_within_a_name_may_be_the_video(tmp_path, out, format, layout, name):
+    with pytest.raises(InputError, match=f"whether ({name}_? or v?1|1 or {name}_) is its video"):
         by_number(format, tmp_path, out, layout.replace("@", name))
 
 
 @pytest.mark.parametrize("format", ["cholec80", "table"])
-def test_a_case_may_be_the_video_in_an_image_s_name_and_in_the_folder_given(tmp_path, format):
-    with pytest.raises(InputError, match=r"cannot tell whether case27_? or 1 is its video"):
-        by_number(format, tmp_path / "a", tmp_path / "a/frames.csv", "1/case27_{}.png")
-    folder = tmp_path / "b"
-    with pytest.raises(InputError, match="cannot tell whether case27 or 1 is its video"):
-        by_number(format, folder, folder / "frames.csv", "case27/1/{}.png", images=folder / "case27")
+@pytest.mark.parametrize("name", ["case27", "frames_27", "export_v2"])
+def test_the_folder_given_as_the_images_may_be_the_video(tmp_path, out, format, name):
+    with pytest.raises(InputError, match=f"cannot tell whether {name} or 1 is its video"):
+        by_number(format, tmp_path, out, name + "/1/{}.png", images=tmp_path / name)
 
 
 @pytest.mark.parametrize("format", ["cholec80", "table"])
-def test_a_folder_given_as_the_images_is_no_rival(tmp_path, out, format):
+def test_a_folder_with_the_images_of_all_videos_is_none_of_them(tmp_path, out, format):
+    touch(tmp_path, [f"export_v2/{video}/{n}.png" for video in ("02", "27") for n in range(4)])
     got, want = by_number(format, tmp_path, out, "export_v2/01/{}.png", images=tmp_path / "export_v2")
-    assert got == want
+    assert {path: row[:2] for path, row in got.items() if "/01/" in path} == {
+        path: row[:2] for path, row in want.items()
+    }
 
 
 def test_a_bare_number_does_not_outrank_a_labelled_name(tmp_path, out):
