@@ -109,10 +109,7 @@ class ThreadStream:
 
 
 class CudaStream:
-    """Everything of a lane happens on its own stream: allocation, warm-up, capture and replay.
-
-    Graphs captured on one stream share a cuBLAS workspace, so two lanes must never capture on the same one.
-    """
+    """Everything of a lane happens on its own stream: allocation, warm-up, capture and replay."""
 
     poll_seconds = 0.0002
 

@@ -18,12 +18,23 @@ def capture(step: Callable[[], object], **options: Any) -> "torch.cuda.CUDAGraph
     graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
     gc.disable()
     try:
+        _forget_workspaces()
         with torch.cuda.graph(graph, capture_error_mode="thread_local", **options):
             step()
     finally:
+        _forget_workspaces()
         if collecting:
             gc.enable()
     return graph
+
+
+def _forget_workspaces() -> None:
+    """So that cuBLAS takes a graph's workspace from the graph's own pool, and keeps it for no other work.
+
+    It has one for each stream, and torch's 32 streams repeat. Freeing a graph frees its stream's workspace, even if
+    another graph still writes there (pytorch 193402). torch has no public call for this.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
 
 
 def waits_for_device(step: Callable[[], object]) -> bool:

@@ -89,6 +89,7 @@ class Card:
 
     def enqueue(self, reads, writes):
         stream = self.host.stream
+        stream.workspace = stream.workspace or Memory(self, on_device=False)
         stream.clock.join(self.host.known)
         stream.clock[stream] = number = stream.clock.get(stream, 0) + 1
         for blocks, writing in ((reads, False), (writes, True)):
@@ -118,6 +119,10 @@ class Card:
         self.host.known.join(clock)
         self.finished.join(clock)
 
+    def clear_workspaces(self):
+        for stream in (self.default_stream, *self._pool):
+            stream.workspace = None
+
     def synchronize(self, device=None):
         self.wait(*(stream.clock for stream in (self.default_stream, *self._pool)))
 
@@ -126,7 +131,7 @@ class Stream:
     def __init__(self, card):
         self.card, self.clock = card, Clock()
         self.workspace = None
-        """cuBLAS's, which every graph that was captured on this stream writes to."""
+        """cuBLAS's. Any work may allocate it, and a graph that is captured meanwhile writes to it."""
 
     def wait_stream(self, other):
         if self.card.host.capture:

@@ -20,6 +20,11 @@ class Graph:
         self.scratch = []
         self.origin, self.forks = None, set()
 
+    def __del__(self):
+        """As in torch 2.14, whichever other graph uses that workspace (pytorch 193402)."""
+        if self.origin:
+            self.origin.workspace = None
+
     def record(self, kernel, arguments, reads, writes):
         if self.card.host.stream not in (self.origin, *self.forks):
             self.card.fail("work goes to a stream that is not part of the capture")
@@ -56,8 +61,11 @@ def capture(card, graph, pool=None, stream=None, capture_error_mode="global"):
         card.fail("a CUDA call on another thread would spoil this capture")
     card.synchronize()
     graph.origin = stream = stream or card.default_stream
-    stream.workspace = stream.workspace or Memory(card, on_device=False)
-    graph.scratch = [stream.workspace, pool or new_pool(card)]
+    if not stream.workspace:
+        stream.workspace = Memory(card, on_device=False)
+        graph.owned.append(stream.workspace)
+    graph.writes.add(weakref.ref(stream.workspace))
+    graph.scratch = [pool or new_pool(card)]
     card.host.capture = graph
     try:
         with card.on(stream):

@@ -93,6 +93,9 @@ def simulated_cuda():
     with ExitStack() as patches:
         for target, stand_in in replaced.items():
             patches.enter_context(mock.patch(target, stand_in))
+        # Only a CPU build may lack this private call.
+        clear = "torch._C._cuda_clearCublasWorkspaces"
+        patches.enter_context(mock.patch(clear, card.clear_workspaces, create=not torch.version.cuda))
         launcher = mock.patch.object(
             KernelInterface, "__getitem__", lambda kernel, grid: partial(launch_triton, card, kernel)
         )

@@ -1,5 +1,6 @@
 """Whole runs through the CUDA path against the CPU's, on the simulated device and on a card if there is one."""
 
+import gc
 import itertools
 import json
 import signal
@@ -180,6 +181,21 @@ def test_predict(cuda, tiny, models, tmp_path, monkeypatch, kind):
         prediction = endoshot.predict(run.folder, frames, options=Options(device="cuda", decoder="pillow"))
     stored = np.stack([run.scores(VARIANT, replicate) for replicate in range(3)])
     assert relative_error(torch.from_numpy(prediction.mean), torch.from_numpy(stored.mean(0))) < 1e-3
+
+
+@pytest.mark.simulated_cuda
+@pytest.mark.parametrize("kind", ["densenet", "frozen"])
+def test_a_loaded_model_outlives_others_that_got_its_streams(short_checks, tiny, models, tmp_path, kind):
+    frozen = {"backbone": models.resnet18, "image_size": 64} if kind == "frozen" else {}
+    run, options = tiny.train(tmp_path / "run", epochs=1, replicates=1, **frozen), Options(device="cuda")
+    frame = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)
+    with simulated_cuda() as card:
+        del card._pool[1:]  # torch's streams repeat after 32
+        model = endoshot.load(run.folder, options=options)
+        before = model.predict(frame).mean
+        endoshot.predict(run.folder, frame, options=options)
+        gc.collect()
+        np.testing.assert_array_equal(model.predict(frame).mean, before)
 
 
 def test_predict_with_examples(cuda, tiny, tmp_path):

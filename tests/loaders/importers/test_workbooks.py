@@ -2,7 +2,6 @@
 
 import datetime
 
-import openpyxl
 import pytest
 from label_files import imported, labels_of, touch
 from pictures import needs_av, save_video
@@ -11,6 +10,8 @@ from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.importers import Columns, import_dataset
 from endoshot.loaders.tables.classes import read_classes
 from endoshot.loaders.tables.frames import read_frames
+
+openpyxl = pytest.importorskip("openpyxl")
 
 
 def save_workbook(path, **sheets):
