@@ -1,5 +1,6 @@
 """Vectors for classes that a run was not trained with, from an encoder that is seen to fit it."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -32,6 +33,24 @@ def kept_classes(record: VariantRecord, classes: Classes) -> dict[int, int]:
         if (row := known.get(class_key(name))) is not None
         and (record.settings.embedding == "labels" or phrase in ("", record.classes.phrases[row]))
     }
+
+
+def without_idle_sentences(record: VariantRecord, classes: Classes) -> Classes:
+    """`--head ridge` fits a seen class, and any with `--shots`, to frames. No other sentence can stand in for that."""
+    settings, rows, kept = record.settings, _rows(record), kept_classes(record, classes)
+    fitted = [
+        place
+        for place, key in enumerate(map(class_key, classes.names))
+        if settings.head == "ridge"
+        and key in rows
+        and (settings.shots or record.classes.groups[rows[key]] == "seen")
+    ]
+    if reworded := [classes.names[place] for place in fitted if place not in kept]:
+        log.warning(
+            f"Leaving the sentence of {listed(reworded)} as in training, since --head ridge learned them from frames"
+        )
+    phrases = ("" if place in fitted else text for place, text in enumerate(classes.phrases))
+    return replace(classes, phrases=tuple(phrases))
 
 
 def encode_added(

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from endoshot.engine.device.machine import circumstances
+from endoshot.engine.inference.added_classes import kept_classes
 from endoshot.engine.inference.classes import Row, rows_by_key, table_of, with_classes
 from endoshot.engine.inference.model import Model
 from endoshot.engine.inference.origins import require_frames
@@ -78,6 +79,8 @@ def evaluate_model(
 
     replicates, counts = max(1, len(scores) - 1), {"train": 0, "val": 0, "test": len(frames)}
     notices = [repr(model), *(f"The table's {theirs} counts as {ours}." for theirs, ours in rename.items())]
+    if reworded := _reworded(model, classes):
+        notices.append(f"{listed(reworded, 40)} had another sentence than in training.")
     if shown := model.examples:
         counts["examples"] = len(shown.frames)
         notices.append(
@@ -119,6 +122,11 @@ def _for_classes(model: Model, classes: Classes) -> Model:
         given = {name: value for name, value in given.items() if class_key(name) in keys}
     is_same = classes.names == model.described.names
     return model if is_same else replace(model, described=classes, given_thresholds=given)
+
+
+def _reworded(model: Model, classes: Classes) -> list[str]:
+    trained, kept = rows_by_key(model.origin.own), kept_classes(model.origin.record, classes)
+    return [name for c, name in enumerate(classes.names) if class_key(name) in trained and c not in kept]
 
 
 def _score(

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from endoshot.engine.inference.added_classes import without_idle_sentences
 from endoshot.engine.inference.classes import Row, column_of, table_of, with_classes
 from endoshot.engine.inference.examples import Examples, Fitted, fit_examples, read_examples
 from endoshot.engine.inference.in_use import InUse, files_of
@@ -294,6 +295,7 @@ def load(
     no_run = f"{source} is not a run folder: it has no {RECORD}. A pretrained model"
     if (folder / RECORD).exists():
         origin = FromRun(folder, **{key: builtin(value) for key, value in of_a_run.items()})
+        table = table and without_idle_sentences(origin.record, table)
     elif used := [f"--{key}" for key, value in of_a_run.items() if value is not None]:
         raise InputError(f"{no_run} takes no {listed(used)}.")
     elif table is None and examples is None:

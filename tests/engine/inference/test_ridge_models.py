@@ -46,6 +46,23 @@ def test_predict_and_evaluate_give_the_scores_that_the_run_gave_its_test_videos(
     assert np.abs(model.predict(table, context="none").mean - got.mean).max() > 0.1
 
 
+@pytest.mark.parametrize("shots", [0, 2])
+def test_another_sentence_does_not_replace_what_frames_have_taught(
+    tiny, models, tmp_path, capsys, no_report, shots
+):
+    settings = Settings(backbone=models.siglip, head="ridge", shots=shots, batch_size=4)
+    run = endoshot.train(tiny.frames, tiny.classes, tmp_path / "run", settings, tiny.options())
+    classes, options = pd.read_csv(tiny.classes), replace(CPU, root=tiny.folder)
+    reworded, table = classes.assign(phrase="a " + classes.phrase), run.folder / "test-frames.csv"
+    site = endoshot.evaluate(run.folder, table, tmp_path / "site", classes=reworded, options=options)
+    is_new = (classes.group != "seen") & (shots == 0)
+    changes = np.abs(site.scores(VARIANT, 1) - run.scores(VARIANT, 1)).max(0)
+    assert (changes > 1e-4).tolist() == is_new.tolist()
+    assert list(site.classes(VARIANT).phrases) == reworded.phrase.where(is_new, classes.phrase).tolist()
+    assert "Leaving the sentence of Grasper, " in capsys.readouterr().err
+    assert any("another sentence than in training" in one for one in site.record.notices) == is_new.any()
+
+
 def test_thresholds_from_examples_are_said_to_lack_the_context(solved, tmp_path, capsys):
     images = [str(solved[0].folder / f"images/test0{i}.png") for i in range(4)]
     examples = pd.DataFrame({"path": images, "labels": ["stapler", "stapler", "", ""]})
