@@ -26,7 +26,8 @@ class Context:
         order = np.argsort(seconds, kind="stable")
         # A long gap is cut to one that the smoothing cannot bridge either.
         gaps = np.minimum(np.diff(np.rint(seconds[order]), prepend=seconds.min()), 5 * SECONDS + 1)
-        bins = np.empty(len(order), np.int64)
+        self.seconds = bins = np.empty(len(order), np.int64)
+        """Each frame's time, as far as it counts."""
         bins[order] = np.ceil(gaps).clip(0).cumsum()
         self._bins = sparse.csr_array((np.ones(len(bins)), (np.arange(len(bins)), bins)))
         self._links = None if features is None else _links(features, order)

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from endoshot.engine.backbones.base import Tensors
+from endoshot.engine.model.context import Context
 from endoshot.engine.model.design import Design
 from endoshot.engine.model.heads import Widths
 from endoshot.engine.model.init_files import read_backbone
@@ -32,6 +33,8 @@ from endoshot.loaders.tables.frame_seconds import recordings
 from endoshot.loaders.tables.frames import SPLITS, Frames, frame_name
 from endoshot.loaders.text.vector_files import is_vector_file
 from endoshot.loaders.vectors import class_texts, class_vectors, vector_warnings
+
+TIMES = "videos and times"  # among the fingerprints
 
 BY_STRIDE, UNREADABLE = "frames skipped by the stride", "unreadable frames"
 
@@ -213,6 +216,13 @@ def load_inputs(
             )
         )
         fingerprints |= _fingerprints(frames, stores.digests, mask & readable, settings.stride)
+        if contexts:
+            fingerprints[f"val {TIMES} in {name}"] = _times_fingerprint(contexts["val"])
+        if contexts or (
+            earlier and f"test {TIMES}" in earlier.record.fingerprints
+        ):  # all variants share them
+            tested = contexts.get("test") or opened.contexts(frames, selection.test, None, None)
+            fingerprints[f"test {TIMES}"] = _times_fingerprint(tested)
     compare_vectors(ready, earlier)
     return Inputs(
         frames=frames,
@@ -255,6 +265,12 @@ def _require_a_pair(name: str, classes: Classes, settings: Settings) -> None:
 
 def _frame_name(frames: Frames, row: int) -> str:
     return frame_name(frames.paths[row], frames.numbers[row])
+
+
+def _times_fingerprint(videos: list[tuple[np.ndarray, Context]]) -> str:
+    """Of all that `--context video` takes from the table. A video's name is no part of that."""
+    parts = (np.stack([places, context.seconds]) for places, context in videos)
+    return f"{len(videos)} videos, {digest(parts)}"
 
 
 def _fingerprints(

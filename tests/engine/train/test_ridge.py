@@ -1,6 +1,7 @@
 """The closed-form head, examples and context, on a file of synthetic features."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import f1_score, roc_auc_score
 from tiny import NAMES, read_csv, read_matrix, write_csv
 
+import endoshot
 from endoshot import InputError
 from endoshot.engine.model import moments, ridge
 from endoshot.engine.model.moments import unit, weighted_moments
@@ -189,3 +191,30 @@ def test_context_needs_videos_and_times(data, change, message):
     data.edit(lambda rows: rows[-1].update(change))
     with pytest.raises(InputError, match=f"row {len(read_csv(data.frames)) + 1}: .*{message}"):
         data.run("run", context="video")
+
+
+@pytest.mark.parametrize("split", ["val", "test"])
+@pytest.mark.parametrize("change", [{"video": "v8"}, {"frame": 1}], ids=["video", "frame"])
+def test_a_run_with_context_refuses_other_videos_and_times(data, split, change):
+    data.edit(lambda rows: [row.update(frame=i) for i, row in enumerate(rows)])
+    before = scores_of(data.run("run", context="video", replicates=1))
+    data.run("plain", replicates=1)
+    data.edit(lambda rows: [row.update(video=f"case_{row['video']}") for row in rows])  # only their names
+    np.testing.assert_array_equal(scores_of(data.run("run", context="video", replicates=1)), before)
+    data.edit(
+        lambda rows: [r for r in rows if (r["split"], r["labels"]) == (split, NAMES[0])][-1].update(change)
+    )
+    with pytest.raises(InputError, match=f"different run:\n  {split} videos and times"):
+        data.run("run", context="video")
+    assert data.run("plain").finished(VARIANT) == [0, 1]
+
+
+def test_a_new_variant_cannot_change_the_test_videos_of_one_with_context(data):
+    run = data.run("run", context="video", replicates=1)
+    own = run.record.variants[VARIANT].settings
+    asked = data.frames, data.classes, run.folder
+    variants = {VARIANT: own, "plain": replace(own, context="none")}
+    endoshot.study(*asked, variants, data.options(replicates=1))
+    data.edit(lambda rows: rows[-1].update(video="v8"))
+    with pytest.raises(InputError, match="test videos and times"):
+        endoshot.study(*asked, {"plain": variants["plain"]}, data.options(replicates=1))
