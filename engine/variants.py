@@ -50,11 +50,12 @@ def check_names(names: list[str]) -> None:
             raise InputError(f"variant name {name!r} differs from another only in letter case")
 
 
-def read_variants(path: Path | str, base: Settings | None = None) -> dict[str, Settings]:
+def read_variants(path: Path | str, base: Settings | None = None, **given: Any) -> dict[str, Settings]:
     """The `[variants.NAME]` tables of a TOML file, or the paper's six if it has none.
 
-    A setting comes from the variant's table, or else from the top of the file, or else from `base`. A list of
-    values makes a sweep: a variant for each combination, named like `NAME+lr=0.001`.
+    A setting comes from the variant's table, or else from the top of the file, or else from `given` or `base`.
+    Only the result needs to be valid. A list of values makes a sweep: a variant for each combination, named like
+    `NAME+lr=0.001`.
     """
     path = Path(path)
     try:
@@ -67,7 +68,7 @@ def read_variants(path: Path | str, base: Settings | None = None) -> dict[str, S
     if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
         raise InputError(f"{path}: give each variant a table of its own, as in [variants.wide-margin]")
     lists = {key: content.pop(key) for key in list(content) if isinstance(content[key], list)}
-    base = _apply(base or Settings(), content, path, "top level")
+    shared = _merged(vars(base or Settings()) | given, content, path, "top level")
     tables = tables or {
         name: {axis: getattr(s, axis) for axis in VARIANT_AXES} for name, s in paper_variants().items()
     }
@@ -77,7 +78,11 @@ def read_variants(path: Path | str, base: Settings | None = None) -> dict[str, S
         for own, chosen in _combinations(name, inherited | table, path):
             if own in variants:
                 raise InputError(f"{path}: two variants would be called {own!r}; is a value listed twice?")
-            variants[own] = _apply(base, chosen, path, f"variant {own!r}")
+            values = _merged(shared, chosen, path, f"variant {own!r}")
+            try:
+                variants[own] = Settings(**values)
+            except InputError as error:
+                raise InputError(f"{path}, variant {own!r}: {error}") from None
     return variants
 
 
@@ -113,7 +118,7 @@ def _beside(path: Path, name: str) -> str:
     return name
 
 
-def _apply(base: Settings, table: dict[str, Any], path: Path, place: str) -> Settings:
+def _merged(base: dict[str, Any], table: dict[str, Any], path: Path, place: str) -> dict[str, Any]:
     declared = {setting.name: setting for setting in fields(Settings)}
     changes = {}
     for written, value in table.items():
@@ -131,10 +136,7 @@ def _apply(base: Settings, table: dict[str, Any], path: Path, place: str) -> Set
             value = value.lower()
         elif isinstance(value, str) and value and "file" in rules:
             value = _beside(path, value)
-        elif isinstance(value, dict) and isinstance(getattr(base, key), dict):
-            value = getattr(base, key) | value
+        elif isinstance(value, dict) and isinstance(base[key], dict):
+            value = base[key] | value
         changes[key] = value
-    try:
-        return replace(base, **changes)
-    except InputError as error:
-        raise InputError(f"{path}, {place}: {error}") from None
+    return base | changes

@@ -40,8 +40,11 @@ def configure_study(parser: ArgumentParser) -> None:
 
 def study(arguments: Namespace) -> int:
     """Train the paper's six variants, or those of --config. The same command again resumes."""
-    files, (base, options) = (arguments.frames, arguments.classes, arguments.out), _declared(arguments)
-    variants = read_variants(arguments.config, base) if arguments.config else paper_variants(base)
+    files, options = (arguments.frames, arguments.classes, arguments.out), read_declared(arguments, Options)
+    given = {name: getattr(arguments, name) for name in SHARED_SETTINGS if name in arguments}
+    variants = (
+        read_variants(arguments.config, **given) if arguments.config else paper_variants(Settings(**given))
+    )
     return show_results(endoshot.study(*files, variants, options, command=arguments.command))
 
 

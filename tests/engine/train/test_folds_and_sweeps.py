@@ -279,6 +279,21 @@ def test_lists_make_a_sweep(tmp_path):
             endoshot.read_variants(tmp_path / "v.toml")
 
 
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('head = "ridge"\nshots = 2\nbackbone = ["{}"]\n[variants.a]', []),
+        ('shots = 2\n[variants.a]\nhead = "ridge"\nbackbone = "{}"', []),
+        ('backbone = "{}"\n[variants.a]', ["--head", "ridge", "--shots", 2]),
+    ],
+)
+def test_settings_need_to_fit_only_once_they_are_merged(data, tmp_path, no_report, text, words):
+    (tmp_path / "v.toml").write_text(text.format(data.more["backbone"]))
+    assert main(data.words(tmp_path / "run", *words, "--config", tmp_path / "v.toml", command="study")) == 0
+    [own] = (one.settings for one in endoshot.open_run(tmp_path / "run").record.variants.values())
+    assert (own.head, own.shots, own.backbone) == ("ridge", 2, str(data.more["backbone"]))
+
+
 def test_a_sweep_is_ranked_on_validation_and_only_its_winner_is_tested(data, tmp_path, capsys, no_figures):
     (tmp_path / "v.toml").write_text("[variants.tuned]\nshuffle_text = [true, false]\n")
     more = "--backbone", data.more["backbone"], "--head", "adapter", "--config", tmp_path / "v.toml"
