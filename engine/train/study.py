@@ -19,6 +19,7 @@ from endoshot.engine.plan.jobs import Job
 from endoshot.engine.plan.solving import solve_ridges
 from endoshot.engine.run.command import STUDY_FILE, study_command, study_file
 from endoshot.engine.run.folder import ALIVE, Run, lock_run
+from endoshot.engine.run.pooling import record_pool
 from endoshot.engine.run.untrained import clear_if_untrained
 from endoshot.engine.settings import Options, Settings
 from endoshot.engine.train.description import describe
@@ -103,6 +104,8 @@ def study(
                 clear_if_untrained(request.out)
             raise
         with lock_run(request.out):
+            # A pool's record follows its sweeps' winners, which are known only now.
+            runs = [record_pool(run.folder, run.record.parts) if run.record.parts else run for run in runs]
             keep_baselines(runs, inputs)
         return conclude_run(request.out)
 

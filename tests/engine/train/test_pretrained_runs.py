@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -122,6 +123,16 @@ class TestWithoutReport:
         run.baseline_path(VARIANT).write_bytes(b"")
         with pytest.raises(endoshot.InputError, match="is damaged"):
             gather(run.folder)
+
+    @pytest.mark.parametrize("order", [1, -1])
+    def test_folds_get_the_untrained_row_of_their_sweep_s_winner(self, tiny, models, tmp_path, order):
+        tiny.edit(lambda rows: [row.update(video=f"v{i % 5}") for i, row in enumerate(rows)])
+        base = Settings(backbone=models.siglip, head="ridge", batch_size=4, sweep="swept")
+        others = dict(zip(NAMES, NAMES[::-1], strict=True))
+        members = [("a", base), ("b", replace(base, phrases=others))][::order]
+        options = tiny.options(folds=2, replicates=1)
+        run = endoshot.study(tiny.frames, tiny.classes, tmp_path / "run", dict(members), options)
+        assert [one.name for one in gather(run.folder).scored] == ["swept", "swept/untrained"]
 
     def test_an_untrained_adapter_is_the_centred_cosine(self, tiny, features, tmp_path):
         changes = {"head": "adapter", "normalize": "raw", "phrase_encoder": tiny.vectors, "lr": 1e-30}
