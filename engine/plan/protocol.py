@@ -18,8 +18,8 @@ WITHOUT_IT = {
     "test": "its AUROC is undefined",
 }
 ALLOW_SHARED = (
-    "Near-identical frames flatter the results. Keep each video in one split, as --folds and `endoshot import` do, "
-    "or give --allow-shared-videos"
+    "Near-identical frames flatter the results. Keep each video under one name and in one split, as --folds and "
+    "`endoshot import` then do, or give --allow-shared-videos"
 )
 LISTED_VIDEOS = 10
 LISTED_CLASSES = 5  # with more of one kind, a warning counts them

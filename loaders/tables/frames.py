@@ -4,7 +4,7 @@ import functools
 import operator
 import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
@@ -96,9 +96,20 @@ def with_common_names(frames: Frames) -> Frames:
 
 
 def shared_videos(frames: Frames) -> dict[str, dict[str, int]]:
-    """The videos that lie in more than one split, each with its first row in those splits."""
+    """The videos that lie in more than one split, each with its first row in those splits.
+
+    If there are none, those video files that do, under several names.
+    """
+    files = (
+        "" if number is None else path for path, number in zip(frames.paths, frames.numbers, strict=True)
+    )
+    return _in_several_splits(video_names(with_common_names(frames)), frames) or _in_several_splits(
+        files, frames
+    )
+
+
+def _in_several_splits(videos: Iterable[str], frames: Frames) -> dict[str, dict[str, int]]:
     first_rows: dict[str, dict[str, int]] = defaultdict(dict)
-    videos = video_names(with_common_names(frames))
     for row, (video, split) in enumerate(zip(videos, frames.splits.tolist(), strict=True)):
         if video and split:
             first_rows[video].setdefault(split, row)

@@ -44,6 +44,20 @@ def test_a_video_in_two_splits_needs_the_option(tiny, features, tmp_path, capsys
     assert tiny.train(run.folder, backbone=features, replicates=3).finished(VARIANT) == [0, 1, 2]
 
 
+@pytest.mark.parametrize("folds", [0, 2])
+def test_a_video_file_in_two_splits_needs_it_under_any_names(tiny, features, tmp_path, folds):
+    tiny.edit(
+        lambda rows: [
+            row.update(path="a.mp4", frame=i, video=f"v{i % 5}" if folds else row["split"])
+            for i, row in enumerate(rows)
+        ]
+    )
+    asked = {"backbone": features, "folds": folds, "batch_size": 2, "replicates": 1}
+    with pytest.raises(InputError, match=r"video a\.mp4 lies in more than one split"):
+        tiny.train(tmp_path / "run", **asked)
+    assert tiny.train(tmp_path / "run", allow_shared_videos=True, **asked).record.shared_videos
+
+
 def test_the_option_marks_no_run_that_does_not_need_it(tiny, features, tmp_path):
     run = tiny.train(tmp_path / "run", backbone=features, allow_shared_videos=True)
     assert not run.record.shared_videos and format_of(run) == 3
