@@ -22,8 +22,8 @@ def keep_baselines(runs: Sequence[Run], inputs: Inputs) -> None:
     wanted = [
         (run, name, model)
         for run in runs
-        for model, name in run.baselines().items()
-        if model in inputs.features and not run.baseline_path(name).exists()
+        for (model, _), name in run.baselines().items()
+        if model and model in inputs.features
     ]
     known = zip(inputs.frames.paths, inputs.frames.numbers, strict=True)
     row_of = {frame: row for row, frame in enumerate(known)} if wanted else {}

@@ -210,9 +210,7 @@ class ReportData:
     def featured(self) -> list[Results]:
         """The paper's pair; or the first variant, beside its untrained model or else the next method."""
         first, others = self.scored[:1], self.scored[1:]
-        untrained = [
-            v for v in others if v.is_untrained and v.record.pretrained == first[0].record.pretrained
-        ]
+        untrained = [v for v in others if v.is_untrained and v.record.baseline == first[0].record.baseline]
         return self.paper_pair or [*first, *(untrained or others)[:1]]
 
     @property
@@ -262,14 +260,17 @@ def gather(folder: Path | str, all_variants: bool = False, measurer: Measurer | 
                 method = _with_results(method, measurer, measured, scores, chance, shifted)
                 bar.update()
             methods.append(method)
+    wanted = {one.record.baseline for one in methods if one.name not in withheld}
     untrained = {
         name: [Settings(backbone=records[name].settings.backbone, head="none")]
-        for name in run.baselines().values()
+        for baseline, name in run.baselines().items()
+        if baseline in wanted
     }
     for name, title in method_titles(untrained).items():
         if (kept := _baseline_scores(run, name, measurer.frames)) is not None:
             truth, record = measurer.truth(name), replace(records[name], replicates=1, settings=Settings())
-            method = Method(f"{name}/untrained", title, record, True, {0: Outcome()}, {}, [], {}, None)
+            unique = f"{title} ({name})" if title in titles.values() else title
+            method = Method(f"{name}/untrained", unique, record, True, {0: Outcome()}, {}, [], {}, None)
             measured = {0: measure(kept, truth, measurer.blocks)}
             shifted = measurer.shifted(name, kept, "untrained")
             methods.append(_with_results(method, measurer, measured, kept, chance_of(truth), shifted))
@@ -297,7 +298,7 @@ def _baseline_scores(run: Run, name: str, frames: Frames) -> np.ndarray | None:
     with contextlib.suppress(ValueError, EOFError):
         if (scores := np.load(path, allow_pickle=False)).shape == frames.labels.shape:
             return np.asarray(scores, np.float32)
-    raise InputError(f"{path} is damaged: delete it and repeat the run's command")
+    raise InputError(f"{path} is damaged: repeat the run's command")
 
 
 def _read_method(run: Run, name: str, title: str, record: VariantRecord) -> Method:

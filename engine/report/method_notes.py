@@ -9,8 +9,7 @@ import numpy as np
 from endoshot.engine.report.data import Method, ReportData, merged
 from endoshot.engine.report.wording import counted, in_a_row
 from endoshot.engine.run.folder import MEAN
-from endoshot.engine.run.pooling import trained_parts
-from endoshot.engine.run.validation import choose_variant
+from endoshot.engine.run.pooling import trained_parts, winners
 from endoshot.loaders.common.errors import listed
 from endoshot.loaders.tables.classes import GROUPS
 
@@ -142,7 +141,7 @@ def _folds(data: ReportData) -> Iterator[str]:
 def _winners(data: ReportData) -> Iterator[str]:
     parts = trained_parts(data.run).values()
     for variant in data.variants:
-        winners = Counter(choose_variant(part, variant.name) for part in parts)
-        if winners.keys() - {variant.name}:
-            won = ", ".join(f"{own} in {count} of {len(parts)} parts" for own, count in winners.items())
+        counts = Counter(name for name, _ in winners(variant.name, parts))
+        if counts.keys() - {variant.name}:
+            won = ", ".join(f"{own} in {count} of {len(parts)} parts" for own, count in counts.items())
             yield f"The sweep {variant.name} was won on validation by {won}. The settings shown are the first's."

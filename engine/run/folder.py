@@ -38,6 +38,7 @@ ALIVE = ".alive"  # each process that trains the run has a share in this lock
 TEST_PATHS, TEST_LABELS = "test paths", "test labels"  # among the fingerprints
 REPEATS = "frames with the content of a later split's"  # a reason to leave frames out, and a fingerprint
 SHARED = "lies in more than one split"
+Baseline = tuple[Pretrained | None, tuple[str, ...]]  # an untrained model, and the sentences that it reads
 
 
 def digest(parts: Iterable[np.ndarray | bytes]) -> str:
@@ -90,9 +91,17 @@ class VariantRecord:
     @property
     def is_untrained(self) -> bool:
         """Whether its scores are the backbone's own."""
+        return self.is_plain and self.settings.sweep is None and "examples" not in self.frames
+
+    @property
+    def is_plain(self) -> bool:
         own = self.settings
-        is_plain = (own.head, own.context, own.shuffle_text, own.sweep) == ("none", "none", False, None)
-        return is_plain and "examples" not in self.frames
+        return (own.head, own.context, own.shuffle_text) == ("none", "none", False)
+
+    @property
+    def baseline(self) -> Baseline:
+        """What its untrained scores depend on."""
+        return self.pretrained, self.classes.phrases
 
 
 @dataclass
@@ -275,16 +284,16 @@ class Run:
         values = read_written_scores(path, classes.names, frames)
         return (joined(read_scores(path, classes), frames) if values is None else values).astype(np.float32)
 
-    def baselines(self) -> dict[Pretrained, str]:
-        """The models with two towers that no variant shows untrained, each with the first variant that uses it."""
-        first: dict[Pretrained, str] = {}
+    def baselines(self) -> dict[Baseline, str]:
+        """Those of models with two towers that no variant shows, each with the first variant that has it."""
+        first: dict[Baseline, str] = {}
         shown = set()
         for name, one in self.record.variants.items():
             if one.pretrained and one.pretrained.has_text and name not in self.record.replaced:
-                first.setdefault(one.pretrained, name)
+                first.setdefault(one.baseline, name)
                 if one.is_untrained:
-                    shown.add(one.pretrained)
-        return {model: name for model, name in first.items() if model not in shown}
+                    shown.add(one.baseline)
+        return {baseline: name for baseline, name in first.items() if baseline not in shown}
 
     def baseline_path(self, variant: str) -> Path:
         """In a pooled run, a name may come to stand for another model or other sentences."""

@@ -27,6 +27,7 @@ from endoshot.engine.lanes.lane import Lane
 from endoshot.engine.model.design import design_of
 from endoshot.engine.report.comparisons import find_gains
 from endoshot.engine.report.data import gather
+from endoshot.engine.report.method_notes import summary
 from endoshot.engine.verify.steps import check_step, stock_step
 from endoshot.loaders.media.pillow_decoder import decode_image
 from endoshot.loaders.pretrained.model import describe
@@ -133,6 +134,50 @@ class TestWithoutReport:
         options = tiny.options(folds=2, replicates=1)
         run = endoshot.study(tiny.frames, tiny.classes, tmp_path / "run", dict(members), options)
         assert [one.name for one in gather(run.folder).scored] == ["swept", "swept/untrained"]
+
+    def test_a_sweep_is_not_called_untrained_after_its_first_fold(self, tiny, models, tmp_path, monkeypatch):
+        tiny.edit(lambda rows: [row.update(video=f"v{i % 5}") for i, row in enumerate(rows)])
+        winners = {"fold-0": "none", "fold-1": "ridge"}
+        monkeypatch.setattr(
+            "endoshot.engine.run.pooling.choose_variant", lambda run, name: winners[run.folder.name]
+        )
+        variants = {
+            head: Settings(backbone=models.siglip, head=head, batch_size=4, sweep="swept")
+            for head in winners.values()
+        }
+        options = tiny.options(folds=2, replicates=1)
+        run = endoshot.study(tiny.frames, tiny.classes, tmp_path / "run", variants, options)
+        report = gather(run.folder)
+        assert [(one.first.name, one.second.name) for one in find_gains(report)] == [
+            ("swept/untrained", "swept")
+        ]
+        assert "was trained on" in summary(report)
+
+    def test_a_gain_is_over_the_untrained_model_with_the_same_sentences(self, tiny, models, tmp_path):
+        base = Settings(backbone=models.siglip, head="ridge", batch_size=4)
+        other = replace(base, phrases={"Hook": "a bag"})
+        variants = {"other": other, "base": base, "plain": replace(other, head="none")}
+        run = endoshot.study(
+            tiny.frames, tiny.classes, tmp_path / "run", variants, tiny.options(replicates=1)
+        )
+        report = gather(run.folder)
+        assert {one.second.name: one.first.name for one in find_gains(report)} == {
+            "other": "plain",
+            "base": "base/untrained",
+        }
+        assert len({one.title for one in report.scored}) == 4
+
+    def test_the_untrained_row_follows_folds_that_were_trained_anew(self, tiny, models, tmp_path):
+        def untrained(out, **changes):
+            options = {"folds": 2, "replicates": 1} | changes
+            run = train(tiny, tmp_path / out, models.siglip, options, head="ridge", batch_size=4)
+            return gather(run.folder).scored[-1].mean_scores
+
+        tiny.edit(lambda rows: [row.update(video=f"v{i % 5}") for i, row in enumerate(rows)])
+        untrained("run")
+        for fold in (tmp_path / "run").glob("fold-*"):
+            shutil.rmtree(fold)
+        np.testing.assert_array_equal(untrained("run", crop="top=30%"), untrained("fresh", crop="top=30%"))
 
     def test_an_untrained_adapter_is_the_centred_cosine(self, tiny, features, tmp_path):
         changes = {"head": "adapter", "normalize": "raw", "phrase_encoder": tiny.vectors, "lr": 1e-30}
