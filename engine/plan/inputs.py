@@ -24,7 +24,7 @@ from endoshot.engine.plan.protocol import (
 )
 from endoshot.engine.plan.stores import Need, Opened, open_stores
 from endoshot.engine.plan.vectors import compare_vectors, continued_vectors, unused_sentences
-from endoshot.engine.run.folder import REPEATS, TEST_PATHS, Run, digest, labels_fingerprint, paths_fingerprint
+from endoshot.engine.run.folder import REPEATS, Run, digest, labels_fingerprint, paths_fingerprint
 from endoshot.engine.settings import Options, Settings, suggestion
 from endoshot.loaders.common.errors import InputError, refuse
 from endoshot.loaders.pretrained import Pretrained, is_feature_file
@@ -284,5 +284,6 @@ def _fingerprints(
         if contents is not None:
             found[f"{split} images{note}"] = f"{len(rows)} frames, {digest([contents[rows]])}"
         found[f"{split} labels{note}"] = labels_fingerprint(frames.labels[rows])
-    found[TEST_PATHS] = paths_fingerprint(frames.take(rows))
+        if split != "train":  # stored scores name their frames
+            found[f"{split} paths"] = paths_fingerprint(frames.take(rows))
     return found

@@ -23,10 +23,14 @@ def earlier_run(folder: Path, variants: Mapping[str, Settings]) -> Run | None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--out {folder} is a file, not a folder")
     # Looked for before the record, which a run that is starting beside us writes first.
-    taken = [name for name in (RESULTS, REPORT, "report", TEST_FRAMES, *variants) if (folder / name).exists()]
+    names = [
+        *variants,
+        *(one.sweep for one in variants.values() if one.sweep),
+    ]  # a pool has a folder for a sweep
+    taken = [name for name in (RESULTS, REPORT, "report", TEST_FRAMES, *names) if (folder / name).exists()]
     run = open_run(folder) if (folder / RECORD).exists() else None
     if run is not None:
-        taken = [name for name in taken if name in variants and name not in run.record.variants]
+        taken = [name for name in taken if name in names and name not in run.record.variants]
     if taken:
         raise InputError(
             f"{folder / taken[0]} is not part of a run that {RECORD} describes. Choose another --out."

@@ -14,6 +14,8 @@ from endoshot.engine.run.folder import Run, digest, vectors_key
 from endoshot.engine.run.tensor_files import read_tensors
 from endoshot.engine.settings import Settings
 from endoshot.loaders.common.errors import InputError, listed
+from endoshot.loaders.pretrained import model_names
+from endoshot.loaders.pretrained.locate import is_code
 from endoshot.loaders.tables.classes import Classes
 from endoshot.loaders.text.vector_files import NAME_THEM, has_sentences, is_vector_file
 from endoshot.loaders.vectors import identical_classes, same_vectors
@@ -35,7 +37,8 @@ def continued_vectors(variant: Variant, encode: Callable[..., np.ndarray], earli
     name, encoder = variant.name, variant.settings.encoder
     began_with, stored = earlier.record.variants[name].settings.encoder, _stored(earlier, name)
     if stored is not None and _were_trained_on(replace(variant, vectors=stored), earlier) is not False:
-        may_differ = encoder != began_with or os.path.exists(os.path.expanduser(encoder))
+        is_local = (is_code(one) or os.path.exists(os.path.expanduser(one)) for one in model_names(encoder))
+        may_differ = encoder != began_with or any(is_local)
         if not may_differ or any(same_vectors(fresh, stored) for fresh in readings(encode)):
             return stored
     else:

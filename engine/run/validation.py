@@ -55,12 +55,27 @@ def keep_validation(
     For `held_out`, see `Variant.stand_ins`.
     """
     write_scores(files.validation_scores, frames.paths, frames.numbers, classes.names, scores)
+    _write_metrics(files, classes, frames, scores)
+    tried = {"stand_ins": {kind: one._asdict() for kind, one in held_out.items()}} if held_out else {}
+    write_decisions(files, choose_thresholds(scores, frames.labels), test_scores, test.labels, **tried)
+
+
+def measure_again(run: Run, variant: str) -> None:
+    """The validation metrics of its finished replicates, once the frames' videos have been corrected."""
+    classes, frames = run.classes(variant), run.validation_frames(variant)
+    for number, outcome in run.ended(variant).items():
+        path = (files := run.replicate(variant, number)).validation_scores
+        if outcome.failure is None and path.exists() and not files.has_changed(path):
+            scores = joined(read_scores(path, classes), frames).astype(np.float32)
+            _write_metrics(files, classes, frames, scores)
+            files.conclude(outcome.best_epoch)
+
+
+def _write_metrics(files: ReplicateFolder, classes: Classes, frames: Frames, scores: np.ndarray) -> None:
     used = np.array(classes.groups) != "s2"
     groups = [group for group in classes.groups if group != "s2"]
     truth = GroundTruth(frames.labels[:, used], groups, video_numbers(frames))
     write_json(files.validation, named_values(truth.evaluate(scores[None, :, used])[0]))
-    tried = {"stand_ins": {kind: one._asdict() for kind, one in held_out.items()}} if held_out else {}
-    write_decisions(files, choose_thresholds(scores, frames.labels), test_scores, test.labels, **tried)
 
 
 def write_decisions(

@@ -27,7 +27,7 @@ from endoshot.engine.run.folder import (
 from endoshot.engine.run.status import status
 from endoshot.engine.run.trained_on import write_trained_on
 from endoshot.engine.run.untrained import REPORTED
-from endoshot.engine.run.validation import replaced_variants
+from endoshot.engine.run.validation import measure_again, replaced_variants
 from endoshot.engine.settings import Options
 from endoshot.loaders.common.files import remove_partials, whole_file, write_text
 from endoshot.loaders.tables.frames import shared_videos, write_frames
@@ -107,6 +107,10 @@ def record_run(
     for variant in inputs.variants:
         remove_partials(out / variant.name)
         write_frames(run.validation_frames_path(variant.name), validated[variant.name], variant.classes)
+        # Where the paths are known to be the same, only the videos can differ.
+        was, key = earlier.record.fingerprints if earlier else {}, validation_key(variant.name)
+        if "val paths" in was and was.get(key, fingerprints[key]) != fingerprints[key]:
+            measure_again(run, variant.name)
         store = (
             inputs.store(variant) if variant.design.backbone.frozen and inputs.digests is not None else None
         )

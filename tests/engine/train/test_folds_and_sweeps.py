@@ -253,6 +253,37 @@ class TestWithoutReport:
             endoshot.predict(run.folder, tmp_path / "clip.mp4", decide=True)
 
 
+def test_a_sweep_does_not_take_the_folder_of_another_method(data, tmp_path, no_figures):
+    def study(**sweeps):
+        variants = {name: data.settings(**data.more, sweep=sweep) for name, sweep in sweeps.items()}
+        options = data.options(folds=2, replicates=1)
+        return endoshot.study(data.frames, data.classes, tmp_path / "run", variants, options)
+
+    scores = study(a=None).replicate("a", 0).scores
+    endoshot.score(scores, data.frames, data.classes, into=tmp_path / "run", name="rival")
+    with pytest.raises(InputError, match="rival is not part of a run"):
+        study(a=None, b="rival")
+    assert study(a=None, b="own").finished("own") == study(a=None, b="own").finished("rival") == [0]
+
+
+def test_a_corrected_video_column_gives_the_figures_of_a_fresh_run(data, tmp_path, no_figures):
+    data.train(tmp_path / "resumed", **data.more)
+    before = value(tmp_path / "resumed", "all", "video_map", file="validation.csv")
+    data.edit(lambda rows: [row.update(video=row["video"] + "b") for row in rows[::3]])
+    resumed, fresh = (data.train(tmp_path / name, **data.more) for name in ("resumed", "fresh"))
+    assert value(fresh.folder, "all", "video_map", file="validation.csv") != before
+    for file in ("results.csv", "validation.csv"):
+        assert read_csv(resumed.folder / file) == read_csv(fresh.folder / file)
+    assert resumed.ended(VARIANT) == fresh.ended(VARIANT)
+
+
+def test_validation_frames_must_keep_the_paths_that_their_scores_have(data, tmp_path, no_report):
+    data.train(tmp_path / "run", **data.more)
+    data.edit(lambda rows: [row.update(path="new/" + row["path"]) for row in rows if row["split"] == "val"])
+    with pytest.raises(InputError, match="val paths was"):
+        data.train(tmp_path / "run", **data.more)
+
+
 def test_lists_make_a_sweep(tmp_path):
     (tmp_path / "v.toml").write_text(
         'lr = [1e-4, 1e-3]\n[variants.a]\nloss = ["bce", "ASL"]\n[variants.b]\nLR = 0.5\n'

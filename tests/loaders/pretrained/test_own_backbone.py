@@ -101,6 +101,16 @@ def test_the_docs_example_trains_and_predicts_until_it_changes(tiny, write_tower
     assert endoshot.export("run", "model.safetensors") == ("phrases-raw", 0)
 
 
+@pytest.mark.usefixtures("no_report")
+def test_a_run_does_not_resume_once_its_own_encoder_gives_other_vectors(tiny, write_towers):
+    asked = {"backbone": tiny.random_features(6), "head": "ridge", "phrase_encoder": "towers:Towers"}
+    tiny.train("run", replicates=1, **asked)
+    assert tiny.train("run", **asked).finished("phrases-zscore") == [0, 1]
+    write_towers(EXAMPLE.replace("self.model.encode_text", "-self.model.encode_text"))
+    with pytest.raises(InputError, match="towers:Towers now gives others"):
+        tiny.train("run", **asked)
+
+
 def test_the_text_tower_is_optional_and_serves_as_an_encoder(write_towers):
     named, described = (
         class_vectors(["Hook"], ["a hook"], "phrases", encoder)
