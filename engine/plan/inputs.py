@@ -83,13 +83,18 @@ def variant_classes(classes: Classes, name: str, settings: Settings) -> Classes:
 
 
 def sweep_problems(classes: Classes, variants: Mapping[str, Settings]) -> list[str]:
-    """A sweep is reported as one variant, so its members must agree on which classes are unseen."""
+    """A sweep is reported as one variant, so its members must agree on what they know of unseen classes."""
     first: dict[str, tuple[str, Classes]] = {}
     problems = {}
     for name, settings in variants.items():
         if settings.sweep:
             own = variant_classes(classes, name, settings)
             other, theirs = first.setdefault(settings.sweep, (name, own))
+            if variants[other].shots != settings.shots:
+                problems[settings.sweep] = (
+                    f"sweep {settings.sweep!r}: {other!r} and {name!r} differ in shots. Make each number of examples "
+                    "a variant or a sweep of its own"
+                )
             for what, a, b in zip(own.names, theirs.groups, own.groups, strict=True):
                 if a != b:
                     problems[settings.sweep] = (

@@ -78,6 +78,8 @@ def compare_settings(run: Run, variants: Mapping[str, Settings], classes: Mappin
             fellows = [r for r in recorded.values() if settings.sweep and r.settings.sweep == settings.sweep]
             if fellows and not changes:
                 regrouped = _class_changes(fellows[0].classes, classes[name], False)
+                if (shots := fellows[0].settings.shots) != settings.shots:
+                    regrouped.append(_change("--shots", shots, settings.shots))
                 changes = [f"in its sweep, {change}" for change in regrouped]
             # A request that shares no variant with the run extends it only along the paper's axes.
             if not recorded.keys() & variants.keys():

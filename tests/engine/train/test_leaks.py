@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -128,6 +129,16 @@ def test_a_sweep_s_members_need_the_same_groups(tiny, features, tmp_path):
     study("run", {"a": base, "same": replace(base, groups={"Hook": "seen"})})
     with pytest.raises(InputError, match="in its sweep, the group of Scissors was 's2', now 'seen'"):
         study("run", {"b": other})
+
+
+def test_a_sweep_s_members_need_the_same_number_of_examples(tiny, tmp_path):
+    base = tiny.settings(backbone=tiny.random_features(24), head="ridge", sweep="tuned")
+    study = partial(endoshot.study, tiny.frames, tiny.classes, tmp_path / "run", options=tiny.options())
+    with pytest.raises(InputError, match="'a' and 'b' differ in shots"):
+        study({"a": base, "b": replace(base, shots=1)})
+    study({"a": base})
+    with pytest.raises(InputError, match="in its sweep, --shots was 0, now 1"):
+        study({"a": base, "b": replace(base, shots=1)})
 
 
 def test_one_seen_class_cannot_be_ranked(tiny, features, tmp_path):
