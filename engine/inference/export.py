@@ -15,6 +15,7 @@ from endoshot.engine.inference.replicates import choose_replicates
 from endoshot.engine.model.design import backbone_of
 from endoshot.engine.run.folder import FORMAT, Run, open_run
 from endoshot.engine.run.tensor_files import read_tensors, write_tensors
+from endoshot.engine.run.validation import validation_metrics
 from endoshot.engine.settings import builtin
 from endoshot.loaders.common.errors import InputError, as_path, listed
 from endoshot.loaders.common.outputs import output_file
@@ -55,7 +56,7 @@ def export(
         )
     _, variant, numbers = choose_replicates(run, variant, replicate)
     record, replicate = run.record.variants[variant], numbers[0]
-    if len(numbers) > 1 and record.settings.trained_epochs:
+    if len(numbers) > 1 and record.settings.head != "none":
         replicate = max(numbers, key=lambda number: _validation_f1(run, variant, number))
     tensors, _ = read_tensors(run.replicate(variant, replicate).weights)
     steps = run.ended(variant)[replicate].best_epoch or 0
@@ -88,6 +89,8 @@ def export(
 
 def _validation_f1(run: Run, variant: str, number: int) -> float:
     files = run.replicate(variant, number)
+    if not run.record.variants[variant].settings.trained_epochs and (metrics := validation_metrics(files)):
+        return metrics["all"]["macro_f1"] or 0.0
     figures, outcome = {epoch.epoch: epoch.val_macro_f1 for epoch in files.history()}, files.outcome()
     kept = figures.get((outcome and outcome.best_epoch) or 0, math.nan)
     is_whole = len(figures) == run.record.variants[variant].settings.epochs

@@ -64,7 +64,8 @@ def score(
         log.warning(f"AUROC leaves out, as shown in none or all of the frames: {listed(undefined)}")
     ordered = _as_fp32(given.values[used])
     pooling = ONE_MODEL if owner is None else find_pooling(owner, owner.test_frames())
-    truth = GroundTruth(scored.labels, known.groups, video_numbers(scored), pooling)
+    groups = ("s2",) * len(known.names) if pooling.is_rotated else known.groups  # each was unseen in its turn
+    truth = GroundTruth(scored.labels, groups, video_numbers(scored), pooling)
     [values] = truth.evaluate(ordered[None])
     if run is not None and name is not None:
         _add_method(run, name, builtin(replicate), scored, ordered)

@@ -148,6 +148,21 @@ def test_a_score_depends_on_no_test_label_and_no_other_test_video(data, settings
     np.testing.assert_array_equal(*(thresholds_of(run, VARIANT, [0]).own for run in (before, after)))
 
 
+def test_an_export_takes_the_best_replicate_on_validation(data):
+    run = data.run("run", replicates=6)
+    figures = [
+        json.loads(run.replicate(VARIANT, i).validation.read_text())["all"]["macro_f1"] for i in range(6)
+    ]
+    assert endoshot.export(run.folder, data.folder / "a.safetensors")[1] == np.argmax(figures) > 0
+
+
+def test_score_takes_every_class_of_a_rotation_as_unseen(data):
+    run = data.run("run", replicates=1, rotate_unseen=True)
+    found = endoshot.score(run.replicate(VARIANT, 0).scores, data.frames, data.classes)
+    assert np.isnan(found["seen", "auroc"])
+    assert found["s2", "auroc"] == pytest.approx(auroc(data, run, list(range(7))))
+
+
 def test_without_shots_no_frame_of_an_s2_class_has_a_say(data):
     before = data.run("before")
     data.features[:1200][data.truth[:1200, S2].any(1)] *= -1
