@@ -1,7 +1,7 @@
 """A model tested on another site's frames, as a run folder that has scores and a report but no training."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
@@ -13,7 +13,7 @@ from endoshot.engine.inference.added_classes import kept_classes
 from endoshot.engine.inference.classes import Row, rows_by_key, table_of, with_classes
 from endoshot.engine.inference.model import Model
 from endoshot.engine.inference.origins import require_frames
-from endoshot.engine.inference.sources import Inputs, root_of
+from endoshot.engine.inference.sources import Inputs, list_sources, root_of
 from endoshot.engine.plan.baseline import baseline_scores, baseline_text, write_baseline
 from endoshot.engine.report.publish import publish
 from endoshot.engine.run.folder import (
@@ -78,14 +78,9 @@ def evaluate_model(
     frames = replace(frames.take(is_scored), crop=inputs.sources[0].crop)
 
     replicates, counts = max(1, len(scores) - 1), {"train": 0, "val": 0, "test": len(frames)}
-    notices = [repr(model), *(f"The table's {theirs} counts as {ours}." for theirs, ours in rename.items())]
-    if reworded := _reworded(model, classes):
-        notices.append(f"{listed(reworded, 40)} had another sentence than in training.")
-    if shown := model.examples:
-        counts["examples"] = len(shown.frames)
-        notices.append(
-            f"{listed(shown.names, 40)} had examples: the {len(shown.frames):,} frames of {shown.frames.table}."
-        )
+    if model.examples:
+        counts["examples"] = len(model.examples.frames)
+    notices = list(_notices(model, classes, rename))
     if len(scores) > 1:
         notices.append(f"{MEAN} has the scores that `predict` gives.")
     evaluated = replace(
@@ -124,9 +119,25 @@ def _for_classes(model: Model, classes: Classes) -> Model:
     return model if is_same else replace(model, described=classes, given_thresholds=given)
 
 
-def _reworded(model: Model, classes: Classes) -> list[str]:
-    trained, kept = rows_by_key(model.origin.own), kept_classes(model.origin.record, classes)
-    return [name for c, name in enumerate(classes.names) if class_key(name) in trained and c not in kept]
+def _notices(model: Model, classes: Classes, rename: Mapping[str, str]) -> Iterator[str]:
+    """What was scored, where that is not simply the variant that the record describes."""
+    origin = model.origin
+    yield repr(model)
+    yield from (f"The table's {theirs} counts as {ours}." for theirs, ours in rename.items())
+    if len(winners := dict.fromkeys(part.variant for part in origin.parts)) > 1:
+        yield f"Its folds were won by {listed(winners)}. The title and the settings shown are the first's."
+    trained, kept = rows_by_key(origin.own), kept_classes(origin.record, classes)
+    if reworded := [
+        name for c, name in enumerate(classes.names) if class_key(name) in trained and c not in kept
+    ]:
+        yield f"{listed(reworded, 40)} had another sentence than in training."
+    if shown := model.examples:
+        yield f"{listed(shown.names, 40)} had examples: the {len(shown.frames):,} frames of {shown.frames.table}."
+    chosen = model.chosen_thresholds.items()
+    if others := [
+        f"{name} {one.value:.4g} ({one.origin})" for name, one in chosen if one.origin != "validation"
+    ]:
+        yield f"These thresholds are not from validation: {listed(others, 40)}."
 
 
 def _score(
@@ -191,10 +202,15 @@ def _read_site(
     known, asked = _known_classes(model), list(map(class_key, model.names))
     renamed = {class_key(theirs): class_key(ours) for theirs, ours in rename.items()}
     labels = known | {class_key(theirs): Row(theirs) for theirs in rename}
+    with_examples = set(map(class_key, model.examples.names if model.examples else ()))
     for theirs, ours in rename.items():
         if class_key(ours) not in known:
             hint = suggestion(ours, table_of(known.values()).names)
             raise InputError(f"--rename {theirs}={ours}: the model has no class {ours!r}; {hint}")
+        if class_key(theirs) in with_examples and class_key(theirs) != class_key(ours):
+            raise InputError(
+                f"--rename {theirs}={ours} does not reach the examples, which would go unused: call it {ours} there"
+            )
 
     header = open_table(path, [*COLUMNS, *table_of(labels.values()).names])
     if not header.has("labels"):
@@ -273,6 +289,13 @@ def _refuse_known(frames: Frames, inputs: Inputs, videos: list[str], digests: se
             f"{frames.where(copies[0])}: {start} this very frame, and {len(copies) - 1:,} more of the table. "
             "Leave their videos out."
         )
+    # A digest covers a file and a frame's number, so another frame of a known file is found by trying them all.
+    files = {inputs.sources[row].path: row for row in readable if digests and frames.numbers[row] is not None}
+    for file, row in files.items():
+        if not digests.isdisjoint(map(digest, list_sources(file, 1))):
+            raise InputError(
+                f"{frames.where(row)}: {start} other frames of a copy of this video. Leave it out."
+            )
 
 
 def _earlier_files(out: Path, variant: str) -> list[Path]:

@@ -86,13 +86,17 @@ def write_onnx(model: Model, out: Path) -> None:
             f"the mean of {len(sizes)} replicates would take {sum(sizes) >> 20:,} MiB, and the limit is "
             f"{MOST_MEAN >> 20} MiB. Export one with --replicate {origin.parts[0].numbers[0]}{fold}."
         )
+    exact = replace(model, options=replace(model.options, precision="fp32", device="cpu"))
+    if shown := model.examples:  # fitted anew, as their features depend on the precision
+        options = replace(shown.inputs.options, precision="fp32")
+        exact.examples = shown._replace(inputs=replace(shown.inputs, options=options))
+    else:
+        exact.fitted = model.fitted
     with keeping_models(model.kept):
-        whole, size = Whole(model).eval(), origin.record.settings.image_size
+        whole, size = Whole(exact).eval(), origin.record.settings.image_size
     random = np.random.default_rng(0)
     patterns = (Image.fromarray(random.integers(0, 256, (side, side, 3), np.uint8)) for side in (2, 5, 16))
     frames = np.stack([resize(pattern, size) for pattern in patterns])
-    exact = replace(model, options=replace(model.options, precision="fp32", device="cpu"))
-    exact.fitted = model.fitted
     wanted = exact.frame_scores(frames)
     if origin.context != "none":
         log.warning(
@@ -100,7 +104,7 @@ def write_onnx(model: Model, out: Path) -> None:
             "thresholds were chosen with context, and fit these scores less well."
         )
 
-    metadata = _metadata(model)
+    metadata = _metadata(exact)
     log.info(f"Tracing {len(whole.heads)} replicate(s), and checking the file in ONNX Runtime")
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = exact.scorer.compute.threads

@@ -12,7 +12,7 @@ from endoshot.loaders.common.files import whole_file
 from endoshot.loaders.common.log import log
 from endoshot.loaders.pretrained import Pretrained
 from endoshot.loaders.tables.classes import Classes
-from endoshot.loaders.vectors import class_vectors, fit_normalization
+from endoshot.loaders.vectors import class_vectors, fit_normalization, name_as_words
 
 ROWS_AT_ONCE = 1 << 14
 
@@ -40,9 +40,10 @@ def keep_baselines(runs: Sequence[Run], inputs: Inputs) -> None:
 
 def baseline_text(classes: Classes, model: Pretrained) -> np.ndarray | None:
     """The class vectors of `--head none`. A failure here must not cost the results of the trained model."""
-    embedding = "phrases" if all(classes.phrases) else "labels"
+    embedding = "phrases" if any(classes.phrases) else "labels"
+    phrases = [text or name_as_words(name) for name, text in zip(classes.names, classes.phrases, strict=True)]
     try:
-        vectors = class_vectors(classes.names, classes.phrases, embedding, model)
+        vectors = class_vectors(classes.names, phrases, embedding, model)
     except InputError as error:
         log.warning(f"The report gets no row for the untrained model: {error}")
         return None

@@ -1,6 +1,6 @@
 """What a variant trained or validated on: `evaluate` refuses those videos, and `--examples` compares with them."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,14 +27,11 @@ def _path(run: Run, variant: str) -> Path:
     return run.folder / variant / FILE
 
 
-def videos_of(frames: Frames, rows: Iterable[int]) -> dict[str, int]:
+def videos_of(frames: Frames, rows: Sequence[int]) -> dict[str, int]:
     """The names of these rows' videos and the paths of their video files, each with one of its rows."""
     found = {video_name(frames, row): row for row in rows}
-    files = {
-        str(frames.source(row).path.resolve()): row
-        for row in found.values()
-        if frames.numbers[row] is not None
-    }
+    in_files = {frames.paths[row]: row for row in rows if frames.numbers[row] is not None}
+    files = {str(frames.source(row).path.resolve()): row for row in in_files.values()}
     return {name: row for name, row in (found | files).items() if name}
 
 

@@ -84,7 +84,11 @@ def decisions_table(data: ReportData) -> Table | None:
         f"{100 * FALSE_ALARMS:.0f} % of them reach it. There is no "
         "interval, as the decisions are not counted by video."
     )
-    table = Table("F1 at thresholds chosen on validation", note, ["Method", "n", *groups])
+    title = "F1 at thresholds chosen on validation"
+    if data.is_evaluation:
+        title = "F1 at the model's thresholds"
+        note += " Thresholds that were given, or come from examples, are listed among the notices instead."
+    table = Table(title, note, ["Method", "n", *groups])
     levels = always_f1(data.frames.labels)
     for variant in variants:
         members = every_membership(variant.record.classes.groups) & (levels > 0)

@@ -136,6 +136,47 @@ def test_evaluate_and_onnx_have_the_examples_and_their_frames_are_refused(runs, 
     np.testing.assert_allclose(got, want, atol=1e-4)
 
 
+def test_onnx_fits_the_examples_in_fp32_as_it_says(runs, site, tmp_path):
+    examples, others = site
+    endoshot.export(
+        runs["ridge"], tmp_path / "a.onnx", examples=examples, options=replace(CPU, precision="bf16")
+    )
+    frames = np.stack([Image.open(path).resize((48, 48), Image.BILINEAR) for path in others["path"]])
+    [got] = onnxruntime.InferenceSession(tmp_path / "a.onnx").run(["scores"], {"frames": frames})
+    want = endoshot.predict(runs["ridge"], others, examples=examples, options=CPU).mean
+    np.testing.assert_allclose(got, want, atol=1e-4)
+
+
+def test_evaluate_says_which_thresholds_are_not_validation_s(runs, site, tmp_path, no_figures):
+    model = endoshot.load(runs["ridge"], examples=site[0], thresholds={"Hook": 0.25}, options=CPU)
+    model.evaluate(site[1], tmp_path)
+    page = (tmp_path / "report.html").read_text()
+    assert f"not from validation: Hook 0.25 (given), stapler {model.thresholds[-1]:.4g} (examples)" in page
+    assert "F1 at thresholds chosen on validation" not in page
+
+
+def test_examples_of_a_label_that_is_renamed_are_refused(runs, site, tmp_path):
+    with pytest.raises(InputError, match="call it Clipper there"):
+        endoshot.evaluate(
+            runs["ridge"], site[1], tmp_path, examples=site[0], rename={"Stapler": "Clipper"}, options=CPU
+        )
+
+
+def test_a_class_without_a_sentence_leaves_the_others_theirs_in_the_untrained_row(
+    runs, site, tmp_path, no_report
+):
+    def untrained(out, phrase):
+        classes = pd.concat(
+            [pd.read_csv(runs["tiny"].classes), pd.DataFrame([{"name": "stapler", "phrase": phrase}])]
+        )
+        run = endoshot.evaluate(
+            runs["ridge"], site[1], tmp_path / out, classes=classes[["name", "phrase"]], options=CPU
+        )
+        return np.load(run.baseline_path("phrases-zscore"))
+
+    np.testing.assert_array_equal(untrained("blank", ""), untrained("named", "stapler"))
+
+
 def test_bad_examples_are_refused_before_a_model_is_loaded(runs, site, monkeypatch):
     monkeypatch.setattr("endoshot.engine.inference.origins.describe", None)
     for examples, cause in [

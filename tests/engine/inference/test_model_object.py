@@ -317,6 +317,24 @@ def test_evaluate_refuses_what_the_run_trained_on(folds, site, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_evaluate_refuses_other_frames_of_each_training_file_and_of_its_copy(
+    tiny, models, tmp_path, no_report
+):
+    files = [save_video(tiny.folder / name, count) for name, count in (("a.mp4", 20), ("b.mp4", 21))]
+    tiny.edit(lambda rows: [row.update(frame="", video=row["split"]) for row in rows])
+    tiny.edit(
+        lambda rows: [row.update(path=files[i % 2].name, frame=2 * i) for i, row in enumerate(rows[:8])]
+    )
+    settings = Settings(backbone=models.siglip, head="ridge", batch_size=4)
+    run = endoshot.train(tiny.frames, tiny.classes, tmp_path / "run", settings, tiny.options(replicates=1))
+    cases = [(file, "validated on the video") for file in files]
+    cases += [(shutil.copy(files[0], tmp_path / "c.mp4"), "other frames of a copy of this video")]
+    for file, cause in cases:
+        table = pd.DataFrame({"path": file, "frame": [1, 3], "labels": "Hook"})
+        with pytest.raises(InputError, match=cause):
+            endoshot.evaluate(run.folder, table, tmp_path / "out", options=CPU)
+
+
 def test_evaluate_knows_only_the_validation_videos_of_an_older_run(folds, site, tmp_path, capsys, no_report):
     run = endoshot.open_run(shutil.copytree(folds[1].folder / "fold-0", tmp_path / "run"))
     (run.folder / VARIANT / "trained-on.npz").unlink()
