@@ -168,5 +168,9 @@ class TinyModels:
         return self.timm("vit_tiny_patch16_224", img_size=64, depth=1, embed_dim=24)
 
     @property
+    def patch_dropping_vit(self):
+        return self.timm("vit_small_patch16_224", img_size=64, depth=1, embed_dim=24, patch_drop_rate=0.5)
+
+    @property
     def tiny_vit(self):
         return self.timm("tiny_vit_5m_224", embed_dims=[8] * 4, depths=[1] * 4, num_heads=[1] * 4)

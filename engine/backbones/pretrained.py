@@ -14,7 +14,7 @@ from endoshot.kernels.layout import Shapes
 from endoshot.loaders.pretrained import Pretrained
 from endoshot.loaders.pretrained.model import load_network
 
-RATES = ("drop_rate", "drop_prob")  # timm's names
+RATES = ("drop_rate", "drop_prob", "prob")  # timm's names
 
 
 @dataclass(frozen=True)

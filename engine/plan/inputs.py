@@ -143,11 +143,13 @@ def load_inputs(
         selection = select_frames(table, classes[name].groups, kept[settings.stride])
         _require_frames(table, classes[name], settings, selection)
         if not earlier or name not in earlier.record.variants:
-            _require_a_pair(name, classes[name], settings)
+            _require_an_effect(name, classes[name], settings)
             # A rotation pools only its unseen classes.
             if settings.head != "none" and not options.rotate_unseen:
                 refuse(untrained_class_problems(table, classes[name], selection))
-        if settings.context == "video":
+        if (
+            settings.context == "video" and not options.skip_unreadable
+        ):  # else only for the rows that are left
             recordings(table, np.concatenate([selection.val, selection.test]))
         designs[name].loss.check(settings.batch_size, classes[name].groups.count("seen"))
         unknown = np.zeros((len(classes[name].names), 1))
@@ -259,7 +261,18 @@ def _require_frames(frames: Frames, classes: Classes, settings: Settings, select
         )
 
 
-def _require_a_pair(name: str, classes: Classes, settings: Settings) -> None:
+def _require_an_effect(name: str, classes: Classes, settings: Settings) -> None:
+    """Of a new variant's settings. `Settings` itself must also take those of every stored run."""
+    if settings.finetune and not (settings.is_pretrained or settings.init):
+        raise InputError(
+            f"variant {name!r}: --finetune needs pretrained weights, and {settings.backbone} starts from random ones. "
+            "Give --init, or leave --finetune out"
+        )
+    if settings.shuffle_text and settings.no_s2_text and classes.groups.count("s2") == 1:
+        raise InputError(
+            f"variant {name!r}: under --no-s2-text, --shuffle-text swaps s2's texts only among themselves, so "
+            f"{classes.names[classes.groups.index('s2')]} would keep its own. Leave --no-s2-text out of this control"
+        )
     ranks = settings.loss == "ranking" and settings.ranking_weight and settings.trained_epochs
     if ranks and classes.groups.count("seen") == 1:
         raise InputError(

@@ -137,7 +137,7 @@ def untrained_class_problems(frames: Frames, classes: Classes, selection: Select
 def shot_warnings(frames: Frames, classes: Classes, selection: Selection, shots: int) -> list[str]:
     counts = zip(classes.names, classes.groups, frames.labels[selection.spare].sum(0), strict=True)
     return [
-        f"class {name} has {count} of its {shots} examples, as the training videos show it in no more frames"
+        f"class {name} has {count} of its {shots} examples, as no more of the training frames in use show it"
         for name, group, count in counts
         if group != "seen" and count < shots
     ]

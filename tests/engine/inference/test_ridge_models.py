@@ -63,6 +63,17 @@ def test_another_sentence_does_not_replace_what_frames_have_taught(
     assert any("another sentence than in training" in one for one in site.record.notices) == is_new.any()
 
 
+def test_context_goes_on_without_an_unreadable_video(tiny, models, tmp_path, no_report):
+    (tiny.folder / "broken.mp4").write_bytes(b"no video")
+    tiny.edit(lambda rows: [row.update(frame="") for row in rows])
+    tiny.edit(lambda rows: rows[-1].update(path="broken.mp4", frame=3, video="broken"))
+    settings = Settings(backbone=models.siglip, head="ridge", context="video", batch_size=4)
+    run = endoshot.train(
+        tiny.frames, tiny.classes, tmp_path / "run", settings, tiny.options(skip_unreadable=True)
+    )
+    assert len(run.record.skipped) == 1 and run.scores(VARIANT, 0).shape == (20, 7)
+
+
 def test_thresholds_from_examples_are_said_to_lack_the_context(solved, tmp_path, capsys):
     images = [str(solved[0].folder / f"images/test0{i}.png") for i in range(4)]
     examples = pd.DataFrame({"path": images, "labels": ["stapler", "stapler", "", ""]})

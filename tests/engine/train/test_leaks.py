@@ -141,6 +141,18 @@ def test_a_sweep_s_members_need_the_same_number_of_examples(tiny, tmp_path):
         study({"a": base, "b": replace(base, shots=1)})
 
 
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"finetune": True}, "starts from random ones"),
+        ({"shuffle_text": True, "no_s2_text": True, "rotate_unseen": True}, "Grasper would keep its own"),
+    ],
+)
+def test_a_setting_that_would_not_do_what_the_report_says_is_refused(tiny, tmp_path, changes, cause):
+    with pytest.raises(InputError, match=cause):
+        tiny.train(tmp_path / "run", batch_size=2, **changes)
+
+
 def test_one_seen_class_cannot_be_ranked(tiny, features, tmp_path):
     asked = {"backbone": features, "groups": {"Hook": "s1", "Clipper": "s1"}, "batch_size": 2}
     with pytest.raises(InputError, match="Grasper is the only seen class"):
