@@ -154,7 +154,8 @@ def _score(
     shares /= shares.sum(1, keepdims=True)
     backbone, settings, text = model.origin.record.pretrained, model.origin.record.settings, None
     if backbone and backbone.has_text and settings.is_frozen and settings.head != "none":
-        text = baseline_text(classes, backbone)
+        phrases = replace(model.origin.record, classes=classes).baseline.phrases
+        text = baseline_text(classes.names, phrases, backbone)
 
     columns = list(map(model.place, classes.names))
     scores = np.zeros((len(shares), len(inputs.sources), len(columns)), np.float32)

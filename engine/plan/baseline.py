@@ -11,7 +11,6 @@ from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import whole_file
 from endoshot.loaders.common.log import log
 from endoshot.loaders.pretrained import Pretrained
-from endoshot.loaders.tables.classes import Classes
 from endoshot.loaders.vectors import class_vectors, fit_normalization, name_as_words
 
 ROWS_AT_ONCE = 1 << 14
@@ -20,15 +19,15 @@ ROWS_AT_ONCE = 1 << 14
 def keep_baselines(runs: Sequence[Run], inputs: Inputs) -> None:
     """What `--head none` gives on each run's test frames. The caller holds the lock."""
     wanted = [
-        (run, name, model)
+        (run, name, model, phrases)
         for run in runs
-        for (model, _), name in run.baselines().items()
+        for (model, phrases, _), name in run.baselines().items()
         if model and model in inputs.features
     ]
     known = zip(inputs.frames.paths, inputs.frames.numbers, strict=True)
     row_of = {frame: row for row, frame in enumerate(known)} if wanted else {}
-    for run, name, model in wanted:
-        if (text := baseline_text(run.classes(name), model)) is None:
+    for run, name, model, phrases in wanted:
+        if (text := baseline_text(run.classes(name).names, phrases, model)) is None:
             return
         frames = run.test_frames()
         rows = [row_of[frame] for frame in zip(frames.paths, frames.numbers, strict=True)]
@@ -38,12 +37,12 @@ def keep_baselines(runs: Sequence[Run], inputs: Inputs) -> None:
         write_baseline(run, name, np.concatenate([baseline_scores(one, text) for one in chunks]))
 
 
-def baseline_text(classes: Classes, model: Pretrained) -> np.ndarray | None:
+def baseline_text(names: Sequence[str], phrases: Sequence[str], model: Pretrained) -> np.ndarray | None:
     """The class vectors of `--head none`. A failure here must not cost the results of the trained model."""
-    embedding = "phrases" if any(classes.phrases) else "labels"
-    phrases = [text or name_as_words(name) for name, text in zip(classes.names, classes.phrases, strict=True)]
+    embedding = "phrases" if any(phrases) else "labels"
+    texts = [text or name_as_words(name) for name, text in zip(names, phrases, strict=True)]
     try:
-        vectors = class_vectors(classes.names, phrases, embedding, model)
+        vectors = class_vectors(names, texts, embedding, model)
     except InputError as error:
         log.warning(f"The report gets no row for the untrained model: {error}")
         return None

@@ -11,7 +11,7 @@ from endoshot.engine.report.comparisons import Comparison
 from endoshot.engine.report.data import Method, ReportData, Results, by_grouping, merged
 from endoshot.engine.report.statistics import FEW_VIDEOS
 from endoshot.engine.report.wording import METRIC_TITLES, counted
-from endoshot.engine.run.measured import CONSTANT
+from endoshot.engine.run.measured import CONSTANT, MOST_BLOCKS
 from endoshot.loaders.common.errors import listed
 from endoshot.loaders.tables.classes import GROUPS
 from endoshot.loaders.vectors import vector_warnings
@@ -152,6 +152,11 @@ def _few_videos(data: ReportData) -> list[str]:
     showing = {
         (g, v.showing[g]) for v in data.scored for g in GROUPS if v.has(g) and v.showing[g] < FEW_VIDEOS
     }
+    if data.videos.max() >= MOST_BLOCKS:
+        return [
+            f"{group} is in {count} of the {MOST_BLOCKS} blocks of test videos"
+            for group, count in sorted(showing)
+        ]
     return [f"{group} is in {counted(count, 'test video')}" for group, count in sorted(showing)]
 
 

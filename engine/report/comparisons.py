@@ -36,8 +36,13 @@ class Comparison:
 
     @property
     def paired(self) -> bool:
-        """Replicates of one number share their random draws only under one seed."""
-        return not self.has_other and self.first.record.settings.seed == self.second.record.settings.seed
+        """Replicates of one number share their random draws only under one seed. A fixed method is set against all."""
+        first, second = self.first, self.second
+        if self.has_other or (
+            (first.is_fixed or second.is_fixed) and first.finished.keys() != second.finished.keys()
+        ):
+            return False
+        return first.record.settings.seed == second.record.settings.seed
 
     @property
     def has_other(self) -> bool:

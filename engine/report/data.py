@@ -262,13 +262,16 @@ def gather(folder: Path | str, all_variants: bool = False, measurer: Measurer | 
             methods.append(method)
     wanted = {one.record.baseline for one in methods if one.name not in withheld}
     untrained = {
-        name: [Settings(backbone=records[name].settings.backbone, head="none")]
+        name: [
+            Settings(backbone=(own := records[name].settings).backbone, head="none", embedding=own.embedding)
+        ]
         for baseline, name in run.baselines().items()
         if baseline in wanted
     }
     for name, title in method_titles(untrained).items():
         if (kept := _baseline_scores(run, name, measurer.frames)) is not None:
-            truth, record = measurer.truth(name), replace(records[name], replicates=1, settings=Settings())
+            settings = Settings(embedding=records[name].settings.embedding)
+            truth, record = measurer.truth(name), replace(records[name], replicates=1, settings=settings)
             unique = f"{title} ({name})" if title in titles.values() else title
             method = Method(f"{name}/untrained", unique, record, True, {0: Outcome()}, {}, [], {}, None)
             measured = {0: measure(kept, truth, measurer.blocks)}

@@ -39,9 +39,7 @@ def summary(data: ReportData) -> str:
     """What was trained on what, and how it was tested."""
     shown = [one for one in data.variants if one.name not in data.withheld]
     record, parts, source = shown[0].record, trained_parts(data.run), Path(data.run.record.root).name
-    records = [one for part in parts.values() for one in part.record.variants.values()] or [
-        v.record for v in shown
-    ]
+    records = [own for v in shown for _, own in winners(v.name, parts.values())] or [v.record for v in shown]
     shown = [one for one in shown if one.record.settings.head != "none"] or shown
     least, *_, most = sorted([one.frames.get("train", 0) for one in records] * 2)
     subject = f"{shown[0].title} was" if len(shown) == 1 else f"{len(shown)} methods were"
@@ -59,7 +57,7 @@ def summary(data: ReportData) -> str:
     total, unseen = len(record.classes.names), sum(group != "seen" for group in record.classes.groups)
     if data.pooling.is_rotated:
         text += f". Each of the {total} classes is unseen in turn"
-    elif len({one.record.classes.groups for one in shown}) > 1:
+    elif len({tuple(one.members("seen")) for one in shown}) > 1:
         text += f". The methods differ in which of the {total} classes are unseen"
     else:
         text += f". Of {counted(total, 'class')}, {unseen or 'none'} {'are' if unseen > 1 else 'is'} unseen"

@@ -54,7 +54,7 @@ def method_titles(variants: Mapping[str, Sequence[Settings]]) -> dict[str, str]:
         first, *others = (_parts(one, varied) for one in own)
         shared = [part for part in first if all(part in other for other in others)]
         plain[name] = ", ".join([*shared, "tuned"] if others else shared)
-    titles = {}
+    titles, named = {}, set()
     for name, title in plain.items():
         alike = [asdict(one) for other, own in variants.items() if plain[other] == title for one in own[:1]]
         settings = used_settings(variants[name][0]) if len(variants[name]) == 1 else {}
@@ -64,15 +64,20 @@ def method_titles(variants: Mapping[str, Sequence[Settings]]) -> dict[str, str]:
             if key != "sweep" and not isinstance(value, dict) and any(one[key] != value for one in alike)
         )
         titles[name] = ", ".join([title, *differing])
+        if any(one[key] != alike[0][key] for one in alike for key in ("groups", "phrases")):
+            named.add(name)  # these are too long to spell out
     uses = Counter(titles.values())
-    return {name: title if uses[title] == 1 else f"{title} ({name})" for name, title in titles.items()}
+    return {
+        name: f"{title} ({name})" if uses[title] > 1 or name in named else title
+        for name, title in titles.items()
+    }
 
 
 def _parts(settings: Settings, varied: set[str]) -> list[str]:
     head, loss = (code.rpartition(":")[2] for code in (settings.head, settings.loss))
     parts = {
         model_title(settings.backbone): True,
-        "fine-tuned": settings.finetune,
+        "fine-tuned": settings.finetune and (settings.is_pretrained or settings.init),
         HEADS.get(head, head): settings.is_pretrained or head != "mlp",
         loss.upper() if loss in LOSS_CHOICES else loss: settings.trained_epochs and loss != "ranking",
         **{

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from tokenize import TokenError
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -38,7 +38,6 @@ ALIVE = ".alive"  # each process that trains the run has a share in this lock
 TEST_PATHS, TEST_LABELS = "test paths", "test labels"  # among the fingerprints
 REPEATS = "frames with the content of a later split's"  # a reason to leave frames out, and a fingerprint
 SHARED = "lies in more than one split"
-Baseline = tuple[Pretrained | None, tuple[str, ...]]  # an untrained model, and the sentences that it reads
 
 
 def digest(parts: Iterable[np.ndarray | bytes]) -> str:
@@ -73,6 +72,14 @@ def vectors_key(variant: str) -> str:
     return f"class vectors of {variant}"
 
 
+class Baseline(NamedTuple):
+    """The untrained model that a variant is compared with. It reads a class without a sentence by its name."""
+
+    model: Pretrained | None
+    phrases: tuple[str, ...]
+    normalize: str
+
+
 @dataclass
 class VariantRecord:
     settings: Settings
@@ -91,17 +98,15 @@ class VariantRecord:
     @property
     def is_untrained(self) -> bool:
         """Whether its scores are the backbone's own."""
-        return self.is_plain and self.settings.sweep is None and "examples" not in self.frames
-
-    @property
-    def is_plain(self) -> bool:
         own = self.settings
-        return (own.head, own.context, own.shuffle_text) == ("none", "none", False)
+        is_plain = (own.head, own.context, own.shuffle_text, own.sweep) == ("none", "none", False, None)
+        return is_plain and "examples" not in self.frames
 
     @property
     def baseline(self) -> Baseline:
-        """What its untrained scores depend on."""
-        return self.pretrained, self.classes.phrases
+        own, phrases = self.settings, self.classes.phrases
+        read = phrases if own.embedding == "phrases" else ("",) * len(phrases)
+        return Baseline(self.pretrained, read, own.normalize if self.is_untrained else Settings.normalize)
 
 
 @dataclass
@@ -298,7 +303,7 @@ class Run:
     def baseline_path(self, variant: str) -> Path:
         """In a pooled run, a name may come to stand for another model or other sentences."""
         one = self.record.variants[variant]
-        facts = one.pretrained and (one.pretrained.revision, one.pretrained.size), one.classes.phrases
+        facts = one.pretrained and (one.pretrained.revision, one.pretrained.size), one.baseline.phrases
         return self.folder / variant / f"untrained-{digest([json.dumps(facts).encode()])}.npy"
 
     def vectors_path(self, variant: str) -> Path:

@@ -132,7 +132,7 @@ def _pool_decisions(files: ReplicateFolder, sources: list[ReplicateFolder], by_c
 def winners(name: str, parts: Iterable[Run]) -> list[tuple[str, VariantRecord]]:
     """The variant that a name stands for in each part. The first describes them all, so untrained ones come last."""
     found = [(own := choose_variant(part, name), part.record.variants[own]) for part in parts]
-    return sorted(found, key=lambda one: (one[1].settings.head == "none", one[1].is_plain))
+    return sorted(found, key=lambda one: one[1].settings.head == "none")
 
 
 def _variant(name: str, runs: dict[str, Run], parts: Parts, tested: int) -> VariantRecord:
@@ -147,7 +147,7 @@ def _variant(name: str, runs: dict[str, Run], parts: Parts, tested: int) -> Vari
         for number in range(records[folder].replicates)
         if run.replicate(chosen[folder], number).is_damaged()
     ]
-    settings, classes = replace(first.settings, sweep=None), first.classes
+    settings, classes = first.settings, first.classes
     if parts.kind == "rotations":
         settings = replace(settings, groups={})
         classes = replace(classes, groups=("s2",) * len(classes.names))

@@ -1,5 +1,6 @@
 """The figures that show intervals over videos: the main result, and AUROC against the number of examples."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -23,6 +24,7 @@ from endoshot.engine.report.plots.drawing import (
 )
 from endoshot.engine.report.titles import method_titles
 from endoshot.engine.report.wording import METRIC_TITLES
+from endoshot.engine.settings import Settings
 
 
 def main_figure(data: ReportData) -> Figure | None:
@@ -55,11 +57,12 @@ def main_figure(data: ReportData) -> Figure | None:
 
 
 def shots_figure(data: ReportData) -> Figure | None:
-    """A line for the variants that differ in `shots` alone."""
+    """A line for the variants, or the sweeps of one TOML table, that differ in `shots` alone."""
     lines: dict[str, list[Results]] = {}
     for one in sorted(data.scored, key=lambda one: one.record.settings.shots):
         if not one.is_other:
-            lines.setdefault(repr(replace(one.record.settings, shots=0, sweep=None)), []).append(one)
+            table, is_listed = re.subn(r"\+shots=\d+$", "", one.record.settings.sweep or "")
+            lines.setdefault(table if is_listed else repr(_zero_shot(one)), []).append(one)
     curves = [
         line for line in lines.values() if line[0].record.settings.shots < line[-1].record.settings.shots
     ]
@@ -67,7 +70,7 @@ def shots_figure(data: ReportData) -> Figure | None:
     if not curves or not groups:
         return None
     counts = sorted({one.record.settings.shots for line in curves for one in line})
-    titles = method_titles({line[0].name: [replace(line[0].record.settings, shots=0)] for line in curves})
+    titles = method_titles({line[0].name: _distinct_settings(line) for line in curves})
     colours = [variant_colours(data)[line[0]] for line in curves]
     labels = [drawable(title, f"line {n}", 70) for n, title in enumerate(titles.values(), 1)]
     figure = figure_with_legend(3.0, [Line2D([], [], color=colour) for colour in colours], labels)
@@ -87,6 +90,14 @@ def shots_figure(data: ReportData) -> Figure | None:
         axes.set_title(f"AUROC {data.group_title(group)} (%)", fontsize=9, loc="left", color=INK)
         tidy(axes)
     return figure
+
+
+def _zero_shot(method: Results) -> Settings:
+    return replace(method.record.settings, shots=0, sweep=None)
+
+
+def _distinct_settings(line: list[Results]) -> list[Settings]:
+    return list({repr(one): one for one in map(_zero_shot, line)}.values())
 
 
 def _point(axes: Axes, method: Results, key: tuple[str, str], at: float, colour: str, upright: bool) -> None:

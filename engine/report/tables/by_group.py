@@ -106,9 +106,7 @@ def differences_table(data: ReportData, comparisons: list[Comparison]) -> Table 
 def gains_table(data: ReportData, gains: list[Comparison]) -> Table | None:
     if not gains:
         return None
-    note = (
-        f"Each method minus its untrained backbone and sentences, in points. {INTERVALS} {family_note(gains)}"
-    )
+    note = f"Each method minus its untrained backbone on the same text, in points. {INTERVALS} {family_note(gains)}"
     table = Table("Gain over the untrained model", note, ["Method", "n", *data.columns], shared=1)
     for metric in GAIN_METRICS:
         table.rows.append(Row(METRIC_TITLES[metric], kind="heading"))

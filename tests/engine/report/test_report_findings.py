@@ -12,6 +12,7 @@ from fabricated_runs import (
     finish,
     finished_run,
     random_truth,
+    run_on,
     run_over_folds,
     start_run,
     store_metrics,
@@ -27,11 +28,13 @@ from endoshot.engine.report.data import gather
 from endoshot.engine.report.examples import find_examples
 from endoshot.engine.report.method_notes import method_notes, summary
 from endoshot.engine.report.plots.cosines import find_cosines
+from endoshot.engine.report.plots.intervals import shots_figure
 from endoshot.engine.report.tables.by_class import class_table
 from endoshot.engine.report.tables.by_group import difference_cell, means_table, paper_table
 from endoshot.engine.report.tables.latex import escape, format_latex
 from endoshot.engine.report.tables.layout import Cell, Row, Table
 from endoshot.engine.report.titles import method_titles
+from endoshot.engine.run.pooling import open_parts
 from endoshot.engine.settings import Settings
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import write_json
@@ -279,6 +282,58 @@ def test_the_untrained_model_as_a_variant_is_a_fixed_figure_that_the_others_gain
     assert (
         [[one.second, one.first] for one in find_gains(report)] == [report.featured] == [[trained, untrained]]
     )
+
+
+def test_a_fixed_method_s_single_replicate_is_set_against_all_of_another_s(tmp_path):
+    ridge, truth = Settings(backbone="some/model", head="ridge"), random_truth()
+    scores = truth + np.random.default_rng(0).normal(size=(4, *truth.shape))
+    variants = {"plain": replace(ridge, head="none"), "ridge": ridge}
+    run = run_on(tmp_path / "run", truth, np.arange(120) // 20, [scores[1:], scores[1:]], variants)
+    for number in (1, 2):
+        run.replicate("plain", number).reopen()
+    finish(run, "plain", 0, scores[0])
+    [one], each = compare(gather(run.folder)), [roc_auc_score(truth, own) for own in scores]
+    assert one.differences["all", "auroc"].mean == pytest.approx(np.mean(each[1:]) - each[0])
+
+
+def test_a_curve_of_examples_has_every_sweep_whatever_won_it(tmp_path):
+    ridge, truth, videos = Settings(backbone="some/model", head="ridge"), random_truth(), np.arange(120) // 20
+    variants = {
+        f"r+shots={k}+1": replace(ridge, shots=k, context=context, sweep=f"r+shots={k}")
+        for k, context in ((0, "none"), (1, "video"), (5, "none"))
+    }
+    scores = truth + np.random.default_rng(0).normal(size=(3, 1, *truth.shape))
+    figure = shots_figure(
+        gather(run_over_folds(tmp_path / "run", truth, videos, videos % 2, scores, variants).folder)
+    )
+    assert [label.get_text() for label in figure.axes[0].get_xticklabels()] == ["0", "1", "5"]
+
+
+def test_blocks_of_videos_are_not_called_videos(tmp_path):
+    truth, videos = random_truth(), np.arange(120) // 3
+    truth[:, 5:] = np.isin(videos, [0, 1, 2, 20, 21, 22])[:, None]
+    run = run_on(
+        tmp_path / "run", truth, videos, [[truth + np.random.default_rng(0).normal(size=truth.shape)]]
+    )
+    assert ["s2 is in 3 of the 20 blocks of test videos"] in warnings_of(run).values()
+
+
+def test_the_summary_counts_the_training_frames_of_a_sweep_s_winners(tmp_path):
+    variants = {name: Settings(epochs=1, sweep="tuned", stride=n) for name, n in (("won", 1), ("lost", 6))}
+    truth, videos = random_truth(), np.arange(120) // 20
+    scores = truth + np.random.default_rng(0).normal(size=(2, 1, *truth.shape))
+    run = run_over_folds(tmp_path / "run", truth, videos, videos % 2, scores, variants)
+    for part in open_parts(run).values():
+        part.record.variants["lost"].frames["train"] = 104
+        part.save()
+    assert "trained on 624 frames" in summary(gather(run.folder))
+
+
+def test_a_title_does_not_put_other_groups_down_to_the_seed():
+    first = Settings(backbone="a.npy")
+    titles = method_titles({"a": [first], "b": [replace(first, seed=3, groups={"Hook": "s2"})]})
+    assert titles == {"a": "a.npy, MLP, seed 0 (a)", "b": "a.npy, MLP, seed 3 (b)"}
+    assert "fine-tuned" not in method_titles({"stored": [Settings(finetune=True)]})["stored"]
 
 
 def test_latex_escapes():

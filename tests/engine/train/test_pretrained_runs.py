@@ -153,10 +153,17 @@ class TestWithoutReport:
         ]
         assert "was trained on" in summary(report)
 
-    def test_a_gain_is_over_the_untrained_model_with_the_same_sentences(self, tiny, models, tmp_path):
+    def test_a_gain_is_over_the_untrained_model_on_the_same_text(self, tiny, models, tmp_path):
         base = Settings(backbone=models.siglip, head="ridge", batch_size=4)
         other = replace(base, phrases={"Hook": "a bag"})
-        variants = {"other": other, "base": base, "plain": replace(other, head="none")}
+        variants = {
+            "other": other,
+            "base": base,
+            "named": replace(base, embedding="labels", label_encoder=models.siglip),
+            "names": replace(base, head="none", embedding="labels"),
+            "raw": replace(base, head="none", normalize="raw"),
+            "plain": replace(other, head="none"),
+        }
         run = endoshot.study(
             tiny.frames, tiny.classes, tmp_path / "run", variants, tiny.options(replicates=1)
         )
@@ -164,8 +171,9 @@ class TestWithoutReport:
         assert {one.second.name: one.first.name for one in find_gains(report)} == {
             "other": "plain",
             "base": "base/untrained",
+            "named": "names",
         }
-        assert len({one.title for one in report.scored}) == 4
+        assert len({one.title for one in report.scored}) == 7
 
     def test_the_untrained_row_follows_folds_that_were_trained_anew(self, tiny, models, tmp_path):
         def untrained(out, **changes):
@@ -293,7 +301,7 @@ class TestWithoutReport:
         )
         assert main(run.record.command.split()[1:]) == 0
 
-    @pytest.mark.parametrize("kind", ["resnet18", "timm_vit"])
+    @pytest.mark.parametrize("kind", ["resnet18", "timm_vit", "patch_dropping_vit"])
     def test_finetuning_starts_from_the_weights_and_moves_them(self, tiny, models, tmp_path, kind):
         folder, changes = (
             getattr(models, kind),
