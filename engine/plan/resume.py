@@ -22,15 +22,17 @@ def earlier_run(folder: Path, variants: Mapping[str, Settings]) -> Run | None:
     """The run in `folder`; or None, if one can start there without overwriting anything."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--out {folder} is a file, not a folder")
-    # Looked for before the record, which a run that is starting beside us writes first.
     names = [
         *variants,
-        *(one.sweep for one in variants.values() if one.sweep),
-    ]  # a pool has a folder for a sweep
+        *filter(None, (one.sweep for one in variants.values())),
+    ]  # in a pool, a sweep has a folder
+    # Looked for before the record, which a run that is starting beside us writes first.
     taken = [name for name in (RESULTS, REPORT, "report", TEST_FRAMES, *names) if (folder / name).exists()]
     run = open_run(folder) if (folder / RECORD).exists() else None
     if run is not None:
-        taken = [name for name in taken if name in names and name not in run.record.variants]
+        recorded = run.record.variants
+        swept = {one.settings.sweep for one in recorded.values()} - variants.keys()
+        taken = [name for name in taken if name in names and name not in recorded and name not in swept]
     if taken:
         raise InputError(
             f"{folder / taken[0]} is not part of a run that {RECORD} describes. Choose another --out."

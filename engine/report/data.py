@@ -30,7 +30,7 @@ from endoshot.engine.run.validation import decided, losers, meanings
 from endoshot.engine.settings import Settings
 from endoshot.engine.variants import paper_variants
 from endoshot.loaders.common.errors import InputError, with_holders
-from endoshot.loaders.common.log import progress
+from endoshot.loaders.common.log import log, progress
 from endoshot.loaders.tables.classes import GROUPS
 from endoshot.loaders.tables.frames import Frames
 
@@ -295,8 +295,10 @@ def _titles(run: Run, withheld: set[str]) -> dict[str, str]:
 
 
 def _baseline_scores(run: Run, name: str, frames: Frames) -> np.ndarray | None:
-    """None for a run that is still going, or was made before these were kept."""
     if not (path := run.baseline_path(name)).exists():
+        log.warning(
+            f"The report has no untrained row for {name} until the command of {run.folder} runs to its end"
+        )
         return None
     with contextlib.suppress(ValueError, EOFError):
         if (scores := np.load(path, allow_pickle=False)).shape == frames.labels.shape:

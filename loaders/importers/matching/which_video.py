@@ -17,7 +17,7 @@ COUNTS_NO_VIDEO = re.compile(
     r"(?<![a-z])(?:fold|split|part|cam|camera|view|ch|channel|img|fps)[ _-]?[0-9]+"
     r"|(?<![0-9])[0-9]+[ _-]?(?:fps|hz|px|bit)(?![a-z])"
     r"|cholec(?:80|t45|t50|seg8k)"
-    r"|[0-9]{4}[._-][0-9]{2}[._-][0-9]{2}"  # a date
+    r"|[0-9]{4}[._-][0-9]{2}[._-][0-9]{2}(?:[T _-][0-9]{2}[.:_-][0-9]{2}[.:_-][0-9]{2})?"  # a date, and its time
     r"|\([0-9]+\)",  # a copy
     re.IGNORECASE,
 )
@@ -73,7 +73,8 @@ def _refuse_rivals(
     for rival, reading in rivals:
         if reading and key_of(reading) in known and key_of(reading) != key_of(name):
             raise InputError(
-                f"{path}: cannot tell whether {rival} or {name} is its video; rename the one that is not"
+                f"{path}: cannot tell whether {rival} or {name} is its video; rename the one that is not, or name the "
+                "video's folder as in video05"
             )
 
 

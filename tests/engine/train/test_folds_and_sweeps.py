@@ -266,6 +266,13 @@ def test_a_sweep_does_not_take_the_folder_of_another_method(data, tmp_path, no_f
     assert study(a=None, b="own").finished("own") == study(a=None, b="own").finished("rival") == [0]
 
 
+def test_a_sweep_without_folds_resumes_beside_a_folder_of_its_name(data, tmp_path, no_report):
+    asked = data.frames, data.classes, tmp_path / "run", {"a": data.settings(**data.more, sweep="tuned")}
+    endoshot.study(*asked, data.options(replicates=1))
+    (tmp_path / "run/tuned").mkdir()
+    assert endoshot.study(*asked, data.options()).finished("a") == [0, 1]
+
+
 def test_a_corrected_video_column_gives_the_figures_of_a_fresh_run(data, tmp_path, no_figures):
     data.train(tmp_path / "resumed", **data.more)
     before = value(tmp_path / "resumed", "all", "video_map", file="validation.csv")

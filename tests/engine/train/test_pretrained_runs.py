@@ -108,7 +108,7 @@ def test_a_study_of_all_heads_shares_one_store_and_is_reported(tiny, models, tmp
 
 @pytest.mark.usefixtures("no_report")
 class TestWithoutReport:
-    def test_two_towers_get_the_row_that_head_none_would_give(self, tiny, models, tmp_path):
+    def test_two_towers_get_the_row_that_head_none_would_give(self, tiny, models, tmp_path, capsys):
         tiny.edit(lambda rows: [row.update(video=f"v{i % 5}") for i, row in enumerate(rows)])
         options = {"options": {"folds": 2, "replicates": 1}, "epochs": 1, "batch_size": 4}
         run, asked = (
@@ -124,6 +124,8 @@ class TestWithoutReport:
         run.baseline_path(VARIANT).write_bytes(b"")
         with pytest.raises(endoshot.InputError, match="is damaged"):
             gather(run.folder)
+        run.baseline_path(VARIANT).unlink()
+        assert len(gather(run.folder).scored) == 1 and "has no untrained row" in capsys.readouterr().err
 
     @pytest.mark.parametrize("order", [1, -1])
     def test_folds_get_the_untrained_row_of_their_sweep_s_winner(self, tiny, models, tmp_path, order):

@@ -170,6 +170,7 @@ def by_number(format, folder, out, layout, **given):
         "Cholec80 (2)/01/cam2/{}.png",
         "frames_2024-02-27/01/27x27/{}.png",
         "01/op_{}.png",
+        "01/2021-03-04_10-02-27_{}.png",
         "case27/video01/{}.png",
         "case01/01/{}.png",
         "2/v01/export_v2/{}.png",
