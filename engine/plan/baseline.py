@@ -1,5 +1,6 @@
 """The scores of a model with two towers before any training, which the report sets beside the trained ones."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -26,9 +27,10 @@ def keep_baselines(runs: Sequence[Run], inputs: Inputs) -> None:
     ]
     known = zip(inputs.frames.paths, inputs.frames.numbers, strict=True)
     row_of = {frame: row for row, frame in enumerate(known)} if wanted else {}
+    text_of = functools.cache(baseline_text)  # so that all parts share one warning
     for run, name, model, phrases in wanted:
-        if (text := baseline_text(run.classes(name).names, phrases, model)) is None:
-            return
+        if (text := text_of(run.classes(name).names, phrases, model)) is None:
+            continue
         frames = run.test_frames()
         rows = [row_of[frame] for frame in zip(frames.paths, frames.numbers, strict=True)]
         chunks = (

@@ -35,7 +35,6 @@ from endoshot.loaders.text.vector_files import is_vector_file
 from endoshot.loaders.vectors import class_texts, class_vectors, vector_warnings
 
 TIMES = "videos and times"  # among the fingerprints
-
 BY_STRIDE, UNREADABLE = "frames skipped by the stride", "unreadable frames"
 
 
@@ -147,9 +146,8 @@ def load_inputs(
             # A rotation pools only its unseen classes.
             if settings.head != "none" and not options.rotate_unseen:
                 refuse(untrained_class_problems(table, classes[name], selection))
-        if (
-            settings.context == "video" and not options.skip_unreadable
-        ):  # else only for the rows that are left
+        # An unreadable video has no times, so where those are skipped, this check comes later.
+        if settings.context == "video" and not options.skip_unreadable:
             recordings(table, np.concatenate([selection.val, selection.test]))
         designs[name].loss.check(settings.batch_size, classes[name].groups.count("seen"))
         unknown = np.zeros((len(classes[name].names), 1))
@@ -225,9 +223,8 @@ def load_inputs(
         fingerprints |= _fingerprints(frames, stores.digests, mask & readable, settings.stride)
         if contexts:
             fingerprints[f"val {TIMES} in {name}"] = _times_fingerprint(contexts["val"])
-        if contexts or (
-            earlier and f"test {TIMES}" in earlier.record.fingerprints
-        ):  # all variants share them
+        # All variants share the test frames, so one without context must not change them either.
+        if contexts or (earlier and f"test {TIMES}" in earlier.record.fingerprints):
             tested = contexts.get("test") or opened.contexts(frames, selection.test, None, None)
             fingerprints[f"test {TIMES}"] = _times_fingerprint(tested)
     compare_vectors(ready, earlier)

@@ -22,10 +22,8 @@ def earlier_run(folder: Path, variants: Mapping[str, Settings]) -> Run | None:
     """The run in `folder`; or None, if one can start there without overwriting anything."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--out {folder} is a file, not a folder")
-    names = [
-        *variants,
-        *filter(None, (one.sweep for one in variants.values())),
-    ]  # in a pool, a sweep has a folder
+    # In a pool, a sweep has a folder too.
+    names = [*variants, *(one.sweep for one in variants.values() if one.sweep)]
     # Looked for before the record, which a run that is starting beside us writes first.
     taken = [name for name in (RESULTS, REPORT, "report", TEST_FRAMES, *names) if (folder / name).exists()]
     run = open_run(folder) if (folder / RECORD).exists() else None

@@ -100,12 +100,9 @@ def shared_videos(frames: Frames) -> dict[str, dict[str, int]]:
 
     If there are none, those video files that do, under several names.
     """
-    files = (
-        "" if number is None else path for path, number in zip(frames.paths, frames.numbers, strict=True)
-    )
-    return _in_several_splits(video_names(with_common_names(frames)), frames) or _in_several_splits(
-        files, frames
-    )
+    rows = zip(frames.paths, frames.numbers, strict=True)
+    by_name = _in_several_splits(video_names(with_common_names(frames)), frames)
+    return by_name or _in_several_splits(("" if number is None else path for path, number in rows), frames)
 
 
 def _in_several_splits(videos: Iterable[str], frames: Frames) -> dict[str, dict[str, int]]:

@@ -177,6 +177,16 @@ class TestWithoutReport:
         }
         assert len({one.title for one in report.scored}) == 7
 
+    def test_a_text_that_the_backbone_cannot_read_costs_only_its_own_row(self, tiny, models, tmp_path):
+        base = Settings(backbone=models.siglip, head="ridge", batch_size=4)
+        unread = replace(base, head="mlp", epochs=1, phrase_encoder=tiny.vectors)
+        write_csv(tiny.classes, [row | {"phrase": "a hook " * 99} for row in read_csv(tiny.classes)])
+        variants = {"long": unread, "named": replace(base, embedding="labels")}
+        run = endoshot.study(
+            tiny.frames, tiny.classes, tmp_path / "run", variants, tiny.options(replicates=1)
+        )
+        assert [one.name for one in gather(run.folder).scored] == ["long", "named", "named/untrained"]
+
     def test_the_untrained_row_follows_folds_that_were_trained_anew(self, tiny, models, tmp_path):
         def untrained(out, **changes):
             options = {"folds": 2, "replicates": 1} | changes
