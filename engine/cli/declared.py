@@ -40,9 +40,13 @@ def add_declared(
         parser.add_argument(name, default=default, help=text, **how)
 
 
+def declared_values(arguments: Namespace, kind: type[Declared]) -> dict[str, Any]:
+    """Not yet checked."""
+    return {one.name: getattr(arguments, one.name) for one in fields(kind) if one.name in arguments}
+
+
 def read_declared(arguments: Namespace, kind: type[Declared]) -> Declared:
-    names = [setting.name for setting in fields(kind) if setting.name in arguments]
-    return kind(**{name: getattr(arguments, name) for name in names})
+    return kind(**declared_values(arguments, kind))
 
 
 def call_with(function: Callable[..., Result], options: dict[str, Any]) -> Result:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import endoshot
-from endoshot.engine.cli.declared import add_declared, read_declared
+from endoshot.engine.cli.declared import add_declared, declared_values, read_declared
 from endoshot.engine.settings import VARIANT_AXES, Options, Settings
 from endoshot.engine.train.demos import CONTROL, CONTROL_OPTIONS, DEMO, DEMO_OPTIONS
 from endoshot.engine.variants import paper_variants, read_variants
@@ -41,7 +41,7 @@ def configure_study(parser: ArgumentParser) -> None:
 def study(arguments: Namespace) -> int:
     """Train the paper's six variants, or those of --config. The same command again resumes."""
     files, options = (arguments.frames, arguments.classes, arguments.out), read_declared(arguments, Options)
-    given = {name: getattr(arguments, name) for name in SHARED_SETTINGS if name in arguments}
+    given = declared_values(arguments, Settings)
     variants = (
         read_variants(arguments.config, **given) if arguments.config else paper_variants(Settings(**given))
     )

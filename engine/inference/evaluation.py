@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -284,19 +284,27 @@ def _refuse_known(frames: Frames, inputs: Inputs, videos: list[str], digests: se
             f"{frames.where(min(used.values()))}: {start} the video {listed(used)}. Leave those rows out, or choose "
             "--split test. If these are other recordings of the same name, give them other names in the column `video`."
         )
+    if not digests:
+        return
     readable = sorted(set(range(len(frames))) - inputs.unreadable.keys(), key=frames.paths.__getitem__)
-    if copies := [row for row in readable if digests and digest(inputs.sources[row]) in digests]:
+    copies, of_known_files = list[int](), list[int]()
+    for file, group in groupby(readable, lambda row: inputs.sources[row].path):  # so that each is read once
+        rows = list(group)
+        copies += [row for row in rows if digest(inputs.sources[row]) in digests]
+        # A digest covers a file and a frame's number, so another frame of a known file is found by trying them all.
+        if frames.numbers[rows[-1]] is not None and not digests.isdisjoint(
+            map(digest, list_sources(file, 1))
+        ):
+            of_known_files.append(rows[-1])
+    if copies:
         raise InputError(
             f"{frames.where(copies[0])}: {start} this very frame, and {len(copies) - 1:,} more of the table. "
             "Leave their videos out."
         )
-    # A digest covers a file and a frame's number, so another frame of a known file is found by trying them all.
-    files = {inputs.sources[row].path: row for row in readable if digests and frames.numbers[row] is not None}
-    for file, row in files.items():
-        if not digests.isdisjoint(map(digest, list_sources(file, 1))):
-            raise InputError(
-                f"{frames.where(row)}: {start} other frames of a copy of this video. Leave it out."
-            )
+    if of_known_files:
+        raise InputError(
+            f"{frames.where(of_known_files[0])}: {start} other frames of a copy of this video. Leave it out."
+        )
 
 
 def _earlier_files(out: Path, variant: str) -> list[Path]:

@@ -24,7 +24,15 @@ from endoshot.engine.plan.protocol import (
 )
 from endoshot.engine.plan.stores import Need, Opened, open_stores
 from endoshot.engine.plan.vectors import compare_vectors, continued_vectors, unused_sentences
-from endoshot.engine.run.folder import REPEATS, Run, digest, labels_fingerprint, paths_fingerprint
+from endoshot.engine.run.folder import (
+    REPEATS,
+    TEST_PATHS,
+    VAL_PATHS,
+    Run,
+    digest,
+    labels_fingerprint,
+    paths_fingerprint,
+)
 from endoshot.engine.settings import Options, Settings, suggestion
 from endoshot.loaders.common.errors import InputError, refuse
 from endoshot.loaders.pretrained import Pretrained, is_feature_file
@@ -300,5 +308,5 @@ def _fingerprints(
             found[f"{split} images{note}"] = f"{len(rows)} frames, {digest([contents[rows]])}"
         found[f"{split} labels{note}"] = labels_fingerprint(frames.labels[rows])
         if split != "train":  # stored scores name their frames
-            found[f"{split} paths"] = paths_fingerprint(frames.take(rows))
+            found[VAL_PATHS if split == "val" else TEST_PATHS] = paths_fingerprint(frames.take(rows))
     return found

@@ -35,7 +35,7 @@ ALTERED = (
     "file; `endoshot score` takes other labels."
 )
 ALIVE = ".alive"  # each process that trains the run has a share in this lock
-TEST_PATHS, TEST_LABELS = "test paths", "test labels"  # among the fingerprints
+VAL_PATHS, TEST_PATHS, TEST_LABELS = "val paths", "test paths", "test labels"  # among the fingerprints
 REPEATS = "frames with the content of a later split's"  # a reason to leave frames out, and a fingerprint
 SHARED = "lies in more than one split"
 

@@ -132,13 +132,17 @@ def _pool_decisions(files: ReplicateFolder, sources: list[ReplicateFolder], by_c
 def winners(name: str, parts: Iterable[Run]) -> list[tuple[str, VariantRecord]]:
     """The variant that a name stands for in each part. The first describes them all, so untrained ones come last."""
     found = [(own := choose_variant(part, name), part.record.variants[own]) for part in parts]
-    return sorted(found, key=lambda one: one[1].settings.head == "none")
+    return sorted(found, key=lambda one: _has_no_head(one[1]))
+
+
+def _has_no_head(record: VariantRecord) -> bool:
+    return record.settings.head == "none"
 
 
 def _variant(name: str, runs: dict[str, Run], parts: Parts, tested: int) -> VariantRecord:
     chosen = {folder: choose_variant(run, name) for folder, run in runs.items()}
     records = {folder: run.record.variants[chosen[folder]] for folder, run in runs.items()}
-    _, first = winners(name, runs.values())[0]
+    first = min(records.values(), key=_has_no_head)  # as in `winners`
     found = [(folder, [TURNS.sub("", text) for text in one.warnings]) for folder, one in records.items()]
     warnings = [f"{', '.join(own)}: {text}" if own else text for text, own in with_holders(found)]
     warnings += [

@@ -14,6 +14,7 @@ from endoshot.engine.run.folder import (
     REPORT,
     RESULTS,
     TEST_FRAMES,
+    VAL_PATHS,
     Record,
     Run,
     VariantRecord,
@@ -109,7 +110,7 @@ def record_run(
         write_frames(run.validation_frames_path(variant.name), validated[variant.name], variant.classes)
         # Where the paths are known to be the same, only the videos can differ.
         was, key = earlier.record.fingerprints if earlier else {}, validation_key(variant.name)
-        if "val paths" in was and was.get(key, fingerprints[key]) != fingerprints[key]:
+        if VAL_PATHS in was and was.get(key, fingerprints[key]) != fingerprints[key]:
             measure_again(run, variant.name)
         store = (
             inputs.store(variant) if variant.design.backbone.frozen and inputs.digests is not None else None
