@@ -77,7 +77,7 @@ class Inputs:
         for row, source in enumerate(sources, start):
             if cause := unreadable_reason(source):
                 self.unreadable[row] = cause
-        self._append(sources, frames.crop or self.crop)
+        self._append(sources, frames.crop if frames.names_crop else self.crop)
         self.paths[start:] = frames.paths
         return self
 

@@ -47,6 +47,7 @@ class Frames:
     lines: list[int]  # rows as a spreadsheet numbers them
     folds: list[str] = field(default_factory=list)  # read in place of the splits, if the table has them
     crop: Crop = WHOLE  # of every frame
+    names_crop: bool = False  # whether the table says so, if only with `none`
     warnings: tuple[str, ...] = ()  # of the import that wrote the table
     origins: list[str] = field(default_factory=list)  # the `frame` cells, if the table has that column
 
@@ -244,7 +245,7 @@ def read_valid_frames(
         splits.append(split)
     frames.labels = np.frombuffer(labels, bool).reshape(len(frames), len(classes.names))
     frames.splits = np.array(SPLITS)[np.frombuffer(splits, np.uint8)]
-    frames.crop = common_crop(path, crops)
+    frames.crop, frames.names_crop = common_crop(path, crops), any(crops)
     frames.warnings = read_warnings(path)
     if not frames.paths and not table.problems:
         raise InputError(f"{path}: the table lists no frames")

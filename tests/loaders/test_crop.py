@@ -97,6 +97,10 @@ def test_a_run_records_its_crop_and_predicts_with_it(tiny, tmp_path, models, no_
         words += [run.folder, *(data.folder / path for path in paths), "--out", tmp_path / "scores.csv"]
         assert main(["predict", "--threads", "1", *map(str, words)]) == 0
         np.testing.assert_allclose(read_matrix(tmp_path / "scores.csv"), scores, atol=1e-5)
+    for data, cell in ((barred, ""), (tiny, "None")):
+        table = data.folder / "new.csv"
+        table.write_text("path,crop\n" + "".join(f"{path},{cell}\n" for path in paths))
+        np.testing.assert_allclose(endoshot.predict(run.folder, table).mean, scores, atol=1e-5)
     endoshot.export(run.folder, tmp_path / "model.safetensors")
     with safe_open(tmp_path / "model.safetensors", "pt") as file:
         assert file.metadata()["crop"] == "bottom=25%"
