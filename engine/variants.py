@@ -67,6 +67,8 @@ def read_variants(path: Path | str, base: Settings | None = None, **given: Any) 
     tables = content.pop("variants", {})
     if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
         raise InputError(f"{path}: give each variant a table of its own, as in [variants.wide-margin]")
+    if not tables and (axis := next((key for key in map(_key, content) if key in VARIANT_AXES), None)):
+        raise InputError(f"{path}: the paper's six variants set {axis} themselves; add a [variants.NAME]")
     lists = {key: content.pop(key) for key in list(content) if isinstance(content[key], list)}
     shared = _merged(vars(base or Settings()) | given, content, path, "top level")
     tables = tables or {
@@ -75,12 +77,12 @@ def read_variants(path: Path | str, base: Settings | None = None, **given: Any) 
     variants: dict[str, Settings] = {}
     for name, table in tables.items():
         inherited = {key: values for key, values in lists.items() if _key(key) not in map(_key, table)}
-        for own, chosen in _combinations(name, inherited | table, path):
+        for own, chosen, sweep in _combinations(name, inherited | table, path):
             if own in variants:
                 raise InputError(f"{path}: two variants would be called {own!r}; is a value listed twice?")
             values = _merged(shared, chosen, path, f"variant {own!r}")
             try:
-                variants[own] = Settings(**values)
+                variants[own] = Settings(**values | {"sweep": values["sweep"] or sweep})
             except InputError as error:
                 raise InputError(f"{path}, variant {own!r}: {error}") from None
     return variants
@@ -90,10 +92,13 @@ def _key(written: str) -> str:
     return written.lower().replace("-", "_")
 
 
-def _combinations(name: str, table: dict[str, Any], path: Path) -> list[tuple[str, dict[str, Any]]]:
+def _combinations(
+    name: str, table: dict[str, Any], path: Path
+) -> list[tuple[str, dict[str, Any], str | None]]:
+    """Each with its name, and the sweep that it is in unless it names another."""
     lists = {key: values for key, values in table.items() if isinstance(values, list)}
     if not lists:
-        return [(name, table)]
+        return [(name, table, None)]
     if not 0 < (count := math.prod(map(len, lists.values()))) <= MOST_COMBINATIONS:
         raise InputError(
             f"{path}, variant {name!r}: its lists make {count:,} variants; 1 to {MOST_COMBINATIONS} may be swept"
@@ -105,7 +110,7 @@ def _combinations(name: str, table: dict[str, Any], path: Path) -> list[tuple[st
     names = [name + "".join(f"+{_key(key)}={value}" for key, value in one.items()) for one in tables]
     if not all(map(NAME.fullmatch, names)):  # a path, or too long
         names = [f"{name}+{number}" for number in range(1, count + 1)]
-    return [(own, table | one | {"sweep": name}) for own, one in zip(names, tables, strict=True)]
+    return [(own, table | one, name) for own, one in zip(names, tables, strict=True)]
 
 
 def _beside(path: Path, name: str) -> str:

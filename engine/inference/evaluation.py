@@ -64,6 +64,8 @@ def evaluate_model(
     origin, variant = model.origin, model.origin.variant
     require_frames(origin)
     frames, classes = _read_site(model, table, rename, split)
+    kept = set(map(class_key, [*classes.names, *rename]))
+    unlabelled = [name for name in model.names if class_key(name) not in kept]
     model = _for_classes(model, classes)
     _earlier_files(out, variant)
     check_writable(out / RECORD)
@@ -81,6 +83,9 @@ def evaluate_model(
     if model.examples:
         counts["examples"] = len(model.examples.frames)
     notices = list(_notices(model, classes, rename))
+    if unlabelled:
+        notices.append(f"The table has no column for {listed(unlabelled, 40)}, so they are left out.")
+        log.warning(notices[-1])
     if len(scores) > 1:
         notices.append(f"{MEAN} has the scores that `predict` gives.")
     evaluated = replace(

@@ -4,6 +4,7 @@ A class's score is mixed with a ridge regression of its label on the backbone's 
 own score, each counts as one opinion, so the regression weighs sqrt(K) times as much.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
@@ -34,6 +35,7 @@ from endoshot.loaders.tables.csv_io import open_table
 from endoshot.loaders.tables.frames import COLUMNS, Frames, read_frames, video_names
 
 FOLDS = 5  # in which the examples are left out, to see how they would score as new frames
+NO_NAME = re.compile(r"[,;\[]|^(none|nan|null|n/?a|0)$", re.IGNORECASE)
 ONE, ONE_VIDEO, ALONE, NO_HIGHER = (
     "one example is too few to try a threshold",
     "its examples all come from one video, whose look may be learned in its place; add some from others",
@@ -78,12 +80,12 @@ class Fitted(NamedTuple):
 
 
 def read_examples(path: Path, known: Sequence[str], origin: Origin, options: Options) -> Examples:
-    """A label that is none of the `known` names a new class."""
+    """A label that is none of the `known` names a new class, unless it looks like a list or a word for nothing."""
     table, names = open_table(path, [*COLUMNS, *known]), {class_key(name): name for name in known}
     if table.has("labels"):
         cells = dict.fromkeys(cell for _, cell in table.cells_of("labels"))
         for label in (" ".join(label.split()) for cell in cells for label in cell.split("|")):
-            if class_key(label):
+            if class_key(label) and not NO_NAME.search(label):
                 names.setdefault(class_key(label), label)
     else:
         names = {key: name for key, name in names.items() if table.has(name)}

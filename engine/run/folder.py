@@ -177,7 +177,7 @@ class Run:
         """results.csv"""
         import pandas
 
-        return pandas.read_csv(self.folder / RESULTS, dtype={"variant": str})
+        return pandas.read_csv(self.folder / RESULTS, converters={"variant": str})
 
     def save(self) -> None:
         write_json(self.folder / RECORD, {"format": FORMAT, **asdict(self.record)})

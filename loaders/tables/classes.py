@@ -11,6 +11,7 @@ GROUP_KEYS = {"seen": "seen", "s1": "s1", "s2": "s2", "s1uc": "s1", "s2uc": "s2"
 MAX_CLASSES, MAX_SENTENCES = 1024, 16_384
 ANOTHER_ROW = "a further row for a class needs the same group and another sentence"
 COLUMNS = ("name", "group", "phrase")
+PHRASE_COLUMNS = ("phrase", "phrases", "sentence", "sentences")
 BETWEEN_SENTENCES = "\N{PARAGRAPH SEPARATOR}"  # white space, so no cell holds it once it is read
 
 
@@ -44,7 +45,8 @@ def read_classes(path: Path, need_groups: bool = True) -> Classes:
     A row that repeats a class's name and group with another sentence adds that sentence to it.
     """
     table = open_table(path, COLUMNS)
-    columns = table.column("name"), table.column("group", need_groups), table.column("phrase", False)
+    phrase_at = table.column(table.first_of(PHRASE_COLUMNS), False)
+    columns = table.column("name"), table.column("group", need_groups), phrase_at
     refuse(table.problems)
     found: dict[str, tuple[str, str, str]] = {}
     first_rows: dict[str, int] = {}

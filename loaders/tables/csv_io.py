@@ -1,7 +1,9 @@
 """The one reader and the one writer of tables. Reads them as spreadsheets save them; writes no formula."""
 
 import bz2
+import contextlib
 import csv
+import functools
 import gzip
 import itertools
 import lzma
@@ -33,13 +35,12 @@ NUMBER = re.compile(r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?")
 PLAIN = re.compile(r'[\w/][^",;\t\r\n]*|')  # most cells, which need neither an apostrophe nor quotes
 NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
 # Three zeros are left out: 1.000 is a thousand in much of the world.
-WHOLE_NUMBER = re.compile(r"([0-9]{1,12})(?:[.,]00?)?")
+WHOLE_NUMBER = re.compile(r"([0-9]{1,12})(?:[.,]00?)?|[1-9]e\+0[0-9]")
 FLAG = re.compile(r"([01])(?:[.,]0+)?(?:[eE]\+?0+)?")
 FLAG_WORDS = {"0": False, "1": True, "false": False, "true": True, "no": False, "yes": True}
 OPENERS: dict[str, Callable[..., IO[Any]]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 ARCHIVES, OTHER_WORKBOOKS = (".zip", ".7z", ".zst", ".rar", ".tgz"), (".xls", ".xlsb", ".ods")
 NAMED_ROWS = 8
-END = "\0end of table"
 
 
 def name_key(name: str) -> str:
@@ -56,9 +57,10 @@ def parse_flag(text: str) -> bool | None:
 
 
 def parse_whole_number(text: str) -> int | None:
-    """Read 25, 025 or 25.0. None if it is negative, fractional or no number."""
-    match = WHOLE_NUMBER.fullmatch(text)
-    return int(match[1]) if match else None
+    """Read 25, 025, 25.0 or R's 1e+05. None if it is negative, fractional or no number."""
+    if match := WHOLE_NUMBER.fullmatch(text):
+        return int(match[1] or float(text))
+    return None
 
 
 def plain_name(path: Path) -> Path:
@@ -151,6 +153,10 @@ class Table:
     def has(self, name: str) -> bool:
         return bool(self._columns.get(name_key(name)))
 
+    def first_of(self, names: Sequence[str]) -> str:
+        """The first that it has, or else the first."""
+        return next(filter(self.has, names), names[0])
+
     def column(self, name: str, required: bool = True) -> int:
         """The index of the column called `name`. A repeated or, if required, missing one is a problem.
 
@@ -186,15 +192,9 @@ class Table:
         A row that ends before a column that was asked for may have been cut, so it is a problem unless `may_end_early`.
         """
         width, last = len(self.header), -1 if may_end_early or self.sheet else max(self._needed, default=-1)
-        # An unclosed quote swallows the rest of the file without a word; the END row shows that it did.
-        lines = itertools.chain(_lines(self.path, self.sheet), [END])
-        number = 0
+        lines, number = _lines(self.path, self.sheet), 0
         try:
             for number, raw in numbered_rows(_records(lines, self.delimiter), f"Reading {self.path}"):
-                if raw and raw[-1].endswith(END):
-                    if raw != [END]:
-                        self.complain(number, "a quote is opened and never closed")
-                    return
                 cells = _clean(raw)
                 if number <= self.header_row or not any(cells) or cells[:width] == self.header:
                     continue
@@ -223,8 +223,10 @@ class Table:
 
 
 def open_table(path: Path, expected: Sequence[str]) -> Table:
-    """Find the header: the row and delimiter, near the top, that show most of the `expected` columns."""
-    (table, *others), _ = open_tables(path, expected)
+    """Find the header near the top. It has the first of the `expected` columns, and as many others as may be."""
+    found, _ = _headers(path, expected, expected[:1])
+    ranks = [(table.has(expected[0]), count > 1) for count, table in found]
+    table, *others = (table for (_, table), rank in zip(found, ranks, strict=True) if rank == max(ranks))
     if others:
         raise InputError(
             f"{path}: the sheets {table.sheet} and {others[0].sheet} both hold such a table; keep one"
@@ -232,32 +234,43 @@ def open_table(path: Path, expected: Sequence[str]) -> Table:
     return table
 
 
-def open_tables(path: Path, expected: Sequence[str]) -> tuple[list[Table], list[str]]:
+def open_tables(path: Path, expected: Sequence[str], keys: Sequence[str]) -> tuple[list[Table], list[str]]:
     """A text file's table, or those sheets of a workbook that show most columns; and the other filled sheets."""
+    found, sheets = _headers(path, expected, keys)
+    most = max(count for count, _ in found)
+    best = {table.sheet: table for count, table in found if count == most}
+    tables = [replace(table, is_one_of_many=len(best) > 1) for table in best.values()]
+    return tables, [sheet for sheet in sheets if sheet not in best]
+
+
+def _headers(
+    path: Path, expected: Sequence[str], keys: Sequence[str]
+) -> tuple[list[tuple[int, Table]], list[str]]:
+    """For each sheet, the row and delimiter that show most `expected` columns, with that count; and all filled sheets.
+
+    A row with one of the `keys` and another column is no title, unless the fuller header is the very next row.
+    """
     tops, wanted = _tops(path), {name_key(name) for name in expected}
-    best: dict[str, Table] = {}
-    most = 1
+    best: dict[str, tuple[int, Table]] = {}
     for (sheet, top), delimiter in itertools.product(tops.items(), DELIMITERS):
-        try:
-            for number, raw in enumerate(_records(top, delimiter), 1):
-                header = _clean(raw)
-                found = len(wanted.intersection(map(name_key, header)))
-                if found > most:
-                    best, most = {}, found
-                if found == most and sheet not in best:
+        with contextlib.suppress(
+            csv.Error
+        ):  # `rows` reports it, if it is still there with the right delimiter
+            for number, header in enumerate(map(_clean, _records(top, delimiter)), 1):
+                most, table = best.get(sheet, (0, None))
+                if table and most > 1 and any(map(table.has, keys)) and number > table.header_row + 1:
+                    break
+                if (count := len(wanted.intersection(map(name_key, header)))) > most:
                     while not header[-1]:
                         header.pop()
-                    best[sheet] = Table(path, delimiter, header, number, sheet)
-        except csv.Error:
-            continue  # `rows` reports it, if it is still there with the right delimiter
+                    best[sheet] = count, Table(path, delimiter, header, number, sheet)
     if not best:
         first = next(iter(tops.values()))[0].strip()[:80]
         raise InputError(
             f"{path}: no header with the columns {listed(expected)}, separated by commas, semicolons or "
             f"tabs, in the first {HEADER_SEARCH_ROWS} rows of UTF-8 text; row 1 is {first!r}"
         )
-    tables = [replace(table, is_one_of_many=len(best) > 1) for table in best.values()]
-    return tables, [sheet for sheet in tops if sheet not in best]
+    return list(best.values()), list(tops)
 
 
 def open_bare_table(path: Path, header: Sequence[str]) -> Table:
@@ -280,7 +293,18 @@ def _lines(path: Path, sheet: str) -> Iterator[str]:
 
 
 def _records(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    """A record of several lines is read strictly too, as a quote that was left open swallows rows without a word."""
+    reader = functools.partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
+    own: list[str] = []
+
+    def noted() -> Iterator[str]:
+        for line in itertools.chain(lines, ["\n"]):  # so that this holds for the last row too
+            own.append(line)
+            yield line
+
+    for record in reader(noted()):
+        yield next(reader(own, strict=True)) if len(own) > 1 else record
+        own.clear()
 
 
 def _clean(raw: list[str]) -> list[str]:

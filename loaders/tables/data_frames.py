@@ -9,7 +9,8 @@ import numpy as np
 
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import cache_dir, write_text
-from endoshot.loaders.tables.csv_io import format_table
+from endoshot.loaders.tables.classes import PHRASE_COLUMNS
+from endoshot.loaders.tables.csv_io import format_table, name_key
 
 TableLike = Path | str | Any
 """A file or a DataFrame."""
@@ -25,8 +26,10 @@ def table_file(table: TableLike) -> Path:
         return Path(table)
     if not is_data_frame(table):
         raise InputError(f"a table must be a path or a pandas DataFrame, not {type(table).__name__}")
-    index_is_a_column = any(name is not None and name not in table.columns for name in table.index.names)
-    table = table.reset_index(drop=not index_is_a_column)
+    table = table.reset_index([name for name in table.index.names if name not in (None, *table.columns)])
+    columns = {name_key(str(name)): name for name in table.columns}
+    for key in columns.keys() & PHRASE_COLUMNS if "path" not in columns else ():
+        table = table.explode(columns[key])  # a row for each of a class's sentences
     rows = table.astype(object).where(table.notna(), None).itertuples(index=False)
     text = format_table(list(table.columns), (map(_cell, row) for row in rows))
     path = cache_dir("tables") / f"DataFrame-{hashlib.sha256(text.encode()).hexdigest()[:16]}.csv"

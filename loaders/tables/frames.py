@@ -30,6 +30,7 @@ from endoshot.loaders.tables.video_names import common_names
 SPLITS = ("train", "val", "test")
 OTHER_FLAGS = "`endoshot import table` can be told what blank, -1 and 0.5 mean"
 COLUMNS = ("path", "frame", "labels", "video", "split", "crop")
+VIDEO_COLUMNS = ("video", "video_id", "video_name", "patient", "patient_id")
 ONE_CROP = "all frames of a run have one crop"
 
 
@@ -191,7 +192,8 @@ def read_frames(
     """Read a frames table, or list all its problems. The files that it names need not exist.
 
     Unless `with_splits`, every row counts as a training frame, and a column `fold` is read. `as_written` is for the
-    tables of a stored run: each spelling of a video stays, a row may end early, and the column `crop` is not read.
+    tables of a stored run: each spelling of a video stays, a row may end early, and neither `crop` nor the other
+    `VIDEO_COLUMNS` are read.
     """
     frames, problems = read_valid_frames(path, classes, root, with_splits, as_written)
     refuse(problems)
@@ -206,7 +208,8 @@ def read_valid_frames(
     read_labels = _label_reader(table, classes)
     path_at, split_at = table.column("path"), table.column("split") if with_splits else None
     fold_at = table.column("fold") if table.has("fold") and not with_splits else None
-    frame_at, video_at = table.column("frame", False), table.column("video", False)
+    video_column = "video" if as_written else table.first_of(VIDEO_COLUMNS)
+    frame_at, video_at = table.column("frame", False), table.column(video_column, False)
     has_frame = table.has("frame")
     crop_at = table.column("crop") if table.has("crop") and not as_written else None
     refuse(table.problems)

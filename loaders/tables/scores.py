@@ -105,10 +105,8 @@ def read_scores(path: Path, classes: Classes) -> Scores:
 
 
 def _score(table: Table, row: int, at: int, text: str) -> float:
-    # Where commas do not separate cells, a spreadsheet uses them as the decimal mark.
-    plain = text if table.delimiter == "," else text.replace(",", ".")
     try:
-        value = float(plain.replace("\u2212", "-"))
+        value = float(text.replace(",", ".").replace("\u2212", "-"))
     except ValueError:
         value = math.nan
     if not math.isfinite(value):

@@ -6,6 +6,7 @@ import re
 import warnings
 import zipfile
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from typing import Any
 from endoshot.loaders.common.errors import InputError
 
 WORKBOOKS = (".xlsx", ".xlsm")
+MERGED = re.compile(rb'mergeCell ref="([A-Z]+[0-9]+:[A-Z]+[0-9]+)"')
+NO_RESULT = re.compile(rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f[^>]*>[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, SyntaxError, TypeError, ValueError)
 
 
@@ -31,11 +34,31 @@ def sheet_names(path: Path, most_bytes: int) -> list[str]:
 
 
 def sheet_rows(path: Path, name: str) -> Iterator[list[str]]:
-    """From row 1, each up to its last cell. A formula gives its saved result."""
+    """From row 1, each up to its last cell. A formula gives its saved result. A merged cell holds in all its rows."""
+    from openpyxl.utils import range_boundaries
+
     with _open(path) as book:
+        with book[name]._get_source() as source:  # openpyxl tells of neither while it streams
+            xml = source.read()
+        if cell := NO_RESULT.search(xml):
+            raise InputError(
+                f"{path}, sheet {name}: the formula in {cell[1].decode()} has no saved result; "
+                "open the workbook in a spreadsheet, and save it"
+            )
+        starts = defaultdict(list)
+        for column, first, _, last in map(range_boundaries, map(bytes.decode, MERGED.findall(xml))):
+            starts[first].append((column - 1, last))
+        del xml
+        merged: dict[int, tuple[str, int]] = {}  # by column, the text and its last row
         book[name].reset_dimensions()  # some programs state too few rows
-        for row in book[name].iter_rows():
-            yield [_text(cell.value, cell.number_format or "") for cell in row]
+        for number, row in enumerate(book[name].iter_rows(), 1):
+            cells = [_text(cell.value, cell.number_format or "") for cell in row]
+            for column, (text, last) in merged.items() if any(cells) else ():
+                if number <= last:
+                    cells += [""] * (column + 1 - len(cells))
+                    cells[column] = text
+            merged |= {at: ("".join(cells[at : at + 1]), last) for at, last in starts.get(number, ())}
+            yield cells
 
 
 def _text(value: object, number_format: str) -> str:
@@ -65,5 +88,7 @@ def _open(path: Path) -> Iterator[Any]:
 def _naming_damage(path: Path) -> Iterator[None]:
     try:
         yield
+    except InputError:
+        raise
     except DAMAGE as error:
         raise InputError(f"{path}: not a whole Excel workbook, or one with a password ({error})") from None

@@ -13,6 +13,7 @@ from endoshot.loaders.source import Source
 from endoshot.loaders.tables import csv_io
 from endoshot.loaders.tables.classes import Classes, class_key, read_classes, sentences, write_classes
 from endoshot.loaders.tables.csv_io import text_lines
+from endoshot.loaders.tables.data_frames import table_file
 from endoshot.loaders.tables.frames import read_frames, write_frames
 from endoshot.loaders.tables.scores import match_frames, read_scores, read_written_scores, write_scores
 
@@ -107,7 +108,7 @@ def test_all_problems_are_listed_with_their_rows(save):
         ("path,Grasper,NA,split\na.jpg,1,0,val\n", "no column 'SpecimenBag'"),
         ("path,labels,split,Split\na.jpg,,val,test\n", "2 columns are called 'split'"),
         (FLAGS.replace("1,0,1", "1,,2"), "column 'NA' holds '2'"),
-        ('path,labels,split,note\na.jpg,,val,"5 mm\nb.jpg,,val,\n', "row 2: a quote is opened"),
+        ('path,labels,split,note\na.jpg,,val,"5 mm\nb.jpg,,val,\n', "row 2: a quote is never closed"),
         ('path,labels,split\na.jpg,"' + "x" * 200_000, "row 2: a quote is never closed"),
         ("a.jpg,Hook,val\n", "no header"),
     ],
@@ -268,3 +269,41 @@ def test_the_quick_reader_gives_the_same_scores_or_leaves_the_table_to_the_other
     for altered in (lines[::-1], lines[:2], [], [*lines[:2], lines[2].rpartition(",")[0] + ",nan\n"]):
         path.write_text("".join([header, *altered]), encoding="utf-8")
         assert read_written_scores(path, CLASSES.names, frames) is None
+
+
+@pytest.mark.parametrize("second", ['"A sharp hook"', '"Sharp, thin"', "A hook"])
+def test_a_quote_left_open_swallows_no_row(save, second):
+    text = f'name,group,phrase,note\nGrasper,seen,"A long, thin shaft\nHook,seen,{second}\n'
+    assert "row 2: a quote is never closed" in message(read_classes, save(text))
+    assert "row 2: a quote is never closed" in message(read_classes, save(text.partition("\nHook")[0]))
+    closed = read_classes(save(text.replace("shaft\n", 'shaft" \n') + 'Bag,s1,"Two\nlines"\n'))
+    assert closed.phrases == ("A long, thin shaft", second.strip('"'), "Two lines")
+
+
+def test_a_table_above_a_wider_one_is_no_title(save):
+    text = "name,group\nGrasper,seen\nname,group,phrase\nHook,s2,A hook\n"
+    assert "row 4: more cells than the header's 2" in message(read_classes, save(text))
+    counts = "split,Grasper,NA\ntrain,1,1\n\n"
+    assert len(read_frames(save(counts + CLEAN), CLASSES)) == 3
+
+
+def test_other_usual_names_of_the_optional_columns(save):
+    for name in ("video_id", "Video Name", "PatientID"):
+        path = save(CLEAN.replace("video", name))
+        assert read_frames(path, CLASSES).videos == ["v1", "v1", "v2"]
+        assert read_frames(path, CLASSES, as_written=True).videos == [""] * 3
+    for name in ("phrases", "Sentence"):
+        assert read_classes(save(f"name,group,{name}\nHook,seen,One.\n")).phrases == ("One.",)
+
+
+def test_numbers_as_r_and_a_german_spreadsheet_write_them(save):
+    assert read_frames(save("path,frame,labels,split\nv.mp4,2e+05,,val\n"), CLASSES).numbers == [200_000]
+    assert read_scores(save('path,a\nv.jpg,"0,25"\n'), named("a")).values.tolist() == [[0.25]]
+
+
+def test_a_data_frame_with_lists_or_a_grouped_index():
+    pandas = pytest.importorskip("pandas")
+    classes = pandas.DataFrame({"name": ["a", "b"], "group": "seen", "Phrase": [["One.", "Two."], "Three."]})
+    grouped = classes.assign(site="x").set_index("site").set_index("group", drop=False, append=True)
+    for table in (classes, grouped, classes.set_index("name")):
+        assert list(map(sentences, read_classes(table_file(table)).phrases)) == [["One.", "Two."], ["Three."]]

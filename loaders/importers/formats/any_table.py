@@ -40,7 +40,8 @@ def read(request: Request) -> Dataset:
     """Read one table, or a folder's. Without a path or video column, each file or sheet is one video's."""
     given, files = request.columns, request.label_files("*.[ct]sv")
     files = [file for file in files if file.name.lower() != CLASSES] or files
-    opened = [open_tables(file, [*given.named, *EXPECTED]) for file in files]
+    keys = [given.path] if given.path else USUAL["path"]
+    opened = [open_tables(file, [*given.named, *EXPECTED], keys) for file in files]
     tables = [table for own, _ in opened for table in own]
     found: dict[str, Any] = {
         role: next((name for name in names if tables[0].has(name) and name not in given.named), None)

@@ -91,9 +91,7 @@ class Clips:
             dataset.warnings.append(f"no video file found for {listed(dict.fromkeys(self._absent), 5)}")
         intervals = (row for own in self._intervals.values() for _, row in own if not row.is_skipped)
         if blank := [row.where for row in intervals if not row.labels]:
-            dataset.warnings.append(
-                f"{len(blank):,} intervals name no class, first {blank[0]}; a merged cell counts only in its first row"
-            )
+            dataset.warnings.append(f"{len(blank):,} intervals name no class, first {blank[0]}")
         if unreadable:
             dataset.warnings.append(
                 f"left out {len(unreadable):,} unreadable videos: {listed(unreadable, 3)}"

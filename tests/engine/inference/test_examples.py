@@ -184,6 +184,10 @@ def test_bad_examples_are_refused_before_a_model_is_loaded(runs, site, monkeypat
         (site[0][["path"]], "need a column 'labels'"),
         (site[0][:1].assign(path="gone.png"), "row 2: gone.png"),
         (3, "not int"),
+        *(
+            (site[0][:2].assign(labels=["Hook", cell]), "row 3: unknown class")
+            for cell in ("Hook, Bag", "Hook;Bag", "['Hook']", "None", "N/A", "0")
+        ),
     ]:
         with pytest.raises(InputError, match=cause):
             endoshot.load(

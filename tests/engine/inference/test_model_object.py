@@ -303,6 +303,8 @@ def test_evaluate_has_predict_s_scores_though_the_table_lacks_columns(
     model = endoshot.load(folds[1].folder, examples=examples, thresholds={"Hook": 0}, options=options)
     run, want = model.evaluate(table, tmp_path), model.predict(table).to_frame()[list(names)]
     assert run.classes(VARIANT).names == names
+    left_out = ", ".join(name for name in model.names if name not in names)
+    assert f"The table has no column for {left_out}, so they are left out." in run.record.notices
     np.testing.assert_allclose(run.scores("mean-of-replicates", 0), want, atol=1e-6)
 
 

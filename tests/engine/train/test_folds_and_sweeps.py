@@ -307,7 +307,11 @@ def test_lists_make_a_sweep(tmp_path):
     assert {s.sweep for s in endoshot.read_variants(tmp_path / "v.toml").values()} == set(
         endoshot.paper_variants()
     )
+    (tmp_path / "v.toml").write_text('[variants.a]\nSweep = "s"\nlr = [1, 2]\n[variants.b]\nsweep = "s"')
+    assert [s.sweep for s in endoshot.read_variants(tmp_path / "v.toml").values()] == ["s"] * 3
     for text, cause in [
+        ('Embedding = "labels"', "the paper's six variants set embedding"),
+        ('normalize = ["raw", "zscore"]', "the paper's six variants set normalize"),
         ("lr = []", "make 0 variants"),
         ("lr = [1, 1]", "listed twice"),
         ('lr = [1, "x"]', "--lr must be"),

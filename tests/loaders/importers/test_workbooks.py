@@ -8,10 +8,11 @@ from pictures import needs_av, save_video
 
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.importers import Columns, import_dataset
-from endoshot.loaders.tables.classes import read_classes
+from endoshot.loaders.tables.classes import Classes, read_classes
 from endoshot.loaders.tables.frames import read_frames
 
 openpyxl = pytest.importorskip("openpyxl")
+HOOK = Classes(("Hook",), ("seen",), ("",))
 
 
 def save_workbook(path, **sheets):
@@ -60,7 +61,11 @@ def test_a_sheet_of_intervals_for_each_video(tmp_path, out):
         for name, own in shown.items()
         for second, labels in enumerate(own)
     }
-    assert "l.xlsx, sheet op2, row 3; a merged cell" in said and "no video file found for op9" in said
+    assert (
+        "name no class, first" in said
+        and "l.xlsx, sheet op2, row 3" in said
+        and "no video file found for op9" in said
+    )
 
 
 def test_a_run_s_own_tables(tmp_path):
@@ -82,3 +87,31 @@ def test_a_damaged_or_huge_workbook_is_refused(tmp_path, out, monkeypatch):
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(InputError, match="not a whole Excel workbook"):
         import_dataset("table", path, out)
+
+
+def test_a_merged_cell_holds_in_all_its_rows(tmp_path):
+    rows = [["Frames"], ["path", "labels", "video", "split"], ["a.png", "Hook", "op1", "train"]]
+    rows += [["b.png", None, None, "train"], [], ["c.png", None, None, "train"]]
+    book = openpyxl.load_workbook(path := save_workbook(tmp_path / "f.xlsx", frames=rows))
+    for cells in ("A1:D1", "B3:B5", "C3:C6"):
+        book["frames"].merge_cells(cells)
+    book.save(path)
+    frames = read_frames(path, HOOK)
+    assert (frames.labels[:, 0].tolist(), frames.videos) == ([True, True, False], ["op1"] * 3)
+
+
+def test_no_sheet_of_frames_is_passed_over(tmp_path):
+    wide, narrow = (
+        [["path", "frame", "labels", "split"], ["a.png", None, "Hook", "val"]],
+        [["path", "labels"]],
+    )
+    with pytest.raises(InputError, match="the sheets a and b both hold such a table"):
+        read_frames(save_workbook(tmp_path / "f.xlsx", a=wide, b=narrow), HOOK)
+    counts = [["split", "video", "frame", "labels", "Hook"], ["val", 1, 1, 1, 1]]
+    assert read_frames(save_workbook(tmp_path / "f.xlsx", counts=counts, a=wide), HOOK).paths == ["a.png"]
+
+
+def test_a_formula_without_a_result_is_no_empty_cell(tmp_path):
+    path = save_workbook(tmp_path / "f.xlsx", a=[["path", "labels", "split"], ["a.png", '=T("Hook")', "val"]])
+    with pytest.raises(InputError, match=r"sheet a: the formula in B2 has no saved result.*it$"):
+        read_frames(path, HOOK)
