@@ -81,8 +81,9 @@ def read_variants(path: Path | str, base: Settings | None = None, **given: Any) 
             if own in variants:
                 raise InputError(f"{path}: two variants would be called {own!r}; is a value listed twice?")
             values = _merged(shared, chosen, path, f"variant {own!r}")
+            values["sweep"] = values["sweep"] or sweep
             try:
-                variants[own] = Settings(**values | {"sweep": values["sweep"] or sweep})
+                variants[own] = Settings(**values)
             except InputError as error:
                 raise InputError(f"{path}, variant {own!r}: {error}") from None
     return variants

@@ -4,7 +4,7 @@ import functools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from endoshot.loaders.common.errors import InputError, refuse
@@ -74,19 +74,19 @@ class LabelReader:
         self._unclear: Counter[str] = Counter()
         self._unused: dict[str, None] = {}
         self._attributes = Attributes(given.attributes)
-        self._skipped = self._not_kept = self._united = 0
+        self._skipped = self._not_kept = self._unlabelled = self._united = 0
         # Rows repeat a few combinations of labels, so each is parsed once.
         self._from_flags = functools.lru_cache(4096)(self._parse_flags)
         self._from_list = functools.lru_cache(4096)(self._parse_list)
         self._first_vector = ""
 
-    def rows(self, table: Table) -> Iterator[LabelRow]:
+    def rows(self, table: Table, names_image: Callable[[str], bool] = is_image) -> Iterator[LabelRow]:
         """Those that can be read. Afterwards the dataset has the table's problems, the caller's among them."""
         self._dataset.read.add(table.path)
-        yield from self._united_rows(table) if self._columns.labels else self._rows(table)
+        yield from self._united_rows(table, names_image) if self._columns.labels else self._rows(table)
         self._dataset.problems += table.problems
 
-    def _united_rows(self, table: Table) -> Iterator[LabelRow]:
+    def _united_rows(self, table: Table, names_image: Callable[[str], bool]) -> Iterator[LabelRow]:
         """A frame may have a row for each label, if they are by one annotator.
 
         A clip's rows must agree in all other cells, as a column that we do not know could hold their times.
@@ -95,7 +95,7 @@ class LabelReader:
         people = [at for at, name in enumerate(table.header) if ANNOTATOR.fullmatch(name_key(name))]
         list_at = table.column(self._columns.labels or "", required=False)
         for row in self._rows(table):
-            if row.frame or is_image(row.path):
+            if row.frame or is_image(row.path) or (not self._columns.start and names_image(row.path)):
                 by = [row.cells[at] for at in people]
                 key = (row.path, row.frame, row.video, row.split, row.fold, row.keep, *by)
             else:
@@ -110,7 +110,13 @@ class LabelReader:
         classes = self._class_columns(table, set(roles.values()))
         refuse(table.problems)
         list_at = roles.pop("labels", None)
+        # Label Studio exports the tasks that nobody has labelled too.
+        is_studio = table.has("annotation_id") and table.has("lead_time")
+        annotation_at = table.column("annotation_id") if is_studio else None
         for number, cells in table.rows():
+            if annotation_at is not None and not cells[annotation_at]:
+                self._unlabelled += 1
+                continue
             row = LabelRow(table, number, cells, [], False, **{role: cells[at] for role, at in roles.items()})
             complaints = table.complaints
             if (is_kept := parse_flag(row.keep)) is None:
@@ -162,6 +168,8 @@ class LabelReader:
             notes.append(f"left out {self._skipped:,} rows for such cells")
         if self._not_kept:
             notes.append(f"left out {self._not_kept:,} rows whose {self._columns.keep} is 0")
+        if self._unlabelled:
+            notes.append(f"left out {self._unlabelled:,} tasks without an annotation")
         if self._united:
             notes.append(
                 f"{self._united:,} rows add their classes to an earlier row of the same frame or clip"

@@ -20,7 +20,13 @@ from endoshot.loaders.importers.known_classes import draft_classes, without_lone
 from endoshot.loaders.importers.matching.naming import is_image
 from endoshot.loaders.importers.matching.numbering import NUMBERINGS
 from endoshot.loaders.importers.reading import CLASSES, Columns, Dataset, Request
-from endoshot.loaders.importers.splits import judge_source_split, video_lists, with_splits
+from endoshot.loaders.importers.splits import (
+    check_copies,
+    judge_source_split,
+    splits_by_folder,
+    video_lists,
+    with_splits,
+)
 from endoshot.loaders.media.crop import parse_crop
 from endoshot.loaders.tables.classes import MAX_CLASSES, Classes, class_key, read_classes, write_classes
 from endoshot.loaders.tables.frames import (
@@ -99,6 +105,7 @@ def import_dataset(
     refuse(dataset.problems)
     if not dataset.rows:
         raise InputError(f"{source}: holds no labelled frames")
+    splits_by_folder(dataset.rows, request.image_root)
     if video_pattern is not None:
         _name_videos(dataset, video_pattern, request.image_root)
     dataset.crop = dataset.crop if given_crop is None else given_crop
@@ -110,6 +117,7 @@ def import_dataset(
     if not named:
         judge_source_split(frames, dataset, resplit, keep_split)
     frames = with_splits(frames, classes, dataset, named, independent_frames, int(seed))
+    check_copies(frames, dataset)
 
     earlier = out.read_bytes() if out.is_file() else None
     with output_file(out) as target, whole_file(target) as partial:

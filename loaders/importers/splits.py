@@ -1,13 +1,16 @@
 """Splits that keep each video whole: from lists, or drawn so that each split has the classes it needs."""
 
+import os
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
-from endoshot.loaders.common.errors import listed, refuse
-from endoshot.loaders.importers.matching.naming import video_number
-from endoshot.loaders.importers.reading import Dataset
+from endoshot.loaders.common.errors import InputError, listed, refuse
+from endoshot.loaders.importers.matching.naming import split_in, video_number
+from endoshot.loaders.importers.reading import Dataset, Row
 from endoshot.loaders.tables.classes import Classes
 from endoshot.loaders.tables.csv_io import name_key
 from endoshot.loaders.tables.frames import SPLITS, Frames, shared_videos
@@ -26,6 +29,29 @@ def video_lists(given: Mapping[str, Sequence[str | int]]) -> VideoLists:
     refuse([f"lists: unknown split {key!r}; use train, val or test" for key in given if key not in SPLITS])
     lists = {split: [own] if isinstance(own, str | int) else own for split, own in given.items()}
     return {split: list(map(str, own)) for split, own in lists.items() if len(own)}
+
+
+def splits_by_folder(rows: Sequence[Row], root: Path) -> None:
+    """Where the labels give no split, and the folder of every file does."""
+    if not any(row.split for row in rows):
+        splits = {one: split_in(os.path.relpath(one, root)) for one in {row.path.parent for row in rows}}
+        for row in rows if all(splits.values()) else ():
+            row.split = splits[row.path.parent]
+
+
+def check_copies(frames: Frames, dataset: Dataset) -> None:
+    """Roboflow calls each augmented copy of an image `NAME.rf.HASH`."""
+    copies = defaultdict(list)
+    for path, split in zip(frames.paths, frames.splits.tolist(), strict=True):
+        if ".rf." in path:
+            copies[path.rpartition(".rf.")[0]].append(split)
+    if torn := [name for name, own in copies.items() if len(set(own)) > 1]:
+        raise InputError(
+            f"augmented copies of {torn[0]} would lie in two splits. Export without augmentation, or keep them "
+            r"together with --video-pattern '([^/]*)\.rf\.'"
+        )
+    if count := sum(len(own) for own in copies.values() if len(own) > 1 and own[0] != "train"):
+        dataset.warnings.append(f"{count:,} validation and test frames look like augmented copies")
 
 
 def judge_source_split(frames: Frames, dataset: Dataset, resplit: bool, keep_split: bool) -> None:

@@ -132,10 +132,14 @@ def by_path(
     dataset = Dataset()
     reader = LabelReader(columns, request.columns, dataset, no_class)
     images, clips = ImagesByName(request, dataset), Clips(request, dataset)
+
+    def names_image(name: str) -> bool:
+        return not is_video(name) and (images.has(name) or not clips.has(name))
+
     for table in tables:
         own_split = request.split_of(table.path)
         times = [one for like in (STARTS, ENDS, MOMENTS) for one in columns_like(like, table, columns.named)]
-        for row in reader.rows(table):
+        for row in reader.rows(table, names_image):
             if row.keep == "0" or (row.is_skipped and not columns.start):
                 continue
             row.path = row.path if columns.path else LABEL_ENDING.sub("", table.title)
@@ -146,7 +150,7 @@ def by_path(
             elif columns.start:
                 if interval := read_interval(row, columns):
                     clips.add(row, interval)
-            elif not is_video(name) and (images.has(name) or not clips.has(name)):
+            elif names_image(name):
                 images.add(name, row.as_row(), table.path, row.where, folder)
             elif row.frame:
                 if (frame := row.frame_number(columns.first_frame)) is not None:

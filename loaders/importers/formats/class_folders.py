@@ -13,11 +13,13 @@ from endoshot.loaders.importers.reading import Dataset, Request, Row
 from endoshot.loaders.source import IMAGE_SUFFIXES
 from endoshot.loaders.tables.csv_io import name_key
 
+NO_CLASS = ("nolabel", "unlabeled", "unlabelled")
+
 
 def read(request: Request) -> Dataset:
     """An image that lies in several classes' folders, with one name and content, is one frame that shows them all."""
     found = class_folders(request.source)
-    labelled = {image: (split, folders) for image, (split, folders) in found.items() if folders}
+    labelled = {image: own for image, own in found.items() if own[1] and name_key(own[1][0]) not in NO_CLASS}
     if not labelled:
         raise InputError(f"{request.source}: holds no folders of images, one for each class")
     names = {image: (split, *folders[1:], image.name) for image, (split, folders) in labelled.items()}

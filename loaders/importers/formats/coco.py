@@ -36,9 +36,11 @@ def read(request: Request) -> Dataset:
             for one in content["categories"]:
                 parents |= {str(one.get("supercategory")).strip()} - {one["name"]}
             split = request.split_of(file)
+            # Each file may number the videos in its own way.
+            videos = {_id(one["id"]): one.get("name") for one in content.get("videos") or () if "id" in one}
             for image in content["images"]:
                 video = "" if image.get("video_id") is None else _id(image["video_id"])
-                row = Row(labels[_id(image["id"])], video, split)
+                row = Row(labels[_id(image["id"])], str(videos.get(video) or video), split)
                 if row.labels or image.get("is_det_keyframe", True):
                     images.add(image["file_name"], row, file, f"{file}, image {image['id']}")
                 else:

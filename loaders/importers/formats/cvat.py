@@ -41,11 +41,14 @@ def _add(file: Path, root: Element, images: ImagesByName, split: str) -> list[st
     if not listed:
         if len(tasks) != 1:
             raise ValueError("it has no <image>, and no <meta> of one task that says which frames there are")
+        if tasks[0].findtext("mode") == "annotation":
+            raise ValueError('its tracks count images without naming them; export it as "CVAT for images"')
         listed = [(f"frame_{n:06}.png", labels, {}) for n, labels in _tracked(root, tasks[0]).items()]
         if any(images.has(name) for name, _, _ in listed) and not images.has(listed[0][0]):
             raise ValueError(
                 f"the images lack {listed[0][0]}, so they may count otherwise; give the video as --images"
             )
+    split = split_named(root.findtext("meta/*/subset", "")) or split
     for name, labels, image in listed:
         video = videos.get(image.get("task_id") or (tasks[0].findtext("id") if tasks else ""), "")
         subset = image.get("subset", "")
@@ -66,7 +69,7 @@ def _tracked(root: Element, task: Element) -> dict[int, list[str]]:
     frames: dict[int, list[str]] = {number: [] for number in numbers}
     for track in (*root.findall("track"), *root.findall("tag")):
         own = track.iterfind("*[@frame]") if track.tag == "track" else [track]
-        shapes = sorted((int(shape.attrib["frame"]), shape.get("outside") != "1") for shape in own)
+        shapes = sorted((int(shape.attrib["frame"]), _is_in_view(shape)) for shape in own)
         ends = [number for number, _ in shapes[1:]] + [number + 1 for number, _ in shapes[-1:]]
         for (start, is_in_view), end in zip(shapes, ends, strict=True):
             for number in range(start, end, step) if is_in_view else ():
@@ -74,3 +77,9 @@ def _tracked(root: Element, task: Element) -> dict[int, list[str]]:
                     raise ValueError(f"{track.attrib['label']} is in frame {number}, which the task lacks")
                 frames[number].append(track.attrib["label"])
     return frames
+
+
+def _is_in_view(shape: Element) -> bool:
+    """A skeleton says so only of its points."""
+    points = shape.findall("points")
+    return shape.get("outside") != "1" and (not points or any(map(_is_in_view, points)))

@@ -35,19 +35,36 @@ def read(request: Request) -> Dataset:
         image: split_in(image.parent.relative_to(folder).as_posix()) or request.split_of(request.source)
         for image in present
     }
-    used, labelled_splits = set(), set()
+    used, labelled_splits, labelled_folders = set(), set(), set()
     for image, split in images.items():
         below = Path(os.path.relpath(image, folder))
         if label_file := _label_file(image, root / below, root / "labels" / below):
             used.add(label_file)
             labelled_splits.add(split)
+            labelled_folders.add(image.parent)
         labels = _labels(label_file, names, dataset) if label_file else []
         dataset.rows.append(Row(labels, operation_of_image(below), split, path=image))
     if not used:
-        raise InputError(f"{folder}: no image with a label file here; give the images' folder with --images")
-    label_folders = {path.parent for path in used}
-    spare = {path for one in label_folders for path in one.glob("*.txt")} - used - dataset.read
+        raise InputError(
+            f"{folder}: no image with a label file here; give --images a folder with the labels' subfolders and names"
+        )
+    label_folders, texts = (
+        {path.parent for path in used},
+        set(files_below(root, {".txt"})) - used - dataset.read,
+    )
+    spare = {path for path in texts if path.parent in label_folders}
     dataset.read |= used | spare
+    strays = {path.stem: path for path in sorted(texts - spare)}
+    for image, split in images.items():
+        if (
+            image.parent not in labelled_folders
+            and split in labelled_splits
+            and (own := strays.get(image.stem))
+        ):
+            raise InputError(
+                f"{image.parent} has no label files, though {own.parent} has {own.name}. Give the two folders one "
+                "name, or if these images show no class, give them empty label files"
+            )
     dataset.notes.append(
         f"joined by file name: {len(used):,} frames; without a partner: "
         f"{len(spare):,} label files, {len(images) - len(used):,} images"
@@ -91,15 +108,21 @@ def _settings(request: Request, dataset: Dataset) -> tuple[Path, dict[str, Any],
     first, *others = ("".join(text_lines(file)).rstrip().splitlines() for file in named)
     if differing := [file for file, own in zip(named[1:], others, strict=True) if own != first]:
         raise InputError(f"{named[0]} and {differing[0]} list different classes; name one as SOURCE")
+    dataset.read.update(named)
+    names = {number: name.strip() for number, name in enumerate(first)}
+    roots = {_darknet_root(source, file.parent) for file in named}
+    if len(roots - {source}) > 1:
+        dataset.notes.append(
+            f"{len(roots):,} exports: their folders' names give the split, and no list is used"
+        )
+        return source, {}, names
     root = _darknet_root(source, named[0].parent)
     settings: dict[str, str] = {}
     for file in (file for file in files if file.suffix.lower() == ".data"):
         pairs = (map(str.strip, line.split("=", 1)) for line in text_lines(file) if "=" in line)
         settings |= {key: value for key, value in pairs if split_named(key)}
         dataset.read.add(file)
-    settings = settings or {file.stem: file.name for file in root.iterdir() if _is_list(file)}
-    dataset.read.update(named)
-    return root, settings, {number: name.strip() for number, name in enumerate(first)}
+    return root, settings or {file.stem: file.name for file in root.iterdir() if _is_list(file)}, names
 
 
 def _darknet_root(source: Path, folder: Path) -> Path:

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.folders import files_below
 from endoshot.loaders.importers.matching.by_number import FramesByNumber, LabelledVideo
-from endoshot.loaders.importers.matching.naming import as_path, split_in, video_in, video_key
+from endoshot.loaders.importers.matching.naming import as_path, video_in, video_key
 from endoshot.loaders.importers.matching.numbering import Counting
 from endoshot.loaders.importers.matching.paths import PathMatcher, could_be
 from endoshot.loaders.importers.matching.recordings import operation_of_image, operations_of_videos
@@ -94,11 +94,6 @@ class ImagesByName:
             dataset.to_mend.append(f"{cause}; the table expects them here, or import again with --images")
         elif len(absent) > len(self._elsewhere):
             dataset.notes.append(f"the first label row without an image is for {absent[0].path.name}")
-        if not any(row.split for row in dataset.rows):
-            splits = [split_in(os.path.relpath(row.path.parent, self._root)) for row in dataset.rows]
-            if all(splits):
-                for row, split in zip(dataset.rows, splits, strict=True):
-                    row.split = split
         return dataset
 
     def _in_videos(self, files: list[Path], is_cvat: bool) -> Dataset:

@@ -81,6 +81,10 @@ def test_cvat_s_tracks_join_only_images_that_count_from_the_same_frame(tmp_path,
         (cvat(video_task("a.mp4"), track("hook", {9: 0})), "frame 9, which the task lacks"),
         (cvat(video_task("a.mp4", stop=10**12), ""), "more frames than the limit"),
         (cvat("", '<image name="a.png"><box/></image>'), "no entry 'label'"),
+        (
+            cvat(video_task("").replace("interpolation", "annotation"), track("hook", {1: 0})),
+            "CVAT for images",
+        ),
         ("<annotations><image", "unclosed token"),
     ],
 )
@@ -210,3 +214,92 @@ def test_rows_that_may_mean_something_else_are_not_united(tmp_path, out, text):
     put(tmp_path, {"l.csv": text, "a.png": "x", "op.mp4": "x"})
     with pytest.raises(InputError, match=r"row 3: .* already has labels"):
         import_dataset("table", tmp_path, out)
+
+
+def test_cvat_s_skeletons_leave_the_view_with_their_points_and_a_task_has_a_subset(tmp_path, out):
+    shapes = "".join(
+        f'<skeleton frame="{n}"><points label="tip" outside="1"/><points outside="{flag}"/></skeleton>'
+        for n, flag in ((0, 0), (1, 1), (3, 0))
+    )
+    task = video_task("op.mp4", stop=3).replace("<mode>", "<subset>Test</subset><mode>")
+    put(tmp_path, {"annotations.xml": cvat(task, f'<track label="hook">{shapes}</track>')})
+    touch(tmp_path, [f"images/frame_{n:06}.PNG" for n in range(4)])
+    rows = imported("cvat", tmp_path, out)[0].values()
+    assert [(labels, split) for labels, _, split in rows] == [
+        (labels, "test") for labels in ({"hook"}, set(), set(), {"hook"})
+    ]
+
+
+def test_coco_s_video_ids_hold_within_one_file(tmp_path, out):
+    for split, video in (("train", "left"), ("val", "middle"), ("test", "right")):
+        content = {
+            "videos": [{"id": 1, "name": video}],
+            "images": [{"id": 1, "file_name": f"{video}.png", "video_id": 1}],
+            "categories": [{"id": 1, "name": "hook"}],
+            "annotations": [{"image_id": 1, "category_id": 1}],
+        }
+        put(tmp_path, {f"{split}.json": json.dumps(content), f"{video}.png": "x"})
+    rows = imported("coco", tmp_path, out)[0].values()
+    assert {row[1:] for row in rows} == {("left", "train"), ("middle", "val"), ("right", "test")}
+
+
+def test_tasks_that_nobody_labelled_are_left_out_of_label_studio_s_csv(tmp_path, out):
+    put(tmp_path, {"l.csv": "annotation_id,choice,image,lead_time\n1,hook,a.png,2\n,,b.png,\n2,,c.png,1\n"})
+    touch(tmp_path, ["a.png", "b.png", "c.png"])
+    rows, said, _ = imported("table", tmp_path, out, columns=Columns(labels="choice"))
+    assert labels_of(rows) == {"a.png": {"hook"}, "c.png": set()} and "1 tasks" in said
+
+
+def test_a_row_for_each_box_of_images_named_without_their_ending(tmp_path, out):
+    put(tmp_path, {"l.csv": "image,class,xmin\na,hook,3\na,bag,9\nb,bag,1\n"})
+    touch(tmp_path, ["a.png", "b.png"])
+    rows = imported("table", tmp_path, out, columns=Columns(labels="class"))[0]
+    assert labels_of(rows) == {"a.png": {"hook", "bag"}, "b.png": {"bag"}}
+
+
+def test_each_of_several_darknet_exports_is_read(tmp_path, out):
+    for video in ("video01", "video02"):
+        files = {
+            "obj.names": "hook",
+            "obj.data": "train = data/train.txt",
+            "obj_train_data/a.txt": "0 0 0 1 1",
+        }
+        put(tmp_path / video, files | {"train.txt": "data/obj_train_data/a.png", "obj_train_data/a.png": "x"})
+    assert [row[:2] for row in imported("yolo", tmp_path, out)[0].values()] == [
+        ({"hook"}, "video01"),
+        ({"hook"}, "video02"),
+    ]
+
+
+def test_yolo_s_labels_in_a_folder_of_another_name_leave_no_video_empty(tmp_path, out):
+    put(tmp_path, {"classes.txt": "hook", "labels/video01/a.txt": "0", "labels/VID02/b.txt": "0"})
+    touch(tmp_path, ["images/video01/a.png", "images/video02/b.png"])
+    with pytest.raises(InputError, match=r"video02 has no label files, though .*VID02 has b\.txt"):
+        import_dataset("yolo", tmp_path, out)
+
+
+def test_roboflow_s_augmented_copies_stay_together_and_are_named_if_tested(tmp_path, out):
+    names = [f"{name}_jpg.rf.{copy * 32}" for name in "abcdefgh" for copy in "abc"]
+    put(tmp_path, {"data.yaml": "names: [hook]"} | {f"train/labels/{name}.txt": "0" for name in names})
+    touch(tmp_path, [f"train/images/{name}.jpg" for name in names])
+    with pytest.raises(InputError, match=r"augmented copies.*--video-pattern"):
+        import_dataset("yolo", tmp_path, out, independent_frames=True)
+    rows, said, _ = imported("yolo", tmp_path, out, video_pattern=r"([^/]*)\.rf\.")
+    assert len({row[1:] for row in rows.values()}) == 8 and "look like augmented copies" in said
+
+
+def test_a_folder_of_unlabelled_images_is_no_class(tmp_path, out):
+    touch(tmp_path, ["hook/a.png", "bag/b.png", "no_label/c.png", "Unlabeled/d.png"])
+    rows, said, _ = imported("folders", tmp_path, out)
+    assert labels_of(rows) == {"hook/a.png": {"hook"}, "bag/b.png": {"bag"}} and "folder: 2 images" in said
+
+
+@needs_av
+def test_the_folders_of_video_files_give_their_split(tmp_path, out):
+    splits = {"op1": "test", "op2": "train", "op3": "val"}
+    put(tmp_path, {"l.csv": "file,labels\n" + "".join(f"{name}.mp4,hook\n" for name in splits)})
+    for name, split in splits.items():
+        (tmp_path / split).mkdir()
+        save_video(tmp_path / split / f"{name}.mp4", 2)
+    rows, said, _ = imported("table", tmp_path, out)
+    assert {video: split for _, video, split in rows.values()} == splits and "the source's own" in said
