@@ -15,6 +15,7 @@ from endoshot.engine.inference.replicates import choose_replicates
 from endoshot.engine.model.design import backbone_of
 from endoshot.engine.run.folder import FORMAT, Run, open_run
 from endoshot.engine.run.tensor_files import read_tensors, write_tensors
+from endoshot.engine.run.trained_on import export_notes
 from endoshot.engine.run.validation import validation_metrics
 from endoshot.engine.settings import builtin
 from endoshot.loaders.common.errors import InputError, as_path, listed
@@ -83,7 +84,7 @@ def export(
     if run.record.crop:
         notes["crop"] = run.record.crop
     with output_file(out) as path:
-        write_tensors(path, tensors, notes)
+        write_tensors(path, tensors, notes | export_notes(run, variant))
     return variant, replicate
 
 

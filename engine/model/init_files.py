@@ -30,6 +30,7 @@ DICTIONARIES = (  # of settings, as Lightning saves them. Each is built as a pla
 # Taken first, if a file has several networks.
 USUAL_PLACES = ("state_dict.", "state_dict.module.", "", "module.")
 DEEPEST = 6
+PLACE = re.compile(r"(?<=\.)[0-9]+(?=\.)")  # of a block among its like
 
 
 class _Nothing:
@@ -86,6 +87,10 @@ def _obstacle(found: Tensors, prefix: str, shapes: dict[str, tuple[int, ...]], n
             return f"{prefix}{name} is {tuple(tensor.shape)}, but a {network} has {shape} (see --backbone)"
         if not tensor.isfinite().all():
             return f"{prefix}{name} holds values that are not finite"
+    kinds = {PLACE.sub("", prefix + name) for name in shapes if "classifier." not in name}
+    for key in found:
+        if key.startswith(prefix) and key.removeprefix(prefix) not in shapes and PLACE.sub("", key) in kinds:
+            return f"also has {key}, so it is deeper than a {network} (see --backbone)"
     return None
 
 

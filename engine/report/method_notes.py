@@ -18,7 +18,7 @@ FOLDS = (
     "each fold, and averaged over the folds that define them."
 )
 MEANINGS = {
-    "Backbone": "Unseen means unseen in this training: a pretrained backbone's own data may show those classes.",
+    "Backbone": "Unseen means unseen in this training: a pretrained backbone may have seen those classes or videos.",
     "Untrained": "An untrained model scores a frame by its cosine to each class's vector, as --head none does.",
     "Ridge": "The ridge head is fitted in closed form, so it has no epochs and no loss curves.",
     "Few-shot": "Such a method also learns from example frames of the unseen classes, drawn from the training videos.",
@@ -53,7 +53,8 @@ def summary(data: ReportData) -> str:
     if data.pooling.folds is not None:
         text += f", by {len(data.fold_rows)}-fold cross-validation"
     elif data.videos is not None and not data.run.record.shared_videos:
-        text += " that had no part in training"
+        is_started = any(one.record.settings.init for one in shown)
+        text += f" that had no part in {'this ' if is_started else ''}training"
     total, unseen = len(record.classes.names), sum(group != "seen" for group in record.classes.groups)
     if data.pooling.is_rotated:
         text += f". Each of the {total} classes is unseen in turn"
@@ -89,7 +90,7 @@ def method_notes(data: ReportData) -> dict[str, list[str]]:
     variants = [one for one in data.variants if one.name not in data.withheld]
     used = [one.record.settings for one in variants]
     applying = {
-        "Backbone": any(one.is_pretrained for one in used),
+        "Backbone": any(one.is_pretrained or one.init for one in used),
         "Untrained": any(one.is_untrained for one in data.scored),
         "Ridge": any(one.head == "ridge" for one in used),
         "Few-shot": any(one.shots for one in used),

@@ -1,18 +1,23 @@
 """What a variant trained or validated on: `evaluate` refuses those videos, and `--examples` compares with them."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from safetensors import safe_open
 
 from endoshot.engine.run.folder import Run
+from endoshot.engine.run.replicate import ReplicateFolder
+from endoshot.loaders.cache.row_file import DIGEST_BYTES
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import whole_file
 from endoshot.loaders.tables.frames import Frames, video_name
 
 FILE = "trained-on.npz"
 SAMPLE = 256  # the most training frames whose features are kept
+NOTE, EXPORTED = "trained_on", 2048  # an export's key for the digests, and the most that it holds
 
 
 class TrainedOn(NamedTuple):
@@ -49,11 +54,20 @@ def write_trained_on(
     """
     rows = np.flatnonzero(frames.splits != "test")
     sample = train[: 0 if store is None else None : -(-len(train) // SAMPLE)]
+    inherited = b"".join(sorted(known_to(run.record.variants[variant].settings.init)))
+    used = np.frombuffer(inherited, np.uint8).reshape(-1, DIGEST_BYTES)
+    if digests is not None:
+        keys = np.ascontiguousarray(digests[:, :8]).view(np.uint64)[:, 0]
+        is_used = ~np.isin(
+            keys, keys[frames.splits == "test"], kind="sort"
+        )  # a test frame's copy is left out
+        is_used[train] = True
+        used = np.concatenate([digests[is_used], used])
     with whole_file(_path(run, variant)) as partial:
         np.savez(
             partial,
             videos=np.array(sorted(videos_of(frames, rows.tolist())), str),
-            digests=np.empty(0) if digests is None else digests[rows],
+            digests=used,
             features=np.empty(0) if store is None else store[sample],
             labels=frames.labels[sample],
         )
@@ -61,7 +75,27 @@ def write_trained_on(
 
 def read_trained_on(run: Run, variant: str) -> TrainedOn | None:
     """None for a run that has not kept it."""
-    if not (path := _path(run, variant)).exists():
+    return _read(_path(run, variant))
+
+
+def export_notes(run: Run, variant: str) -> dict[str, str]:
+    """A sample of the digests, which tell nothing of a frame to those who lack its file."""
+    kept = read_trained_on(run, variant)
+    return {NOTE: " ".join(sorted(map(bytes.hex, kept.digests))[:EXPORTED])} if kept and kept.digests else {}
+
+
+def known_to(init: str | None) -> set[bytes]:
+    """The digests of the frames that a readable `--init` has seen, if it is a replicate's weights or an export."""
+    if not init or (path := Path(init).resolve()).suffix != ".safetensors":
+        return set()
+    if path == ReplicateFolder(path.parent).weights and (kept := _read(path.parent.parent / FILE)):
+        return kept.digests
+    with safe_open(path, "np") as file:
+        return set(map(bytes.fromhex, re.findall("[0-9a-f]{32}", (file.metadata() or {}).get(NOTE, ""))))
+
+
+def _read(path: Path) -> TrainedOn | None:
+    if not path.exists():
         return None
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as kept:

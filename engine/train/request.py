@@ -35,7 +35,7 @@ from endoshot.engine.run.folder import RECORD, Run, lock_run
 from endoshot.engine.run.pooling import record_pool
 from endoshot.engine.run.replicate import LOCK
 from endoshot.engine.run.untrained import clear_if_untrained, is_untrained
-from endoshot.engine.settings import Options, Settings
+from endoshot.engine.settings import AUTO, Options, Settings
 from endoshot.engine.train.record import record_run
 from endoshot.engine.train.tensorboard import require_tensorboard
 from endoshot.loaders.common.errors import InputError, refuse
@@ -153,7 +153,10 @@ class Request:
                 loaded.append(replace(own, variants=[replace(one, part=part.folder) for one in own.variants]))
             return chosen, loaded
 
-        self.options, loaded = with_decoder(self.options.decoder, load, self.note)
+        decoder, numbers = self.options.decoder, self._parts[0].table.numbers
+        if decoder == AUTO and 0 < numbers.count(None) < len(numbers):
+            decoder = "pillow"  # which resizes videos too, so that a still is found equal to its frame
+        self.options, loaded = with_decoder(decoder, load, self.note)
         return device, loaded
 
     def record(

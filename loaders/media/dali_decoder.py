@@ -67,7 +67,8 @@ def decode_images(
     compared, by_pillow = 0, []
     with closing(Pipeline(size, gpu, crop, take)) as pipeline:
         for batch in _batches(map_ahead(_read, images, ahead=BATCH)):
-            offered = {file.row: file.content for file in batch if file.content}
+            with _without_stderr():
+                offered = {file.row: file.content for file in batch if file.content and _parses(file.content)}
             frames = dict(zip(offered, pipeline.decode(list(offered.values())), strict=True))
             left = {}
             for file in batch:
@@ -171,6 +172,16 @@ class Pipeline:
         return self.take(frames) if self.take else np.array(frames.as_cpu().as_array())
 
 
+def _parses(content: bytes) -> bool:
+    """If DALI's parser rejects one file of a batch, as it does a cut PNG, its other threads can crash the process."""
+    from nvidia import nvimgcodec
+
+    try:
+        return bool(nvimgcodec.CodeStream(content).width)
+    except RuntimeError:
+        return False
+
+
 def _plain_jpeg() -> bytes:
     Image.new("RGB", (64, 64)).save(content := io.BytesIO(), "JPEG")
     return content.getvalue()
@@ -209,7 +220,8 @@ def _read(image: tuple[int, Path]) -> Encoded:
 
 def _suits_dali(header: Image.Image, content: bytes) -> bool:
     """Whether DALI will either reject the file or give Pillow's pixels."""
-    if XMP_TURN.search(header.info.get("xmp") or b"") or "Raw profile type exif" in header.info:
+    texts = content if header.format == "PNG" else b""  # which may follow the pixels
+    if XMP_TURN.search(header.info.get("xmp") or texts) or b"Raw profile type exif" in texts:
         return False  # only Pillow looks for an orientation there
     match header.format:
         case "JPEG" | "MPO":  # an end marker after the last scan, as a decoder may fill in what is missing

@@ -226,6 +226,27 @@ def test_dali_prints_nothing_for_a_file_that_pillow_then_reads(tmp_path, capfd):
 
 
 @needs_dali
+def test_dali_never_gets_a_file_whose_header_it_cannot_parse(tmp_path, monkeypatch):
+    """Beside other files, such a one can crash the process."""
+    sources, run, offered = save_pictures(tmp_path, 3, ".png"), dali_decoder.Pipeline._run, []
+    os.truncate(sources[1].path, sources[1].path.stat().st_size // 2)
+    monkeypatch.setattr(
+        dali_decoder.Pipeline, "_run", lambda own, files: offered.extend(files) or run(own, files)
+    )
+    assert [isinstance(frame, str) for frame in decoded(sources, "dali")[0]] == [False, True, False]
+    assert offered[1:] == [sources[0].path.read_bytes(), sources[2].path.read_bytes()]
+
+
+@needs_dali
+def test_an_orientation_after_a_png_s_pixels_holds_for_dali_too(tmp_path):
+    sources = save_pictures(tmp_path, 6, ".png")
+    content, chunk = sources[5].path.read_bytes(), b'iTXtXML:com.adobe.xmp\0\0\0\0\0<x tiff:Orientation="3"/>'
+    chunk = struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    sources[5].path.write_bytes(content[:-12] + chunk + content[-12:])
+    assert np.array_equal(decoded(sources, "dali")[0][5], decoded(sources, "pillow")[0][5])
+
+
+@needs_dali
 def test_pillow_takes_over_a_file_that_ends_the_pipeline(tmp_path):
     sources = save_pictures(tmp_path, 6, ".png")
     whole, _ = decoded(sources, "dali")

@@ -7,11 +7,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from torchvision.models import DenseNet
 
 from endoshot import InputError
 from endoshot.engine.backbones import find_backbone
+from endoshot.engine.backbones.pretrained import Finetuned
 from endoshot.engine.model.init_files import read_backbone
+from endoshot.loaders.pretrained.model import describe
 
 NETWORK = DenseNet(block_config=(2, 2, 2, 2))
 STATE = NETWORK.state_dict()
@@ -109,3 +112,14 @@ def test_a_file_that_is_cut_short_or_no_checkpoint(tmp_path):
         path.write_bytes(content)
         with pytest.raises(InputError, match=cause):
             read_backbone(path, find_backbone("densenet21"))
+
+
+def test_a_deeper_network_of_the_family_is_refused(models, tmp_path):
+    network = Finetuned("resnet18", describe(str(models.resnet18), None))
+    state = load_file(models.resnet18 / "model.safetensors")
+    torch.save(state | {"fc.1.weight": torch.ones(2)}, tmp_path / "a.pth")
+    read = read_backbone(tmp_path / "a.pth", network)
+    assert torch.equal(read["features.conv1.weight"], state["conv1.weight"])
+    torch.save(state | {"layer1.2.conv1.weight": state["layer1.0.conv1.weight"]}, tmp_path / "a.pth")
+    with pytest.raises(InputError, match=r"has \S*layer1.2.conv1.weight, so it is deeper"):
+        read_backbone(tmp_path / "a.pth", network)

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from pictures import needs_av, save_video
 from PIL import Image
 from tiny import numbers_of, read_csv, write_csv
 
@@ -16,6 +17,7 @@ from endoshot.engine.cli import main
 from endoshot.engine.plan import stores
 from endoshot.engine.run.folder import REPEATS
 from endoshot.engine.train.pool import Pool
+from endoshot.loaders.media.video import read_pictures
 
 pytestmark = pytest.mark.usefixtures("no_report")
 VARIANT = "phrases-zscore"
@@ -190,3 +192,33 @@ def test_a_class_that_no_training_frame_shows_never_counts_as_seen(tiny, tmp_pat
         tiny.train(tmp_path / "run")
     run = tiny.train(tmp_path / "run", groups={"Hook": "s2"}, epochs=1, replicates=1)
     assert run.classes("phrases-zscore").groups.count("seen") == 2
+
+
+def test_initial_weights_must_not_have_seen_the_test_frames(tiny, tmp_path):
+    few = {"replicates": 1, "epochs": 1}
+    shutil.copy(tiny.folder / "images/test00.png", tiny.folder / "images/train43.png")  # which is left out
+    first = tiny.train(tmp_path / "first", **few)
+    endoshot.export(first.folder, exported := tmp_path / "model.safetensors")
+    swap = {"train": "test", "test": "train", "val": "val"}
+    rows = read_csv(tiny.frames)
+    write_csv(tiny.frames, [row | {"split": swap[row["split"]]} for row in rows])
+    for init in (exported, first.replicate(VARIANT, 0).weights):
+        with pytest.raises(InputError, match="was trained or validated on 43 or more of the test frames"):
+            tiny.train(tmp_path / "leaky", init=init, batch_size=2, **few)
+
+    write_csv(tiny.frames, rows[14:])
+    second = tiny.train(tmp_path / "second", init=exported, **few)
+    write_csv(tiny.frames, [row | {"video": "other"} for row in rows[:14]])
+    with pytest.raises(InputError, match="was trained or validated on this very frame, and 13 more"):
+        endoshot.evaluate(second.folder, tiny.frames, tmp_path / "site")
+
+
+@needs_av
+def test_a_still_of_a_test_video_leaves_training_under_the_default_decoder(tiny, tmp_path):
+    video = save_video(tiny.folder / "op.mp4", 4)
+    dict(read_pictures(video, [2]))[2].save(tiny.folder / "images/train10.png")
+    filmed = {"path": "op.mp4", "frame": 2, "labels": "Hook", "video": "op", "split": "test"}
+    write_csv(tiny.frames, [filmed, *read_csv(tiny.frames)])
+    record = tiny.train(tmp_path / "run", decoder="auto", replicates=1, epochs=1).record
+    assert record.variants[VARIANT].left_out[f"training {REPEATS}"] == 1
+    assert record.configuration["decoder"] == "pillow"
