@@ -86,8 +86,9 @@ def export_notes(run: Run, variant: str) -> dict[str, str]:
 
 def known_to(init: str | None) -> set[bytes]:
     """The digests of the frames that a readable `--init` has seen, if it is a replicate's weights or an export."""
-    if not init or (path := Path(init).resolve()).suffix != ".safetensors":
+    if not init or not init.lower().endswith(".safetensors"):
         return set()
+    path = Path(init).resolve()
     if path == ReplicateFolder(path.parent).weights and (kept := _read(path.parent.parent / FILE)):
         return kept.digests
     with safe_open(path, "np") as file:

@@ -23,7 +23,6 @@ from endoshot.loaders.importers.reading import CLASSES, Columns, Dataset, Reques
 from endoshot.loaders.importers.splits import (
     check_copies,
     judge_source_split,
-    splits_by_folder,
     video_lists,
     with_splits,
 )
@@ -105,7 +104,7 @@ def import_dataset(
     refuse(dataset.problems)
     if not dataset.rows:
         raise InputError(f"{source}: holds no labelled frames")
-    splits_by_folder(dataset.rows, request.image_root)
+    dataset.split_by_folders(request.image_root, least=2)
     if video_pattern is not None:
         _name_videos(dataset, video_pattern, request.image_root)
     dataset.crop = dataset.crop if given_crop is None else given_crop

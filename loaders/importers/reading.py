@@ -1,6 +1,7 @@
 """What a format's reader is given, a `Request`, and what it gives back, a `Dataset`."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -149,6 +150,15 @@ class Dataset:
     draft: Classes | None = None
     """A first classes table, if the reader knows better than `draft_classes`."""
     crop: Crop = WHOLE
+
+    def split_by_folders(self, root: Path, least: int) -> None:
+        """Where the labels give no split, the folder of every file does, and these name `least` different ones."""
+        if not any(row.split for row in self.rows):
+            folders = [os.path.dirname(row.path) for row in self.rows]
+            splits = {one: split_in(os.path.relpath(one, root)) for one in set(folders)}
+            if all(splits.values()) and len(set(splits.values())) >= least:
+                for row, folder in zip(self.rows, folders, strict=True):
+                    row.split = splits[folder]
 
     @contextmanager
     def parsing(self, where: object, complaint: str) -> Iterator[None]:

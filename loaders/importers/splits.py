@@ -1,16 +1,14 @@
 """Splits that keep each video whole: from lists, or drawn so that each split has the classes it needs."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
 from endoshot.loaders.common.errors import InputError, listed, refuse
-from endoshot.loaders.importers.matching.naming import split_in, video_number
-from endoshot.loaders.importers.reading import Dataset, Row
+from endoshot.loaders.importers.matching.naming import video_number
+from endoshot.loaders.importers.reading import Dataset
 from endoshot.loaders.tables.classes import Classes
 from endoshot.loaders.tables.csv_io import name_key
 from endoshot.loaders.tables.frames import SPLITS, Frames, shared_videos
@@ -29,14 +27,6 @@ def video_lists(given: Mapping[str, Sequence[str | int]]) -> VideoLists:
     refuse([f"lists: unknown split {key!r}; use train, val or test" for key in given if key not in SPLITS])
     lists = {split: [own] if isinstance(own, str | int) else own for split, own in given.items()}
     return {split: list(map(str, own)) for split, own in lists.items() if len(own)}
-
-
-def splits_by_folder(rows: Sequence[Row], root: Path) -> None:
-    """Where the labels give no split, and the folder of every file does."""
-    if not any(row.split for row in rows):
-        splits = {one: split_in(os.path.relpath(one, root)) for one in {row.path.parent for row in rows}}
-        for row in rows if all(splits.values()) else ():
-            row.split = splits[row.path.parent]
 
 
 def check_copies(frames: Frames, dataset: Dataset) -> None:

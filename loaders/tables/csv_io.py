@@ -21,7 +21,7 @@ import numpy as np
 from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.common.files import whole_file
 from endoshot.loaders.common.log import numbered_rows
-from endoshot.loaders.tables.workbook import is_workbook, sheet_names, sheet_rows
+from endoshot.loaders.tables.workbook import NO_RESULT, is_workbook, sheet_names, sheet_rows
 
 MAX_BYTES = 2**30
 MAX_ROWS = 10_000_000
@@ -198,7 +198,13 @@ class Table:
                 cells = _clean(raw)
                 if number <= self.header_row or not any(cells) or cells[:width] == self.header:
                     continue
-                if len(cells) == width or self._may_differ(number, cells, last):
+                if self.sheet and any(
+                    cell == NO_RESULT and at in self._needed for at, cell in enumerate(cells)
+                ):
+                    self.complain(
+                        number, "a formula has no saved result; open the workbook in Excel, and save it"
+                    )
+                elif len(cells) == width or self._may_differ(number, cells, last):
                     cells += [""] * (width + 1 - len(cells))
                     yield number, cells
         except csv.Error:

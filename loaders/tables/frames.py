@@ -208,7 +208,9 @@ def read_valid_frames(
     read_labels = _label_reader(table, classes)
     path_at, split_at = table.column("path"), table.column("split") if with_splits else None
     fold_at = table.column("fold") if table.has("fold") and not with_splits else None
-    video_column = "video" if as_written else table.first_of(VIDEO_COLUMNS)
+    video_column = table.first_of(VIDEO_COLUMNS)
+    if as_written or class_key(video_column) in map(class_key, classes.names):
+        video_column = "video"
     frame_at, video_at = table.column("frame", False), table.column(video_column, False)
     has_frame = table.has("frame")
     crop_at = table.column("crop") if table.has("crop") and not as_written else None

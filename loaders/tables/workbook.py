@@ -15,7 +15,8 @@ from endoshot.loaders.common.errors import InputError
 
 WORKBOOKS = (".xlsx", ".xlsm")
 MERGED = re.compile(rb'mergeCell ref="([A-Z]+[0-9]+:[A-Z]+[0-9]+)"')
-NO_RESULT = re.compile(rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f[^>]*>[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
+NO_RESULT = "#a formula without a saved result"
+UNSOLVED = re.compile(rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f[^>]*>[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, SyntaxError, TypeError, ValueError)
 
 
@@ -40,11 +41,9 @@ def sheet_rows(path: Path, name: str) -> Iterator[list[str]]:
     with _open(path) as book:
         with book[name]._get_source() as source:  # openpyxl tells of neither while it streams
             xml = source.read()
-        if cell := NO_RESULT.search(xml):
-            raise InputError(
-                f"{path}, sheet {name}: the formula in {cell[1].decode()} has no saved result; "
-                "open the workbook in a spreadsheet, and save it"
-            )
+        unsolved = defaultdict(list)
+        for column, first, _, _ in map(range_boundaries, map(bytes.decode, UNSOLVED.findall(xml))):
+            unsolved[first].append(column - 1)
         starts = defaultdict(list)
         for column, first, _, last in map(range_boundaries, map(bytes.decode, MERGED.findall(xml))):
             starts[first].append((column - 1, last))
@@ -53,6 +52,8 @@ def sheet_rows(path: Path, name: str) -> Iterator[list[str]]:
         book[name].reset_dimensions()  # some programs state too few rows
         for number, row in enumerate(book[name].iter_rows(), 1):
             cells = [_text(cell.value, cell.number_format or "") for cell in row]
+            for column in unsolved.get(number, ()):
+                cells[column] = NO_RESULT
             for column, (text, last) in merged.items() if any(cells) else ():
                 if number <= last:
                     cells += [""] * (column + 1 - len(cells))
@@ -88,7 +89,5 @@ def _open(path: Path) -> Iterator[Any]:
 def _naming_damage(path: Path) -> Iterator[None]:
     try:
         yield
-    except InputError:
-        raise
     except DAMAGE as error:
         raise InputError(f"{path}: not a whole Excel workbook, or one with a password ({error})") from None

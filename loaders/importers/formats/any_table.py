@@ -20,7 +20,7 @@ from endoshot.loaders.importers.matching.numbering import FPS, Counting
 from endoshot.loaders.importers.reading import CLASSES, Columns, Dataset, Request
 from endoshot.loaders.tables.classes import Classes, class_key, read_classes
 from endoshot.loaders.tables.csv_io import Table, name_key, open_table, open_tables
-from endoshot.loaders.tables.frames import common_crop, read_warnings
+from endoshot.loaders.tables.frames import VIDEO_COLUMNS, common_crop, read_warnings
 
 PATHS = ("filename", "file", "image", "image_path", "file_path", "image_name", "clip_name", "#filename")
 USUAL = {  # for what the options leave open
@@ -43,9 +43,11 @@ def read(request: Request) -> Dataset:
     keys = [given.path] if given.path else USUAL["path"]
     opened = [open_tables(file, [*given.named, *EXPECTED], keys) for file in files]
     tables = [table for own, _ in opened for table in own]
+    # Without a path, a video's name must say which file is meant, and a patient's does not.
+    usual = USUAL | ({"video": VIDEO_COLUMNS} if any(map(tables[0].has, keys)) else {})
     found: dict[str, Any] = {
         role: next((name for name in names if tables[0].has(name) and name not in given.named), None)
-        for role, names in USUAL.items()
+        for role, names in usual.items()
         if not getattr(given, role) and not (role == "labels" and given.classes)
     }
     columns = _with_interval(replace(given, **found), tables[0])

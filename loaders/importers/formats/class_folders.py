@@ -13,13 +13,13 @@ from endoshot.loaders.importers.reading import Dataset, Request, Row
 from endoshot.loaders.source import IMAGE_SUFFIXES
 from endoshot.loaders.tables.csv_io import name_key
 
-NO_CLASS = ("nolabel", "unlabeled", "unlabelled")
+NO_CLASS = {"nolabel", "unlabeled", "unlabelled"}
 
 
 def read(request: Request) -> Dataset:
     """An image that lies in several classes' folders, with one name and content, is one frame that shows them all."""
     found = class_folders(request.source)
-    labelled = {image: own for image, own in found.items() if own[1] and name_key(own[1][0]) not in NO_CLASS}
+    labelled = {image: (split, folders) for image, (split, folders) in found.items() if folders}
     if not labelled:
         raise InputError(f"{request.source}: holds no folders of images, one for each class")
     names = {image: (split, *folders[1:], image.name) for image, (split, folders) in labelled.items()}
@@ -52,6 +52,8 @@ def class_folders(source: Path) -> dict[Path, tuple[str, list[str]]]:
                 splits[folder] = splits[folder] or split
             elif not PLAIN.fullmatch(name_key(name)):
                 kept[folder].append(name)
+        if not NO_CLASS.isdisjoint(map(name_key, kept[folder])):
+            kept[folder] = []
     within = [own for own in kept.values() if own]
     while len({own[0] for own in within}) == 1 and all(len(own) > 1 for own in within):
         for own in within:

@@ -37,7 +37,8 @@ def read(request: Request) -> Dataset:
                 parents |= {str(one.get("supercategory")).strip()} - {one["name"]}
             split = request.split_of(file)
             # Each file may number the videos in its own way.
-            videos = {_id(one["id"]): one.get("name") for one in content.get("videos") or () if "id" in one}
+            named = (one for one in content.get("videos") or () if isinstance(one, dict) and "id" in one)
+            videos = {_id(one["id"]): one.get("name") or one.get("file_name") for one in named}
             for image in content["images"]:
                 video = "" if image.get("video_id") is None else _id(image["video_id"])
                 row = Row(labels[_id(image["id"])], str(videos.get(video) or video), split)

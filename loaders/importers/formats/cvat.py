@@ -41,9 +41,9 @@ def _add(file: Path, root: Element, images: ImagesByName, split: str) -> list[st
     if not listed:
         if len(tasks) != 1:
             raise ValueError("it has no <image>, and no <meta> of one task that says which frames there are")
-        if tasks[0].findtext("mode") == "annotation":
-            raise ValueError('its tracks count images without naming them; export it as "CVAT for images"')
         listed = [(f"frame_{n:06}.png", labels, {}) for n, labels in _tracked(root, tasks[0]).items()]
+        if tasks[0].findtext("mode") == "annotation" and not all(images.has(name) for name, _, _ in listed):
+            raise ValueError('its tracks count images without naming them; export it as "CVAT for images"')
         if any(images.has(name) for name, _, _ in listed) and not images.has(listed[0][0]):
             raise ValueError(
                 f"the images lack {listed[0][0]}, so they may count otherwise; give the video as --images"

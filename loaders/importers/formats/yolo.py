@@ -110,8 +110,7 @@ def _settings(request: Request, dataset: Dataset) -> tuple[Path, dict[str, Any],
         raise InputError(f"{named[0]} and {differing[0]} list different classes; name one as SOURCE")
     dataset.read.update(named)
     names = {number: name.strip() for number, name in enumerate(first)}
-    roots = {_darknet_root(source, file.parent) for file in named}
-    if len(roots - {source}) > 1:
+    if len(roots := {file.parent for file in named if _has_lists(file.parent)}) > 1:
         dataset.notes.append(
             f"{len(roots):,} exports: their folders' names give the split, and no list is used"
         )
@@ -127,12 +126,16 @@ def _settings(request: Request, dataset: Dataset) -> tuple[Path, dict[str, Any],
 
 def _darknet_root(source: Path, folder: Path) -> Path:
     """That of the lists, if they lie in the names' `folder`; or else all of the source."""
-    if any(file.suffix.lower() == ".data" or _is_list(file) for file in folder.iterdir()):
+    if _has_lists(folder):
         return folder
     while not source.is_dir() and (folder.name.lower() == "labels" or split_named(folder.name)):
         folder = folder.parent
     folder = source if source.is_dir() else folder
     return folder.parent if folder.name.lower() == "labels" else folder
+
+
+def _has_lists(folder: Path) -> bool:
+    return any(file.suffix.lower() == ".data" or _is_list(file) for file in folder.iterdir())
 
 
 def _is_list(file: Path) -> bool:

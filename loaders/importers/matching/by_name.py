@@ -94,6 +94,7 @@ class ImagesByName:
             dataset.to_mend.append(f"{cause}; the table expects them here, or import again with --images")
         elif len(absent) > len(self._elsewhere):
             dataset.notes.append(f"the first label row without an image is for {absent[0].path.name}")
+        dataset.split_by_folders(self._root, least=1)
         return dataset
 
     def _in_videos(self, files: list[Path], is_cvat: bool) -> Dataset:

@@ -251,10 +251,11 @@ def test_tasks_that_nobody_labelled_are_left_out_of_label_studio_s_csv(tmp_path,
 
 
 def test_a_row_for_each_box_of_images_named_without_their_ending(tmp_path, out):
-    put(tmp_path, {"l.csv": "image,class,xmin\na,hook,3\na,bag,9\nb,bag,1\n"})
+    put(tmp_path, {"l.csv": "image,class,xmin,Patient ID\na,hook,3,P\na,bag,9,P\nb,bag,1,P\n"})
     touch(tmp_path, ["a.png", "b.png"])
     rows = imported("table", tmp_path, out, columns=Columns(labels="class"))[0]
     assert labels_of(rows) == {"a.png": {"hook", "bag"}, "b.png": {"bag"}}
+    assert {video for _, video, _ in rows.values()} == {"P"}
 
 
 def test_each_of_several_darknet_exports_is_read(tmp_path, out):
@@ -289,9 +290,10 @@ def test_roboflow_s_augmented_copies_stay_together_and_are_named_if_tested(tmp_p
 
 
 def test_a_folder_of_unlabelled_images_is_no_class(tmp_path, out):
-    touch(tmp_path, ["hook/a.png", "bag/b.png", "no_label/c.png", "Unlabeled/d.png"])
+    touch(tmp_path, ["my_test/hook/a.png", "my_test/bag/b.png", "my_test/no_label/c.png", "Unlabeled/d.png"])
     rows, said, _ = imported("folders", tmp_path, out)
-    assert labels_of(rows) == {"hook/a.png": {"hook"}, "bag/b.png": {"bag"}} and "folder: 2 images" in said
+    assert labels_of(rows) == {"my_test/hook/a.png": {"hook"}, "my_test/bag/b.png": {"bag"}}
+    assert "folder: 2 images" in said and set(splits_of(rows).values()) == {"train"}
 
 
 @needs_av

@@ -113,5 +113,7 @@ def test_no_sheet_of_frames_is_passed_over(tmp_path):
 
 def test_a_formula_without_a_result_is_no_empty_cell(tmp_path):
     path = save_workbook(tmp_path / "f.xlsx", a=[["path", "labels", "split"], ["a.png", '=T("Hook")', "val"]])
-    with pytest.raises(InputError, match=r"sheet a: the formula in B2 has no saved result.*it$"):
+    with pytest.raises(InputError, match="row 2: a formula has no saved result"):
         read_frames(path, HOOK)
+    rows = [["path", "labels", "split", "note"], ["a.png", "Hook", "val", "=1+1"]]
+    assert len(read_frames(save_workbook(path, sums=[["=1+1"]], a=rows), HOOK)) == 1
