@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from av.video.stream import VideoStream
 
 SLACK_SECONDS = 0.5  # between a whole file's last packet and the duration that its header states
-STREAMS = ("mpegts", "mpeg", "mpegvideo", "h264", "hevc")
+RAW_STREAMS = ("mpegvideo", "h264", "hevc")
+STREAMS = ("mpegts", "mpeg", *RAW_STREAMS)
 WATCHED_PACKETS = 4
 AVI_CHUNK_HEADER = 8
 MATROSKA_BLOCK_HEADER = 128  # more than the bytes between two packets of a whole file, a new cluster included

@@ -20,8 +20,9 @@ from PIL import Image
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import file_state
 from endoshot.loaders.common.log import Note
+from endoshot.loaders.media.clock import frame_seconds, true_rate
 from endoshot.loaders.media.crop import WHOLE, Crop
-from endoshot.loaders.media.packets import may_end_anywhere, whole_packets
+from endoshot.loaders.media.packets import RAW_STREAMS, may_end_anywhere, whole_packets
 from endoshot.loaders.media.resize import resize
 from endoshot.loaders.source import UnreadableError, check_pixels, file_problem
 
@@ -51,21 +52,21 @@ def probe_video(path: Path, note: Note = lambda notice: None) -> VideoInfo:
     That takes decoding them all, unless the format has a packet for each frame and the first packets bear that out.
     `note` hears of leading frames that cannot be decoded.
     """
-    info, notices = _probe(path, file_state(path))
+    info, notices, _ = _probe(path, file_state(path))
     for notice in notices:
         note(notice)
     return info
 
 
 def frame_times(path: Path) -> np.ndarray:
-    """Each frame's second, from the first's. By the mean rate if the packets do not have a time for each frame."""
-    frames, fps = probe_video(path)
+    """Each frame's second, as a player shows it."""
+    info, _, stamps = _probe(path, file_state(path))
     with _open(path) as (container, stream):
-        shown = (one for one in container.demux(stream) if one.size and not one.is_discard)
-        times = sorted({one.pts * one.time_base for one in shown if one.pts is not None and one.time_base})
-    if len(times) != frames:
-        return np.arange(frames) / (fps or 1)
-    return np.array([float(time - times[0]) for time in times])
+        if stamps is None:
+            shown = (one for one in container.demux(stream) if one.size and not one.is_discard)
+            stamps = np.array([one.pts for one in shown], float) * float(stream.time_base or math.nan)
+        start = None if container.start_time is None else container.start_time / 1e6
+        return frame_seconds(stamps, info.fps, may_end_anywhere(container), start)
 
 
 def read_video(
@@ -110,7 +111,8 @@ def past_the_end(frames: int) -> str:
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def _probe(path: Path, state: bytes) -> tuple[VideoInfo, list[str]]:
+def _probe(path: Path, state: bytes) -> tuple[VideoInfo, list[str], np.ndarray | None]:
+    """With the frames' timestamps, if it has decoded them."""
     notices: list[str] = []
     with _open(path) as (container, stream):
         is_framed = stream.codec_context.codec.canonical_name in FRAMED_CODECS
@@ -120,16 +122,13 @@ def _probe(path: Path, state: bytes) -> tuple[VideoInfo, list[str]]:
             shown = sum(not packet.is_discard for packet in first)
             if sum(1 for _ in _frames(path, stream, [*first, None], notices.append)) == shown:
                 shown += sum(not packet.is_discard for packet in packets)
-                return VideoInfo(shown, _rate(stream)), notices
+                return VideoInfo(shown, _rate(stream)), notices, None
     notices.clear()
     with _open(path) as (container, stream):
         frames = _frames(path, stream, whole_packets(path, container, stream, notices.append), notices.append)
-        times = [frame.time for frame in frames]
-        rate = _rate(stream)
-        steps = np.diff(sorted({time for time in times if time is not None}))
-        if len(steps) and not 0.75 < rate * (step := float(np.median(steps))) < 1.25:
-            rate = round(1 / step, 3)  # the header counts fields, or ticks of its clock
-        return VideoInfo(len(times), rate), notices
+        stamps = np.array([frame.time for frame in frames], float)
+        rate = true_rate(stamps, _rate(stream), may_end_anywhere(container))
+        return VideoInfo(len(stamps), rate), notices, stamps
 
 
 def _prominence(stream: "VideoStream") -> tuple[bool, int]:
@@ -138,7 +137,9 @@ def _prominence(stream: "VideoStream") -> tuple[bool, int]:
 
 
 def _rate(stream: "VideoStream") -> float:
-    return float(stream.average_rate or stream.guessed_rate or 0)
+    """Without a container, FFmpeg's average is always 25."""
+    average = None if stream.container.format.name in RAW_STREAMS else stream.average_rate
+    return float(average or stream.guessed_rate or 0)
 
 
 def _frames(

@@ -241,3 +241,35 @@ def test_the_real_clip(real_data):
 def test_two_fields_with_one_timestamp_are_one_frame_s_time(tmp_path):
     times = frame_times(save_fields(tmp_path / "a.mkv", 20, one_time=True))
     assert times.tolist() == pytest.approx(np.arange(20) / 25)
+
+
+@pytest.mark.parametrize("second_start", [0, 88, 100, 90_000])
+@pytest.mark.parametrize(("ending", "codec"), [("ts", "libx264"), ("mpg", "mpeg2video")])
+def test_time_runs_on_across_the_joint_of_two_recordings(tmp_path, second_start, ending, codec):
+    parts = [
+        save_video(tmp_path / f"{start}.{ending}", 75, codec, range(start, start + 75)).read_bytes()
+        for start in (100, second_start)
+    ]
+    (path := tmp_path / f"joined.{ending}").write_bytes(b"".join(parts))
+    assert probe_video(path) == (150, 25)
+    assert frame_times(path) == pytest.approx(np.arange(150) / 25)
+
+
+def test_a_pause_keeps_its_length_in_a_recording_that_was_cut(tmp_path):
+    times = np.r_[:60, 110:150]
+    path = save_video(tmp_path / "a.ts", 100, times=times.tolist())
+    with av.open(str(path)) as container:
+        start = [packet.pos for packet in container.demux(video=0)][9]
+    path.write_bytes(path.read_bytes()[start:])
+    shown = times[[number for _, number in numbers(path)]]
+    assert len(shown) < 91 and frame_times(path) == pytest.approx((shown - shown[0]) / 25)
+
+
+def test_a_raw_stream_has_its_own_rate(tmp_path):
+    assert frame_times(save_video(tmp_path / "a.h264", 20, rate=50)) == pytest.approx(np.arange(20) / 50)
+
+
+@pytest.mark.parametrize("name", ["a.mkv", "a.ts"])
+def test_seconds_are_a_player_s_if_the_picture_starts_after_the_sound(tmp_path, name):
+    path = save_video(tmp_path / name, 25, times=range(50, 75), sound_seconds=3)
+    assert frame_times(path) == pytest.approx(2 + np.arange(25) / 25, abs=0.03)
