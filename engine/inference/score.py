@@ -19,6 +19,8 @@ from endoshot.loaders.tables.frame_order import video_numbers
 from endoshot.loaders.tables.frames import SPLITS, Frames, frame_key, frame_name, has_splits, read_frames
 from endoshot.loaders.tables.scores import match_frames, read_scores, write_scores
 
+LARGEST, SUBNORMALS = 1e20, (1 << 23) - 1  # the first leaves room for 500 million numbers above it
+
 
 def score(
     scores: TableLike,
@@ -62,7 +64,7 @@ def score(
     scored = table.take(rows[used]) if run is None else run.test_frames()
     if undefined := [known.names[c] for c in np.flatnonzero(scored.labels.all(0) | ~scored.labels.any(0))]:
         log.warning(f"AUROC leaves out, as shown in none or all of the frames: {listed(undefined)}")
-    ordered = _as_fp32(given.values[used])
+    ordered = in_order(given.values[used])
     pooling = ONE_MODEL if owner is None else find_pooling(owner, owner.test_frames())
     groups = ("s2",) * len(known.names) if pooling.is_rotated else known.groups  # each was unseen in its turn
     truth = GroundTruth(scored.labels, groups, video_numbers(scored), pooling)
@@ -83,20 +85,19 @@ def _pool_that_holds(scores: Path, split: str | None) -> Run | None:
 
 
 def in_order(values: np.ndarray) -> np.ndarray:
-    """fp32 numbers with the same order and the same ties, which is all that the metrics see.
+    """The nearest fp32 numbers with the same order and the same ties.
 
-    Rounding would not do: probabilities near 1 that differ in float64 become equal in fp32.
+    Rounding would not do: probabilities near 1 that differ in float64 become equal in fp32. Such ones move up.
     """
-    ranks = np.unique(values, return_inverse=True)[1].reshape(values.shape)
-    smallest_normal = 1 << 23  # positive floats are ordered as their bits are
-    return (ranks + smallest_normal).astype(np.int32).view(np.float32)
-
-
-def _as_fp32(values: np.ndarray) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        rounded = values.astype(np.float32)
-    keeps_order = np.isfinite(rounded).all() and len(np.unique(rounded)) == len(np.unique(values))
-    return rounded if keeps_order else in_order(values)
+    distinct, places = np.unique(values, return_inverse=True)
+    rounded = distinct.clip(-LARGEST, LARGEST).astype(np.float32)
+    # Floats are ordered as their bits are. Steps count them from zero, and pass over the subnormal ones.
+    steps = np.maximum(np.abs(rounded).view(np.int32).astype(np.int64) - SUBNORMALS, 0) * np.sign(
+        rounded
+    ).astype(int)
+    steps = np.maximum.accumulate(steps - np.arange(len(steps))) + np.arange(len(steps))
+    sizes = (np.abs(steps) + SUBNORMALS).astype(np.int32).view(np.float32)
+    return np.asarray((sizes * np.sign(steps).astype(np.float32))[places].reshape(values.shape))
 
 
 def _of_split(

@@ -36,6 +36,7 @@ class Metric(NamedTuple):
     """Where it ranks scores: the classes of a frame, or the frames of a fold or of a video."""
     rewards_frequency: bool = False
     """Whether always picking the commonest classes beats chance, so that a result must also beat that."""
+    is_class_mean: bool = True
 
 
 METRIC_TABLE = {
@@ -47,6 +48,7 @@ METRIC_TABLE = {
         chance.accuracy,
         forced.picks_in_group,
         rewards_frequency=True,
+        is_class_mean=False,
     ),
     "strict_accuracy": Metric(
         "Strict accuracy",
@@ -55,6 +57,7 @@ METRIC_TABLE = {
         chance.strict_accuracy,
         forced.picks_in_all,
         rewards_frequency=True,
+        is_class_mean=False,
     ),
     "macro_f1": Metric("Macro-F1", batched.mean_f1, plain.mean_f1, chance.mean_f1, forced.picks_in_group),
     "map": Metric("mAP", batched.mean_ap, plain.mean_ap, chance.mean_ap, forced.precision, "fold"),

@@ -150,7 +150,7 @@ def _few_videos(data: ReportData) -> list[str]:
     if data.videos is None:
         return ["the frames table names no videos, so the test frames count as one recording"]
     showing = {
-        (g, v.showing[g]) for v in data.scored for g in GROUPS if v.has(g) and v.showing[g] < FEW_VIDEOS
+        (g, n) for v in data.scored for g in GROUPS if v.has(g) and (n := v.support(g).showing) < FEW_VIDEOS
     }
     if data.videos.max() >= MOST_BLOCKS:
         return [

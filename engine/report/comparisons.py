@@ -141,4 +141,4 @@ def _difference(comparison: Comparison, group: str, metric: str) -> Estimate:
     result = estimate(second - first) if comparison.paired else Estimate(min(a.n, b.n), b.mean - a.mean)
     first, second = (variant.left_out(group, metric)[_rows(comparison, variant)].mean(0) for variant in both)
     spreads = [result] if comparison.paired else [a, b]
-    return over_videos(result, second - first, comparison.first.showing[group], spreads=spreads, least=-1)
+    return over_videos(result, second - first, comparison.first.support(group, metric), spreads)

@@ -19,7 +19,7 @@ from endoshot.engine.metrics import (
 )
 from endoshot.engine.metrics.shifted import reach
 from endoshot.engine.report.chance import Chance, Verdict, every_chance
-from endoshot.engine.report.statistics import Estimate, estimate, over_videos
+from endoshot.engine.report.statistics import Estimate, Support, estimate, group_support, over_videos
 from endoshot.engine.report.titles import method_titles
 from endoshot.engine.report.wording import counted, in_a_row
 from endoshot.engine.run.folder import MEAN, Run, VariantRecord, open_run
@@ -84,9 +84,16 @@ class Results(Method):
     chance: Chance
     decided_f1: np.ndarray
     """`[replicates that have thresholds, classes]`"""
-    showing: dict[str, int]
-    """How many blocks of test videos show each group."""
-    showing_class: list[int]
+    supports: dict[tuple[str, bool], Support]
+    """By group, and whether the figure is a mean over its classes."""
+    class_supports: list[Support]
+
+    def support(self, group: str, metric: str = "auroc") -> Support:
+        own = [self.supports[one, METRIC_TABLE[metric].is_class_mean] for one in self.parts(group)]
+        return Support(min(one.showing for one in own), min(one.freedom for one in own))
+
+    def parts(self, group: str) -> list[str]:
+        return list(filter(self.has, GROUPS)) if group == "harmonic" else [group]
 
     def sample(self, group: str, metric: str) -> np.ndarray:
         return np.array([one.values[place(group, metric)] for one in self.measured.values()])
@@ -97,7 +104,7 @@ class Results(Method):
 
     def estimate(self, group: str, metric: str) -> Estimate:
         result = estimate(self.sample(group, metric))
-        return over_videos(result, self.left_out(group, metric).mean(0), self.showing[group])
+        return over_videos(result, self.left_out(group, metric).mean(0), self.support(group, metric))
 
     def class_sample(self, metric: str) -> np.ndarray:
         """`[finished, classes]`, for one of CLASS_METRICS."""
@@ -108,7 +115,7 @@ class Results(Method):
     def class_estimates(self, metric: str) -> list[Estimate]:
         m, results = list(CLASS_METRICS).index(metric), map(estimate, self.class_sample(metric).T)
         left_out = np.mean([one.class_left_out[:, m] for one in self.measured.values()], 0)
-        return list(map(over_videos, results, left_out.T, self.showing_class))
+        return list(map(over_videos, results, left_out.T, self.class_supports))
 
     def chance_of(self, group: str, metric: str, kind: str = "level") -> float | None:
         """The `level`, `null_range` or `prior_baseline` of `Chance`."""
@@ -122,7 +129,7 @@ class Results(Method):
         verdict = self.chance.verdict(result, *place(group, metric))
         # The seen classes alone can lift the harmonic mean above chance, which would read as transfer.
         if group == "harmonic" and verdict == Verdict.ABOVE:
-            parts = {self.verdict(part, metric) for part in GROUPS if self.has(part)}
+            parts = {self.verdict(part, metric) for part in self.parts(group)}
             return Verdict.PARTIAL if parts & {Verdict.UNCLEAR, Verdict.BELOW} else verdict
         return verdict
 
@@ -334,7 +341,11 @@ def _with_results(
 ) -> Results:
     run, truth, groups = measurer.run, measurer.frames.labels, method.record.classes.groups
     members = zip((*GROUPS, "all"), every_membership(groups), strict=True)
-    showing = {group: len(np.unique(measurer.blocks[truth[:, own].any(1)])) for group, own in members}
+    supports = {
+        (group, by_class): group_support(truth[:, own], measurer.blocks, by_class)
+        for group, own in members
+        for by_class in (False, True)
+    }
     counts = [found for i in measured if (found := decided(run.replicate(method.name, i))) is not None]
     return Results(
         **vars(method),
@@ -344,6 +355,6 @@ def _with_results(
         decided_f1=np.array(
             [2 * correct / np.maximum(picked + truth.sum(0), 1) for correct, picked in counts]
         ),
-        showing=showing | {"harmonic": min(showing[group] for group in groups)},
-        showing_class=[len(np.unique(measurer.blocks[shown])) for shown in truth.T],
+        supports=supports,
+        class_supports=[group_support(shown[:, None], measurer.blocks) for shown in truth.T],
     )

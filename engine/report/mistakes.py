@@ -54,14 +54,18 @@ def confusion_table(data: ReportData, method: Results, calls: Calls) -> Table | 
     note = (
         f"{method.title}. Of the frames that show the row's class and not the column's, the percentage in which the "
         f"column's is called. {CALLED} The diagonal, in brackets, is the recall. Bold is over twice the chance level, "
-        "which is the share of all frames. Classes that occur together also raise a figure."
+        "which is the share of all frames, or with folds of those in the frame's fold. "
+        "Classes that occur together also raise a figure."
     )
     table = Table("Which class is taken for which", note, ["Shown", *map(str, range(1, len(shown) + 1))])
     truth, called = data.frames.labels[:, shown], calls.called[:, shown]
-    chance = called.mean(0)
+    by_chance, recall_by_chance = np.zeros(called.shape), []
+    for rows in data.fold_rows:
+        by_chance[rows] = called[rows].mean(0)
     for a, own in enumerate(truth.T):
         counted = ~truth[own] | (np.arange(len(shown)) == a)
-        cells = []
+        chance, cells = (counted * by_chance[own]).sum(0) / np.maximum(counted.sum(0), 1), []
+        recall_by_chance.append(chance[a])
         for b, (frames, taken) in enumerate(zip(counted.sum(0), (counted & called[own]).sum(0), strict=True)):
             share = float(taken / frames) if frames else None
             text = "" if share is None else f"{100 * share:.0f}"
@@ -71,5 +75,7 @@ def confusion_table(data: ReportData, method: Results, calls: Calls) -> Table | 
                 | {"frames": int(frames), "share": share, "chance": float(chance[b])}
             )
         table.rows.append(Row(f"{a + 1} {names[shown[a]]}", tuple(cells)))
-    table.rows.append(Row("chance level", tuple(Cell(f"{100 * one:.0f}") for one in chance), "chance"))
+    table.rows.append(
+        Row("chance level", tuple(Cell(f"{100 * one:.0f}") for one in recall_by_chance), "chance")
+    )
     return table

@@ -6,9 +6,10 @@ Replicates share their test frames, so their spread alone gives no interval: it 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtr, stdtrit
+from scipy.special import expit, logit, stdtr, stdtrit
 
 CONFIDENCE = 0.95
 FEW_VIDEOS = 5  # below this, there is no interval over them
@@ -42,32 +43,56 @@ def estimate(values: np.ndarray) -> Estimate:
     return Estimate(n, float(values.mean()), std)
 
 
+def is_inside(fraction: float) -> bool:
+    """Whether it has log-odds."""
+    return ROUNDING < fraction < 1 - ROUNDING
+
+
+class Support(NamedTuple):
+    """How many blocks of videos show a figure's classes, and the degrees of freedom that they give it."""
+
+    showing: int
+    freedom: float
+
+
+def group_support(truth: np.ndarray, blocks: np.ndarray, by_class: bool = True) -> Support:
+    """For the classes of `truth`. In a mean `by_class`, one that few videos show, or lack, carries most variance.
+
+    A class of a single video does not count: the jackknife drops it from one mean, which widens the interval enough.
+    """
+    showing = len(np.unique(blocks[truth.any(1)]))
+    counts = np.array([min(len(np.unique(blocks[rows])) for rows in (own, ~own)) for own in truth.T])
+    if not by_class or not len(counts := counts[counts > 1]):
+        return Support(showing, showing - 1)
+    freedom = (1 / counts).sum() ** 2 / (1 / counts**2 / (counts - 1)).sum()
+    return Support(showing, min(showing - 1, float(freedom)))
+
+
 def over_videos(
-    result: Estimate,
-    left_out: np.ndarray,
-    showing: int,
-    *,
-    spreads: Sequence[Estimate] = (),
-    least: float = 0.0,
+    result: Estimate, left_out: np.ndarray, support: Support, spreads: Sequence[Estimate] = ()
 ) -> Estimate:
     """`result` with an interval, and a test against zero, for the choice of videos and of replicates together.
 
-    `left_out` has the mean with each block of videos left out, from which the jackknife takes the videos' variance;
-    `showing` of those blocks show the classes. The mean's variance over replicates is added: its own, or for a
-    difference of independent samples that of their `spreads`. Student's t gets Satterthwaite's degrees of freedom.
-    The interval is cut at `least` and 1.
+    `left_out` has the mean with each block of videos left out, from which the jackknife takes the videos' variance.
+    The mean's variance over replicates is added: its own, or for a difference that of its `spreads`. Student's t gets
+    Satterthwaite's degrees of freedom. A fraction's interval is symmetric in its log-odds, as one near 1 varies less
+    the higher it happens to fall.
     """
-    if result.mean is None or showing < FEW_VIDEOS or np.isnan(left_out).any():
+    mean = result.mean
+    if mean is None or support.showing < FEW_VIDEOS or np.isnan(left_out).any():
         return result
-    terms = [((len(left_out) - 1) * float(left_out.var()), showing - 1)]
+    if not spreads and not is_inside(mean):
+        return result
+    terms = [((len(left_out) - 1) * float(left_out.var()), support.freedom)]
     terms += [(one.std**2 / one.n, one.n - 1) for one in spreads or [result] if one.std]
     error = math.sqrt(sum(variance for variance, _ in terms))
     if error < ROUNDING:
-        return replace(result, low=result.mean, high=result.mean)
-    freedom = min(showing - 1, error**4 / sum(variance**2 / own for variance, own in terms))
-    reach = t_quantile(freedom) * error
-    p = float(2 * stdtr(freedom, -abs(result.mean) / error))
-    return replace(result, low=max(least, result.mean - reach), high=min(1.0, result.mean + reach), p=p)
+        return replace(result, low=mean, high=mean)
+    freedom = min(support.freedom, error**4 / sum(variance**2 / own for variance, own in terms))
+    reach = t_quantile(freedom) * error * np.array([-1, 1])
+    ends = np.clip(mean + reach, -1, 1) if spreads else expit(logit(mean) + reach / (mean * (1 - mean)))
+    p = float(2 * stdtr(freedom, -abs(mean) / error))
+    return replace(result, low=float(ends[0]), high=float(ends[1]), p=p)
 
 
 def holm(p: Sequence[float]) -> list[float]:

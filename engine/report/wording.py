@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from endoshot.engine.metrics import METRIC_TABLE
-from endoshot.engine.report.statistics import Estimate
+from endoshot.engine.report.statistics import Estimate, is_inside
 
 METRIC_TITLES = {name: metric.title for name, metric in METRIC_TABLE.items()}
 MINUS = "\N{MINUS SIGN}"
@@ -23,7 +23,7 @@ def spread(result: Estimate) -> str:
 
 def interval(result: Estimate, signed: bool = False) -> str:
     if result.low is None or result.high is None:
-        return "too few videos"
+        return "too few videos" if signed or is_inside(result.mean or 0) else "no interval"
     return f"[{percent(result.low, signed)}, {percent(result.high, signed)}]"
 
 

@@ -180,8 +180,9 @@ def family_note(comparisons: list[Comparison]) -> str:
     if not any(one.adjusted for one in comparisons):
         return f"No difference can be tested: that takes {FEW_VIDEOS} test videos, and some spread."
     return (
-        "The p-values cover videos and replicates, are two-sided, and are Holm-corrected within one metric of one "
-        "table. Bold is p < 0.05. The intervals are not corrected."
+        "The p-values cover videos and replicates, are two-sided, and are Holm-corrected within one metric. Each of "
+        "the paper's three experiments is a family of its own, as are the other differences, and the gains. "
+        "Bold is p < 0.05. The intervals are not corrected."
     )
 
 

@@ -76,3 +76,8 @@ def test_float64_scores_keep_their_order_and_ties():
     values = np.array([[1 - 1e-12, 1 - 2e-12, 1e300], [0.0, -0.0, -1e-300]])
     flat, ordered = values.ravel(), in_order(values).ravel()
     assert np.array_equal(flat[:, None] > flat, ordered[:, None] > ordered)
+    assert ordered[[0, 1, 3, 4, 5]] == pytest.approx(
+        flat[[0, 1, 3, 4, 5]]
+    )  # so that replicates can be averaged
+    exact = np.random.default_rng(0).normal(size=(50, 3)).astype(np.float32)
+    assert np.array_equal(in_order(exact.astype(float)), exact)

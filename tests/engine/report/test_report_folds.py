@@ -55,12 +55,16 @@ def by_hand(metric, truth, scores, classes, rows=True):
     return np.mean([of_class(c) for c in classes])
 
 
-def interval_by_hand(figure, showing):
+def interval_by_hand(figure, showing, is_difference=False):
     """`figure` gives both replicates' values on a mask of frames."""
     whole, left_out = figure(True), np.array([figure(v != VIDEOS).mean() for v in range(9)])
     videos, replicates = 8 / 9 * ((left_out - left_out.mean()) ** 2).sum(), whole.var(ddof=1) / 2
     freedom = min(showing - 1, (videos + replicates) ** 2 / (videos**2 / (showing - 1) + replicates**2))
-    return whole.mean(), *stats.t.interval(0.95, freedom, whole.mean(), (videos + replicates) ** 0.5)
+    mean, error = whole.mean(), (videos + replicates) ** 0.5
+    if is_difference:
+        return mean, *stats.t.interval(0.95, freedom, mean, error)
+    odds = np.exp(stats.t.interval(0.95, freedom, np.log(mean / (1 - mean)), error / mean / (1 - mean)))
+    return mean, *odds / (1 + odds)
 
 
 def test_figures_intervals_and_tests_are_taken_within_each_fold(data, tmp_path, no_figures):
@@ -84,12 +88,10 @@ def test_figures_intervals_and_tests_are_taken_within_each_fold(data, tmp_path, 
         assert float(row["value"]) == run.outcomes("a")[1].metrics["all"][metric] == pytest.approx(want)
         assert want > FORMULAS[metric](truth, scores[0, 1]) + 0.1
         mean, low, high = interval_by_hand(figure(metric, 0, [3]), showing=6)
-        assert found(table, variant="a", **{"class": "Bipolar"}) == pytest.approx(
-            [mean, max(0, low), min(1, high)]
-        )
+        assert found(table, variant="a", **{"class": "Bipolar"}) == pytest.approx([mean, low, high])
     a, b = (figure("auroc", variant, [3, 4]) for variant in range(2))
     assert found("means", variant="a", group="s1", metric="auroc") == pytest.approx(interval_by_hand(a, 9))
-    difference = interval_by_hand(lambda rows: b(rows) - a(rows), 9)
+    difference = interval_by_hand(lambda rows: b(rows) - a(rows), 9, is_difference=True)
     assert found("differences", group="s1", metric="auroc") == pytest.approx(difference)
 
     random = np.random.default_rng(1).random((500, *truth.shape), np.float32)
@@ -144,6 +146,9 @@ def test_mistakes_are_found_within_each_fold(data, tmp_path):
     taken = records["Grasper", "Hook"]
     assert taken["share"] == called[shown[:, 0] & ~shown[:, 1], 1].mean() > 2 * taken["chance"]
     assert records["Clipper", "Clipper"]["share"] == called[shown[:, 2], 2].mean()
+    by_fold = np.array([called[folds == k, 3].mean() for k in range(3)])  # one fold lacks the class
+    assert records["Bipolar", "Bipolar"]["chance"] == pytest.approx(by_fold[folds[shown[:, 3]]].mean())
+    assert records["Bipolar", "Bipolar"]["chance"] > 1.3 * called[:, 3].mean()
     misses, alarms = worst_frames(report, calls, 2).values()
     assert higher[misses[0], 2] == higher[shown[:, 2], 2].max() and shown[misses, 2].all()
     assert higher[alarms[0], 2] == higher[~shown[:, 2], 2].min() and not shown[alarms, 2].any()

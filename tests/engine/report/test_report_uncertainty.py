@@ -9,23 +9,24 @@ import pytest
 import torch
 from fabricated_runs import GROUPS, NAMES, drifting, finish, finished_run, random_truth, run_on
 from PIL import Image
-from scipy import stats
+from scipy import special, stats
 from sklearn.metrics import f1_score, roc_auc_score
 from tiny import read_csv, write_csv
 
 import endoshot
 from endoshot import InputError, Settings
 from endoshot.engine.cli import main
-from endoshot.engine.metrics import GroundTruth, evaluate_all, shifted
+from endoshot.engine.metrics import GroundTruth, evaluate_all, place, shifted
 from endoshot.engine.metrics.plain import top_k
 from endoshot.engine.report import chance
 from endoshot.engine.report.chance import Verdict, every_chance
 from endoshot.engine.report.comparisons import compare
 from endoshot.engine.report.data import gather
-from endoshot.engine.report.statistics import Estimate, estimate, holm, over_videos
+from endoshot.engine.report.statistics import Estimate, Support, estimate, group_support, holm, over_videos
 from endoshot.engine.report.tables.by_class import class_table
 from endoshot.engine.report.tables.by_group import paper_table
 from endoshot.engine.run.folder import Run
+from endoshot.engine.run.measured import measure
 from endoshot.engine.variants import paper_variants
 
 BASE = Settings(epochs=1)
@@ -64,10 +65,11 @@ def test_the_range_for_independent_frames_would_be_too_narrow_for_drifting_score
 def test_for_a_mean_the_interval_over_videos_is_students():
     values = np.array([0.61, 0.55, 0.70, 0.58, 0.66, 0.52]) - 0.55
     left_out, want = (values.sum() - values) / 5, stats.ttest_1samp(values, 0)
-    found = over_videos(Estimate(3, values.mean(), 0), left_out, 6, least=-1)
+    fixed, varying = Estimate(3, values.mean(), 0), Estimate(25, values.mean(), 0.15)
+    found = over_videos(fixed, left_out, Support(6, 5), [fixed])
     assert (found.low, found.high, found.p) == pytest.approx((*want.confidence_interval(), want.pvalue))
-    assert over_videos(Estimate(25, values.mean(), 0.15), left_out, 6, least=-1).low < found.low
-    assert over_videos(Estimate(3, values.mean(), 0), left_out, 4).low is None
+    assert over_videos(varying, left_out, Support(6, 5), [varying]).low < found.low
+    assert over_videos(fixed, left_out, Support(4, 3)).low is None
 
 
 def test_what_a_video_does_to_both_variants_cancels_in_their_difference(tmp_path):
@@ -99,7 +101,7 @@ def test_holm_s_family_is_one_metric_of_one_table(tmp_path):
 def test_unpaired_replicates_add_both_variances_as_in_welch_s_test():
     a, b = np.array([0.61, 0.55, 0.70, 0.58]), np.array([0.68, 0.57, 0.79, 0.56, 0.75])
     difference, want = Estimate(4, b.mean() - a.mean()), stats.ttest_ind(b, a, equal_var=False)
-    found = over_videos(difference, np.zeros(20), 20, spreads=[estimate(a), estimate(b)], least=-1)
+    found = over_videos(difference, np.zeros(20), Support(20, 19), [estimate(a), estimate(b)])
     assert (found.low, found.high, found.p) == pytest.approx((*want.confidence_interval(), want.pvalue))
 
 
@@ -111,7 +113,8 @@ def test_a_class_s_interval_covers_its_own_videos_or_says_why_not(tmp_path):
     picks = top_k(scores[:, :3], truth[:, :3])[:, 1]
     for metric, formula, given in [("auroc", roc_auc_score, scores[:, 1]), ("f1", f1_score, picks)]:
         left_out = [formula(truth[videos != v, 1], given[videos != v]) for v in range(6)]
-        want = stats.t.interval(0.95, 5, formula(truth[:, 1], given), (5 * np.var(left_out)) ** 0.5)
+        mean, error = formula(truth[:, 1], given), (5 * np.var(left_out)) ** 0.5
+        want = special.expit(stats.t.interval(0.95, 5, special.logit(mean), error / mean / (1 - mean)))
         table = class_table(metric, report)
         assert (table.records[1]["low"], table.records[1]["high"]) == pytest.approx(want)
         assert table.records[0]["low"] is None and table.rows[0].cells[-1].below == ("too few videos",)
@@ -125,7 +128,7 @@ def test_no_interval_passes_0_or_100(tmp_path, no_figures):
     for name, least in (("means", 0), ("class-auroc", 0), ("class-ap", 0), ("differences", -1)):
         rows = read_csv(tmp_path / f"run/report/{name}.csv")
         ends = [float(v) for row in rows for key, v in row.items() if key.endswith(("low", "high")) and v]
-        assert least == min(ends) < max(ends) <= 1
+        assert least <= min(ends) < max(ends) <= 1
     assert len(read_csv(tmp_path / "run/report/video-ap.csv")) == 2 * sum(
         truth[videos == v].any(0).sum() for v in range(6)
     )
@@ -239,3 +242,34 @@ def test_tables_and_figures_are_ready_to_paste(tmp_path):
         document = r"\documentclass{article}\usepackage{booktabs,longtable}"
         document += rf"\begin{{document}}{inputs}\end{{document}}"
         subprocess.run(["pdflatex", "-halt-on-error", document], cwd=files, check=True, capture_output=True)
+
+
+def s2_intervals(truth_of, lead, draws=120):
+    """Of one replicate's AUROC, where each of 15 videos adds its own offset to a class, and has its own skill."""
+    random, videos, found = np.random.default_rng(0), np.repeat(range(15), 20), []
+    for _ in range(draws):
+        truth = truth_of(random, videos)
+        skill = lead and lead + 0.7 * random.normal(size=(15, 7))[videos]
+        scores = random.normal(size=(15, 7))[videos] + random.normal(size=truth.shape) + skill * truth
+        measured = measure(scores.astype(np.float32), GroundTruth(truth, GROUPS, videos), videos)
+        value, left_out = measured.values[place("s2", "auroc")], measured.left_out[:, *place("s2", "auroc")]
+        support = group_support(truth[:, np.array(GROUPS) == "s2"], videos)
+        found.append(over_videos(Estimate(1, value), left_out, support))
+    return found
+
+
+def test_a_class_in_two_videos_leaves_its_group_few_degrees_of_freedom():
+    def truth_of(random, videos):
+        truth = random.random((300, 7)) < 0.3
+        truth[:, GROUPS.index("s2")] &= videos < 2
+        return truth
+
+    assert np.mean([one.low <= 0.5 <= one.high for one in s2_intervals(truth_of, 0)]) >= 0.95
+
+
+def test_near_the_ceiling_an_interval_reaches_further_down():
+    found = s2_intervals(lambda random, videos: random.random((300, 7)) < 0.3, 4.5)
+    mean = np.mean([one.mean for one in found])
+    assert mean > 0.97 and np.mean([one.low <= mean <= one.high for one in found]) >= 0.9
+    assert all(one.mean - one.low > one.high - one.mean for one in found)
+    assert over_videos(Estimate(3, 1.0, 0), np.ones(6), Support(6, 5)).low is None
