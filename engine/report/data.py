@@ -19,7 +19,14 @@ from endoshot.engine.metrics import (
 )
 from endoshot.engine.metrics.shifted import reach
 from endoshot.engine.report.chance import Chance, Verdict, every_chance
-from endoshot.engine.report.statistics import Estimate, Support, estimate, group_support, over_videos
+from endoshot.engine.report.statistics import (
+    Estimate,
+    Support,
+    class_blocks,
+    estimate,
+    group_support,
+    over_videos,
+)
 from endoshot.engine.report.titles import method_titles
 from endoshot.engine.report.wording import counted, in_a_row
 from endoshot.engine.run.folder import MEAN, Run, VariantRecord, open_run
@@ -84,12 +91,12 @@ class Results(Method):
     chance: Chance
     decided_f1: np.ndarray
     """`[replicates that have thresholds, classes]`"""
-    supports: dict[tuple[str, bool], Support]
-    """By group, and whether the figure is a mean over its classes."""
-    class_supports: list[Support]
+    class_blocks: np.ndarray
 
     def support(self, group: str, metric: str = "auroc") -> Support:
-        own = [self.supports[one, METRIC_TABLE[metric].is_class_mean] for one in self.parts(group)]
+        members = dict(zip((*GROUPS, "all"), every_membership(self.record.classes.groups), strict=True))
+        by_class = METRIC_TABLE[metric].is_class_mean
+        own = [group_support(self.class_blocks[:, members[one]], by_class) for one in self.parts(group)]
         return Support(min(one.showing for one in own), min(one.freedom for one in own))
 
     def parts(self, group: str) -> list[str]:
@@ -115,7 +122,8 @@ class Results(Method):
     def class_estimates(self, metric: str) -> list[Estimate]:
         m, results = list(CLASS_METRICS).index(metric), map(estimate, self.class_sample(metric).T)
         left_out = np.mean([one.class_left_out[:, m] for one in self.measured.values()], 0)
-        return list(map(over_videos, results, left_out.T, self.class_supports))
+        supports = (group_support(self.class_blocks[:, [c]]) for c in range(left_out.shape[1]))
+        return list(map(over_videos, results, left_out.T, supports))
 
     def chance_of(self, group: str, metric: str, kind: str = "level") -> float | None:
         """The `level`, `null_range` or `prior_baseline` of `Chance`."""
@@ -339,13 +347,7 @@ def _with_results(
     chance: Chance,
     shifted: np.ndarray,
 ) -> Results:
-    run, truth, groups = measurer.run, measurer.frames.labels, method.record.classes.groups
-    members = zip((*GROUPS, "all"), every_membership(groups), strict=True)
-    supports = {
-        (group, by_class): group_support(truth[:, own], measurer.blocks, by_class)
-        for group, own in members
-        for by_class in (False, True)
-    }
+    run, truth = measurer.run, measurer.frames.labels
     counts = [found for i in measured if (found := decided(run.replicate(method.name, i))) is not None]
     return Results(
         **vars(method),
@@ -355,6 +357,5 @@ def _with_results(
         decided_f1=np.array(
             [2 * correct / np.maximum(picked + truth.sum(0), 1) for correct, picked in counts]
         ),
-        supports=supports,
-        class_supports=[group_support(shown[:, None], measurer.blocks) for shown in truth.T],
+        class_blocks=class_blocks(truth, measurer.blocks),
     )

@@ -54,9 +54,12 @@ def confusion_table(data: ReportData, method: Results, calls: Calls) -> Table | 
     note = (
         f"{method.title}. Of the frames that show the row's class and not the column's, the percentage in which the "
         f"column's is called. {CALLED} The diagonal, in brackets, is the recall. Bold is over twice the chance level, "
-        "which is the share of all frames, or with folds of those in the frame's fold. "
-        "Classes that occur together also raise a figure."
+        "which is the share of all frames. Classes that occur together also raise a figure."
     )
+    if data.pooling.folds is not None:
+        note += (
+            " With folds, chance differs by cell: the last row has the recall's, and the CSV file all others."
+        )
     table = Table("Which class is taken for which", note, ["Shown", *map(str, range(1, len(shown) + 1))])
     truth, called = data.frames.labels[:, shown], calls.called[:, shown]
     by_chance, recall_by_chance = np.zeros(called.shape), []

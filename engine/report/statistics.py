@@ -55,13 +55,19 @@ class Support(NamedTuple):
     freedom: float
 
 
-def group_support(truth: np.ndarray, blocks: np.ndarray, by_class: bool = True) -> Support:
-    """For the classes of `truth`. In a mean `by_class`, one that few videos show, or lack, carries most variance.
+def class_blocks(truth: np.ndarray, blocks: np.ndarray) -> np.ndarray:
+    """`[2, classes, blocks]`: whether a block has frames with a class, and whether it has some without."""
+    sizes = np.bincount(blocks)
+    counts = np.stack([np.bincount(blocks[own], minlength=len(sizes)) for own in truth.T])
+    return np.stack([counts > 0, counts < sizes])
+
+
+def group_support(found: np.ndarray, by_class: bool = True) -> Support:
+    """From its classes' `class_blocks`. In a mean `by_class`, one that few videos show, or lack, carries most variance.
 
     A class of a single video does not count: the jackknife drops it from one mean, which widens the interval enough.
     """
-    showing = len(np.unique(blocks[truth.any(1)]))
-    counts = np.array([min(len(np.unique(blocks[rows])) for rows in (own, ~own)) for own in truth.T])
+    showing, counts = int(found[0].any(0).sum()), found.sum(2).min(0)
     if not by_class or not len(counts := counts[counts > 1]):
         return Support(showing, showing - 1)
     freedom = (1 / counts).sum() ** 2 / (1 / counts**2 / (counts - 1)).sum()

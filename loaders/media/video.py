@@ -20,7 +20,7 @@ from PIL import Image
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import file_state
 from endoshot.loaders.common.log import Note
-from endoshot.loaders.media.clock import frame_seconds, true_rate
+from endoshot.loaders.media.clock import JOINT_AHEAD, frame_seconds, true_rate
 from endoshot.loaders.media.crop import WHOLE, Crop
 from endoshot.loaders.media.packets import RAW_STREAMS, may_end_anywhere, whole_packets
 from endoshot.loaders.media.resize import resize
@@ -65,7 +65,10 @@ def frame_times(path: Path) -> np.ndarray:
         if stamps is None:
             shown = (one for one in container.demux(stream) if one.size and not one.is_discard)
             stamps = np.array([one.pts for one in shown], float) * float(stream.time_base or math.nan)
-        start = None if container.start_time is None else container.start_time / 1e6
+        has_start = (
+            container.start_time is not None and container.format.name != "avi"
+        )  # whose stamps run late
+        start = container.start_time / 1e6 if has_start else None
         return frame_seconds(stamps, info.fps, may_end_anywhere(container), start)
 
 
@@ -128,6 +131,8 @@ def _probe(path: Path, state: bytes) -> tuple[VideoInfo, list[str], np.ndarray |
         frames = _frames(path, stream, whole_packets(path, container, stream, notices.append), notices.append)
         stamps = np.array([frame.time for frame in frames], float)
         rate = true_rate(stamps, _rate(stream), may_end_anywhere(container))
+        if may_end_anywhere(container) and (np.diff(stamps) > JOINT_AHEAD).any():
+            notices.append(f"{path}: its clock skips over {JOINT_AHEAD:g} s, which its seconds leave out")
         return VideoInfo(len(stamps), rate), notices, stamps
 
 

@@ -41,6 +41,7 @@ FLAG_WORDS = {"0": False, "1": True, "false": False, "true": True, "no": False, 
 OPENERS: dict[str, Callable[..., IO[Any]]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 ARCHIVES, OTHER_WORKBOOKS = (".zip", ".7z", ".zst", ".rar", ".tgz"), (".xls", ".xlsb", ".ods")
 NAMED_ROWS = 8
+SAVE_IT = "a formula has no saved result; open the workbook in Excel, and save it"
 
 
 def name_key(name: str) -> str:
@@ -124,6 +125,8 @@ class Table:
         self._needed: set[int] = set()
         self._kinds: dict[str, tuple[str, list[int]]] = {}  # the first cause of each kind, and all its rows
         self._columns: dict[str, list[int]] = {}
+        if NO_RESULT in self.header:
+            self.complain(self.header_row, SAVE_IT)
         for index, name in enumerate(self.header):
             self._columns.setdefault(name_key(name), []).append(index)
 
@@ -201,9 +204,7 @@ class Table:
                 if self.sheet and any(
                     cell == NO_RESULT and at in self._needed for at, cell in enumerate(cells)
                 ):
-                    self.complain(
-                        number, "a formula has no saved result; open the workbook in Excel, and save it"
-                    )
+                    self.complain(number, SAVE_IT)
                 elif len(cells) == width or self._may_differ(number, cells, last):
                     cells += [""] * (width + 1 - len(cells))
                     yield number, cells

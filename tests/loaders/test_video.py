@@ -251,7 +251,9 @@ def test_time_runs_on_across_the_joint_of_two_recordings(tmp_path, second_start,
         for start in (100, second_start)
     ]
     (path := tmp_path / f"joined.{ending}").write_bytes(b"".join(parts))
-    assert probe_video(path) == (150, 25)
+    notices = []
+    assert probe_video(path, notices.append) == (150, 25)
+    assert second_start < 90_000 or "its clock skips" in notices[-1]
     assert frame_times(path) == pytest.approx(np.arange(150) / 25)
 
 
@@ -273,3 +275,7 @@ def test_a_raw_stream_has_its_own_rate(tmp_path):
 def test_seconds_are_a_player_s_if_the_picture_starts_after_the_sound(tmp_path, name):
     path = save_video(tmp_path / name, 25, times=range(50, 75), sound_seconds=3)
     assert frame_times(path) == pytest.approx(2 + np.arange(25) / 25, abs=0.03)
+
+
+def test_a_slow_avi_starts_at_second_0(tmp_path):
+    assert frame_times(save_video(tmp_path / "a.avi", 9, "mpeg4", rate=1)).tolist() == list(range(9))

@@ -59,7 +59,7 @@ def compact_table(data: ReportData) -> Table | None:
     if "[" in shown:
         table.note += " Brackets hold the 95 % interval over videos and replicates."
     if shown - {"["}:
-        table.note += " Where too few videos give no interval, ± is the deviation over replicates."
+        table.note += " Where there is no interval, ± is the deviation over replicates."
     table.note += marks_key(table)
     return table
 

@@ -44,7 +44,8 @@ def read(request: Request) -> Dataset:
     opened = [open_tables(file, [*given.named, *EXPECTED], keys) for file in files]
     tables = [table for own, _ in opened for table in own]
     # Without a path, a video's name must say which file is meant, and a patient's does not.
-    usual = USUAL | ({"video": VIDEO_COLUMNS} if any(map(tables[0].has, keys)) else {})
+    videos = [name for name in VIDEO_COLUMNS if name != "patient"]  # which may be a class
+    usual = {**USUAL, "video": videos} if any(map(tables[0].has, keys)) else USUAL
     found: dict[str, Any] = {
         role: next((name for name in names if tables[0].has(name) and name not in given.named), None)
         for role, names in usual.items()

@@ -22,7 +22,15 @@ from endoshot.engine.report import chance
 from endoshot.engine.report.chance import Verdict, every_chance
 from endoshot.engine.report.comparisons import compare
 from endoshot.engine.report.data import gather
-from endoshot.engine.report.statistics import Estimate, Support, estimate, group_support, holm, over_videos
+from endoshot.engine.report.statistics import (
+    Estimate,
+    Support,
+    class_blocks,
+    estimate,
+    group_support,
+    holm,
+    over_videos,
+)
 from endoshot.engine.report.tables.by_class import class_table
 from endoshot.engine.report.tables.by_group import paper_table
 from endoshot.engine.run.folder import Run
@@ -253,7 +261,7 @@ def s2_intervals(truth_of, lead, draws=120):
         scores = random.normal(size=(15, 7))[videos] + random.normal(size=truth.shape) + skill * truth
         measured = measure(scores.astype(np.float32), GroundTruth(truth, GROUPS, videos), videos)
         value, left_out = measured.values[place("s2", "auroc")], measured.left_out[:, *place("s2", "auroc")]
-        support = group_support(truth[:, np.array(GROUPS) == "s2"], videos)
+        support = group_support(class_blocks(truth[:, np.array(GROUPS) == "s2"], videos))
         found.append(over_videos(Estimate(1, value), left_out, support))
     return found
 
