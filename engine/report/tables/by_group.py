@@ -179,10 +179,11 @@ def _add_chance(table: Table, variant: Results, metric: str) -> None:
 def family_note(comparisons: list[Comparison]) -> str:
     if not any(one.adjusted for one in comparisons):
         return f"No difference can be tested: that takes {FEW_VIDEOS} test videos, and some spread."
+    tables = {one.table for one in comparisons}
+    family = "one of the paper's tables, or of the other differences" if len(tables) > 1 else "one table"
     return (
-        "The p-values cover videos and replicates, are two-sided, and are Holm-corrected within one metric. Each of "
-        "the paper's three experiments is a family of its own, as are the other differences, and the gains. "
-        "Bold is p < 0.05. The intervals are not corrected."
+        f"The p-values cover videos and replicates, are two-sided, and are Holm-corrected within one metric of "
+        f"{family}. Bold is p < 0.05. The intervals are not corrected."
     )
 
 
