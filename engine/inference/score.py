@@ -94,9 +94,8 @@ def in_order(values: np.ndarray) -> np.ndarray:
     if (np.diff(rounded) > 0).all():
         return values.clip(-LARGEST, LARGEST).astype(np.float32)
     # Floats are ordered as their bits are. Steps count them from zero, and pass over the subnormal ones.
-    steps = np.maximum(np.abs(rounded).view(np.int32).astype(np.int64) - SUBNORMALS, 0) * np.sign(
-        rounded
-    ).astype(int)
+    steps = np.maximum(np.abs(rounded).view(np.int32).astype(np.int64) - SUBNORMALS, 0)
+    steps[rounded < 0] *= -1
     steps = np.maximum.accumulate(steps - np.arange(len(steps))) + np.arange(len(steps))
     sizes = (np.abs(steps) + SUBNORMALS).astype(np.int32).view(np.float32)
     return np.asarray((sizes * np.sign(steps).astype(np.float32))[np.searchsorted(distinct, values)])

@@ -92,6 +92,7 @@ class Results(Method):
     decided_f1: np.ndarray
     """`[replicates that have thresholds, classes]`"""
     class_blocks: np.ndarray
+    """As the function of that name gives it."""
 
     def support(self, group: str, metric: str = "auroc") -> Support:
         members = dict(zip((*GROUPS, "all"), every_membership(self.record.classes.groups), strict=True))

@@ -1,4 +1,4 @@
-"""What a variant trained or validated on: `evaluate` refuses those videos, and `--examples` compares with them."""
+"""What a variant trained or validated on: `evaluate` and `--init` refuse to test on it, and `--examples` compares."""
 
 import re
 from collections.abc import Sequence
@@ -58,9 +58,8 @@ def write_trained_on(
     used = np.frombuffer(inherited, np.uint8).reshape(-1, DIGEST_BYTES)
     if digests is not None:
         keys = np.ascontiguousarray(digests[:, :8]).view(np.uint64)[:, 0]
-        is_used = ~np.isin(
-            keys, keys[frames.splits == "test"], kind="sort"
-        )  # a test frame's copy is left out
+        # The copy of a test frame was left out, unless an older run began with it.
+        is_used = ~np.isin(keys, keys[frames.splits == "test"], kind="sort")
         is_used[train] = True
         used = np.concatenate([digests[is_used], used])
     with whole_file(_path(run, variant)) as partial:

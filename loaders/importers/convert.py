@@ -20,12 +20,7 @@ from endoshot.loaders.importers.known_classes import draft_classes, without_lone
 from endoshot.loaders.importers.matching.naming import is_image
 from endoshot.loaders.importers.matching.numbering import NUMBERINGS
 from endoshot.loaders.importers.reading import CLASSES, Columns, Dataset, Request
-from endoshot.loaders.importers.splits import (
-    check_copies,
-    judge_source_split,
-    video_lists,
-    with_splits,
-)
+from endoshot.loaders.importers.splits import check_copies, judge_source_split, video_lists, with_splits
 from endoshot.loaders.media.crop import parse_crop
 from endoshot.loaders.tables.classes import MAX_CLASSES, Classes, class_key, read_classes, write_classes
 from endoshot.loaders.tables.frames import (

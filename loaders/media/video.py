@@ -65,9 +65,8 @@ def frame_times(path: Path) -> np.ndarray:
         if stamps is None:
             shown = (one for one in container.demux(stream) if one.size and not one.is_discard)
             stamps = np.array([one.pts for one in shown], float) * float(stream.time_base or math.nan)
-        has_start = (
-            container.start_time is not None and container.format.name != "avi"
-        )  # whose stamps run late
+        # AVI's stamps run a frame late where it has B-frames.
+        has_start = container.start_time is not None and container.format.name != "avi"
         start = container.start_time / 1e6 if has_start else None
         return frame_seconds(stamps, info.fps, may_end_anywhere(container), start)
 

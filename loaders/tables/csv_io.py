@@ -201,9 +201,7 @@ class Table:
                 cells = _clean(raw)
                 if number <= self.header_row or not any(cells) or cells[:width] == self.header:
                     continue
-                if self.sheet and any(
-                    cell == NO_RESULT and at in self._needed for at, cell in enumerate(cells)
-                ):
+                if self.sheet and NO_RESULT in (cells[at] for at in self._needed if at < len(cells)):
                     self.complain(number, SAVE_IT)
                 elif len(cells) == width or self._may_differ(number, cells, last):
                     cells += [""] * (width + 1 - len(cells))
@@ -260,9 +258,8 @@ def _headers(
     tops, wanted = _tops(path), {name_key(name) for name in expected}
     best: dict[str, tuple[int, Table]] = {}
     for (sheet, top), delimiter in itertools.product(tops.items(), DELIMITERS):
-        with contextlib.suppress(
-            csv.Error
-        ):  # `rows` reports it, if it is still there with the right delimiter
+        # `rows` reports such an error, if it is still there with the right delimiter.
+        with contextlib.suppress(csv.Error):
             for number, header in enumerate(map(_clean, _records(top, delimiter)), 1):
                 most, table = best.get(sheet, (0, None))
                 if table and most > 1 and any(map(table.has, keys)) and number > table.header_row + 1:

@@ -182,7 +182,7 @@ def family_note(comparisons: list[Comparison]) -> str:
     tables = {one.table for one in comparisons}
     family = "one of the paper's tables, or of the other differences" if len(tables) > 1 else "one table"
     return (
-        f"The p-values cover videos and replicates, are two-sided, and are Holm-corrected within one metric of "
+        "The p-values cover videos and replicates, are two-sided, and are Holm-corrected within one metric of "
         f"{family}. Bold is p < 0.05. The intervals are not corrected."
     )
 

@@ -48,19 +48,14 @@ def read(request: Request) -> Dataset:
         raise InputError(
             f"{folder}: no image with a label file here; give --images a folder with the labels' subfolders and names"
         )
-    label_folders, texts = (
-        {path.parent for path in used},
-        set(files_below(root, {".txt"})) - used - dataset.read,
-    )
+    label_folders = {path.parent for path in used}
+    texts = set(files_below(root, {".txt"})) - used - dataset.read
     spare = {path for path in texts if path.parent in label_folders}
     dataset.read |= used | spare
     strays = {path.stem: path for path in sorted(texts - spare)}
     for image, split in images.items():
-        if (
-            image.parent not in labelled_folders
-            and split in labelled_splits
-            and (own := strays.get(image.stem))
-        ):
+        is_bare = image.parent not in labelled_folders and split in labelled_splits
+        if is_bare and (own := strays.get(image.stem)):
             raise InputError(
                 f"{image.parent} has no label files, though {own.parent} has {own.name}. Give the two folders one "
                 "name, or if these images show no class, give them empty label files"
