@@ -28,6 +28,7 @@ NAMED_FILES = 5
 ROUND_UP = 5e-7  # so that in float32 too, an edge halfway between pixels goes where `Crop.box` puts it
 LONGEST_CAUSE = 300
 XMP_TURN = re.compile(rb'tiff:Orientation(="|>)[2-8]')
+RAW_EXIF, LATE_TEXT_BYTES = "Raw profile type exif", 1 << 17
 TIFF_MODES = ("L", "P", "RGB", "I;16")
 WAY_OUT = "Use --decoder pillow."
 # DALI raises RuntimeError for everything. The numbers are nvImageCodec's for a failed allocation, launch or CUDA call.
@@ -220,8 +221,13 @@ def _read(image: tuple[int, Path]) -> Encoded:
 
 def _suits_dali(header: Image.Image, content: bytes) -> bool:
     """Whether DALI will either reject the file or give Pillow's pixels."""
-    texts = content if header.format == "PNG" else b""  # which may follow the pixels
-    if XMP_TURN.search(header.info.get("xmp") or texts) or b"Raw profile type exif" in texts:
+    # A PNG's texts may follow its pixels, which are too long to search.
+    late = content[-LATE_TEXT_BYTES:] if header.format == "PNG" else b""
+    if (
+        XMP_TURN.search(header.info.get("xmp") or late)
+        or RAW_EXIF in header.info
+        or RAW_EXIF.encode() in late
+    ):
         return False  # only Pillow looks for an orientation there
     match header.format:
         case "JPEG" | "MPO":  # an end marker after the last scan, as a decoder may fill in what is missing
