@@ -13,7 +13,7 @@ from endoshot.engine.backbones.extractor import Extractor
 from endoshot.engine.backbones.feature_store import FeatureStore, open_features
 from endoshot.engine.model.context import Context
 from endoshot.engine.settings import Options
-from endoshot.loaders.cache.row_file import content_hashes
+from endoshot.loaders.cache.row_file import content_hashes, digest_keys
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.pretrained import NPY, Pretrained
 from endoshot.loaders.pretrained.feature_file import copy_features, rows_not_finite
@@ -75,7 +75,7 @@ class Stores:
     def note(self, key: int | Pretrained, store: Store | FeatureStore, hashes: np.ndarray) -> None:
         if self.digests is None:
             self.digests = store.digests
-        self.contents[key] = [np.ascontiguousarray(store.digests[:, :8]).view(np.uint64)[:, 0], hashes]
+        self.contents[key] = [digest_keys(store.digests), hashes]
         self.unreadable |= store.unreadable
         self.notices = list(dict.fromkeys(self.notices + store.notices))
 

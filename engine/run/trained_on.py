@@ -10,7 +10,7 @@ from safetensors import safe_open
 
 from endoshot.engine.run.folder import Run
 from endoshot.engine.run.replicate import ReplicateFolder
-from endoshot.loaders.cache.row_file import DIGEST_BYTES
+from endoshot.loaders.cache.row_file import DIGEST_BYTES, digest_keys
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import whole_file
 from endoshot.loaders.tables.frames import Frames, video_name
@@ -57,7 +57,7 @@ def write_trained_on(
     inherited = b"".join(sorted(known_to(run.record.variants[variant].settings.init)))
     used = np.frombuffer(inherited, np.uint8).reshape(-1, DIGEST_BYTES)
     if digests is not None:
-        keys = np.ascontiguousarray(digests[:, :8]).view(np.uint64)[:, 0]
+        keys = digest_keys(digests)
         # The copy of a test frame was left out, unless an older run began with it.
         is_used = ~np.isin(keys, keys[frames.splits == "test"], kind="sort")
         is_used[train] = True

@@ -111,3 +111,8 @@ class RowFile:
 def content_hashes(rows: Iterable[bytes]) -> np.ndarray:
     """uint64; equal for equal rows."""
     return np.fromiter((int.from_bytes(hashlib.sha256(row).digest()[:8]) for row in rows), np.uint64)
+
+
+def digest_keys(digests: np.ndarray) -> np.ndarray:
+    """uint64, from the first bytes of each row of `RowFile.digests`."""
+    return np.ascontiguousarray(digests[:, :8]).view(np.uint64)[:, 0]

@@ -136,7 +136,8 @@ def test_no_interval_passes_0_or_100(tmp_path, no_figures):
     for name, least in (("means", 0), ("class-auroc", 0), ("class-ap", 0), ("differences", -1)):
         rows = read_csv(tmp_path / f"run/report/{name}.csv")
         ends = [float(v) for row in rows for key, v in row.items() if key.endswith(("low", "high")) and v]
-        assert least <= min(ends) < max(ends) <= 1
+        assert min(ends) == least if name == "differences" else min(ends) > least
+        assert min(ends) < max(ends) <= 1
     assert len(read_csv(tmp_path / "run/report/video-ap.csv")) == 2 * sum(
         truth[videos == v].any(0).sum() for v in range(6)
     )

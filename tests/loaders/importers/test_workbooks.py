@@ -61,11 +61,8 @@ def test_a_sheet_of_intervals_for_each_video(tmp_path, out):
         for name, own in shown.items()
         for second, labels in enumerate(own)
     }
-    assert (
-        "name no class, first" in said
-        and "l.xlsx, sheet op2, row 3" in said
-        and "no video file found for op9" in said
-    )
+    assert f"name no class, first {tmp_path / 'l.xlsx'}, sheet op2, row 3\n" in said + "\n"
+    assert "no video file found for op9" in said
 
 
 def test_a_run_s_own_tables(tmp_path):
