@@ -143,7 +143,7 @@ def by_path(
         own_split = request.split_of(table.path)
         times = [one for like in (STARTS, ENDS, MOMENTS) for one in columns_like(like, table, columns.named)]
         for row in reader.rows(table, names_image):
-            if row.keep == "0" or (row.is_skipped and not columns.start):
+            if row.is_skipped and not (row.start or row.end):
                 continue
             row.path = row.path if columns.path else LABEL_ENDING.sub("", table.title)
             name, folder = row.path, row.video

@@ -49,7 +49,8 @@ def read(request: Request) -> Dataset:
             f"{folder}: no image with a label file here; give --images a folder with the labels' subfolders and names"
         )
     label_folders = {path.parent for path in used}
-    texts = set(files_below(root, {".txt"})) - used - dataset.read
+    searched = [root, *(own for own in label_folders if not own.is_relative_to(root))]
+    texts = {path for own in searched for path in files_below(own, {".txt"})} - used - dataset.read
     spare = {path for path in texts if path.parent in label_folders}
     dataset.read |= used | spare
     strays = {path.stem: path for path in sorted(texts - spare)}

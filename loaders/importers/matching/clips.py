@@ -117,7 +117,7 @@ class Clips:
             frames = np.unique(times.astype(int), return_index=True)[1]
         whole, intervals = self._rows[path][None], self._intervals[path] if len(times) else []
         rows = [replace(whole, labels=[] if intervals else whole.labels, number=n) for n in frames.tolist()]
-        is_known = np.ones(len(rows), bool)
+        is_known = np.full(len(rows), not intervals or any(row.keep != "0" for _, row in intervals))
         for interval, row in intervals:
             if interval.outlasts(times, fps):
                 self._dataset.problems.append(

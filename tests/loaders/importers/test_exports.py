@@ -212,6 +212,28 @@ def test_voc_s_lists_are_found_from_a_parent_folder_and_in_any_case(tmp_path, ou
     assert ("extra.txt" in said) != source.endswith("Annotations")
 
 
+def test_voc_has_the_tags_that_cvat_writes_into_its_class_lists(tmp_path, out):
+    put(tmp_path, {"Annotations/a 1.xml": XML.format("Hook"), "Annotations/b.xml": "<annotation/>"})
+    touch(tmp_path / "JPEGImages", ["a 1.png", "b.png"])
+    lists = {
+        "my_task.txt": "a 1\nb\n",
+        "background_my_task.txt": "a 1 -1\nb -1\n",
+        "clip_applier_my_task.txt": "a 1 -1\nb  1\n",
+        "Hook_my_task.txt": "a 1 -1\nb -1\n",
+        "smoke_my_task.txt": "a 1  1\nb  1\n",
+    }
+    put(tmp_path / "ImageSets/Main", lists)
+    assert imported("voc", tmp_path, out)[2] == ["Hook"], "elsewhere such lists only repeat the objects"
+    put(tmp_path, {"labelmap.txt": "background:0,0,0::"})
+    out.with_name("classes.csv").unlink()
+    rows, _, names = imported("voc", tmp_path, out)
+    assert {path.rpartition("/")[2]: labels for path, labels in labels_of(rows).items()} == {
+        "a 1.png": {"Hook", "smoke"},
+        "b.png": {"clip_applier", "smoke"},
+    }
+    assert sorted(names) == ["Hook", "clip_applier", "smoke"]
+
+
 def test_yolo_names_all_that_it_does_not_use(tmp_path, out):
     settings = (
         "Train: images/a\nvalidation: images/b\ntest: ../gone/test/images\nflip_idx: [1]\nnc: 11\nnames: [{}]"
