@@ -1,5 +1,6 @@
 """A video's packets, refused from the point where some are lost."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -32,7 +33,7 @@ def whole_packets(
     if "matroska" in container.format.name:
         packets = _matroska_packets(container, stream, damaged)
     elif may_end_anywhere(container):
-        yield from _streamed_packets(container, stream, damaged, lambda notice: note(f"{path}: {notice}"))
+        yield from _streamed_packets(path, container, stream, damaged, note)
         return
     else:
         packets = _indexed_packets(container, stream, path.stat().st_size, damaged)
@@ -48,14 +49,19 @@ def may_end_anywhere(container: "Container") -> bool:
 
 
 def _streamed_packets(
-    container: "InputContainer", stream: "VideoStream", damaged: UnreadableError, note: Note
+    path: Path, container: "InputContainer", stream: "VideoStream", damaged: UnreadableError, note: Note
 ) -> Iterator["Packet"]:
     """FFmpeg marks a packet at a joint as it does one at a loss.
 
     A gap in time then shows a loss, unless a key frame follows it, as after a pause in the recording.
     """
     expected, watched, rate = None, 0, stream.average_rate or stream.guessed_rate
-    for packet in container.demux(stream):
+    places = defaultdict(list)  # in the file, by track
+    for packet in container.demux(container.streams.video):
+        if packet.pos is not None:
+            places[packet.stream.index].append(packet.pos)
+        if packet.stream.index != stream.index:
+            continue
         watched = WATCHED_PACKETS if packet.is_corrupt else watched - 1
         if packet.dts is not None and packet.time_base and rate:
             length = packet.duration or 1 / (rate * packet.time_base)
@@ -63,11 +69,13 @@ def _streamed_packets(
                 if not packet.is_keyframe:
                     raise damaged
                 note(
-                    f"its clock jumps by {float((packet.dts - expected) * packet.time_base):.2f} s at a joint. "
-                    "Frames are counted on; if some were lost there, later labels are shifted."
+                    f"{path}: its clock jumps by {float((packet.dts - expected) * packet.time_base):.2f} s at a "
+                    "joint. Frames are counted on; if some were lost there, later labels are shifted."
                 )
             expected = packet.dts + length
         yield packet
+    if places and max(map(min, places.values())) > min(map(max, places.values())):
+        raise UnreadableError("it joins recordings with different video tracks; give them as two files", path)
 
 
 def _indexed_packets(

@@ -144,6 +144,15 @@ def test_transport_streams_may_be_joined_and_cut_but_lose_nothing_inside(tmp_pat
             assert shown_number(frame) == number
 
 
+def test_joined_parts_with_different_tracks_are_not_read_in_part(tmp_path):
+    parts = [
+        save_video(tmp_path / f"{n}.ts", 20, sound_seconds=1, mpegts_start_pid=n) for n in ("256", "500")
+    ]
+    (path := tmp_path / "a.ts").write_bytes(b"".join(part.read_bytes() for part in parts))
+    with pytest.raises(InputError, match="joins recordings with different video tracks"):
+        probe_video(path)
+
+
 def test_a_pause_between_joined_parts_is_no_damage(tmp_path):
     parts = [save_video(tmp_path / f"{start}.ts", 10, times=range(start, start + 10)) for start in (5, 500)]
     (path := tmp_path / "a.ts").write_bytes(b"".join(part.read_bytes() for part in parts))
