@@ -29,8 +29,11 @@ def find_calls(data: ReportData, method: Results) -> Calls:
         for c in data.pictured_classes:
             scores, support = method.mean_scores[rows, c], truth[rows, c].sum()
             order = np.argsort(-scores)
-            higher = np.searchsorted(-scores[order], -scores[order])
-            calls.called[rows[order], c], calls.places[rows[order], c] = higher < support, higher / len(rows)
+            ranked = -scores[order]
+            higher, no_lower = ranked.searchsorted(ranked), ranked.searchsorted(ranked, "right")
+            # Equal scores are all called or none, whichever comes closer to the support.
+            calls.called[rows[order], c] = higher + no_lower <= 2 * support
+            calls.places[rows[order], c] = higher / len(rows)
     return calls
 
 

@@ -155,6 +155,15 @@ def test_mistakes_are_found_within_each_fold(data, tmp_path):
     assert len(set(VIDEOS[order][misses])) == 2
 
 
+def test_equal_scores_do_not_call_every_frame(data, tmp_path):
+    truth = data[0]
+    found = truth & (np.arange(len(truth)) % 2 == 0)[:, None]  # half of each class, and nothing else
+    report = gather(run_over_folds(tmp_path / "run", truth, VIDEOS, FOLDS, np.float32([[found]])).folder)
+    np.testing.assert_array_equal(
+        find_calls(report, report.main).called, found[np.argsort(FOLDS, kind="stable")]
+    )
+
+
 def test_each_shift_turns_the_frames_of_a_fold_or_of_a_video(data, monkeypatch):
     monkeypatch.setattr(shifted, "AT_ONCE", 10 * data[0].size)
     truth, scores, random = (
