@@ -28,7 +28,7 @@ from endoshot.engine.run.folder import (
     open_run,
     rows_fingerprint,
 )
-from endoshot.engine.run.trained_on import read_trained_on, videos_of
+from endoshot.engine.run.trained_on import read_trained_on, videos_among, videos_of
 from endoshot.engine.run.validation import write_decisions
 from endoshot.engine.settings import suggestion
 from endoshot.loaders.cache.row_file import SourceDigests
@@ -46,7 +46,6 @@ from endoshot.loaders.tables.frames import (
     repeated_frames,
 )
 from endoshot.loaders.tables.scores import write_scores
-from endoshot.loaders.tables.video_names import operation_key
 
 UNKNOWN = "Give --rename THEIRS=OURS for a class that the model has, or list a new one in --classes."
 
@@ -282,9 +281,7 @@ def _refuse_trained_on(model: Model, frames: Frames, inputs: Inputs) -> list[str
 
 def _refuse_known(frames: Frames, inputs: Inputs, videos: list[str], digests: set[bytes], start: str) -> None:
     """By a video's name, and by a file's content."""
-    keys, digest = set(map(operation_key, videos)), SourceDigests()
-    own = videos_of(frames, range(len(frames)))
-    if used := {name: row for name, row in own.items() if operation_key(name) in keys}:
+    if used := videos_among(frames, range(len(frames)), videos):
         raise InputError(
             f"{frames.where(min(used.values()))}: {start} the video {listed(used)}. Leave those rows out, or choose "
             "--split test. If these are other recordings of the same name, give them other names in the column `video`."
@@ -292,7 +289,7 @@ def _refuse_known(frames: Frames, inputs: Inputs, videos: list[str], digests: se
     if not digests:
         return
     readable = sorted(set(range(len(frames))) - inputs.unreadable.keys(), key=frames.paths.__getitem__)
-    copies, of_known_files = list[int](), list[int]()
+    digest, copies, of_known_files = SourceDigests(), list[int](), list[int]()
     for file, group in groupby(readable, lambda row: inputs.sources[row].path):  # so that each is read once
         rows = list(group)
         copies += [row for row in rows if digest(inputs.sources[row]) in digests]

@@ -33,7 +33,7 @@ from endoshot.engine.run.folder import (
     labels_fingerprint,
     paths_fingerprint,
 )
-from endoshot.engine.run.trained_on import known_to
+from endoshot.engine.run.trained_on import init_leak
 from endoshot.engine.settings import Options, Settings, suggestion
 from endoshot.loaders.common.errors import InputError, refuse
 from endoshot.loaders.pretrained import Pretrained, is_feature_file
@@ -211,12 +211,12 @@ def load_inputs(
         init = inits[settings.init, design.backbone] if settings.init else None
         warnings = [*vector_warnings(classes[name].names, vectors(name)), *unused_sentences(settings)]
         warnings += shot_warnings(frames, classes[name], selection, settings.shots)
-        if stores.digests is not None and (known := known_to(settings.init)):
-            leaked = len(known.intersection(map(bytes, stores.digests[selection.test])))
-            leak = f"--init {settings.init} was trained or validated on {leaked:,} or more of the test frames"
-            if leaked and not (earlier and name in earlier.record.variants):
+        if leak := init_leak(
+            settings.init, frames, selection.test, stores.digests, options.allow_shared_videos
+        ):
+            if not (earlier and name in earlier.record.variants):
                 raise InputError(f"{leak}. Test on other videos, or start from other weights")
-            warnings += [leak] if leaked else []
+            warnings.append(leak)
         if not first_rules:
             fingerprints[f"{REPEATS} in {name}"] = str(repeated.sum())
         elif repeated.any():

@@ -1,7 +1,7 @@
 """What a variant trained or validated on: `evaluate` and `--init` refuse to test on it, and `--examples` compares."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,9 +11,10 @@ from safetensors import safe_open
 from endoshot.engine.run.folder import Run
 from endoshot.engine.run.replicate import ReplicateFolder
 from endoshot.loaders.cache.row_file import DIGEST_BYTES, digest_keys
-from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.common.files import whole_file
 from endoshot.loaders.tables.frames import Frames, video_name
+from endoshot.loaders.tables.video_names import operation_key
 
 FILE = "trained-on.npz"
 SAMPLE = 256  # the most training frames whose features are kept
@@ -40,6 +41,25 @@ def videos_of(frames: Frames, rows: Sequence[int]) -> dict[str, int]:
     return {name: row for name, row in (found | files).items() if name}
 
 
+def videos_among(frames: Frames, rows: Sequence[int], known: Iterable[str]) -> dict[str, int]:
+    """Those of `videos_of` that are `known`, under any spelling."""
+    keys = set(map(operation_key, known))
+    return {name: row for name, row in videos_of(frames, rows).items() if operation_key(name) in keys}
+
+
+def init_leak(
+    init: str | None, frames: Frames, test: np.ndarray, digests: np.ndarray | None, may_share: bool
+) -> str | None:
+    """What the weights have seen of the `test` rows. `digests` has a row for each frame. It `may_share` videos."""
+    videos, known = known_to(init)
+    start = f"--init {init} was trained or validated on"
+    if known and digests is not None and (leaked := len(known.intersection(map(bytes, digests[test])))):
+        return f"{start} {leaked:,} or more of the test frames"
+    if videos and not may_share and (used := videos_among(frames, test.tolist(), videos)):
+        return f"{start} the test video {listed(used)} (if that is another recording, rename it)"
+    return None
+
+
 def write_trained_on(
     run: Run,
     variant: str,
@@ -54,8 +74,8 @@ def write_trained_on(
     """
     rows = np.flatnonzero(frames.splits != "test")
     sample = train[: 0 if store is None else None : -(-len(train) // SAMPLE)]
-    inherited = b"".join(sorted(known_to(run.record.variants[variant].settings.init)))
-    used = np.frombuffer(inherited, np.uint8).reshape(-1, DIGEST_BYTES)
+    videos, inherited = known_to(run.record.variants[variant].settings.init)
+    used = np.frombuffer(b"".join(sorted(inherited)), np.uint8).reshape(-1, DIGEST_BYTES)
     if digests is not None:
         keys = digest_keys(digests)
         # The copy of a test frame was left out, unless an older run began with it.
@@ -65,7 +85,7 @@ def write_trained_on(
     with whole_file(_path(run, variant)) as partial:
         np.savez(
             partial,
-            videos=np.array(sorted(videos_of(frames, rows.tolist())), str),
+            videos=np.array(sorted({*videos, *videos_of(frames, rows.tolist())}), str),
             digests=used,
             features=np.empty(0) if store is None else store[sample],
             labels=frames.labels[sample],
@@ -83,15 +103,15 @@ def export_notes(run: Run, variant: str) -> dict[str, str]:
     return {NOTE: " ".join(sorted(map(bytes.hex, kept.digests))[:EXPORTED])} if kept and kept.digests else {}
 
 
-def known_to(init: str | None) -> set[bytes]:
-    """The digests of the frames that a readable `--init` has seen, if it is a replicate's weights or an export."""
+def known_to(init: str | None) -> tuple[list[str], set[bytes]]:
+    """The videos and digests that a readable `--init` has seen. An export names no videos."""
     if not init or not init.lower().endswith(".safetensors"):
-        return set()
+        return [], set()
     path = Path(init).resolve()
     if path == ReplicateFolder(path.parent).weights and (kept := _read(path.parent.parent / FILE)):
-        return kept.digests
+        return kept.videos, kept.digests
     with safe_open(path, "np") as file:
-        return set(map(bytes.fromhex, re.findall("[0-9a-f]{32}", (file.metadata() or {}).get(NOTE, ""))))
+        return [], set(map(bytes.fromhex, re.findall("[0-9a-f]{32}", (file.metadata() or {}).get(NOTE, ""))))
 
 
 def _read(path: Path) -> TrainedOn | None:

@@ -16,6 +16,7 @@ from endoshot import InputError
 from endoshot.engine.cli import main
 from endoshot.engine.plan import stores
 from endoshot.engine.run.folder import REPEATS
+from endoshot.engine.run.trained_on import read_trained_on
 from endoshot.engine.train.pool import Pool
 from endoshot.loaders.media.video import read_pictures
 
@@ -205,6 +206,13 @@ def test_initial_weights_must_not_have_seen_the_test_frames(tiny, tmp_path):
     for init in (exported, first.replicate(VARIANT, 0).weights):
         with pytest.raises(InputError, match="was trained or validated on 43 or more of the test frames"):
             tiny.train(tmp_path / "leaky", init=init, batch_size=2, **few)
+
+    names = {"train1": "new", "test1": "Train_1"}  # as if other frames of it were extracted
+    write_csv(tiny.frames, [row | {"video": names.get(row["video"], row["video"])} for row in rows])
+    with pytest.raises(InputError, match="was trained or validated on the test video Train_1"):
+        tiny.train(tmp_path / "leaky", init=init, **few)
+    shared = tiny.train(tmp_path / "shared", init=init, allow_shared_videos=True, **few)
+    assert "train1" in read_trained_on(shared, VARIANT).videos, "so that evaluate refuses it too"
 
     write_csv(tiny.frames, rows[14:])
     second = tiny.train(tmp_path / "second", init=exported, **few)
