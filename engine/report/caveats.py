@@ -12,6 +12,8 @@ from endoshot.engine.report.data import Method, ReportData, Results, by_grouping
 from endoshot.engine.report.statistics import FEW_VIDEOS
 from endoshot.engine.report.wording import METRIC_TITLES, counted
 from endoshot.engine.run.measured import CONSTANT, MOST_BLOCKS
+from endoshot.engine.run.pooling import trained_parts
+from endoshot.engine.run.validation import meanings
 from endoshot.loaders.common.errors import listed
 from endoshot.loaders.tables.classes import GROUPS
 from endoshot.loaders.vectors import vector_warnings
@@ -44,8 +46,13 @@ def find_warnings(data: ReportData, comparisons: list[Comparison]) -> list[Cavea
         return merged(data.variants, finding)
 
     skipped = [f"{name}: {cause}" for name, cause in data.run.record.skipped.items()]
+    asked = [one for one in data.variants if one.name not in data.run.record.replaced]
     caveats = [
-        Caveat("The run is not finished", "Figures cover the finished replicates only.", each(_unfinished)),
+        Caveat(
+            "The run is not finished",
+            "Figures cover the finished replicates only.",
+            [*merged(asked, _unfinished), *_undecided(data)],
+        ),
         Caveat(
             "Failed replicates",
             "They are left out of the results, so the means describe only trainings that went well.",
@@ -90,6 +97,17 @@ def find_warnings(data: ReportData, comparisons: list[Comparison]) -> list[Cavea
 def _unfinished(variant: Method) -> Iterator[str]:
     if len(variant.finished) + len(variant.failures) + len(variant.damaged) < variant.record.replicates:
         yield f"{len(variant.finished)} of {counted(variant.record.replicates, 'replicate')} finished"
+
+
+def _undecided(data: ReportData) -> Iterator[str]:
+    """A pool holds only the winners so far."""
+    waiting = dict.fromkeys(
+        sweep
+        for part in trained_parts(data.run).values()
+        for sweep, members in meanings(part).items()
+        if members[1:] and any(len(part.ended(one)) < part.record.variants[one].replicates for one in members)
+    )
+    yield from (f"the sweep {sweep} has unfinished members, so its winners may change" for sweep in waiting)
 
 
 def _failed(variant: Method) -> Iterator[str]:

@@ -8,7 +8,7 @@ import numpy as np
 from endoshot.engine.report.data import BASELINE, BEST, ReportData, Results
 from endoshot.engine.report.statistics import Estimate, estimate, holm, over_videos
 from endoshot.engine.report.titles import used_settings
-from endoshot.engine.settings import VARIANT_AXES
+from endoshot.engine.settings import VARIANT_AXES, Settings
 from endoshot.loaders.tables.classes import GROUPS
 from endoshot.loaders.vectors import same_vectors
 
@@ -54,17 +54,12 @@ class Comparison:
 
     @property
     def changed(self) -> list[str]:
-        """The settings that differ, or whose files do. An encoder counts only if both variants use it."""
-        a, b = self.first.record.settings, self.second.record.settings
+        """The settings that differ in any fold or turn, or whose files do."""
         if self.has_other:
             return []
-        unused = {"label_encoder", "phrase_encoder", "sweep"}
-        if a.embedding == b.embedding:
-            unused.remove("label_encoder" if a.embedding == "labels" else "phrase_encoder")
-        own, other = used_settings(a), used_settings(b)
-        changed = [
-            name for name, value in own.items() if value != other.get(name, value) and name not in unused
-        ]
+        changed = list(
+            dict.fromkeys(itertools.chain(*map(_changed, self.first.by_part, self.second.by_part)))
+        )
         one, two = self.first.vectors, self.second.vectors
         same_text = {"embedding", "label_encoder", "phrase_encoder", "phrases"}.isdisjoint(changed)
         if same_text and one is not None and two is not None and not same_vectors(one, two):
@@ -81,6 +76,15 @@ class Comparison:
     def same_classes(self, group: str) -> bool:
         groups = GROUPS if group == "harmonic" else [group]
         return all(self.first.members(one) == self.second.members(one) for one in groups)
+
+
+def _changed(a: Settings, b: Settings) -> list[str]:
+    """An encoder counts only if both use it."""
+    unused = {"label_encoder", "phrase_encoder", "sweep"}
+    if a.embedding == b.embedding:
+        unused.remove("label_encoder" if a.embedding == "labels" else "phrase_encoder")
+    own, other = used_settings(a), used_settings(b)
+    return [name for name, value in own.items() if value != other.get(name, value) and name not in unused]
 
 
 def compare(data: ReportData) -> list[Comparison]:

@@ -33,7 +33,7 @@ from endoshot.engine.run.folder import MEAN, Run, VariantRecord, open_run
 from endoshot.engine.run.measured import Measured, Measurer, measure
 from endoshot.engine.run.pooling import trained_parts
 from endoshot.engine.run.replicate import Epoch, Outcome
-from endoshot.engine.run.validation import decided, losers, meanings
+from endoshot.engine.run.validation import choose_variant, decided, losers, meanings
 from endoshot.engine.settings import Settings
 from endoshot.engine.variants import paper_variants
 from endoshot.loaders.common.errors import InputError, with_holders
@@ -60,6 +60,8 @@ class Method:
     histories: dict[int, list[Epoch]]
     vectors: np.ndarray | None
     """The class vectors, unless their file is lost or damaged."""
+    by_part: list[Settings]
+    """The settings in each fold or turn, where a sweep has a winner of its own. Without parts, the record's."""
 
     @property
     def is_untrained(self) -> bool:
@@ -212,8 +214,8 @@ class ReportData:
 
     def paper_variant(self, name: str) -> Results | None:
         """The scored variant that plays the paper's `name`. Settings decide; the name breaks a tie."""
-        fitting = [v for v in self.scored if v.record.settings.name == name and not v.is_other]
-        fitting = [v for v in fitting if not v.record.settings.shuffle_text]
+        fitting = [v for v in self.scored if all(s.name == name and not s.shuffle_text for s in v.by_part)]
+        fitting = [v for v in fitting if not v.is_other]
         return min(fitting, key=lambda variant: variant.name != name, default=None)
 
     @property
@@ -253,6 +255,10 @@ def merged(variants: Sequence[AnyMethod], finding: Callable[[AnyMethod], Iterabl
 
 
 def measurer_for_report(run: Run, all_variants: bool = False) -> Measurer:
+    if all_variants and run.record.parts:
+        log.warning(
+            f"--all-variants applies to a part, such as {run.folder / next(iter(trained_parts(run)))}"
+        )
     withheld = {} if all_variants else losers(run)
     return Measurer(run, {*run.record.variants, *run.other_methods()} - withheld.keys())
 
@@ -289,7 +295,9 @@ def gather(folder: Path | str, all_variants: bool = False, measurer: Measurer | 
             settings = Settings(embedding=records[name].settings.embedding)
             truth, record = measurer.truth(name), replace(records[name], replicates=1, settings=settings)
             unique = f"{title} ({name})" if title in titles.values() else title
-            method = Method(f"{name}/untrained", unique, record, True, {0: Outcome()}, {}, [], {}, None)
+            method = Method(
+                f"{name}/untrained", unique, record, True, {0: Outcome()}, {}, [], {}, None, [settings]
+            )
             measured = {0: measure(kept, truth, measurer.blocks)}
             shifted = measurer.shifted(name, kept, "untrained")
             methods.append(_with_results(method, measurer, measured, kept, chance_of(truth), shifted))
@@ -327,6 +335,8 @@ def _read_method(run: Run, name: str, title: str, record: VariantRecord) -> Meth
     vectors = None
     with contextlib.suppress(FileNotFoundError, InputError):
         vectors = run.vectors(name)
+    parts = trained_parts(run).values() if name in run.record.variants else ()
+    won = (part.record.variants[choose_variant(part, name)].settings for part in parts)
     return Method(
         name=name,
         title=title,
@@ -337,6 +347,7 @@ def _read_method(run: Run, name: str, title: str, record: VariantRecord) -> Meth
         damaged=[i for i, files in folders.items() if i not in ended and files.is_damaged()],
         histories={i: history for i, files in folders.items() if (history := files.history())},
         vectors=vectors,
+        by_part=[replace(one, groups=record.settings.groups) for one in won] or [record.settings],
     )
 
 

@@ -10,6 +10,7 @@ from endoshot.engine.report.data import Method, ReportData, merged
 from endoshot.engine.report.wording import counted, in_a_row
 from endoshot.engine.run.folder import MEAN
 from endoshot.engine.run.pooling import trained_parts, winners
+from endoshot.engine.settings import Settings
 from endoshot.loaders.common.errors import listed
 from endoshot.loaders.tables.classes import GROUPS
 
@@ -88,7 +89,7 @@ def _tested(data: ReportData) -> str:
 def method_notes(data: ReportData) -> dict[str, list[str]]:
     """Sentences by topic."""
     variants = [one for one in data.variants if one.name not in data.withheld]
-    used = [one.record.settings for one in variants]
+    used = [settings for one in variants for settings in one.by_part]
     applying = {
         "Backbone": any(one.is_pretrained or one.init for one in used),
         "Untrained": any(one.is_untrained for one in data.scored),
@@ -114,7 +115,13 @@ def _groups(variant: Method) -> Iterator[str]:
 
 
 def _unseen_text(variant: Method) -> Iterator[str]:
-    settings, routes = variant.record.settings, []
+    parts = len(variant.by_part)
+    for text, count in Counter(text for one in variant.by_part for text in _routes(variant, one)).items():
+        yield f"{text}." if count == parts else f"{text} ({count} of {parts} parts)."
+
+
+def _routes(variant: Method, settings: Settings) -> Iterator[str]:
+    routes = []
     if settings.consistency_weight > 0 and not settings.compares_directly:
         routes.append("the consistency loss")
     if settings.normalize == "zscore":
@@ -124,7 +131,7 @@ def _unseen_text(variant: Method) -> Iterator[str]:
     groups = [group for group in (("s1",) if settings.no_s2_text else ("s1", "s2")) if variant.has(group)]
     if routes and groups and settings.trained_epochs:
         withheld = "; that of s2 is kept out" if settings.no_s2_text and variant.has("s2") else ""
-        yield f"The text of {' and '.join(groups)} enters training through {' and '.join(routes)}{withheld}."
+        yield f"The text of {' and '.join(groups)} enters training through {' and '.join(routes)}{withheld}"
 
 
 def _folds(data: ReportData) -> Iterator[str]:
@@ -143,4 +150,4 @@ def _winners(data: ReportData) -> Iterator[str]:
         counts = Counter(name for name, _ in winners(variant.name, parts))
         if counts.keys() - {variant.name}:
             won = ", ".join(f"{own} in {count} of {len(parts)} parts" for own, count in counts.items())
-            yield f"The sweep {variant.name} was won on validation by {won}. The settings shown are the first's."
+            yield f"The sweep {variant.name} was won on validation by {won}."

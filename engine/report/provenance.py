@@ -31,7 +31,11 @@ def frame_counts(data: ReportData) -> Facts:
 
 def settings(data: ReportData) -> Facts:
     def texts(variant: Method) -> dict[str, str]:
-        values = {"replicates": variant.record.replicates} | used_settings(variant.record.settings)
+        values: dict[str, object] = {"replicates": variant.record.replicates}
+        parts = list(map(used_settings, variant.by_part))
+        for name in vars(variant.record.settings):
+            if own := dict.fromkeys(_text(part[name]) for part in parts if name in part):
+                values[name] = " or ".join(own)
         if variant.record.init_digest:
             values["fingerprint of init"] = variant.record.init_digest
         if model := variant.record.pretrained:
@@ -51,7 +55,7 @@ def known_paths(data: ReportData) -> list[str]:
     record, words = data.run.record, []
     with contextlib.suppress(ValueError):  # a Python call may record any text as its command
         words = [word.partition("=")[2] if word[:2] == "--" else word for word in shlex.split(record.command)]
-    values = {str(value) for one in data.variants for value in vars(one.record.settings).values()}
+    values = {str(value) for one in data.variants for own in one.by_part for value in vars(own).values()}
     apart = [path for text in (*words, *values) for path in re.split(r" ?\+ ?(?=/)", text)]  # as in A+B
     return [f"{record.root}/...", f"{data.run.folder.absolute()}/...", *apart]
 

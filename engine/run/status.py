@@ -38,6 +38,8 @@ def status(folder: Path | str) -> list[ReplicateStatus]:
             held, outcome = is_held(files.lock), files.outcome()
             failure = outcome.failure if outcome else None
             state = "failed" if failure else "done" if outcome else "running" if held else "left"
+            if state == "left" and variant in run.record.replaced:
+                continue  # no command asks for it any more
             kept = (0, 0) if outcome else _kept(files.checkpoint)
             epoch = kept[0] if state == "left" else len(files.history())
             is_damaged, epochs = state == "left" and files.is_damaged(), record.settings.trained_epochs

@@ -121,7 +121,7 @@ class Pool:
         self._noted.add(notice)
         log.log(level, notice)
         for part in dict.fromkeys(job.variant.part for job in self._jobs):
-            record_notice(self.run.folder / part, notice)
+            record_notice(self.run.folder, part, notice)
 
     def _run_lanes(
         self, variant: Variant, firsts: list[Job], claim: Callable[[], Job | None], waiting: Sized

@@ -123,10 +123,10 @@ def record_run(
     return run
 
 
-def record_notice(out: Path, notice: str) -> None:
-    """Add to run.json something that happened during training."""
-    with lock_run(out):
-        run = open_run(out)
+def record_notice(out: Path, part: str, notice: str) -> None:
+    """Add to a part's run.json something that happened during training."""
+    with lock_run(out):  # as a rank that starts holds it, to write all parts' records
+        run = open_run(out / part)
         if notice not in run.record.notices:
             run.record.notices.append(notice)
             run.save()
@@ -141,7 +141,7 @@ def conclude_run(out: Path) -> Run:
         }
         if run.record.parts:
             ended = [vars(one) for one in status(out)]
-        state, stamp = json.dumps([run.record.command, ended]), out / REPORTED
+        state, stamp = json.dumps(ended), out / REPORTED
         files = (stamp, out / RESULTS, out / REPORT)
         if (
             find_rank().world == 1

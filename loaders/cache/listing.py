@@ -12,6 +12,7 @@ from endoshot.loaders.common.checksum import is_intact
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import cache_dir
 from endoshot.loaders.common.locks import try_lock
+from endoshot.loaders.common.log import log
 
 STORE_LOCK = "lock"
 DATA = {"frames": "store.bin", "features": "features.f32"}
@@ -56,7 +57,10 @@ def prune_stores(names: Sequence[str] = (), older_than: float = 0) -> list[Cache
                 if _take(store.folder, locks):
                     # NFS keeps the open locks a moment longer.
                     shutil.rmtree(store.folder, ignore_errors=True)
-                    removed.append(store)
+                    if (store.folder / STORE_LOCK).exists() or (store.folder / DATA[store.kind]).exists():
+                        log.warning(f"{store.folder} is a link or is not writable, and stays")
+                    else:
+                        removed.append(store)
     return removed
 
 

@@ -269,6 +269,11 @@ def test_the_cache_is_listed_and_pruned_but_for_what_is_in_use(sources, cache, c
     assert main(["cache", "--prune"]) == 0
     assert sorted(path.name[:5] for path in cache.glob("frames/*")) == ["5x300", "mine"]
     del held
+    [last] = cache.glob("frames/5x300*")
+    last.symlink_to(moved := last.rename(cache / "elsewhere"))
+    assert endoshot.prune_stores() == [] and "is a link" in capsys.readouterr().err
+    last.unlink()
+    moved.rename(last)
     assert len(endoshot.prune_stores()) == 1
 
 

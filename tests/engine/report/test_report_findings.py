@@ -21,6 +21,7 @@ from sklearn.metrics import roc_auc_score
 from tiny import read_csv
 
 from endoshot.engine.cli import main
+from endoshot.engine.report import provenance
 from endoshot.engine.report.caveats import find_warnings
 from endoshot.engine.report.chance import Verdict
 from endoshot.engine.report.comparisons import compare, find_gains
@@ -34,7 +35,8 @@ from endoshot.engine.report.tables.by_group import difference_cell, means_table,
 from endoshot.engine.report.tables.latex import escape, format_latex
 from endoshot.engine.report.tables.layout import Cell, Row, Table
 from endoshot.engine.report.titles import method_titles
-from endoshot.engine.run.pooling import open_parts
+from endoshot.engine.run.pooling import open_parts, pool_scores
+from endoshot.engine.run.status import status
 from endoshot.engine.settings import Settings
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import write_json
@@ -327,6 +329,45 @@ def test_the_summary_counts_the_training_frames_of_a_sweep_s_winners(tmp_path):
         part.record.variants["lost"].frames["train"] = 104
         part.save()
     assert "trained on 624 frames" in summary(gather(run.folder))
+
+
+def sweep_over_two_folds(folder):
+    """Each fold has another winner."""
+    members = {"raw": {"normalize": "raw", "no_s2_text": True}, "z": {}}
+    variants = {name: Settings(epochs=1, sweep="tuned", **own) for name, own in members.items()}
+    truth, videos = random_truth(), np.arange(120) // 20
+    scores = truth + np.random.default_rng(0).normal(size=(3, 1, *truth.shape))
+    run = run_over_folds(folder, truth, videos, videos % 2, scores, variants | {"plain": Settings(epochs=1)})
+    for part, winner in zip(open_parts(run).values(), members, strict=True):
+        write_json(part.replicate(winner, 0).validation, {"all": {"auroc": 0.9}})
+    return pool_scores(run)
+
+
+def test_a_sweep_is_described_by_the_winners_of_all_folds(tmp_path):
+    data = gather(sweep_over_two_folds(tmp_path / "run").folder)
+    [comparison] = compare(data)
+    assert comparison.table is None, "it is raw in one fold only"
+    assert sorted(comparison.changed) == ["no_s2_text", "normalize"]
+    assert provenance.settings(data)["normalize"] == ["raw or zscore", "zscore"]
+    kept_out, let_in, _ = method_notes(data)["Unseen text"]
+    assert kept_out.endswith("that of s2 is kept out (1 of 2 parts).")
+    assert "The text of s1 and s2 enters" in let_in and let_in.endswith("(1 of 2 parts).")
+
+
+def test_a_pool_is_unfinished_while_a_sweep_s_loser_is_unless_that_was_replaced(tmp_path):
+    run = sweep_over_two_folds(tmp_path / "run")
+    part = open_parts(run)["fold-0"]
+    part.replicate("z", 0).reopen()
+
+    def unfinished(folder):
+        return [one.items for one in find_warnings(gather(folder), []) if "not finished" in one.title]
+
+    assert unfinished(run.folder) == [["the sweep tuned has unfinished members, so its winners may change"]]
+    assert unfinished(part.folder) and "left" in {one.state for one in status(run.folder)}
+    part.record.replaced.append("z")
+    part.save()
+    assert unfinished(run.folder) == unfinished(part.folder) == []
+    assert {one.state for one in status(run.folder)} == {"done"}
 
 
 def test_a_title_does_not_put_other_groups_down_to_the_seed():

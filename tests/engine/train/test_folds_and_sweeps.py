@@ -273,7 +273,12 @@ def test_a_sweep_without_folds_resumes_beside_a_folder_of_its_name(data, tmp_pat
     assert endoshot.study(*asked, data.options()).finished("a") == [0, 1]
 
 
-def test_a_corrected_video_column_gives_the_figures_of_a_fresh_run(data, tmp_path, no_figures):
+@pytest.mark.parametrize("ranks", ["1", "2"])
+def test_a_corrected_video_column_gives_the_figures_of_a_fresh_run(
+    data, tmp_path, no_figures, monkeypatch, ranks
+):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", ranks)
     data.train(tmp_path / "resumed", **data.more)
     before = value(tmp_path / "resumed", "all", "video_map", file="validation.csv")
     data.edit(lambda rows: [row.update(video=row["video"] + "b") for row in rows[::3]])
