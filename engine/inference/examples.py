@@ -31,11 +31,12 @@ from endoshot.kernels.layout import Shapes
 from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.common.log import log
 from endoshot.loaders.tables.classes import MAX_CLASSES, class_key
-from endoshot.loaders.tables.csv_io import open_table
-from endoshot.loaders.tables.frames import COLUMNS, Frames, read_frames, video_names
+from endoshot.loaders.tables.csv_io import open_table, parse_flag
+from endoshot.loaders.tables.frames import COLUMNS, VIDEO_COLUMNS, Frames, read_frames, video_names
 
 FOLDS = 5  # in which the examples are left out, to see how they would score as new frames
 NO_NAME = re.compile(r"[,;\[]|^(none|nan|null|n/?a|0)$", re.IGNORECASE)
+NO_CLASS = set(map(class_key, (*COLUMNS, *VIDEO_COLUMNS, "fold", "seconds", "")))  # among the columns
 ONE, ONE_VIDEO, ALONE, NO_HIGHER = (
     "one example is too few to try a threshold",
     "its examples all come from one video, whose look may be learned in its place; add some from others",
@@ -89,6 +90,9 @@ def read_examples(path: Path, known: Sequence[str], origin: Origin, options: Opt
                 names.setdefault(class_key(label), label)
     else:
         names = {key: name for key, name in names.items() if table.has(name)}
+        for name in (name for name in table.header if class_key(name) not in {*names, *NO_CLASS}):
+            if all(parse_flag(cell) is not None for _, cell in table.cells_of(name)):
+                names[class_key(name)] = name
     if not 0 < len(names) <= MAX_CLASSES:
         raise InputError(f"{path}: examples need a column 'labels' that names 1 to {MAX_CLASSES:,} classes")
     frames = read_frames(path, table_of(map(Row, names.values())), root_of(options), with_splits=False)

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
@@ -35,6 +36,8 @@ from endoshot.loaders.tables.data_frames import TableLike, table_file
 
 if TYPE_CHECKING:
     from endoshot.engine.inference.pictures.heat_maps import HeatMaps
+
+SCORING = threading.RLock()  # a model has one set of buffers, and torch's switches hold for the whole process
 
 
 @dataclass(eq=False, repr=False)
@@ -164,7 +167,7 @@ class Model:
 
     def score(self, inputs: Inputs, context: str) -> Iterator[Chunk]:
         """Each readable frame once, in any order."""
-        with keeping_models(self.kept), closing(self.scorer(inputs)) as chunks:
+        with SCORING, keeping_models(self.kept), closing(self.scorer(inputs)) as chunks:
             yield from in_context(chunks, inputs) if context == "video" else chunks
 
     def predict(

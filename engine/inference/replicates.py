@@ -50,7 +50,7 @@ class Replicates(NamedTuple):
         found = thresholds_of(self.run, self.variant, self.numbers)
         thresholds = [Threshold(found.added, "validation", found.added_doubt)] * len(classes.names)
         for place, row in kept_classes(self.record, classes).items():
-            doubt = found.unseen_doubt if self.record.classes.groups[row] == "s2" else None
+            doubt = None if self.record.classes.groups[row] == "seen" else found.unseen_doubt
             thresholds[place] = Threshold(float(found.own[row]), "validation", doubt)
         return thresholds
 

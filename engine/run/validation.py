@@ -37,7 +37,7 @@ class Thresholds(NamedTuple):
     added: float
     """For a class that is added later by its text."""
     unseen_doubt: str | None
-    """Why decisions on the run's `s2` classes should not be trusted."""
+    """Why decisions on the run's unseen classes should not be trusted."""
     added_doubt: str | None
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -136,6 +137,13 @@ def test_a_model_stays_loaded_and_takes_pictures_arrays_and_data_frames(model, s
         np.testing.assert_allclose(model.predict(given).mean, want.mean, atol=1e-6)
     frame = model.predict(table).to_frame()
     assert list(frame) == ["path", *NAMES] and frame["path"].equals(table["path"])
+
+
+def test_threads_that_share_a_model_get_their_own_scores(model, site):
+    frames = list(pixels(site))
+    with ThreadPoolExecutor(4) as threads:
+        got = [one.mean for one in threads.map(model.predict, frames * 4)]
+    np.testing.assert_array_equal(got, [model.predict(frame).mean for frame in frames] * 4)
 
 
 def test_wrong_types_and_names_raise_input_errors(folds, model, tmp_path):

@@ -105,8 +105,9 @@ def test_predict_says_which_decisions_validation_does_not_bear_out(solved, tmp_p
     words += "--segments", tmp_path / "segments.csv", "--threshold", "Irrigator=0", "--device", "cpu"
     assert command(*words) == 0
     printed, said = capsys.readouterr()
-    assert "decisions on Scissors: no better than chance" in said
-    assert [line.split()[0] for line in printed.splitlines() if "doubtful" in line] == ["Scissors"]
+    assert "decisions on Bipolar, Scissors, SpecimenBag: no better than chance" in said
+    doubted = [line.split()[0] for line in printed.splitlines() if "doubtful" in line]
+    assert doubted == ["Bipolar", "Scissors", "SpecimenBag"]
     assert read_matrix(tmp_path / "scores.csv").shape == (3, 7)
 
 
