@@ -44,65 +44,37 @@ def _frames(path: Path, splits: list[str], classes: int) -> np.ndarray:
     return truth
 
 
-def _training(folder: Path, splits: list[str], classes: int = len(GROUPS)) -> list[object]:
+def _training(folder: Path, splits: list[str], replicates: int, classes: int = len(GROUPS)) -> list[object]:
     """Writes synthetic features and their tables, and returns the options that train on them."""
-    truth, random = _frames(folder / "frames.csv", splits, classes), np.random.default_rng(1)
+    frames, table = folder / "frames.csv", folder / "classes.csv"
+    features, encoder = folder / "features.npy", folder / "vectors.npy"
+    truth, random = _frames(frames, splits, classes), np.random.default_rng(1)
     vectors = random.standard_normal((classes, WIDTH), np.float32)
-    np.save(folder / "vectors.npy", vectors)
-    np.save(
-        folder / "features.npy", truth @ vectors + 4 * random.standard_normal((len(truth), WIDTH), np.float32)
-    )
+    np.save(encoder, vectors)
+    np.save(features, truth @ vectors + 4 * random.standard_normal((len(truth), WIDTH), np.float32))
     rows = list(zip(CLASSES.names, GROUPS, CLASSES.phrases, strict=True))[:classes]
-    write_table(folder / "classes.csv", ("name", "group", "phrase"), rows)
-    words = [
-        folder / "frames.csv",
-        "--classes",
-        folder / "classes.csv",
-        "--out",
-        folder / "run",
-        "--epochs",
-        2,
-    ]
-    return [
-        *words,
-        "--backbone",
-        folder / "features.npy",
-        "--phrase-encoder",
-        folder / "vectors.npy",
-        "--device",
-        "cpu",
-    ]
+    write_table(table, ("name", "group", "phrase"), rows)
+    inputs = [frames, "--classes", table, "--backbone", features, "--phrase-encoder", encoder]
+    return [*inputs, "--out", folder / "run", "--epochs", 2, "--replicates", replicates, "--device", "cpu"]
 
 
 def _folds(folder: Path, rows: int) -> list[object]:
-    return [
-        "train",
-        *_training(folder, ["train"] * rows, 5),
-        "--replicates",
-        3,
-        "--folds",
-        3,
-        "--rotate-unseen",
-    ]
+    words = _training(folder, ["train"] * rows, replicates=3, classes=5)
+    return ["train", *words, "--folds", 3, "--rotate-unseen"]
 
 
 def _sweep(folder: Path, variants: int) -> list[object]:
-    words = _training(folder, ["train"] * (ROWS - 300) + ["val"] * 100 + ["test"] * 200)
+    words = _training(folder, ["train"] * (ROWS - 300) + ["val"] * 100 + ["test"] * 200, replicates=1)
     sweeps = (
         f"[variants.sweep{first}]\nseed = {list(range(variants))[first : first + 256]}\n"
         for first in range(0, variants, 256)
     )
     (folder / "sweep.toml").write_text("".join(sweeps))
-    return ["study", *words, "--replicates", 1, "--config", folder / "sweep.toml"]
+    return ["study", *words, "--config", folder / "sweep.toml"]
 
 
 def _test_frames(folder: Path, frames: int) -> list[object]:
-    return [
-        "train",
-        *_training(folder, ["train"] * 400 + ["val"] * 200 + ["test"] * frames),
-        "--replicates",
-        1,
-    ]
+    return ["train", *_training(folder, ["train"] * 400 + ["val"] * 200 + ["test"] * frames, replicates=1)]
 
 
 def _replicates(folder: Path, frames: int, replicates: int = REPLICATES) -> list[object]:
@@ -113,11 +85,8 @@ def _replicates(folder: Path, frames: int, replicates: int = REPLICATES) -> list
     }
     run = Run(folder / "run", Record("", "", "", str(folder), {}, {}, {}, {}, {}, [], variants))
     run.save()
-    truth, random = (
-        _frames(run.folder / TEST_FRAMES, ["test"] * frames, len(GROUPS)),
-        np.random.default_rng(1),
-    )
-    table = read_frames(run.folder / TEST_FRAMES, CLASSES)
+    truth = _frames(run.folder / TEST_FRAMES, ["test"] * frames, len(GROUPS))
+    table, random = read_frames(run.folder / TEST_FRAMES, CLASSES), np.random.default_rng(1)
     for name in variants:
         for number in range(replicates):
             files = run.replicate(name, number)
@@ -188,13 +157,7 @@ def run(setup: Setup, scratch: Path) -> Results:
         ]
         if len(figures) == 2 and all(figures.values()):
             small, large = figures.values()
-            results.targets += [
-                Target(
-                    f"{name}: {unit} at 10 times the size, over 10 times those at 1",
-                    large[unit] / (10 * small[unit]),
-                    "<=",
-                    SLACK,
-                )
-                for unit in ("seconds", "GB")
-            ]
+            for unit in ("seconds", "GB"):
+                text = f"{name}: {unit} at 10 times the size, over 10 times those at 1"
+                results.targets.append(Target(text, large[unit] / (10 * small[unit]), "<=", SLACK))
     return results
