@@ -5,7 +5,7 @@ Nothing is measured. The real schedule and launchers run on meta tensors, and ev
 
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from endoshot.bench.cases.train_task import meta_schedule
-from endoshot.engine.model.method import HEAD_WIDTHS
+from endoshot.engine.model.heads import MLP, Widths
 from endoshot.engine.settings import Settings
 from endoshot.kernels.dense.cases import PRODUCTS, operations, tensors
 from endoshot.kernels.dense.gpu.launch import recorded
@@ -98,11 +98,7 @@ def traffic_model(settings: Settings) -> dict[str, Row]:
     for name, arguments in chain(*schedule.passes[True]):
         if name.startswith(PRODUCTS):
             rows[KERNEL_OF.get(name, name)].operations += operations(name, arguments)
-    heads = sum(
-        (inputs + 1) * outputs
-        for width in (settings.network.width, CLASS_VECTOR)
-        for inputs, outputs in pairwise((width, *HEAD_WIDTHS.values()))
-    )
+    heads = Layout(MLP.shapes(Widths(settings.network.width, CLASS_VECTOR))[0]).size
     parameters = Layout(settings.network.shapes()[0]).size + heads
     rows["heads and losses"] = Row(HEAD_LAUNCHES, HEAD_BYTES * heads, 6 * len(images) * heads)
     rows["Adam"] = Row(1, ADAM_BYTES * parameters, ADAM_OPERATIONS * parameters)
