@@ -1,7 +1,7 @@
 """What the engine asks of a backbone."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -132,7 +132,7 @@ class FusedBackbone(Backbone):
         """Its kernels for the operands' device."""
 
     @abstractmethod
-    def tune(self, operands: Callable[[], Operands]) -> dict[str, Any]:
+    def tune(self, operands: Operands) -> dict[str, Any]:
         """The fastest tiles on the operands' GPU."""
 
     @abstractmethod

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
@@ -90,10 +90,10 @@ class DenseNet(FusedBackbone):
     def fused(self, operands: Operands, threads: int, tiles: dict[str, int]) -> Schedule:
         return Schedule(primitives_for(operands.images.device, threads, tiles), self.layers, *operands)
 
-    def tune(self, operands: Callable[[], Operands]) -> dict[str, Any]:
+    def tune(self, operands: Operands) -> dict[str, Any]:
         from endoshot.kernels.dense.gpu.tuning import tune
 
-        return tune(self.fused(operands(), threads=1, tiles={}))
+        return tune(self.fused(operands, threads=1, tiles={}))
 
     def kernel_errors(
         self, device: torch.device, dtype: torch.dtype, threads: int, tiles: dict[str, int]

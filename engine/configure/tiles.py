@@ -19,7 +19,7 @@ def with_tiles(compute: Compute, shape: LaneShape) -> Compute:
 
     def measure() -> dict[str, Any]:
         log.info("Compiling the convolutions and tuning their tiles for this GPU, once")
-        return backbone.tune(lambda: Buffers(shape, compute).operands)
+        return backbone.tune(Buffers(shape, compute).operands)
 
     question = {"backbone": backbone.name, "batch": shape.batch, "size": shape.size, "in": compute.precision}
     return replace(compute, tiles=remembered("tiles", compute.device, question, measure))

@@ -22,8 +22,6 @@ from endoshot.loaders.pretrained.locate import fetch, locate, modules_of, refuse
 from endoshot.loaders.text.tokens import NO_TOKENIZER, check_texts, has_tokenizer
 
 LIBRARIES = ("transformers", "sentence_transformers", "huggingface_hub", "timm", "open_clip")  # their loggers
-Check = Callable[[Any, int], None]
-"""Takes a tokenizer, and the most tokens that its model reads."""
 
 
 def encode(encoder: str, embedding: str, texts: Sequence[str], as_released: bool) -> np.ndarray:
@@ -31,7 +29,7 @@ def encode(encoder: str, embedding: str, texts: Sequence[str], as_released: bool
     by_text_model = _mean_of_tokens if embedding == "labels" else _sentence_embeddings
     with _encoding(encoder, embedding):
         if as_released:
-            return by_text_model(encoder, texts, lambda tokenizer, limit: None)
+            return by_text_model(encoder, texts, checked=False)
         from transformers.utils.peft_utils import find_adapter_config_file
 
         from endoshot.loaders.pretrained.libraries import encode_with_tower, has_towers
@@ -45,7 +43,7 @@ def encode(encoder: str, embedding: str, texts: Sequence[str], as_released: bool
         if has_towers(_model_class(encoder, place)):
             folder = Path(encoder, place) if Path(encoder).is_dir() else fetch(encoder, None)
             return encode_with_tower(folder, texts)
-        return by_text_model(encoder, texts, lambda tokenizer, limit: check_texts(tokenizer, texts, limit))
+        return by_text_model(encoder, texts, checked=True)
 
 
 def _has_open_clip_config(encoder: str) -> bool:
@@ -69,7 +67,7 @@ def _model_class(encoder: str, place: str) -> object:
         return None
 
 
-def _mean_of_tokens(encoder: str, names: Sequence[str], check: Check) -> np.ndarray:
+def _mean_of_tokens(encoder: str, texts: Sequence[str], checked: bool) -> np.ndarray:
     """The last layer's mean over each name's own tokens, without [CLS] and [SEP]."""
     import torch
     from transformers import AutoModel, AutoTokenizer
@@ -80,9 +78,10 @@ def _mean_of_tokens(encoder: str, names: Sequence[str], check: Check) -> np.ndar
     _check_weights(loading)
     model = model.float().eval()
     tokenizer = AutoTokenizer.from_pretrained(encoder, trust_remote_code=False)
-    check(tokenizer, tokenizer.model_max_length)
+    if checked:
+        check_texts(tokenizer, texts, tokenizer.model_max_length)
     vectors = []
-    for name in names:
+    for name in texts:
         tokens = tokenizer(name, return_special_tokens_mask=True, return_tensors="pt")
         own = tokens.pop("special_tokens_mask")[0] == 0
         with torch.no_grad():
@@ -90,7 +89,7 @@ def _mean_of_tokens(encoder: str, names: Sequence[str], check: Check) -> np.ndar
     return np.stack(vectors)
 
 
-def _sentence_embeddings(encoder: str, phrases: Sequence[str], check: Check) -> np.ndarray:
+def _sentence_embeddings(encoder: str, texts: Sequence[str], checked: bool) -> np.ndarray:
     """With the pooling and scaling that the model defines."""
     from sentence_transformers import SentenceTransformer
 
@@ -102,8 +101,9 @@ def _sentence_embeddings(encoder: str, phrases: Sequence[str], check: Check) -> 
         # sentence-transformers does not pass on which weights were missing, so the file is loaded once more.
         again = type(network).from_pretrained(encoder, subfolder=place, output_loading_info=True, **weights)
         _check_weights(again[1])
-        check(model.tokenizer, model.max_seq_length)
-    return np.stack([model.encode(phrase, show_progress_bar=False) for phrase in phrases])
+        if checked:
+            check_texts(model.tokenizer, texts, model.max_seq_length)
+    return np.stack([model.encode(phrase, show_progress_bar=False) for phrase in texts])
 
 
 def _check_weights(loading: dict[str, Any]) -> None:
