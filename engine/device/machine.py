@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from importlib import metadata
 from typing import Any, NamedTuple
 
 import psutil
@@ -21,6 +20,7 @@ from endoshot.kernels.processor import cpuinfo, instruction_set
 from endoshot.loaders.common.cgroups import core_quota, memory_left
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.log import Note, log
+from endoshot.loaders.pretrained import library_versions
 
 PACKAGES = (
     *("torch", "torchvision", "triton", "numpy", "scikit-learn", "pillow", "av", "sentence-transformers"),
@@ -201,7 +201,7 @@ def hardware(device: torch.device) -> dict[str, Any]:
 
 
 def versions() -> dict[str, str]:
-    found = {name: package.version for name in PACKAGES for package in metadata.distributions(name=name)}
+    found = library_versions(*PACKAGES)
     return {"endoshot": endoshot.__version__, "python": platform.python_version(), **found}
 
 
