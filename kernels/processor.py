@@ -26,7 +26,7 @@ def has_amx() -> bool:
     return instruction_set() == "amx"
 
 
-def cpuinfo(key: str) -> str:
+def processor_name() -> str:
     """What Linux says of the first core, or nothing."""
-    found = re.search(rf"^{key}\s*:(.*)", CPUINFO.read_text() if CPUINFO.exists() else "", re.MULTILINE)
+    found = re.search(r"^model name\s*:(.*)", CPUINFO.read_text() if CPUINFO.exists() else "", re.MULTILINE)
     return found[1].strip() if found else ""

@@ -49,7 +49,7 @@ def spare_lanes(jobs: int, lanes: int, room: int) -> int:
     return left_over if lanes + left_over <= room else 0
 
 
-def threads_per_replicate(cores: int, jobs: int, most_lanes: int, room: int = 0) -> int:
+def threads_per_replicate(cores: int, jobs: int, most_lanes: int, room: int) -> int:
     """The division that finishes first. Lanes side by side lose less than threads do, but can leave cores idle."""
 
     def time(threads: int) -> float:

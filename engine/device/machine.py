@@ -16,7 +16,7 @@ import endoshot
 from endoshot.engine.backbones.base import Backbone
 from endoshot.engine.device.driver import gpu_problem
 from endoshot.engine.settings import AUTO
-from endoshot.kernels.processor import cpuinfo, instruction_set
+from endoshot.kernels.processor import instruction_set, processor_name
 from endoshot.loaders.common.cgroups import core_quota, memory_left
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.log import Note, log
@@ -78,7 +78,7 @@ def _under_torchrun() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
-def find_device(name: str = AUTO, note: Note = log.warning) -> torch.device:
+def find_device(name: str, note: Note = log.warning) -> torch.device:
     """Resolve `auto`, `cpu` or `cuda` to this rank's device. `note` hears why `auto` passes over a GPU."""
     # Read when CUDA starts. With the default of 8, further streams would queue behind one another.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
@@ -189,7 +189,7 @@ def _full_fp32() -> Iterator[None]:
 
 def hardware(device: torch.device) -> dict[str, Any]:
     found = {
-        "processor": cpuinfo("model name") or platform.machine(),
+        "processor": processor_name() or platform.machine(),
         "instructions": instruction_set(),
         "cores": usable_cores(),
         "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),

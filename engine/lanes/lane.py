@@ -75,12 +75,12 @@ class Lane:
                 if not shape.backbone.frozen:  # features are scored many batches at once
                     self._score = self.stream.capture(self._score_batch, self._rewind)
 
-    def reset(self, job: Job, state: Tensors | None = None) -> None:
-        """Take on a job, from its start or from a checkpoint's state."""
-        self.load(self.prepare(job, state))
+    def reset(self, job: Job) -> None:
+        """Take on a job from its start."""
+        self.load(self.prepare(job, None))
 
     def prepare(self, job: Job, state: Tensors | None) -> Start:
-        """The slow half of `reset`, which any thread may call."""
+        """The slow half of `reset`, which any thread may call. `state` is that of a checkpoint."""
         b, variant, settings = self.buffers, job.variant, job.variant.settings
         vectors, fitted = job.solution()
         if state is None:

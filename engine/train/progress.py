@@ -58,14 +58,14 @@ class Progress:
         self._started = self._surveyed = time.monotonic()
         self._due = self._started + (FIRST_LINE_SECONDS if self._bar.disable else 0)
 
-    def begin(self, job: Job, epochs_behind: int, steps: int = 0) -> None:
+    def begin(self, job: Job, epochs_behind: int, steps: int) -> None:
         with self._lock:
             self._own.add(job)
             self._frames[job] = (
                 epochs_behind * frames_per_epoch(job) + steps * job.variant.settings.batch_size
             )
 
-    def step(self, job: Job, steps: int = 1) -> None:
+    def step(self, job: Job, steps: int) -> None:
         with self._lock:
             self._frames[job] += steps * job.variant.settings.batch_size
             self._trained += steps * job.variant.settings.batch_size

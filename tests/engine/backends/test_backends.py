@@ -61,7 +61,7 @@ def train_whole_schedule(lane, variant, replicate=0, state=None, epochs=(1, 2)):
     seen = {}
 
     def work():
-        lane.reset(Job(variant, replicate), state)
+        lane.load(lane.prepare(Job(variant, replicate), state))
         start = lane.buffers.parameters.clone()
         for epoch in epochs:
             yield from lane.train(training_plan(variant.selection.train, variant.settings, replicate, epoch))

@@ -170,7 +170,7 @@ def test_running_out_of_memory_lowers_the_concurrency(tiny, tmp_path, no_report,
     [(2, 1, 1, 2), (2, 150, 25, 1), (2, 3, 3, 2), (16, 4, 4, 4), (8, 150, 2, 4)],
 )
 def test_cores_go_to_lanes_unless_they_would_idle(cores, jobs, lanes, threads):
-    assert threads_per_replicate(cores, jobs, lanes) == threads
+    assert threads_per_replicate(cores, jobs, lanes, room=0) == threads
 
 
 def test_a_size_that_cannot_fit_is_refused():
