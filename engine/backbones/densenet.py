@@ -62,8 +62,7 @@ class DenseNet(FusedBackbone):
     def module(self) -> nn.Module:
         from torchvision import models  # takes seconds, and `fused` does without it
 
-        features: nn.Module = models.DenseNet(block_config=self.layers).features
-        return features
+        return models.DenseNet(block_config=self.layers).features
 
     @staticmethod
     def features(module: nn.Module, images: Tensor) -> Tensor:

@@ -100,7 +100,7 @@ class GroundTruth:
     @functools.cached_property
     def support(self) -> np.ndarray:
         """How many frames show each class."""
-        return np.asarray(self.labels.sum(0))
+        return self.labels.sum(0)
 
     @functools.cached_property
     def folds(self) -> np.ndarray:
@@ -131,7 +131,7 @@ class GroundTruth:
     @functools.cached_property
     def is_forced(self) -> np.ndarray:
         """`[rows of every_membership, EVERY_METRIC]`, true where any scores get 100 %."""
-        return np.asarray(self.tabulate(lambda metric, *labels: metric.is_forced(*labels)) == 1)
+        return self.tabulate(lambda metric, *labels: metric.is_forced(*labels)) == 1
 
     def reported(self, values: np.ndarray) -> np.ndarray:
         """From `[..., rows of every_membership, EVERY_METRIC]` to EVERY_GROUP, with NaN for what says nothing."""

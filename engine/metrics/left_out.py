@@ -38,12 +38,12 @@ def without_each_block(
 
 
 def _others(own: np.ndarray) -> np.ndarray:
-    return np.asarray(own.sum(0) - own)
+    return own.sum(0) - own
 
 
 def _class_mean(values: np.ndarray, members: np.ndarray) -> np.ndarray:
     counted = members & ~np.isnan(values)
-    return np.asarray(np.where(counted, values, 0).sum(2) / counted.sum(2))
+    return np.where(counted, values, 0).sum(2) / counted.sum(2)
 
 
 def _top_k(

@@ -12,7 +12,7 @@ import numpy as np
 def top_k(scores: np.ndarray, truth: np.ndarray) -> np.ndarray:
     """Each frame's k best-scored classes, k being its number of true ones. Ties go to the earlier class."""
     ranks = np.argsort(-scores, axis=1, kind="stable").argsort(1)
-    return np.asarray(ranks < truth.sum(1, keepdims=True))
+    return ranks < truth.sum(1, keepdims=True)
 
 
 def mean_auroc(scores: np.ndarray, truth: np.ndarray, group: np.ndarray, parts: np.ndarray) -> float:

@@ -45,8 +45,7 @@ class OwnHead(CosineHead):
 
     def embed(self, tensors: Heads, features: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
         assert self.placed is not None
-        frames, classes = self.placed(features, vectors)
-        return frames, classes
+        return self.placed(features, vectors)
 
     def scores(self, tensors: Heads, features: Tensor, vectors: Tensor) -> Tensor:
         self._set_mode(training=False)
@@ -63,8 +62,7 @@ class OwnHead(CosineHead):
     def module(self, widths: Widths, seed: int = 0) -> nn.Module:
         with _GLOBAL_GENERATOR, torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            module: nn.Module = self.make(*widths)
-        return module
+            return self.make(*widths)
 
     def check(self, widths: Widths, batch: int, classes: int) -> None:
         with _dry_run(self.name, "--head"):

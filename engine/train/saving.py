@@ -54,8 +54,7 @@ class Saver:
             try:
                 turn = next(work)
             except StopIteration as end:
-                result: T = end.value
-                return result
+                return end.value
             yield turn
             if self._lane.pauses:
                 yield from self._save_if(0 < self._every < time.monotonic() - self._saved_at)

@@ -162,10 +162,8 @@ class ReplicateWriter:
             part, name, classes = job.variant.part, job.variant.name, job.variant.classes
             write_tensors(files.weights, tensors, {"format": str(FORMAT)})
             test, validated = self._test(part), self._validated(part, name)
-            values, checked = (
-                job.variant.in_context(*one)
-                for one in (("test", scores.numpy()), ("val", validation.numpy()))
-            )
+            values = job.variant.in_context("test", scores.numpy())
+            checked = job.variant.in_context("val", validation.numpy())
             write_scores(files.scores, test.paths, test.numbers, classes.names, values)
             keep_validation(files, classes, validated, checked, test, values, job.variant.stand_ins)
             if is_constant(values):
