@@ -139,8 +139,7 @@ class Pool:
         ):
             log.info(time_estimate(lanes, firsts[0], self._jobs, self._progress, self.rank.world))
             self._owes_estimate = False
-        if not self._progress.has_begun:
-            self._progress.start()
+        self._progress.start()
         claimed = deque(firsts)
 
         def next_job() -> Job | None:

@@ -48,12 +48,10 @@ class Progress:
         )
         self.start()
 
-    @property
-    def has_begun(self) -> bool:
-        return bool(self._own)
-
     def start(self) -> None:
-        """Count the rate from now."""
+        """Count the rate from now, unless a job has begun."""
+        if self._own:
+            return
         self._trained = 0
         self._started = self._surveyed = time.monotonic()
         self._due = self._started + (FIRST_LINE_SECONDS if self._bar.disable else 0)
