@@ -84,8 +84,8 @@ def thin_first_weights(version):
     )
     draw = getattr(sys.modules[module], name)
 
-    def thinned(*arguments):
-        draw(*arguments)
+    def thinned(*arguments, **named):
+        draw(*arguments, **named)
         tensors, _, replicate = arguments[:3] if version == 1 else arguments[1:4]
         for tensor in tensors.values() if replicate < 2 else ():
             for axis, size in enumerate(tensor.shape[:2]):
