@@ -80,6 +80,8 @@ def adam_step_native(
 ) -> None:
     """`adam_step` through the C++ kernel, on torch's number of threads."""
     if parameters.dim() == 2:
+        if len(parameters) > 1 and not all(buffer.stride(0) for buffer in (parameters, first, second)):
+            raise TypeError("Adam writes each replicate's row, so no buffer may be expanded")
         for row in zip(parameters, gradients, first, second, schedule, step, strict=True):
             adam_step_native(*row)
         return

@@ -35,6 +35,12 @@ def _by_rank_sum(scores: Tensor, present: Tensor) -> Tensor:
     return torch.where((twice_pairs > 0) & ordered.isfinite().all(2), areas, torch.nan)
 
 
+def require_flags(truth: Tensor) -> None:
+    """Another type than uint8 may hold -1 or smoothed labels, which would all count as present."""
+    if truth.dtype not in (torch.uint8, torch.bool) and ((truth != 0) & (truth != 1)).any():
+        raise ValueError("truth must be 0 or 1")
+
+
 def auroc(scores: Tensor, truth: Tensor) -> Tensor:
     """Exact float64 areas [R, C] of float32 `scores` [R, N, C] against uint8 `truth` [N, C], on their device.
 
@@ -42,6 +48,7 @@ def auroc(scores: Tensor, truth: Tensor) -> Tensor:
     """
     if scores.ndim != 3 or truth.shape != scores.shape[1:]:
         raise ValueError("AUROC takes scores [R, N, C] and truth [N, C]")
+    require_flags(truth)
     replicates, frames, classes = scores.shape
     columns_at_once = max(1, SCORES_PER_CHUNK // max(1, frames))
     replicates_at_once = max(1, columns_at_once // classes)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from endoshot.kernels.auroc import require_flags
+
 SCORES_PER_CHUNK = 1 << 22  # a score needs about 80 bytes meanwhile
 
 
@@ -54,6 +56,7 @@ def average_precision(scores: Tensor, truth: Tensor, videos: Tensor | None = Non
         or (videos is not None and len(videos) != len(truth))
     ):
         raise ValueError("average precision takes scores [R, N, C], truth [N, C] and videos [N]")
+    require_flags(truth)
     replicates, frames, classes = scores.shape
     videos = scores.new_zeros(frames, dtype=torch.int64) if videos is None else videos.to(scores.device)
     sizes, pairs = videos.bincount(), torch.arange(replicates * classes, device=scores.device)

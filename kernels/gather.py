@@ -67,7 +67,7 @@ def gather(frames: Tensor, plan: Tensor, out: Tensor, colours: Colours = IMAGENE
     """
     if frames.is_cuda:
         gather_triton(frames, plan, out, colours)
-    elif out.dtype == torch.float32:
+    elif out.dtype == torch.float32 or not out.is_floating_point():  # which it refuses
         gather_native(frames, plan, out, colours)
     else:
         exact = torch.empty_like(out, dtype=torch.float32)

@@ -48,7 +48,7 @@ class Normalization:
         if self.kind == "zscore-vector":
             mean, std = (moment[:, None] for moment in _moments(centred, axis=1))
             centred -= mean
-        return np.divide(centred, std, out=np.zeros_like(centred), where=std > 0).astype(np.float32)
+        return np.divide(centred, std, out=np.zeros_like(centred), where=std != 0).astype(np.float32)
 
 
 def fit_normalization(vectors: np.ndarray, kind: str, centred: bool = False) -> Normalization:

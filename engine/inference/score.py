@@ -118,6 +118,8 @@ def _of_split(
                 f"{cause}, such as {first}. Add them, or score the others alone with --allow-missing."
             )
         log.warning(cause)
+    elif split in SPLITS and counts[split] < (listed_frames := (table.splits == split).sum()):
+        log.warning(f"{scores} lists only {counts[split]:,} of the {listed_frames:,} {split} frames")
     used = np.ones(len(rows), bool) if split == "all" else table.splits[rows] == split
     taken = listed(f"{counts[one]:,} {one}" for one in SPLITS if counts[one] and split in (one, "all"))
     left_out = "" if used.all() else f", and leaving out {(~used).sum():,} of other splits"

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from endoshot.engine.metrics import batched, chance, forced, plain
 from endoshot.engine.metrics.batched import macro_f1 as macro_f1
-from endoshot.loaders.tables.classes import GROUPS
+from endoshot.loaders.common.errors import InputError
+from endoshot.loaders.tables.classes import GROUPS, parse_group
 
 
 class Pooling(NamedTuple):
@@ -167,19 +168,34 @@ class GroundTruth:
 def evaluate(scores: Tensor, truth: Tensor, groups: Sequence[str]) -> np.ndarray:
     """`[replicates, EVERY_GROUP without "all", PAPER_METRICS]`, NaN where undefined.
 
-    `scores` is fp32 `[replicates, frames, classes]` and `truth` is uint8 `[frames, classes]`.
+    `scores` is fp32 `[replicates, frames, classes]` and `truth` is 0 or 1, `[frames, classes]`.
     """
-    members = torch.from_numpy(membership(groups)).to(scores.device, torch.uint8)
-    values = metric_values(batched.Counts(scores, batched.Labels(truth, members)), PAPER_METRICS)
-    is_forced = GroundTruth(truth.bool().cpu().numpy(), groups).is_forced
-    return with_harmonic(np.where(is_forced[:-1, : len(PAPER_METRICS)], np.nan, values), groups)
+    known = checked_truth(scores, truth, groups)
+    members = torch.from_numpy(membership(known.groups)).to(scores.device, torch.uint8)
+    values = metric_values(batched.Counts(scores, batched.Labels(truth.byte(), members)), PAPER_METRICS)
+    return with_harmonic(np.where(known.is_forced[:-1, : len(PAPER_METRICS)], np.nan, values), known.groups)
 
 
 def evaluate_all(
     scores: Tensor, truth: Tensor, groups: Sequence[str], videos: np.ndarray | None = None
 ) -> np.ndarray:
-    """As `evaluate`, but `[replicates, EVERY_GROUP, EVERY_METRIC]`. `videos` numbers each frame's, from 0."""
-    return GroundTruth(truth.bool().cpu().numpy(), groups, videos).evaluate(scores)
+    """As `evaluate`, but `[replicates, EVERY_GROUP, EVERY_METRIC]`. `videos` numbers each frame's."""
+    return checked_truth(scores, truth, groups, videos).evaluate(scores)
+
+
+def checked_truth(
+    scores: Tensor, truth: Tensor, groups: Sequence[str], videos: np.ndarray | None = None
+) -> GroundTruth:
+    """From a user's arguments. An unknown group, or a score that is not finite, would drop classes from the means."""
+    named = [parse_group(group) or "" for group in groups]
+    if not all(named):
+        raise InputError(f"unknown group {groups[named.index('')]!r}; use seen, s1 or s2")
+    if scores.numel() and not torch.stack(scores.aminmax()).isfinite().all():
+        raise InputError("the scores must be finite")
+    if ((truth != 0) & (truth != 1)).any():
+        raise InputError("the labels must be 0 or 1")
+    numbers = None if videos is None else np.unique(videos, return_inverse=True)[1]
+    return GroundTruth(truth.bool().cpu().numpy(), named, numbers)
 
 
 def metric_values(counts: batched.Counts, names: Sequence[str] = EVERY_METRIC) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from endoshot.engine.metrics import PAPER_METRICS, GroundTruth
+from endoshot.engine.metrics import PAPER_METRICS, checked_truth
 from endoshot.engine.metrics.plain import mean_f1
 
 
@@ -25,7 +25,7 @@ def evaluate_all(
     scores: Tensor, truth: Tensor, groups: Sequence[str], videos: np.ndarray | None = None
 ) -> np.ndarray:
     """As `metrics.evaluate_all`."""
-    known = GroundTruth(truth.bool().cpu().numpy(), groups, videos)
+    known = checked_truth(scores, truth, groups, videos)
 
     def of_replicate(own: np.ndarray) -> np.ndarray:
         return known.tabulate(lambda metric, *labels: metric.plain(own, *labels))

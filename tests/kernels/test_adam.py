@@ -131,3 +131,10 @@ def test_a_graph_walks_through_the_schedule():
         graph.replay()
         adam_step_reference(*expected, schedule, torch.tensor([row], device="cuda"))
     torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-5)
+
+
+def test_replicates_cannot_share_an_expanded_moment():
+    parameters, shared = torch.ones(2, 5), torch.zeros(5).expand(2, 5)
+    schedule, step = torch.ones(2, 3, 4), torch.zeros(2, 1, dtype=torch.int64)
+    with pytest.raises(TypeError, match="expanded"):
+        adam_step(parameters, torch.ones(2, 5), shared, torch.zeros(2, 5), schedule, step)

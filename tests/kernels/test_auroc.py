@@ -7,6 +7,7 @@ from worked_example import EXAMPLE_SCORES, EXAMPLE_TRUTH
 
 from endoshot.kernels import auroc as module
 from endoshot.kernels.auroc import auroc, auroc_reference
+from endoshot.kernels.average_precision import average_precision
 
 
 def draw(replicates, frames, classes, seed=0):
@@ -60,3 +61,6 @@ def test_refuses_truth_of_another_shape():
     scores, truth = draw(1, 4, 3)
     with pytest.raises(ValueError, match="truth"):
         auroc(scores, truth.T)
+    for area in (auroc, average_precision):
+        with pytest.raises(ValueError, match="0 or 1"):
+            area(scores, 2 * truth.long() - 1)

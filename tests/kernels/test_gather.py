@@ -102,6 +102,8 @@ def test_refuses_an_output_it_cannot_fill(kernel):
         function(frames, plan, torch.empty(2, 8, 8, 3, device=device))
     with pytest.raises(TypeError):
         function(frames, plan, torch.empty(1, 3, 8, 8, device=device).permute(0, 2, 3, 1))
+    with pytest.raises(TypeError):
+        gather(frames, plan, torch.empty_like(frames[:1]))
 
 
 @pytest.mark.gpu

@@ -344,3 +344,8 @@ def test_a_vector_that_is_not_finite_equals_none(value):
     plain, odd = np.ones(2), np.array([1, value])
     assert same_vectors(plain, plain + 1e-6)
     assert not any(same_vectors(a, b) for a, b in ((plain, odd), (odd, plain), (odd, odd)))
+
+
+def test_a_vector_of_nan_is_not_normalised_into_zeros():
+    vectors = np.array([[1, 2], [3, 5], [np.nan, np.nan]])
+    assert np.isnan(fit_normalization(vectors, "zscore").apply(vectors)).all()

@@ -4,6 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from endoshot import InputError
 from endoshot.engine import metrics
 from endoshot.engine.inference.score import in_order
 from endoshot.engine.metrics import reference
@@ -30,6 +31,25 @@ def test_worked_example(module, triton_device):
     truth = torch.tensor(TRUTH, dtype=torch.uint8, device=triton_device)
     got = module.evaluate(scores, truth, ["seen", "seen", "s1", "s1", "s2", "s2"])
     np.testing.assert_allclose(got[0], EXPECTED, atol=1e-6)
+
+
+@pytest.mark.parametrize("module", [metrics, reference])
+def test_a_user_s_arguments_are_read_as_meant_or_refused(module):
+    scores, truth = torch.tensor([SCORES]), torch.tensor(TRUTH)
+    groups = ["Seen", "seen", "S1-UC", "s1", "S2-UC", "s2"]
+    np.testing.assert_allclose(module.evaluate(scores, truth, groups)[0], EXPECTED, atol=1e-6)
+    by_video = (module.evaluate_all(scores, truth, groups, np.array([0, 0, 1, 1, 1]) * n + n) for n in (1, 7))
+    np.testing.assert_array_equal(*by_video)
+    for call in (module.evaluate, module.evaluate_all):
+        for message, arguments in [
+            ("unknown group 'unseen'", (scores, truth, ["seen"] * 5 + ["unseen"])),
+            ("finite", (scores.log(), truth, groups)),
+            ("finite", (scores / scores, truth, groups)),
+            ("0 or 1", (scores, 2 * truth - 1, groups)),
+            ("0 or 1", (scores, 255 * truth.byte(), groups)),
+        ]:
+            with pytest.raises(InputError, match=message):
+                call(*arguments)
 
 
 @given(

@@ -200,6 +200,9 @@ def test_score_takes_the_test_frames_of_mixed_splits_and_says_so(other, capsys):
     assert "20 of the 120 test frames are missing" in capsys.readouterr().err
     with pytest.raises(InputError, match="none of 'val'"):
         endoshot.score(*files, split="val")
+    write_csv(files[0], read_csv(files[0])[2:])
+    endoshot.score(*files, split="train")
+    assert "lists only 7 of the 9 train frames" in capsys.readouterr().err
 
 
 def test_another_method_joins_the_results_the_tables_and_the_tests(other, no_figures):
