@@ -6,14 +6,14 @@ import functools
 import hashlib
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import Any
 
 import numpy as np
 import torch
 
-from endoshot.loaders.user_code.source_files import file_of, is_library, with_imports
+from endoshot.loaders.user_code.source_files import as_imported, file_of, is_library, with_imports
 
 LENGTH = 24
 ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
@@ -25,18 +25,17 @@ def source_digest(code: object, name: str = "") -> str:
     The files are those that define it and its arguments, that of its `module:name`, and the user's own that they
     import. Code from a notebook or a prompt has no file, so the definitions that it uses by name stand in.
     """
-    values = [code, *_arguments(code)]
+    values = [code, *_unpacked(_arguments(code))]
     modules, texts = {name.partition(":")[0]}, list(map(_text, values))
     definitions = list(dict.fromkeys(map(_definition, values)))
     for definition in definitions:  # which grows
         modules.add(module := _module(definition))
         if not (is_library(module) or file_of(module)):
-            used = list(_used(definition))
+            used = list(_unpacked(_used(definition)))
             texts += map(_text, used)
             definitions += [new for new in dict.fromkeys(map(_definition, used)) if new not in definitions]
     files = with_imports(filter(None, map(file_of, modules)))
-    contents = sorted(file.read_bytes().replace(b"\r\n", b"\n") for file in files)
-    return hashlib.sha256(repr([contents, texts]).encode()).hexdigest()[:LENGTH]
+    return hashlib.sha256(repr([sorted(map(as_imported, files)), texts]).encode()).hexdigest()[:LENGTH]
 
 
 def is_comparable(recorded: str) -> bool:
@@ -65,6 +64,15 @@ def _arguments(code: Any) -> list[object]:
     return list(_attributes(code).values())
 
 
+def _unpacked(values: Iterable[Any]) -> Iterator[object]:
+    """Each, and all within a container or a torch module, of which their text shows too little."""
+    for value in values:
+        yield value
+        held = _attributes(value) if isinstance(value, torch.nn.Module) else value
+        if isinstance(held, dict | list | tuple):
+            yield from _unpacked(held.values() if isinstance(held, dict) else held)
+
+
 def _attributes(instance: object) -> dict[str, object]:
     own = getattr(instance, "__dict__", {})
     if isinstance(instance, torch.nn.Module):
@@ -78,6 +86,8 @@ def _text(value: Any) -> str:
     """The same in any process."""
     if isinstance(value, torch.Tensor | np.ndarray):
         return repr(value.tolist())
+    if hasattr(type(value), "to_numpy"):  # pandas
+        return _text(value.to_numpy())
     if isinstance(value, set | frozenset):
         return repr(sorted(map(repr, value)))
     if inspect.isfunction(value := inspect.unwrap(value)) and not is_library(_module(value)):

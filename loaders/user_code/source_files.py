@@ -8,7 +8,10 @@ import sysconfig
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from endoshot.loaders.common.errors import InputError
+
 LIBRARIES = ("torch", "numpy", "endoshot")
+_first_read: dict[Path, tuple[object, bytes]] = {}  # with the module's spec, which a reload replaces
 
 
 def is_library(module: str) -> bool:
@@ -22,6 +25,21 @@ def file_of(module: str) -> Path | None:
     """None for a library, a notebook or a prompt."""
     file = Path(getattr(sys.modules.get(module), "__file__", None) or "")
     return file if file.is_file() and not is_library(module) else None
+
+
+def as_imported(file: Path) -> bytes:
+    """A file's content. Python goes on running the old code of an edited one, so that is refused."""
+    content = file.read_bytes().replace(b"\r\n", b"\n")
+    for own in [getattr(module, "__dict__", {}) for module in sys.modules.copy().values()]:
+        if str(own.get("__file__")).endswith(file.name) and Path(own["__file__"]).resolve() == file:
+            if file not in _first_read or _first_read[file][0] is not own.get("__spec__"):
+                _first_read[file] = own.get("__spec__"), content
+            if _first_read[file][1] != content:
+                raise InputError(
+                    f"{file} has changed since Python imported it; reload it, or start Python anew"
+                )
+            break
+    return content
 
 
 def with_imports(files: Iterable[Path]) -> set[Path]:

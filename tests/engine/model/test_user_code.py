@@ -1,6 +1,7 @@
 """A user's own head and loss."""
 
 import functools
+import importlib
 import os
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from endoshot import InputError
 from endoshot.engine.cli import main
 from endoshot.engine.model.criteria import asymmetric_loss, bce_loss
 from endoshot.engine.model.user_code import find_head
+from endoshot.loaders.user_code import current_directory_on_path
 from endoshot.loaders.user_code.source_digest import source_digest
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -163,6 +165,36 @@ def test_an_edit_is_noticed_in_a_file_and_at_a_prompt(write_module, source):
     for digest in (in_a_file, at_a_prompt):
         assert digest(source) == digest(source) != digest(source.replace("2", "33"))
     assert at_a_prompt(source) == at_a_prompt(f"width = 1\n{source}")
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        "{'a': [lambda x: x * 2]}",
+        "{'a': torch.nn.HuberLoss(delta=2)}",
+        "torch.nn.Sequential(torch.nn.HuberLoss(delta=2))",
+        "pandas.Series([1, 2])",
+    ],
+)
+def test_a_notebook_s_edit_is_noticed_within_what_its_code_uses(held):
+    def digest(text):
+        exec(
+            f"import pandas, torch\nheld = {text}\ndef loss(): return held", names := {"__name__": "notebook"}
+        )
+        return source_digest(names["loss"])
+
+    assert digest(held) == digest(held) != digest(held.replace("2", "33"))
+
+
+def test_a_file_that_was_edited_since_its_import_is_refused_until_it_is_reloaded(write_module):
+    write_module("def head(): return 2\n")
+    first = find_head("mine:head").digest
+    Path("mine.py").write_text("def head(): return 33\n")
+    with pytest.raises(InputError, match=r"mine\.py has changed since Python imported it"):
+        find_head("mine:head")
+    with current_directory_on_path():
+        importlib.reload(sys.modules["mine"])
+    assert find_head("mine:head").digest != first
 
 
 def test_the_files_that_a_head_imports_count_and_their_place_does_not(tmp_path, monkeypatch):
