@@ -20,6 +20,7 @@ from endoshot.kernels.processor import instruction_set, processor_name
 from endoshot.loaders.common.cgroups import core_quota, memory_left
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.log import Note, log
+from endoshot.loaders.common.plain_torch import plain_torch
 from endoshot.loaders.pretrained import library_versions
 
 PACKAGES = (
@@ -155,7 +156,7 @@ def computing(threads: int) -> Iterator[None]:
     torch.set_num_threads(threads)
     cudnn.benchmark = True
     try:
-        with _full_fp32():
+        with plain_torch(), _full_fp32():
             yield
     finally:
         torch.set_num_threads(before[0])

@@ -20,7 +20,8 @@ class InUse(NamedTuple):
 
     def with_inputs(self, inputs: Inputs) -> "InUse":
         files = {source.path for source in inputs.sources} | {one.table for one in inputs.tables.values()}
-        return self._replace(files=self.files | files)
+        here = Path.cwd()
+        return self._replace(files=self.files | {here / file for file in files})
 
     def check(self, *outputs: Path) -> None:
         for place, out in enumerate(outputs):
@@ -45,6 +46,6 @@ def files_of(run: Run | None, given: Iterable[object] = ()) -> InUse:
     modules = {name.partition(":")[0].replace(".", "/") for name in names if ":" in name}
     modules = {os.path.join(folder, module) for folder in ("", *sys.path) for module in modules}
     names |= modules | {f"{module}.py" for module in modules}  # a package's folder, or a file
-    paths = {Path(os.path.expanduser(name)) for name in names}
+    paths = {Path(os.path.expanduser(name)).absolute() for name in names}
     files = (file for path in paths for file in (path.iterdir() if os.path.isdir(path) else [path]))
     return InUse(run, frozenset(files))

@@ -315,7 +315,7 @@ def load(
         described, in_use = with_classes(described, among, shown.names), in_use.with_inputs(shown.inputs)
     model = Model(origin, described, shown, options, dict(thresholds), in_use)
     if not lazy:
-        _ = model.fitted
+        _ = model.fitted, model._validated  # together, as the run may change later
     return model
 
 

@@ -45,7 +45,7 @@ class FromRun:
         backbone: str | None,
         head: object,
     ) -> None:
-        self.run = run = open_run(folder)
+        self.run = run = open_run(folder.absolute())
         self.name, self._encoder = str(folder), encoder
         if run.record.parts and run.record.parts.kind == "folds":
             # A sweep's name stands for each fold's own winner.

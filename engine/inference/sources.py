@@ -187,7 +187,11 @@ def _items(given: Given) -> list[Path | Picture]:
         raise InputError(
             f"an input must be a path, a DataFrame, a PIL image or a NumPy array, not {type(given).__name__}"
         )
-    return [item for one in given for item in _items(one)]
+    items = (item for one in given for item in _items(one))
+    if isinstance(given, Sequence):
+        return list(items)
+    # An iterator may give one picture again and again, filled anew.
+    return [item if isinstance(item, Path) else np.asarray(as_image(item)) for item in items]
 
 
 def list_files(path: Path) -> list[Path]:

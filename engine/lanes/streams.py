@@ -6,12 +6,14 @@ never blocks: it yields what it is waiting for.
 """
 
 import copy
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
 from enum import Enum
+from functools import cache
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -70,7 +72,10 @@ class ThreadStream:
 
     def __init__(self, compute: Compute) -> None:
         self._compute, self._compiles = compute, compute.backend == "compiled"
-        self._thread = ThreadPoolExecutor(1, "lane", torch.set_num_threads, (compute.threads,))
+        # A forked child has none of its parent's threads.
+        self._thread = cache(
+            lambda pid: ThreadPoolExecutor(1, "lane", torch.set_num_threads, (compute.threads,))
+        )
         self._turn: Future[Yield | Future[Any] | None] | None = None
 
     def current(self) -> AbstractContextManager[None]:
@@ -95,7 +100,7 @@ class ThreadStream:
         last, self._turn = self._turn, None
         if last is not None and last.result() is None:
             return False
-        self._turn = self._thread.submit(next, work, None)
+        self._turn = self._thread(os.getpid()).submit(next, work, None)
         self._turn.add_done_callback(lambda _: wake.set())
         return True
 

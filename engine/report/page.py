@@ -22,7 +22,7 @@ from endoshot.engine.report.plots.box_plots import box_plots
 from endoshot.engine.report.plots.class_curves import class_curves
 from endoshot.engine.report.plots.cosines import cosine_figure
 from endoshot.engine.report.plots.curves import curves
-from endoshot.engine.report.plots.drawing import save_figure, variant_colours
+from endoshot.engine.report.plots.drawing import own_style, save_figure, variant_colours
 from endoshot.engine.report.plots.example_figure import example_figure
 from endoshot.engine.report.plots.intervals import main_figure, shots_figure
 from endoshot.engine.report.tables import by_class, by_group, special
@@ -39,6 +39,7 @@ from endoshot.loaders.tables.csv_io import write_table
 FILES = "report"
 
 
+@own_style()
 def write_report(folder: Path | str, all_variants: bool = False, measurer: Measurer | None = None) -> Path:
     """Write DIR/report.html and DIR/report/ for a run, finished or not, and return the page's path.
 

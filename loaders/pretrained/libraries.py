@@ -190,6 +190,8 @@ def _model(folder: Path) -> tuple[Any, bool]:
         raise InputError(f"its file lacks {len(random)} weights, among them {random[0]}")
     if hasattr(model.config, "mask_ratio"):  # a masked autoencoder would hide most patches
         model.config.mask_ratio = 0.0
+    for weight in (*model.parameters(), *model.buffers()):
+        weight.data = weight.data.clone()  # they are mapped, and would follow an overwritten file
     return model.float().eval(), not missing
 
 

@@ -2,10 +2,9 @@
 
 import hashlib
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import cache_dir, write_text
@@ -42,5 +41,9 @@ def table_root(path: Path) -> Path:
     return Path.cwd() if path.match("tables/DataFrame-*.csv") else path.parent
 
 
-def _cell(value: object) -> object:
-    return "|".join(map(str, value)) if isinstance(value, list | tuple | set | np.ndarray) else value
+def _cell(value: Any) -> object:
+    if isinstance(value, str | bytes | Mapping) or not hasattr(value, "__iter__"):
+        return value
+    import pandas
+
+    return "|".join(str(one) for one in value if pandas.isna(one) is not True)

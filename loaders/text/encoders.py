@@ -139,8 +139,10 @@ def quietly(message: Callable[[Exception], str], library: str = "transformers") 
     """
     import torch
 
+    from endoshot.loaders.common.plain_torch import plain_torch
+
     try:
-        with contextlib.ExitStack() as undo:
+        with plain_torch(), contextlib.ExitStack() as undo:
             from huggingface_hub import utils as hub
 
             if not hub.are_progress_bars_disabled():

@@ -13,7 +13,7 @@ from scipy.ndimage import gaussian_filter
 from endoshot.engine.inference.classes import column_of
 from endoshot.engine.inference.in_use import InUse
 from endoshot.engine.inference.pictures.timeline import check_picture
-from endoshot.engine.report.plots.drawing import INK, WIDTH, drawable, new_figure, save_picture
+from endoshot.engine.report.plots.drawing import INK, WIDTH, drawable, new_figure, own_style, save_picture
 from endoshot.loaders.media.resize import resize
 
 CELLS, WINDOW = 8, 2  # the frame's side and the hidden square's, in cells
@@ -45,6 +45,7 @@ class HeatMaps:
         y, x = divmod(int(self.values(name).argmax()), self.picture.width)
         return x, y
 
+    @own_style()
     def save(self, path: Path | str) -> None:
         """A panel for each class, or for those that score highest, as PNG, PDF or SVG."""
         check_picture(Path(path))

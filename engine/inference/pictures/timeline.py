@@ -10,7 +10,15 @@ from matplotlib.ticker import MaxNLocator
 
 from endoshot.engine.inference.prediction import Prediction
 from endoshot.engine.inference.sources import video_rows
-from endoshot.engine.report.plots.drawing import FAINT, GREY, INK, drawable, new_figure, save_picture
+from endoshot.engine.report.plots.drawing import (
+    FAINT,
+    GREY,
+    INK,
+    drawable,
+    new_figure,
+    own_style,
+    save_picture,
+)
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.source import Source
 
@@ -35,6 +43,7 @@ def check_timeline(path: Path, sources: Sequence[Source], classes: int) -> None:
         )
 
 
+@own_style()
 def draw_timeline(path: Path, prediction: Prediction) -> None:
     """A row for each class: its score as a line, its threshold, and a band where it is present."""
     check_timeline(path, prediction.sources, len(prediction.names))

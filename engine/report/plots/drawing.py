@@ -2,14 +2,15 @@
 
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import cycle
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
-from matplotlib import rc_context
+from matplotlib import rcParams, style
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -29,6 +30,14 @@ PAPER_COLOURS = {BASELINE: "#2563b8", BEST: "#cf3a32"}
 OTHER_COLOURS = ("#c27a00", "#0d8a7c", "#7a52b3", "#5b6b7f", "#b8478f", "#6b8a14", "#8a5a3c", "#1c9cc4")
 NAME_LENGTH, TITLE_LENGTH, LEGEND_LENGTH = 28, 72, 120  # characters
 CHANCE_LINE: dict[str, Any] = {"color": INK, "linewidth": 1, "linestyle": (0, (3, 1.5))}
+
+
+@contextmanager
+def own_style() -> Iterator[None]:
+    """Of the user's settings only the font counts, which may be one that writes their classes' names."""
+    own = {key: rcParams[key] for key in ("font.family", "font.sans-serif")}
+    with style.context(["default", own, {"pdf.fonttype": 42}]):  # TrueType: publishers refuse Type 3
+        yield
 
 
 def variant_colours(data: ReportData) -> dict[Method, str]:
@@ -103,7 +112,7 @@ def _lay_out(figure: Figure) -> None:
 def save_picture(figure: Figure, path: Path) -> None:
     _lay_out(figure)
     metadata = {"CreationDate": None} if path.suffix.lower() == ".pdf" else None
-    with whole_file(path) as partial, rc_context({"pdf.fonttype": 42}):  # TrueType: publishers refuse Type 3
+    with whole_file(path) as partial:
         figure.savefig(partial, dpi=DPI, metadata=metadata)
 
 
