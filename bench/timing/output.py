@@ -7,7 +7,7 @@ import numpy as np
 
 from endoshot.bench.timing.ceiling import Ceiling
 from endoshot.bench.timing.results import Measurement, Results, Target, fastest, speedup
-from endoshot.engine.report.plots.drawing import GREY, new_figure, save_figure
+from endoshot.engine.report.plots.drawing import GREY, new_figure, own_style, save_figure
 from endoshot.engine.text_tables import aligned
 from endoshot.loaders.tables.csv_io import write_table
 
@@ -99,6 +99,7 @@ def write_csv(path: Path, rows: list[Row]) -> None:
     write_table(path, list(rows[0] if rows else COLUMNS), (row.values() for row in rows))
 
 
+@own_style()
 def write_plot(stem: Path, measurements: list[Measurement], title: str) -> None:
     """A bar for each measurement: its speed over the fastest peer's, or else over the first of its case."""
     if not (timed := [m for m in measurements if not m.failure]):

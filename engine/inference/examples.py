@@ -90,9 +90,15 @@ def read_examples(path: Path, known: Sequence[str], origin: Origin, options: Opt
                 names.setdefault(class_key(label), label)
     else:
         names = {key: name for key, name in names.items() if table.has(name)}
-        for name in (name for name in table.header if class_key(name) not in {*names, *NO_CLASS}):
-            if all(parse_flag(cell) is not None for _, cell in table.cells_of(name)):
-                names[class_key(name)] = name
+        others = (name for name in table.header if class_key(name) not in {*names, *NO_CLASS})
+        flags = [
+            one for one in others if all(parse_flag(cell) is not None for _, cell in table.cells_of(one))
+        ]
+        if names and flags:
+            raise InputError(
+                f"{path}: the model lacks {listed(flags)}. List a new class in --classes, or delete its column"
+            )
+        names = names or {class_key(name): name for name in flags}
     if not 0 < len(names) <= MAX_CLASSES:
         raise InputError(f"{path}: examples need a column 'labels' that names 1 to {MAX_CLASSES:,} classes")
     frames = read_frames(path, table_of(map(Row, names.values())), root_of(options), with_splits=False)

@@ -42,7 +42,7 @@ class Comparison:
             (first.is_fixed or second.is_fixed) and first.finished.keys() != second.finished.keys()
         ):
             return False
-        return first.record.settings.seed == second.record.settings.seed
+        return all(a.seed == b.seed for a, b in zip(first.by_part, second.by_part, strict=False))
 
     @property
     def has_other(self) -> bool:

@@ -33,7 +33,7 @@ from endoshot.engine.run.folder import MEAN, Run, VariantRecord, open_run
 from endoshot.engine.run.measured import Measured, Measurer, measure
 from endoshot.engine.run.pooling import trained_parts
 from endoshot.engine.run.replicate import Epoch, Outcome
-from endoshot.engine.run.validation import choose_variant, decided, losers, meanings
+from endoshot.engine.run.validation import chosen_variants, decided, losers, meanings
 from endoshot.engine.settings import Settings
 from endoshot.engine.variants import paper_variants
 from endoshot.loaders.common.errors import InputError, with_holders
@@ -273,9 +273,11 @@ def gather(folder: Path | str, all_variants: bool = False, measurer: Measurer | 
     }
     methods, withheld = [], {name for name in records if name not in measurer.shown}
     titles, chance_of = _titles(run, withheld), functools.cache(every_chance)
+    parts = [(part.record.variants, chosen_variants(part)) for part in trained_parts(run).values()]
     with progress("Tested", len(records) - len(withheld), "methods against chance") as bar:
         for name, record in records.items():
-            method = _read_method(run, name, titles.get(name, name), record)
+            won = [part[chosen[name]].settings for part, chosen in parts if name in chosen]
+            method = _read_method(run, name, titles.get(name, name), record, won)
             if method.finished and name not in withheld:
                 measured, scores = measurer.replicates(name, method.finished)
                 chance, shifted = chance_of(measurer.truth(name)), measurer.shifted(name, scores)
@@ -330,13 +332,11 @@ def _baseline_scores(run: Run, name: str, frames: Frames) -> np.ndarray | None:
     raise InputError(f"{path} is damaged: repeat the run's command")
 
 
-def _read_method(run: Run, name: str, title: str, record: VariantRecord) -> Method:
+def _read_method(run: Run, name: str, title: str, record: VariantRecord, won: list[Settings]) -> Method:
     ended, folders = run.ended(name), {i: run.replicate(name, i) for i in range(record.replicates)}
     vectors = None
     with contextlib.suppress(FileNotFoundError, InputError):
         vectors = run.vectors(name)
-    parts = trained_parts(run).values() if name in run.record.variants else ()
-    won = (part.record.variants[choose_variant(part, name)].settings for part in parts)
     return Method(
         name=name,
         title=title,

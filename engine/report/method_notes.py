@@ -54,7 +54,7 @@ def summary(data: ReportData) -> str:
     if data.pooling.folds is not None:
         text += f", by {len(data.fold_rows)}-fold cross-validation"
     elif data.videos is not None and not data.run.record.shared_videos:
-        is_started = any(one.record.settings.init for one in shown)
+        is_started = any(settings.init for one in shown for settings in one.by_part)
         text += f" that had no part in {'this ' if is_started else ''}training"
     total, unseen = len(record.classes.names), sum(group != "seen" for group in record.classes.groups)
     if data.pooling.is_rotated:

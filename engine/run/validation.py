@@ -177,7 +177,7 @@ def ranked_sweeps(run: Run) -> dict[str, list[Candidate]]:
     }
 
 
-def _chosen_variants(run: Run) -> dict[str, str]:
+def chosen_variants(run: Run) -> dict[str, str]:
     """The one variant that each name stands for: for a sweep, its winner."""
     winners = {sweep: ranked[0].name for sweep, ranked in ranked_sweeps(run).items()}
     return {name: winners.get(name, name) for name in meanings(run)}
@@ -185,7 +185,7 @@ def _chosen_variants(run: Run) -> dict[str, str]:
 
 def losers(run: Run) -> dict[str, str]:
     """The variants whose test figures are not shown unasked, each with the reason."""
-    chosen, current = _chosen_variants(run).values(), set().union(*meanings(run).values())
+    chosen, current = chosen_variants(run).values(), set().union(*meanings(run).values())
     return {
         name: "it lost its sweep on validation" if name in current else "a later command replaced it"
         for name in run.record.variants
@@ -196,7 +196,7 @@ def losers(run: Run) -> dict[str, str]:
 def choose_variant(run: Run, name: str | None) -> str:
     """`name`; or without one the only variant, or else the paper's best. A sweep stands for its winner."""
     expect(name, str | None, "a variant's name must be text")
-    chosen, names = _chosen_variants(run), list(run.record.variants)
+    chosen, names = chosen_variants(run), list(run.record.variants)
     if name is None and len(chosen) == 1:
         return next(iter(chosen.values()))
     wanted = name or Settings().name

@@ -42,7 +42,11 @@ def table_root(path: Path) -> Path:
 
 
 def _cell(value: Any) -> object:
-    if isinstance(value, str | bytes | Mapping) or not hasattr(value, "__iter__"):
+    if (
+        isinstance(value, str | bytes | Mapping)
+        or not hasattr(value, "__iter__")
+        or not getattr(value, "ndim", 1)
+    ):
         return value
     import pandas
 

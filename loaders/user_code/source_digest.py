@@ -6,6 +6,7 @@ import functools
 import hashlib
 import inspect
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import Any
@@ -31,7 +32,7 @@ def source_digest(code: object, name: str = "") -> str:
     for definition in definitions:  # which grows
         modules.add(module := _module(definition))
         if not (is_library(module) or file_of(module)):
-            used = list(_unpacked(_used(definition)))
+            used = _unpacked(_used(definition))
             texts += map(_text, used)
             definitions += [new for new in dict.fromkeys(map(_definition, used)) if new not in definitions]
     files = with_imports(filter(None, map(file_of, modules)))
@@ -64,13 +65,18 @@ def _arguments(code: Any) -> list[object]:
     return list(_attributes(code).values())
 
 
-def _unpacked(values: Iterable[Any]) -> Iterator[object]:
-    """Each, and all within a container or a torch module, of which their text shows too little."""
-    for value in values:
-        yield value
-        held = _attributes(value) if isinstance(value, torch.nn.Module) else value
-        if isinstance(held, dict | list | tuple):
-            yield from _unpacked(held.values() if isinstance(held, dict) else held)
+def _unpacked(values: Iterable[object]) -> list[object]:
+    """Also the code within containers and torch modules, of which their text shows too little."""
+    found = list(values)
+    waiting, visited = deque[Any](found), dict[int, object]()
+    while waiting:
+        if id(value := waiting.popleft()) not in visited:
+            visited[id(value)] = value
+            held = _attributes(value) if isinstance(value, torch.nn.Module) else value
+            if isinstance(held, dict | list | tuple):
+                waiting += (inner := held.values() if isinstance(held, dict) else held)
+                found += filter(callable, inner)
+    return found
 
 
 def _attributes(instance: object) -> dict[str, object]:
@@ -86,8 +92,8 @@ def _text(value: Any) -> str:
     """The same in any process."""
     if isinstance(value, torch.Tensor | np.ndarray):
         return repr(value.tolist())
-    if hasattr(type(value), "to_numpy"):  # pandas
-        return _text(value.to_numpy())
+    if hasattr(type(value), "to_csv"):  # pandas
+        return value.to_csv()
     if isinstance(value, set | frozenset):
         return repr(sorted(map(repr, value)))
     if inspect.isfunction(value := inspect.unwrap(value)) and not is_library(_module(value)):

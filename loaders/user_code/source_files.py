@@ -30,15 +30,14 @@ def file_of(module: str) -> Path | None:
 def as_imported(file: Path) -> bytes:
     """A file's content. Python goes on running the old code of an edited one, so that is refused."""
     content = file.read_bytes().replace(b"\r\n", b"\n")
-    for own in [getattr(module, "__dict__", {}) for module in sys.modules.copy().values()]:
-        if str(own.get("__file__")).endswith(file.name) and Path(own["__file__"]).resolve() == file:
-            if file not in _first_read or _first_read[file][0] is not own.get("__spec__"):
-                _first_read[file] = own.get("__spec__"), content
-            if _first_read[file][1] != content:
-                raise InputError(
-                    f"{file} has changed since Python imported it; reload it, or start Python anew"
-                )
-            break
+    # A script has no spec, so nothing shows whether it was run again.
+    specs = (getattr(module, "__dict__", {}).get("__spec__") for module in sys.modules.copy().values())
+    named = (spec for spec in specs if spec and str(spec.origin).endswith(file.name))
+    if spec := next((spec for spec in named if Path(spec.origin).resolve() == file), None):
+        if file not in _first_read or _first_read[file][0] is not spec:
+            _first_read[file] = spec, content
+        if _first_read[file][1] != content:
+            raise InputError(f"{file} has changed since Python imported it; reload it, or start Python anew")
     return content
 
 

@@ -35,7 +35,7 @@ CHANCE_LINE: dict[str, Any] = {"color": INK, "linewidth": 1, "linestyle": (0, (3
 @contextmanager
 def own_style() -> Iterator[None]:
     """Of the user's settings only the font counts, which may be one that writes their classes' names."""
-    own = {key: rcParams[key] for key in ("font.family", "font.sans-serif")}
+    own = {key: rcParams[key] for key in ("font.family", "font.sans-serif", "font.serif", "font.monospace")}
     with style.context(["default", own, {"pdf.fonttype": 42}]):  # TrueType: publishers refuse Type 3
         yield
 

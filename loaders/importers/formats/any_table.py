@@ -143,12 +143,15 @@ def by_path(
         own_split = request.split_of(table.path)
         times = [one for like in (STARTS, ENDS, MOMENTS) for one in columns_like(like, table, columns.named)]
         for row in reader.rows(table, names_image):
-            if row.is_skipped and not (row.start or row.end):
+            if row.is_skipped and not columns.start:
                 continue
             row.path = row.path if columns.path else LABEL_ENDING.sub("", table.title)
             name, folder = row.path, row.video
             row.split, row.video = row.split or own_split, row.video or video_of(name)
-            if not name:
+            if row.keep == "0":  # perhaps for its faults, so a copy of the table takes the complaints
+                if name and (interval := read_interval(replace(row, table=replace(table)), columns)):
+                    clips.leave_out(row, interval)
+            elif not name:
                 row.complain("the path is empty")
             elif columns.start:
                 if interval := read_interval(row, columns):

@@ -28,6 +28,7 @@ class Clips:
         self._find = functools.cache(self._choose)
         self._rows: dict[Path, dict[int | None, Row]] = defaultdict(dict)  # None stands for all frames
         self._intervals: dict[Path, list[tuple[Interval, LabelRow]]] = defaultdict(list)
+        self._left_out: dict[Path, list[Interval]] = defaultdict(list)
         self._absent: list[str] = []
         self._late = 0  # rows for frames after their video's last
 
@@ -60,6 +61,10 @@ class Clips:
             row.complain(f"{row.path} already has labels for these frames; {advice}", "twice")
         else:
             own[frame] = row.as_row()
+
+    def leave_out(self, row: LabelRow, interval: Interval) -> None:
+        for path in self._find(row.path, row.table.path):
+            self._left_out[path].append(interval)
 
     def finish(self, images: ImagesByName) -> Dataset:
         """Add the frames to the images' dataset: one a second of a whole clip, unless the request says otherwise."""
@@ -117,7 +122,9 @@ class Clips:
             frames = np.unique(times.astype(int), return_index=True)[1]
         whole, intervals = self._rows[path][None], self._intervals[path] if len(times) else []
         rows = [replace(whole, labels=[] if intervals else whole.labels, number=n) for n in frames.tolist()]
-        is_known = np.full(len(rows), not intervals or any(row.keep != "0" for _, row in intervals))
+        is_known = np.ones(len(rows), bool)
+        for interval in self._left_out[path]:
+            is_known &= ~interval.holds(frames, times)
         for interval, row in intervals:
             if interval.outlasts(times, fps):
                 self._dataset.problems.append(

@@ -54,16 +54,16 @@ def test_examples_add_a_class_with_its_threshold_and_change_no_other(runs, site,
     assert f1_score(others["labels"] == "stapler", after.present[:, 2]) > 0.9
 
 
-def test_a_column_of_flags_adds_a_class_as_a_label_does(runs, site):
-    listed = site[0].assign(labels=site[0]["labels"] + "|Hook")
-    flags = listed.drop(columns="labels").assign(
-        stapler=site[0]["labels"] == "stapler", Hook=1, fold=1, age=61
-    )
+def test_a_column_of_flags_adds_a_class_unless_it_may_be_a_note_beside_a_known_one(runs, site):
+    listed, others = site
+    flags = listed.drop(columns="labels").assign(stapler=listed["labels"] == "stapler", fold=1, age=61)
     want, got = (
-        endoshot.predict(runs["ridge"], site[1], examples=one, options=CPU) for one in (listed, flags)
+        endoshot.predict(runs["ridge"], others, examples=one, options=CPU) for one in (listed, flags)
     )
     assert got.names == (*NAMES, "stapler")
     np.testing.assert_array_equal(got.mean, want.mean)
+    with pytest.raises(InputError, match="the model lacks stapler"):
+        endoshot.load(runs["ridge"], examples=flags.assign(Hook=1))
 
 
 def test_a_sharpened_score_is_the_text_s_and_scikit_learn_s_regression(runs, site, capsys):

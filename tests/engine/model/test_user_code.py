@@ -174,6 +174,8 @@ def test_an_edit_is_noticed_in_a_file_and_at_a_prompt(write_module, source):
         "{'a': torch.nn.HuberLoss(delta=2)}",
         "torch.nn.Sequential(torch.nn.HuberLoss(delta=2))",
         "pandas.Series([1, 2])",
+        "pandas.Series([1, 1], index=[1, 2])",
+        "[lambda: 2]; held.append(held)",
     ],
 )
 def test_a_notebook_s_edit_is_noticed_within_what_its_code_uses(held):

@@ -418,11 +418,12 @@ def test_a_skipped_interval_s_frames_are_left_out_and_a_thumbnail_takes_no_inter
 
 @needs_av
 def test_an_interval_that_is_not_kept_is_left_out_and_so_is_a_video_without_another(tmp_path, out):
-    put(tmp_path, {"events.csv": "file,start,end,hook,ok\nop,0,1,1,1\nop,1,3,1,0\nop,,,,0\nbad,0,1,1,0"})
+    faulty = "op,,,,0\nop,3,2,1,0\nbad,0,99,1,0\ngone,0,1,1,0"
+    put(tmp_path, {"events.csv": f"file,start,end,hook,ok\nop,0,1,1,1\nop,1,3,1,0\n{faulty}"})
     for name in ("op.mp4", "bad.mp4"):
         save_video(tmp_path / name, 40, rate=10)
-    rows, _, _ = imported("table", tmp_path, out, columns=Columns(keep="ok"))
-    assert labels_of(rows) == {"op.mp4#0": {"hook"}, "op.mp4#30": set()}
+    rows, said, _ = imported("table", tmp_path, out, columns=Columns(keep="ok"))
+    assert labels_of(rows) == {"op.mp4#0": {"hook"}, "op.mp4#30": set()} and "gone" not in said
 
 
 def test_intervals_go_by_timestamps_where_the_rate_varies(tmp_path, out):
