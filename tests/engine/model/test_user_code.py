@@ -173,8 +173,8 @@ def test_an_edit_is_noticed_in_a_file_and_at_a_prompt(write_module, source):
         "{'a': [lambda x: x * 2]}",
         "{'a': torch.nn.HuberLoss(delta=2)}",
         "torch.nn.Sequential(torch.nn.HuberLoss(delta=2))",
-        "pandas.Series([1, 2])",
-        "pandas.Series([1, 1], index=[1, 2])",
+        pytest.param("pandas.Series([1, 2])", marks=pytest.mark.slow),  # the digest reads pandas' source
+        pytest.param("pandas.Series([1, 1], index=[1, 2])", marks=pytest.mark.slow),
         "[lambda: 2]; held.append(held)",
     ],
 )
