@@ -12,7 +12,6 @@ from endoshot.engine.report.data import Method, ReportData, Results, by_grouping
 from endoshot.engine.report.statistics import FEW_VIDEOS
 from endoshot.engine.report.wording import METRIC_TITLES, counted
 from endoshot.engine.run.measured import CONSTANT, MOST_BLOCKS
-from endoshot.engine.run.pooling import trained_parts
 from endoshot.engine.run.validation import meanings
 from endoshot.loaders.common.errors import listed
 from endoshot.loaders.tables.classes import GROUPS
@@ -103,7 +102,7 @@ def _undecided(data: ReportData) -> Iterator[str]:
     """A pool holds only the winners so far."""
     waiting = dict.fromkeys(
         sweep
-        for part in trained_parts(data.run).values()
+        for part in data.parts
         for sweep, members in meanings(part).items()
         if members[1:] and any(len(part.ended(one)) < part.record.variants[one].replicates for one in members)
     )

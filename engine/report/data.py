@@ -60,8 +60,14 @@ class Method:
     histories: dict[int, list[Epoch]]
     vectors: np.ndarray | None
     """The class vectors, unless their file is lost or damaged."""
-    by_part: list[Settings]
-    """The settings in each fold or turn, where a sweep has a winner of its own. Without parts, the record's."""
+    won: list[tuple[str, VariantRecord]]
+    """The variant that it stands for in each fold or turn, where a sweep has a winner of its own."""
+
+    @functools.cached_property
+    def by_part(self) -> list[Settings]:
+        """The settings of `won`. Without parts, the record's."""
+        own = self.record.settings
+        return [replace(one.settings, groups=own.groups) for _, one in self.won] or [own]
 
     @property
     def is_untrained(self) -> bool:
@@ -148,6 +154,8 @@ class Results(Method):
 @dataclass(eq=False)
 class ReportData:
     run: Run
+    parts: list[Run]
+    """Those that were trained, if the run is pooled."""
     frames: Frames
     videos: np.ndarray | None
     pooling: Pooling
@@ -272,11 +280,11 @@ def gather(folder: Path | str, all_variants: bool = False, measurer: Measurer | 
         for name, replicates in run.other_methods().items()
     }
     methods, withheld = [], {name for name in records if name not in measurer.shown}
-    titles, chance_of = _titles(run, withheld), functools.cache(every_chance)
-    parts = [(part.record.variants, chosen_variants(part)) for part in trained_parts(run).values()]
+    parts, chance_of = list(trained_parts(run).values()), functools.cache(every_chance)
+    titles, winners = _titles(run, parts, withheld), [(part, chosen_variants(part)) for part in parts]
     with progress("Tested", len(records) - len(withheld), "methods against chance") as bar:
         for name, record in records.items():
-            won = [part[chosen[name]].settings for part, chosen in parts if name in chosen]
+            won = [(own[name], part.record.variants[own[name]]) for part, own in winners if name in own]
             method = _read_method(run, name, titles.get(name, name), record, won)
             if method.finished and name not in withheld:
                 measured, scores = measurer.replicates(name, method.finished)
@@ -297,18 +305,16 @@ def gather(folder: Path | str, all_variants: bool = False, measurer: Measurer | 
             settings = Settings(embedding=records[name].settings.embedding)
             truth, record = measurer.truth(name), replace(records[name], replicates=1, settings=settings)
             unique = f"{title} ({name})" if title in titles.values() else title
-            method = Method(
-                f"{name}/untrained", unique, record, True, {0: Outcome()}, {}, [], {}, None, [settings]
-            )
+            method = Method(f"{name}/untrained", unique, record, True, {0: Outcome()}, {}, [], {}, None, [])
             measured = {0: measure(kept, truth, measurer.blocks)}
             shifted = measurer.shifted(name, kept, "untrained")
             methods.append(_with_results(method, measurer, measured, kept, chance_of(truth), shifted))
-    return ReportData(run, measurer.frames, measurer.videos, measurer.pooling, methods, withheld)
+    return ReportData(run, parts, measurer.frames, measurer.videos, measurer.pooling, methods, withheld)
 
 
-def _titles(run: Run, withheld: set[str]) -> dict[str, str]:
+def _titles(run: Run, parts: list[Run], withheld: set[str]) -> dict[str, str]:
     variants = {name: [one.settings] for name, one in run.record.variants.items() if name not in withheld}
-    if part := next(iter(trained_parts(run).values()), None):
+    for part in parts[:1]:
         own = {name: members for name, members in meanings(part).items() if name in variants}
         variants |= {name: [part.record.variants[one].settings for one in own[name]] for name in own}
     titles = method_titles(variants)
@@ -332,7 +338,9 @@ def _baseline_scores(run: Run, name: str, frames: Frames) -> np.ndarray | None:
     raise InputError(f"{path} is damaged: repeat the run's command")
 
 
-def _read_method(run: Run, name: str, title: str, record: VariantRecord, won: list[Settings]) -> Method:
+def _read_method(
+    run: Run, name: str, title: str, record: VariantRecord, won: list[tuple[str, VariantRecord]]
+) -> Method:
     ended, folders = run.ended(name), {i: run.replicate(name, i) for i in range(record.replicates)}
     vectors = None
     with contextlib.suppress(FileNotFoundError, InputError):
@@ -347,7 +355,7 @@ def _read_method(run: Run, name: str, title: str, record: VariantRecord, won: li
         damaged=[i for i, files in folders.items() if i not in ended and files.is_damaged()],
         histories={i: history for i, files in folders.items() if (history := files.history())},
         vectors=vectors,
-        by_part=[replace(one, groups=record.settings.groups) for one in won] or [record.settings],
+        won=won,
     )
 
 

@@ -9,7 +9,6 @@ import numpy as np
 from endoshot.engine.report.data import Method, ReportData, merged
 from endoshot.engine.report.wording import counted, in_a_row
 from endoshot.engine.run.folder import MEAN
-from endoshot.engine.run.pooling import trained_parts, winners
 from endoshot.engine.settings import Settings
 from endoshot.loaders.common.errors import listed
 from endoshot.loaders.tables.classes import GROUPS
@@ -39,8 +38,8 @@ MEANINGS = {
 def summary(data: ReportData) -> str:
     """What was trained on what, and how it was tested."""
     shown = [one for one in data.variants if one.name not in data.withheld]
-    record, parts, source = shown[0].record, trained_parts(data.run), Path(data.run.record.root).name
-    records = [own for v in shown for _, own in winners(v.name, parts.values())] or [v.record for v in shown]
+    record, source = shown[0].record, Path(data.run.record.root).name
+    records = [own for v in shown for _, own in v.won] or [v.record for v in shown]
     shown = [one for one in shown if one.record.settings.head != "none"] or shown
     least, *_, most = sorted([one.frames.get("train", 0) for one in records] * 2)
     subject = f"{shown[0].title} was" if len(shown) == 1 else f"{len(shown)} methods were"
@@ -49,7 +48,7 @@ def summary(data: ReportData) -> str:
     if not most or shown[0].record.settings.head == "none":
         return f"{subject} tested on {_tested(data)} of {source}, with no training on these data."
     frames = f"{least:,} to {most:,}" if least < most else f"{most:,}"
-    text = f"{subject} trained on {frames} frames of {source}{' at a time' if parts else ''}"
+    text = f"{subject} trained on {frames} frames of {source}{' at a time' if data.parts else ''}"
     text += f", and tested on {_tested(data)}"
     if data.pooling.folds is not None:
         text += f", by {len(data.fold_rows)}-fold cross-validation"
@@ -145,9 +144,10 @@ def _folds(data: ReportData) -> Iterator[str]:
 
 
 def _winners(data: ReportData) -> Iterator[str]:
-    parts = trained_parts(data.run).values()
     for variant in data.variants:
-        counts = Counter(name for name, _ in winners(variant.name, parts))
+        counts = Counter(name for name, _ in variant.won)
         if counts.keys() - {variant.name}:
-            won = ", ".join(f"{own} in {count} of {len(parts)} parts" for own, count in counts.items())
+            won = ", ".join(
+                f"{own} in {count} of {len(data.parts)} parts" for own, count in counts.most_common()
+            )
             yield f"The sweep {variant.name} was won on validation by {won}."

@@ -8,7 +8,7 @@ import itertools
 import json
 import re
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -129,20 +129,10 @@ def _pool_decisions(files: ReplicateFolder, sources: list[ReplicateFolder], by_c
         write_json(files.decisions, {"correct": correct, "picked": picked})
 
 
-def winners(name: str, parts: Iterable[Run]) -> list[tuple[str, VariantRecord]]:
-    """The variant that a name stands for in each part. The first describes them all, so untrained ones come last."""
-    found = [(own := choose_variant(part, name), part.record.variants[own]) for part in parts]
-    return sorted(found, key=lambda one: _has_no_head(one[1]))
-
-
-def _has_no_head(record: VariantRecord) -> bool:
-    return record.settings.head == "none"
-
-
 def _variant(name: str, runs: dict[str, Run], parts: Parts, tested: int) -> VariantRecord:
     chosen = {folder: choose_variant(run, name) for folder, run in runs.items()}
     records = {folder: run.record.variants[chosen[folder]] for folder, run in runs.items()}
-    first = min(records.values(), key=_has_no_head)  # as in `winners`
+    first = min(records.values(), key=lambda one: one.settings.head == "none")  # it describes them all
     found = [(folder, [TURNS.sub("", text) for text in one.warnings]) for folder, one in records.items()]
     warnings = [f"{', '.join(own)}: {text}" if own else text for text, own in with_holders(found)]
     warnings += [

@@ -191,8 +191,11 @@ def _model(folder: Path) -> tuple[Any, bool]:
     if hasattr(model.config, "mask_ratio"):  # a masked autoencoder would hide most patches
         model.config.mask_ratio = 0.0
     for weight in (*model.parameters(), *model.buffers()):
-        weight.data = weight.data.clone()  # they are mapped, and would follow an overwritten file
-    return model.float().eval(), not missing
+        dtype = torch.float32 if weight.is_floating_point() else weight.dtype
+        weight.data = weight.data.to(
+            dtype, copy=True
+        )  # they are mapped, and would follow an overwritten file
+    return model.eval(), not missing
 
 
 def has_towers(model: Any) -> bool:

@@ -14,7 +14,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from endoshot.loaders.user_code.source_files import as_imported, file_of, is_library, with_imports
+from endoshot.loaders.user_code.source_files import (
+    as_imported,
+    file_of,
+    is_installed,
+    is_library,
+    with_imports,
+)
 
 LENGTH = 24
 ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
@@ -23,20 +29,22 @@ ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 def source_digest(code: object, name: str = "") -> str:
     """Of the content of its source files, and of what no file shows: the arguments that it was made with.
 
-    The files are those that define it and its arguments, that of its `module:name`, and the user's own that they
-    import. Code from a notebook or a prompt has no file, so the definitions that it uses by name stand in.
+    The files are the one that defines it, that of its `module:name`, and the user's own that they import or that
+    define its arguments. Code from a notebook or a prompt has no file, so what it uses by name stands in.
     """
     values = [code, *_unpacked(_arguments(code))]
-    modules, texts = {name.partition(":")[0]}, list(map(_text, values))
-    definitions = list(dict.fromkeys(map(_definition, values)))
+    files = {file_of(name.partition(":")[0]), file_of(_module(_definition(code)))}
+    definitions, texts = list(dict.fromkeys(map(_definition, values))), list(map(_text, values))
     for definition in definitions:  # which grows
-        modules.add(module := _module(definition))
-        if not (is_library(module) or file_of(module)):
+        file = file_of(module := _module(definition))
+        if file and not is_installed(file):
+            files.add(file)
+        elif not (file or is_library(module)):
             used = _unpacked(_used(definition))
             texts += map(_text, used)
             definitions += [new for new in dict.fromkeys(map(_definition, used)) if new not in definitions]
-    files = with_imports(filter(None, map(file_of, modules)))
-    return hashlib.sha256(repr([sorted(map(as_imported, files)), texts]).encode()).hexdigest()[:LENGTH]
+    contents = sorted(map(as_imported, with_imports(filter(None, files))))
+    return hashlib.sha256(repr([contents, texts]).encode()).hexdigest()[:LENGTH]
 
 
 def is_comparable(recorded: str) -> bool:

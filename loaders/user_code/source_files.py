@@ -17,7 +17,7 @@ _first_read: dict[Path, tuple[object, bytes]] = {}  # with the module's spec, wh
 def is_library(module: str) -> bool:
     """Whether it is one of LIBRARIES or Python's own, and not a user's module of the same name."""
     package, file = module.partition(".")[0], getattr(sys.modules.get(module), "__file__", None)
-    is_pythons = package in sys.stdlib_module_names and (file is None or _is_installed(Path(file)))
+    is_pythons = package in sys.stdlib_module_names and (file is None or is_installed(Path(file)))
     return is_pythons or package in LIBRARIES
 
 
@@ -76,9 +76,9 @@ def _folders(package: str, importer: Path) -> list[Path]:
             places = spec.submodule_search_locations or ([str(spec.origin)] if spec.has_location else [])
             folders += [Path(place).parent for place in places]
     own = [folder.parent for folder in importer.parents if folder.name == package]
-    return own + [folder for folder in folders if not _is_installed(folder)]
+    return own + [folder for folder in folders if not is_installed(folder)]
 
 
-def _is_installed(path: Path) -> bool:
+def is_installed(path: Path) -> bool:
     in_packages = bool({"site-packages", "dist-packages"} & set(path.parts))
     return in_packages or path.is_relative_to(sysconfig.get_path("stdlib"))

@@ -173,8 +173,8 @@ def test_an_edit_is_noticed_in_a_file_and_at_a_prompt(write_module, source):
         "{'a': [lambda x: x * 2]}",
         "{'a': torch.nn.HuberLoss(delta=2)}",
         "torch.nn.Sequential(torch.nn.HuberLoss(delta=2))",
-        pytest.param("pandas.Series([1, 2])", marks=pytest.mark.slow),  # the digest reads pandas' source
-        pytest.param("pandas.Series([1, 1], index=[1, 2])", marks=pytest.mark.slow),
+        "pandas.Series([1, 2])",
+        "pandas.Series([1, 1], index=[1, 2])",
         "[lambda: 2]; held.append(held)",
     ],
 )
@@ -186,6 +186,22 @@ def test_a_notebook_s_edit_is_noticed_within_what_its_code_uses(held):
         return source_digest(names["loss"])
 
     assert digest(held) == digest(held) != digest(held.replace("2", "33"))
+
+
+def test_an_installed_package_counts_only_if_it_defines_the_code_itself(tmp_path, monkeypatch):
+    def digests(release):
+        (folder := tmp_path / release / "site-packages").mkdir(parents=True)
+        (folder / "tables.py").write_text(f"class Table: pass\nRELEASE = {release}\n")
+        monkeypatch.syspath_prepend(folder)
+        exec(
+            "import tables\nheld = tables.Table()\ndef loss(): return held", names := {"__name__": "notebook"}
+        )
+        try:
+            return source_digest(names["loss"]), source_digest(names["held"])
+        finally:
+            del sys.modules["tables"]
+
+    assert [old == new for old, new in zip(digests("1"), digests("2"), strict=True)] == [True, False]
 
 
 def test_a_file_that_was_edited_since_its_import_is_refused_until_it_is_reloaded(write_module):
