@@ -35,11 +35,14 @@ from endoshot.engine.report.tables.by_group import difference_cell, means_table,
 from endoshot.engine.report.tables.latex import escape, format_latex
 from endoshot.engine.report.tables.layout import Cell, Row, Table
 from endoshot.engine.report.titles import method_titles
+from endoshot.engine.run.folder import LOCK, Run
 from endoshot.engine.run.pooling import open_parts, pool_scores
 from endoshot.engine.run.status import status
 from endoshot.engine.settings import Settings
+from endoshot.engine.train.record import record_notice
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import write_json
+from endoshot.loaders.common.locks import is_held
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -354,6 +357,12 @@ def test_a_sweep_is_described_by_the_winners_of_all_folds(tmp_path):
     assert "The text of s1 and s2 enters" in let_in and let_in.endswith("(1 of 2 parts).")
 
 
+def test_all_variants_of_a_pool_points_to_a_part(tmp_path, heard):
+    data = gather(sweep_over_two_folds(tmp_path / "run").folder, all_variants=True)
+    assert [one.name for one in data.scored] == ["tuned", "plain"]
+    assert f"--all-variants applies to a part, such as {tmp_path / 'run' / 'fold-0'}" in "".join(heard)
+
+
 def test_a_pool_is_unfinished_while_a_sweep_s_loser_is_unless_that_was_replaced(tmp_path):
     run = sweep_over_two_folds(tmp_path / "run")
     part = open_parts(run)["fold-0"]
@@ -368,6 +377,14 @@ def test_a_pool_is_unfinished_while_a_sweep_s_loser_is_unless_that_was_replaced(
     part.save()
     assert unfinished(run.folder) == unfinished(part.folder) == []
     assert {one.state for one in status(run.folder)} == {"done"}
+
+
+def test_a_part_s_notice_is_saved_under_the_lock_of_the_whole_run(tmp_path, monkeypatch):
+    run, save, held = sweep_over_two_folds(tmp_path / "run"), Run.save, []
+    monkeypatch.setattr(Run, "save", lambda part: (held.append(is_held(run.folder / LOCK)), save(part)))
+    for _ in range(2):
+        record_notice(run.folder, "fold-1", "Out of memory")
+    assert held == [True] and pool_scores(run).record.notices == ["Out of memory"]
 
 
 def test_a_title_does_not_put_other_groups_down_to_the_seed():

@@ -279,6 +279,14 @@ def test_yolo_s_labels_in_a_folder_of_another_name_leave_no_video_empty(tmp_path
         import_dataset("yolo", tmp_path, out)
 
 
+def test_yolo_counts_the_label_files_and_images_that_have_no_partner(tmp_path, out):
+    put(
+        tmp_path, {"classes.txt": "hook", "notes.txt": "x"} | {f"labels/video01/{n}.txt": "0" for n in "abcd"}
+    )
+    touch(tmp_path, [f"images/video01/{name}.png" for name in "aef"])
+    assert "1 frames; without a partner: 3 label files, 2 images" in imported("yolo", tmp_path, out)[1]
+
+
 def test_roboflow_s_augmented_copies_stay_together_and_are_named_if_tested(tmp_path, out):
     names = [f"{name}_jpg.rf.{copy * 32}" for name in "abcdefgh" for copy in "abc"]
     put(tmp_path, {"data.yaml": "names: [hook]"} | {f"train/labels/{name}.txt": "0" for name in names})
