@@ -26,12 +26,12 @@ class Part(NamedTuple):
 
 
 def plan_parts(
-    table: Frames, classes: Classes, variants: Mapping[str, Settings], options: Options
+    table: Frames, classes: Classes, variants: Mapping[str, Settings], options: Options, first_rules: bool
 ) -> tuple[list[Part], dict[str, Parts]]:
     """The runs that train; and by folder those that pool others, the innermost first."""
     parts, pools = [Part("", table, dict(variants))], dict[str, Parts]()
     if options.folds:
-        tables = fold_tables(table, options.folds, options.independent_frames)
+        tables = fold_tables(table, options.folds, options.independent_frames, first_rules=first_rules)
         parts = [Part(f"fold-{k}", own, dict(variants)) for k, own in enumerate(tables)]
         pools[""] = Parts("folds", [part.folder for part in parts])
     if options.rotate_unseen:
@@ -64,8 +64,10 @@ def compare_parts(out: Path, pools: Mapping[str, Parts]) -> None:
             )
 
 
-def fold_tables(table: Frames, count: int, independent_frames: bool) -> list[Frames]:
-    """The table with each fold's splits. Its validation videos come from the folds that follow it."""
+def fold_tables(
+    table: Frames, count: int, independent_frames: bool, first_rules: bool = False
+) -> list[Frames]:
+    """The table with each fold's splits. For `first_rules`, see `Record.has_first_rules`."""
     videos = [video_name(table, row) for row in range(len(table))]
     if "" in videos and not independent_frames:
         raise InputError(
@@ -77,16 +79,22 @@ def fold_tables(table: Frames, count: int, independent_frames: bool) -> list[Fra
     folds = _given_folds(table, videos, count) if any(table.folds) else _even_folds(table, videos, count)
     tables = []
     for k, tested in enumerate(folds):
-        others = [video for fold in folds[k + 1 :] + folds[:k] for video in fold]
-        if len(others) < 2:
+        if sum(map(len, others := folds[k + 1 :] + folds[:k])) < 2:
             raise InputError(
                 f"{table.table}: beside fold {k}, too few videos are left to train and to validate on"
             )
-        splits = dict.fromkeys(others[: max(1, round(VALIDATED * len(others)))], "val") | dict.fromkeys(
-            tested, "test"
-        )
+        splits = dict.fromkeys(_validated(others, first_rules), "val") | dict.fromkeys(tested, "test")
         tables.append(replace(table, splits=np.array([splits.get(video, "train") for video in videos])))
     return tables
+
+
+def _validated(folds: list[list[str]], first_rules: bool) -> list[str]:
+    """At even steps through the first folds. A fold's first videos are its longest, or all from one class's folder."""
+    count, videos = max(1, round(VALIDATED * sum(map(len, folds)))), list[str]()
+    for fold in folds:
+        if len(videos) < count:
+            videos += fold
+    return videos[:count] if first_rules else [videos[i * len(videos) // count] for i in range(count)]
 
 
 def _even_folds(table: Frames, videos: list[str], count: int) -> list[list[str]]:

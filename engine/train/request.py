@@ -71,7 +71,7 @@ class Request:
             table.crop = parse_crop(options.crop)
             if table.crop and all(is_feature_file(settings.backbone) for settings in variants.values()):
                 raise InputError("--crop needs frames, and a .npy --backbone holds only features")
-        parts, self._pools = plan_parts(table, self._listed, variants, options)
+        parts, self._pools = plan_parts(table, self._listed, variants, options, self._first_rules)
         if not (options.allow_shared_videos or self._first_rules or (began and began.shared_videos)):
             for own in {id(part.table): part.table for part in parts}.values():
                 refuse(shared_video_problems(own))
