@@ -245,7 +245,7 @@ class Run:
         """The record has their fingerprint. They are remembered, as reading a long table back takes seconds."""
         path, classes = self.folder / TEST_FRAMES, next(iter(self.record.variants.values())).classes
         write_frames(path, frames, classes)
-        kept = replace(frames, lines=list(range(2, len(frames) + 2)), folds=[], warnings=(), origins=[])
+        kept = replace(frames, lines=list(range(2, len(frames) + 2)), folds=[], warnings=())
         known = kept, self.record.fingerprints[TEST_FRAMES]
         _read_table(_Table(digest([path.read_bytes()]), classes.names, path, classes, known))
 

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from endoshot.loaders.tables.csv_io import parse_whole_number
 from endoshot.loaders.tables.frames import Frames, video_names
 
 ZEROS = str.maketrans("123456789", "0" * 9)
@@ -22,12 +23,14 @@ def video_numbers(frames: Frames) -> np.ndarray | None:
 
 
 def time_order(frames: Frames, videos: np.ndarray | None) -> np.ndarray:
-    """The rows video by video: in the table's order, or by file name and frame if the labels then change less often."""
+    """The rows video by video: as listed, by file name or by `frame`, whichever changes the labels least often."""
     # Names that differ only in their digits, as most do, are in number order as they are.
     is_padded = len(set("\0".join(frames.paths).translate(ZEROS).split("\0"))) == 1
     names = frames.paths if is_padded else map(in_number_order, frames.paths)
     places = [(name, number or 0) for name, number in zip(names, frames.numbers, strict=True)]
     orders = [np.arange(len(frames)), np.array(sorted(range(len(frames)), key=places.__getitem__))]
+    if None in frames.numbers and any(frames.origins):
+        orders.append(np.argsort([parse_whole_number(cell) or 0 for cell in frames.origins], kind="stable"))
     if videos is not None:
         orders = [order[np.argsort(videos[order], kind="stable")] for order in orders]
     return min(orders, key=lambda order: np.count_nonzero(np.diff(frames.labels[order], axis=0)))

@@ -131,7 +131,13 @@ def join_frames(tables: Sequence[Frames]) -> Frames:
         [video for table in tables for video in table.videos],
         [line for table in tables for line in table.lines],
         crop=tables[0].crop,
+        origins=[cell for table in tables for cell in frame_cells(table)],
     )
+
+
+def frame_cells(frames: Frames) -> list[str]:
+    """The column `frame`. Beside an image it gives the time for `--context video`."""
+    return frames.origins or ["" if number is None else str(number) for number in frames.numbers]
 
 
 def frame_key(root: str, path: str, number: int | None) -> str:
@@ -328,12 +334,12 @@ def write_frames(path: Path, frames: Frames, classes: Classes) -> None:
     joined = functools.lru_cache(4096)(lambda flags: "|".join(compress(classes.names, flags)))
     columns = {
         "path": frames.paths,
-        "frame": frames.numbers,
+        "frame": frame_cells(frames),
         "labels": [joined(row.tobytes()) for row in frames.labels.astype(bool)],
         "video": frames.videos,
         "split": frames.splits.tolist(),
     }
-    if all(number is None for number in frames.numbers):
+    if not any(columns["frame"]):
         del columns["frame"]
     if any(frames.folds):
         columns["fold"] = frames.folds

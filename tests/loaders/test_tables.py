@@ -1,6 +1,7 @@
 import csv
 import gzip
 import lzma
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from endoshot.loaders.tables import csv_io
 from endoshot.loaders.tables.classes import Classes, class_key, read_classes, sentences, write_classes
 from endoshot.loaders.tables.csv_io import text_lines
 from endoshot.loaders.tables.data_frames import table_file
-from endoshot.loaders.tables.frames import read_frames, write_frames
+from endoshot.loaders.tables.frames import join_frames, read_frames, write_frames
 from endoshot.loaders.tables.scores import match_frames, read_scores, read_written_scores, write_scores
 
 CLASSES = Classes(("Grasper", "SpecimenBag", "NA"), ("seen", "s1", "s2"), ("Two jaws, blunt.", "", "Né"))
@@ -142,6 +143,8 @@ def test_frames_round_trip(save, tmp_path):
     assert (again.paths, again.numbers, again.videos) == (["v.mp4", "=a.jpg"], [25, None], ["", "@v"])
     assert again.labels.tolist() == [[False, True], [True, True]]
     assert again.where(1).endswith("out.csv, row 3")
+    assert again.origins == ["25.0", "7"]
+    assert join_frames([again, replace(again, origins=[])]).origins == ["25.0", "7", "25", ""]
     assert frames.take([]).labels.shape == (0, 2)
 
 

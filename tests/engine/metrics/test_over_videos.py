@@ -94,3 +94,11 @@ def test_time_follows_the_names_or_the_table_whichever_keeps_labels_together(nam
 
     assert order([0, 10, 2, 11, 1, 9], [0, 1, 0, 1, 0, 1]) == [4, 2, 5, 1, 3, 0]
     assert order([0, 10, 2, 11, 1, 9], [0, 1, 1, 0, 0, 0]) == [1, 2, 3, 4, 5, 0]
+
+
+def test_time_follows_the_column_frame_of_images():
+    labels, origins = np.array([[1], [0], [1], [0]], bool), ["100", "25", "75", "0"]
+    frames = Frames(
+        Path(), Path(), list("abcd"), [None] * 4, labels, np.full(4, "test"), [], [], origins=origins
+    )
+    assert time_order(frames, None).tolist() == [3, 1, 2, 0]
