@@ -94,7 +94,7 @@ def evaluate_model(
         replicates=replicates,
         frames=counts,
         left_out={"unreadable frames": len(skipped)} if skipped else {},
-        warnings=warnings,
+        warnings=[*warnings, *model.context_warnings(context)],
     )
     record = Record(
         command=command or f"endoshot.evaluate({origin.name!r}, {str(table)!r}, {str(out)!r}, ...)",

@@ -143,17 +143,15 @@ class Model:
         """The one asked for, or else the run's. A warning says where scores then differ from the run's."""
         if asked not in (None, "none", "video"):
             raise InputError(f"--context must be none or video, not {asked!r}")
-        own = self.origin.context
-        if (context := asked or own) != own and self.origin.parts:
-            log.warning(
-                f"The run's thresholds were chosen with --context {own}, and fit these scores less well"
+        if (context := asked or self.origin.context) == "video" and self.origin.feature_file:
+            raise InputError(
+                "--context video needs each frame's video and time, which a file of features does not hold. "
+                "Give --context none to score each row alone"
             )
+        for warning in self.context_warnings(context):
+            log.warning(warning)
         if context == "none":
             return context
-        if self.examples:
-            log.warning(
-                "The examples' thresholds were chosen without context, and fit these scores less well"
-            )
         try:
             videos = inputs.recordings(sorted(set(range(len(inputs.sources))) - inputs.unreadable.keys()))
         except InputError as error:
@@ -164,6 +162,13 @@ class Model:
                 "frames table with the column `video`."
             )
         return context
+
+    def context_warnings(self, context: str) -> Iterator[str]:
+        """For thresholds that were chosen under another context."""
+        if context != (own := self.origin.context) and self.origin.parts:
+            yield f"The run's thresholds were chosen with --context {own}, and fit these scores less well"
+        if context == "video" and self.examples:
+            yield "The examples' thresholds were chosen without context, and fit these scores less well"
 
     def score(self, inputs: Inputs, context: str) -> Iterator[Chunk]:
         """Each readable frame once, in any order."""

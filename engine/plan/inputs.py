@@ -34,7 +34,7 @@ from endoshot.engine.run.folder import (
     paths_fingerprint,
 )
 from endoshot.engine.run.trained_on import init_leak
-from endoshot.engine.settings import Options, Settings, suggestion
+from endoshot.engine.settings import LOSS_CHOICES, Options, Settings, suggestion
 from endoshot.loaders.common.errors import InputError, refuse
 from endoshot.loaders.pretrained import Pretrained, is_feature_file
 from endoshot.loaders.tables.classes import GROUPS, Classes, class_key, parse_group
@@ -285,11 +285,11 @@ def _require_an_effect(name: str, classes: Classes, settings: Settings) -> None:
             f"variant {name!r}: under --no-s2-text, --shuffle-text swaps s2's texts only among themselves, so "
             f"{classes.names[classes.groups.index('s2')]} would keep its own. Leave --no-s2-text out of this control"
         )
-    ranks = settings.loss == "ranking" and settings.ranking_weight and settings.trained_epochs
-    if ranks and classes.groups.count("seen") == 1:
+    contrasts = settings.loss in LOSS_CHOICES and settings.ranking_weight and settings.trained_epochs
+    if (contrasts or settings.head == "ridge") and classes.groups.count("seen") == 1:
         raise InputError(
-            f"variant {name!r}: {classes.names[classes.groups.index('seen')]} is the only seen class, so the ranking "
-            "loss has no pair to rank and nothing would be learned. Move another class into the group 'seen'"
+            f"variant {name!r}: {classes.names[classes.groups.index('seen')]} is the only seen class, so every "
+            "training frame shows it and nothing would be learned. Move another class into the group 'seen'"
         )
 
 

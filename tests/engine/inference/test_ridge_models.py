@@ -44,6 +44,8 @@ def test_predict_and_evaluate_give_the_scores_that_the_run_gave_its_test_videos(
     np.testing.assert_allclose(got.deviation, each.std(0, ddof=1), atol=1e-4)
     np.testing.assert_allclose(model.evaluate(table, tmp_path).scores(VARIANT, 1), each[1], atol=1e-4)
     assert np.abs(model.predict(table, context="none").mean - got.mean).max() > 0.1
+    alone = model.evaluate(table, tmp_path, context="none").record.variants[VARIANT]
+    assert "thresholds were chosen with --context video" in "".join(alone.warnings)
 
 
 @pytest.mark.parametrize("shots", [0, 2])

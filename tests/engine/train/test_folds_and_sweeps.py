@@ -1,7 +1,10 @@
 """Folds, rotations, sweeps and decisions, on a file of features."""
 
 import json
+from collections import Counter
 from dataclasses import replace
+from itertools import compress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,12 +16,14 @@ from tiny import GROUPS, NAMES, numbers_of, read_csv, read_matrix, write_csv
 import endoshot
 from endoshot import InputError
 from endoshot.engine.cli import main
+from endoshot.engine.plan.parts import fold_tables
 from endoshot.engine.report.data import gather
 from endoshot.engine.report.examples import find_examples
 from endoshot.engine.report.method_notes import method_notes
 from endoshot.engine.report.tables.by_class import class_table
 from endoshot.engine.train import pool
 from endoshot.loaders import store
+from endoshot.loaders.tables.frames import Frames
 
 VARIANT = "phrases-zscore"
 
@@ -294,6 +299,35 @@ def test_validation_frames_must_keep_the_paths_that_their_scores_have(data, tmp_
     data.edit(lambda rows: [row.update(path="new/" + row["path"]) for row in rows if row["split"] == "val"])
     with pytest.raises(InputError, match="val paths was"):
         data.train(tmp_path / "run", **data.more)
+
+
+@pytest.mark.parametrize("folds", [2, 3, 5, 10])
+def test_a_fold_validates_on_every_class_folder_and_on_videos_of_any_length(folds):
+    def validated(paths, videos, **rules):
+        rows = len(paths)
+        table = Frames(
+            Path(), Path(), paths, [None] * rows, np.ones((rows, 1), bool), np.full(rows, ""), videos, []
+        )
+        return [
+            list(compress(paths, own.splits == "val")) for own in fold_tables(table, folds, True, **rules)
+        ]
+
+    paths = [f"{name}/{i:03}.png" for name in "abcdefgh" for i in range(150)]
+    for own in validated(paths, [""] * len(paths)):
+        shares = np.array(list(Counter(path[0] for path in own).values())) / len(own)
+        assert shares == pytest.approx([1 / 8] * 8, abs=0.01)
+    videos = [f"patient{length}" for length in range(1, 201) for _ in range(length)]
+    for own in validated([f"{i}.png" for i in range(len(videos))], videos):
+        assert len(own) / len(videos) == pytest.approx((1 - 1 / folds) / 5, rel=0.15)
+    began = validated(paths, [""] * len(paths), first_rules=True)[0]
+    assert set(began) >= set(paths[1::folds][:60])
+
+
+def test_context_over_a_file_of_features_is_refused_in_predict(data, tmp_path, no_report):
+    run = data.train(tmp_path / "run", context="video", replicates=1, epochs=1, **data.more)
+    with pytest.raises(InputError, match="a file of features does not hold"):
+        endoshot.predict(run.folder, data.folder / "f.npy")
+    assert len(endoshot.predict(run.folder, data.folder / "f.npy", context="none").mean) == 380
 
 
 def test_lists_make_a_sweep(tmp_path):

@@ -156,10 +156,11 @@ def test_a_setting_that_would_not_do_what_the_report_says_is_refused(tiny, tmp_p
         tiny.train(tmp_path / "run", batch_size=2, **changes)
 
 
-def test_one_seen_class_cannot_be_ranked(tiny, features, tmp_path):
+@pytest.mark.parametrize("method", [{}, {"loss": "bce"}, {"head": "ridge"}])
+def test_one_seen_class_cannot_be_learned(tiny, features, tmp_path, method):
     asked = {"backbone": features, "groups": {"Hook": "s1", "Clipper": "s1"}, "batch_size": 2}
     with pytest.raises(InputError, match="Grasper is the only seen class"):
-        tiny.train(tmp_path / "run", **asked)
+        tiny.train(tmp_path / "run", **asked, **method)
 
 
 def test_features_that_are_rewritten_during_a_run_do_not_reach_it(tiny, features, tmp_path, monkeypatch):
