@@ -23,6 +23,7 @@ from endoshot.loaders.text import encoders, word_vectors
 from endoshot.loaders.text.vector_files import is_vector_file, read_vector_file
 
 FORMAT = 2  # raise it when the vector that a text gives changes
+ROUNDING = 1e-3  # between two vectors of one text; it leaves room for a file of float16
 NORMALIZATIONS = ("raw", "zscore", "zscore-vector")
 
 
@@ -112,8 +113,9 @@ def class_vectors(
         elif path.exists():
             log.warning(f"The cached class vector {path} is damaged; rebuilding it")
     if missing := [text for text in paths if text not in vectors]:
-        log.info(f"Encoding {len(missing)} {embedding} with {title}")
-        for text, vector in zip(missing, encode(missing), strict=True):
+        words = f": {listed(missing)}" if embedding == "labels" else ""
+        log.info(f"Encoding {len(missing)} {embedding} with {title}{words}")
+        for text, vector in zip(missing, _in_step(folder, missing, encode, title), strict=True):
             vectors[text] = vector
             write_cached(paths[text], vector.astype("<f4").tobytes())
     return _checked(np.stack([np.mean([vectors[text] for text in own], 0) for own in texts]), names, title)
@@ -176,6 +178,24 @@ def _encoder(
     name = str(local) if local.exists() else hub_name(encoder)
     encode = functools.partial(encoders.encode, name, embedding, as_released=as_released)
     return encoder, [*identity, as_released], encode
+
+
+def _in_step(
+    folder: Path, texts: list[str], encode: Callable[[list[str]], np.ndarray], title: str
+) -> np.ndarray:
+    """A hub name may come to mean other weights, so the first text of its cache is encoded again, and compared."""
+    if not (content := read_cached(path := folder / "first.json")):
+        vectors = encode(texts)
+        write_cached(path, json.dumps([texts[0], vectors[0].tolist()]).encode())
+        return vectors
+    first, cached = json.loads(content)
+    vectors = encode([*texts, first])
+    if not same_vectors(vectors[-1], np.array(cached), ROUNDING):
+        raise InputError(
+            f"{title} has changed since its vectors were cached, so new texts would not fit them. "
+            f"Name a folder with the model as it was, or delete {folder} to encode all texts anew"
+        )
+    return vectors[:-1]
 
 
 def _moments(vectors: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:

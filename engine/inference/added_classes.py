@@ -18,10 +18,9 @@ from endoshot.loaders.text.vector_files import (
     is_positional,
     is_vector_file,
 )
-from endoshot.loaders.vectors import class_vectors, same_vectors
+from endoshot.loaders.vectors import ROUNDING, class_vectors, same_vectors
 
 GIVE_VECTORS = f"Give --encoder a .npy file with one row for each class of --classes. {NAME_THEM}"
-ROUNDING = 1e-3  # leaves room for a file of float16
 
 
 def kept_classes(record: VariantRecord, classes: Classes) -> dict[int, int]:

@@ -51,6 +51,11 @@ def describe(
             began = None
         if not began and location.library != OWN:
             refuse_adapter(location.folder)
+            if "_quickgelu_" in name and "_quickgelu_" not in location.name:
+                raise InputError(
+                    f"timm keeps its weights in {location.name}, which would run them with another activation. "
+                    "Name the model's transformers or open_clip release, such as openai/clip-vit-base-patch16"
+                )
     versions = library_versions(location.library)
     question: list[object] = [FORMAT, location.revision, size, versions, *behaviour(location)]
     width, side, mean, std, has_text = cached_fact(question, lambda: _measure(location, size))

@@ -132,6 +132,21 @@ def test_a_changed_model_is_encoded_again(tmp_path):
     assert not np.allclose(encoded(tmp_path)[0], before)
 
 
+def test_new_texts_are_not_mixed_with_those_of_a_hub_model_s_earlier_weights(monkeypatch):
+    weights = np.float32([1, 2])
+    monkeypatch.setattr(
+        "endoshot.loaders.text.encoders.encode",
+        lambda name, kind, texts, **_: np.outer([*map(len, texts)], weights),
+    )
+    vectors, said = encoded("me/model", names=["Hook", "SpecimenBag"])
+    assert said.endswith("me/model: hook, specimen bag")
+    assert encoded("me/model", names=["Grasper"])[0].tolist() == [[7, 14]]
+    weights[0] = 3
+    assert np.array_equal(encoded("me/model", names=["Hook", "SpecimenBag"])[0], vectors)
+    with pytest.raises(InputError, match="me/model has changed since its vectors were cached"):
+        encoded("me/model", names=["Stapler"])
+
+
 def test_an_unusable_model_is_refused(tmp_path):
     model = save_bert(tmp_path)
     model.config.num_hidden_layers = 2

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -250,3 +251,11 @@ def test_siglip_from_the_hub_is_the_same_through_open_clip_but_for_its_gelu():
             part.approximate = "tanh"
     np.testing.assert_allclose(embed(converted, frames), embed(original, frames), atol=1e-3)
     np.testing.assert_allclose(vectors(converted, texts), vectors(original, texts), atol=1e-5)
+
+
+def test_a_timm_name_whose_repository_has_another_activation_is_refused_for_a_new_run(models, monkeypatch):
+    monkeypatch.setattr("endoshot.loaders.pretrained.locate.fetch", lambda *_: Path(models.timm_vit))
+    began = describe("vit_base_patch16_clip_224.openai", None)
+    with pytest.raises(InputError, match="another activation"):
+        describe(name := "vit_base_patch16_clip_quickgelu_224.openai", None)
+    assert describe(name, None, began.revision, began) == began
