@@ -11,7 +11,8 @@ from endoshot.loaders.media.video import frame_times
 from endoshot.loaders.tables.csv_io import parse_whole_number
 from endoshot.loaders.tables.frames import Frames, video_name
 
-LAST_NUMBER = re.compile(r"([0-9]{1,15})[^0-9]*$")
+NUMBER = re.compile(r"[0-9]+")
+NEEDS_TIME = "--context video needs each frame's time"
 MOST_RATE = 60  # frames a second
 APART = 3600  # seconds between a video's files or clips, of which the table does not say how they join
 
@@ -31,8 +32,7 @@ def recordings(frames: Frames, rows: np.ndarray) -> list[tuple[np.ndarray, np.nd
 
 def _seconds(frames: Frames, rows: np.ndarray) -> np.ndarray:
     clips, seconds, start = defaultdict[str, dict[int, int]](dict), np.empty(len(rows)), 0.0
-    for place, row in enumerate(rows.tolist()):
-        name, number = _numbered(frames, row)
+    for place, (name, number) in enumerate(_in_clips(frames, rows.tolist())):
         clips[name][place] = number
     steps = np.concatenate([np.diff(np.unique(list(clip.values()))) for clip in clips.values()])
     for _, clip in sorted(clips.items()):
@@ -46,16 +46,42 @@ def _seconds(frames: Frames, rows: np.ndarray) -> np.ndarray:
     return seconds
 
 
-def _numbered(frames: Frames, row: int) -> tuple[str, int]:
-    """The file or the run of file names that a frame belongs to, and its number there."""
+def _in_clips(frames: Frames, rows: list[int]) -> list[tuple[str, int]]:
+    """Each frame's file or run of images, and its number there.
+
+    A path may name the frame's class, and a run for each class would give the labels away. So only numbers tell runs
+    apart, and those of folders only if the files' names repeat.
+    """
+    given = {row: found for row in rows if (found := _given(frames, row))}
+    stems = {row: _stem(frames, row) for row in rows if row not in given}
+    for folders in (False, True):
+        numbers = {
+            stem: NUMBER.findall(stem, 0 if folders else stem.rfind("/") + 1) for stem in stems.values()
+        }
+        named = {stem: ("/".join(run), int(last[-15:])) for stem, (*run, last) in numbers.items()}
+        firsts = {found: stem for stem, found in named.items()}
+        if len(firsts) == len(named):
+            return [given.get(row) or named[stems[row]] for row in rows]
+    row = next(row for row, stem in stems.items() if firsts[named[stem]] != stem)
+    raise InputError(
+        f"{frames.where(row)}: {NEEDS_TIME}, and {stems[row]} has the same number as {firsts[named[stems[row]]]}. "
+        "Give their numbers in a column 'frame'"
+    )
+
+
+def _given(frames: Frames, row: int) -> tuple[str, int] | None:
     if (number := frames.numbers[row]) is not None:
         return frames.paths[row], number
     if frames.origins and (number := parse_whole_number(frames.origins[row])) is not None:
         return "", number
-    stem = str(PurePath(frames.paths[row].replace("\\", "/")).with_suffix(""))
-    if not (found := LAST_NUMBER.search(stem, stem.rfind("/") + 1)):
+    return None
+
+
+def _stem(frames: Frames, row: int) -> str:
+    path = PurePath(frames.paths[row].replace("\\", "/"))
+    if not NUMBER.search(path.stem):
         raise InputError(
-            f"{frames.where(row)}: --context video needs each frame's time, and {frames.paths[row]} has no number "
-            "in its name. Give its number in a column 'frame'"
+            f"{frames.where(row)}: {NEEDS_TIME}, and {frames.paths[row]} has no number in its name. "
+            "Give its number in a column 'frame'"
         )
-    return stem[: found.start()], int(found[1])
+    return str(path.with_suffix(""))

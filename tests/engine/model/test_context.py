@@ -6,6 +6,7 @@ from tiny import write_csv
 from endoshot.engine.model import context
 from endoshot.engine.model.context import Context
 from endoshot.engine.model.moments import unit
+from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.tables.classes import Classes
 from endoshot.loaders.tables.frame_seconds import APART, recordings
 from endoshot.loaders.tables.frames import read_frames
@@ -72,10 +73,19 @@ def seconds_of(folder, paths, frames=None):
         (["c.png", "b9.png", "a.png"], [50, 100, 25], [1, 3, 0]),
         (["0.png", "24.png", "25.png", "75.png"], [0, 0, 1, 3], [0, 0, 1, 3]),
         (["clip1_5.png", "clip1_6.png", "clip2_5.png"], None, [0, 1, 1 + APART]),
+        (["part1/5.png", "part1/6.png", "part2/5.png"], None, [0, 1, 1 + APART]),
+        (["Hook/v1_5.png", "Bag/v1_6.png", "Hook/v1_7.png"], None, [0, 1, 2]),
+        (["0/v1_5.png", "1/v1_6.png", "0/v1_7.png"], None, [0, 1, 2]),
+        (["5_hook.png", "bag_6.png", "hook_7.png", "hook_7.png"], None, [0, 1, 2, 2]),
     ],
 )
 def test_an_images_time_comes_from_its_number(tmp_path, paths, frames, right):
     assert seconds_of(tmp_path, paths, frames) == right
+
+
+def test_numbers_that_start_anew_in_each_class_s_folder_are_no_times(tmp_path):
+    with pytest.raises(InputError, match=r"row 2: .* Hook/1 has the same number as Bag/1"):
+        seconds_of(tmp_path, ["Hook/1.png", "Hook/2.png", "Bag/1.png"])
 
 
 def test_a_video_files_frames_have_its_times(tmp_path):
