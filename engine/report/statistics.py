@@ -56,10 +56,10 @@ class Support(NamedTuple):
 
 
 def class_blocks(truth: np.ndarray, blocks: np.ndarray) -> np.ndarray:
-    """`[2, classes, blocks]`: whether a block has frames with a class, and whether it has some without."""
+    """`[2, classes, blocks]`: a block's frames with a class, and those without."""
     sizes = np.bincount(blocks)
     counts = np.stack([np.bincount(blocks[own], minlength=len(sizes)) for own in truth.T])
-    return np.stack([counts > 0, counts < sizes])
+    return np.stack([counts, sizes - counts])
 
 
 def group_support(found: np.ndarray, by_class: bool = True) -> Support:
@@ -67,11 +67,17 @@ def group_support(found: np.ndarray, by_class: bool = True) -> Support:
 
     A class of a single video does not count: the jackknife drops it from one mean, which widens the interval enough.
     """
-    showing, counts = int(found[0].any(0).sum()), found.sum(2).min(0)
-    if not by_class or not len(counts := counts[counts > 1]):
-        return Support(showing, showing - 1)
-    freedom = (1 / counts).sum() ** 2 / (1 / counts**2 / (counts - 1)).sum()
-    return Support(showing, min(showing - 1, float(freedom)))
+    shown, showing = found[0], int(found[0].any(0).sum())
+    weights = shown / shown.sum(1, keepdims=True).clip(1) if by_class else shown
+    freedom = _effective(weights.sum(0)) - 1
+    if by_class and len(counts := _effective(found).min(0)[(found > 0).sum(2).min(0) > 1]):
+        freedom = min(freedom, (1 / counts).sum() ** 2 / (1 / counts**2 / (counts - 1)).sum())
+    return Support(showing, float(freedom))
+
+
+def _effective(weights: np.ndarray) -> np.ndarray:
+    """Kish's number of blocks, at least 2: one with a few frames counts for little beside one with thousands."""
+    return (weights.sum(-1) ** 2 / np.square(weights, dtype=float).sum(-1).clip(ROUNDING)).clip(2)
 
 
 def over_videos(

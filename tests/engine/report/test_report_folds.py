@@ -55,11 +55,22 @@ def by_hand(metric, truth, scores, classes, rows=True):
     return np.mean([of_class(c) for c in classes])
 
 
-def interval_by_hand(figure, showing, is_difference=False):
+def freedom_by_hand(labels):
+    def effective(weights):
+        per_video = np.bincount(VIDEOS, weights)
+        return per_video.sum() ** 2 / (per_video**2).sum()
+
+    counts = np.array([min(effective(own), effective(~own)) for own in labels.T])
+    of_classes = (1 / counts).sum() ** 2 / (1 / counts**2 / (counts - 1)).sum()
+    return min(of_classes, effective((labels / labels.sum(0)).sum(1)) - 1)
+
+
+def interval_by_hand(figure, labels, is_difference=False):
     """`figure` gives both replicates' values on a mask of frames."""
     whole, left_out = figure(True), np.array([figure(v != VIDEOS).mean() for v in range(9)])
     videos, replicates = 8 / 9 * ((left_out - left_out.mean()) ** 2).sum(), whole.var(ddof=1) / 2
-    freedom = min(showing - 1, (videos + replicates) ** 2 / (videos**2 / (showing - 1) + replicates**2))
+    most = freedom_by_hand(labels)
+    freedom = min(most, (videos + replicates) ** 2 / (videos**2 / most + replicates**2))
     mean, error = whole.mean(), (videos + replicates) ** 0.5
     if is_difference:
         return mean, *stats.t.interval(0.95, freedom, mean, error)
@@ -87,11 +98,13 @@ def test_figures_intervals_and_tests_are_taken_within_each_fold(data, tmp_path, 
         row = row_of("results.csv", variant="a", replicate="1", group="all", metric=metric)
         assert float(row["value"]) == run.outcomes("a")[1].metrics["all"][metric] == pytest.approx(want)
         assert want > FORMULAS[metric](truth, scores[0, 1]) + 0.1
-        mean, low, high = interval_by_hand(figure(metric, 0, [3]), showing=6)
+        mean, low, high = interval_by_hand(figure(metric, 0, [3]), truth[:, [3]])
         assert found(table, variant="a", **{"class": "Bipolar"}) == pytest.approx([mean, low, high])
     a, b = (figure("auroc", variant, [3, 4]) for variant in range(2))
-    assert found("means", variant="a", group="s1", metric="auroc") == pytest.approx(interval_by_hand(a, 9))
-    difference = interval_by_hand(lambda rows: b(rows) - a(rows), 9, is_difference=True)
+    assert found("means", variant="a", group="s1", metric="auroc") == pytest.approx(
+        interval_by_hand(a, truth[:, 3:5])
+    )
+    difference = interval_by_hand(lambda rows: b(rows) - a(rows), truth[:, 3:5], is_difference=True)
     assert found("differences", group="s1", metric="auroc") == pytest.approx(difference)
 
     random = np.random.default_rng(1).random((500, *truth.shape), np.float32)

@@ -122,7 +122,9 @@ def test_a_class_s_interval_covers_its_own_videos_or_says_why_not(tmp_path):
     for metric, formula, given in [("auroc", roc_auc_score, scores[:, 1]), ("f1", f1_score, picks)]:
         left_out = [formula(truth[videos != v, 1], given[videos != v]) for v in range(6)]
         mean, error = formula(truth[:, 1], given), (5 * np.var(left_out)) ** 0.5
-        want = special.expit(stats.t.interval(0.95, 5, special.logit(mean), error / mean / (1 - mean)))
+        counts = np.bincount(videos, truth[:, 1]), np.bincount(videos, ~truth[:, 1])
+        freedom = min(own.sum() ** 2 / (own**2).sum() for own in counts) - 1
+        want = special.expit(stats.t.interval(0.95, freedom, special.logit(mean), error / mean / (1 - mean)))
         table = class_table(metric, report)
         assert (table.records[1]["low"], table.records[1]["high"]) == pytest.approx(want)
         assert table.records[0]["low"] is None and table.rows[0].cells[-1].below == ("too few videos",)
@@ -277,6 +279,16 @@ def test_a_class_in_two_videos_leaves_its_group_few_degrees_of_freedom():
         return truth
 
     assert np.mean([one.low <= 0.5 <= one.high for one in s2_intervals(truth_of, 0)]) >= 0.95
+
+
+@pytest.mark.parametrize("by_class", [True, False])
+def test_short_videos_beside_two_long_ones_add_no_degrees_of_freedom(by_class):
+    def support(lengths):
+        videos = np.repeat(range(12), lengths)
+        return group_support(class_blocks(np.arange(len(videos))[:, None] % 3 == range(3), videos), by_class)
+
+    assert support([30] * 12) == pytest.approx((12, 11))
+    assert support([3000] * 2 + [3] * 10) == pytest.approx((12, 1), abs=0.03)
 
 
 def test_near_the_ceiling_an_interval_reaches_further_down():
