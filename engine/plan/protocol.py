@@ -156,12 +156,12 @@ def selection_warnings(
     if len(shared) > LISTED_VIDEOS:
         warnings.append(f"each of {len(shared) - LISTED_VIDEOS:,} more videos {SHARED}")
     for split, rows in selection.by_split().items():
-        found: dict[str, list[str]] = {f"in no usable {split} frame": [], "in every test frame": []}
+        found: dict[str, list[str]] = {f"in no usable {split} frame": [], f"in every {split} frame": []}
         absent, everywhere = found.values()
         for name, group, count in zip(classes.names, classes.groups, frames.labels[rows].sum(0), strict=True):
             if len(rows) and not count and split in NEEDED_IN[group]:
                 absent.append(f"{name} ({group})")
-            elif split == "test" and count == len(rows) > 0:
+            elif split != "val" and count == len(rows) > 0:
                 everywhere.append(f"{name} ({group})")
         for place, names in found.items():
             who = [f"class {name}" for name in names]

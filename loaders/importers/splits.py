@@ -142,9 +142,10 @@ def draw_splits(
     shares = SHARES * np.isin(SPLITS, wanted)
     offers[shares == 0] = 0
     shares /= shares.sum()
-    # An empty split is worse than any number of absent classes, and an empty training split is worst.
+    # From bad to worst: a class that is not validated or tested, one not trained, an empty split, nothing to train on.
     weights = np.ones((len(SPLITS), len(groups) + 1))
-    weights[:, -1] = weights.size * np.array([2, 1, 1])
+    weights[TRAIN] = weights.size
+    weights[:, -1] = weights.sum() * np.array([2, 1, 1])
     rng = np.random.default_rng(seed)
     best, least = np.zeros(len(sizes), int), (np.inf, np.inf)
     for _ in range(np.clip(2_000_000 // offers.size, 1, 100)):

@@ -156,6 +156,15 @@ def test_a_setting_that_would_not_do_what_the_report_says_is_refused(tiny, tmp_p
         tiny.train(tmp_path / "run", batch_size=2, **changes)
 
 
+def test_a_class_in_every_training_frame_is_warned_of(tiny):
+    rows = read_csv(tiny.frames)
+    write_csv(
+        tiny.frames, [row | {"labels": row["labels"] + "|Hook" * (row["split"] == "train")} for row in rows]
+    )
+    warnings = endoshot.check(tiny.frames, tiny.classes).warnings
+    assert "class Hook (seen) is in every train frame, so it cannot be learned" in warnings
+
+
 @pytest.mark.parametrize("method", [{}, {"loss": "bce"}, {"head": "ridge"}])
 def test_one_seen_class_cannot_be_learned(tiny, features, tmp_path, method):
     asked = {"backbone": features, "groups": {"Hook": "s1", "Clipper": "s1"}, "batch_size": 2}

@@ -249,3 +249,13 @@ def test_real_cholect50_labels(real_data, tmp_path, out):
     frames = import_dataset("cholect50", real_data / "formats" / "cholect50", out, tmp_path).frames
     assert [frames.videos.count(video) for video in ("VID13", "VID73")] == [982, 160]
     assert written(out)["000271.png"][:2] == ({"grasper", "hook"}, "VID13")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_only_video_of_a_seen_class_is_drawn_for_training(seed):
+    videos = np.repeat(range(20), 20)
+    labels = np.random.default_rng(0).random((400, 9)) < 0.3
+    labels[:, 4:] &= videos[:, None] == range(5)
+    groups = ["s1", "s2", *["seen"] * 7]
+    splits = draw_splits(videos.astype(str).tolist(), labels, groups, ["train", "val", "test"], seed)
+    assert set(splits[videos < 5]) == {"train"} and len(set(splits)) == 3
