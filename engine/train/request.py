@@ -31,7 +31,7 @@ from endoshot.engine.plan.resume import (
     earlier_run,
 )
 from endoshot.engine.plan.stores import Opened
-from endoshot.engine.run.folder import RECORD, Run, lock_run
+from endoshot.engine.run.folder import RECORD, Run, lock_run, open_run
 from endoshot.engine.run.pooling import record_pool
 from endoshot.engine.run.replicate import LOCK
 from endoshot.engine.run.untrained import clear_if_untrained, is_untrained
@@ -63,6 +63,8 @@ class Request:
         require_locks(out)
         with self._reading():
             run = earlier_run(out, variants)
+            if run is None and options.folds:  # the folds' records are written before the pool's
+                run = next((open_run(path.parent) for path in out.glob(f"fold-0/**/{RECORD}")), None)
             began = None if run is None or is_untrained(out) else run.record
         self._first_rules = began is not None and began.has_first_rules
         root = None if options.root is None else Path(options.root)

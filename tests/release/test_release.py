@@ -215,8 +215,11 @@ def test_a_released_run_that_leaks_resumes_with_the_frames_that_it_began_with(st
 
 
 @only_format(2)
-def test_released_folds_that_leak_resume_as_they_began(stored, tmp_path, no_report):
-    now = shutil.copytree(then := stored.folder / "leaky", tmp_path / "now")
+@pytest.mark.parametrize("copied", ["", "fold-*"])
+def test_released_folds_that_leak_resume_as_they_began(stored, tmp_path, no_report, copied):
+    then, now = stored.folder / "leaky", tmp_path / "now"
+    for folder in then.glob(copied) if copied else [then]:
+        shutil.copytree(folder, now / folder.relative_to(then))
     for lost in now.glob("fold-*/?/01"):
         shutil.rmtree(lost)
     assert main(stored.leaky_words(now)) == 0
