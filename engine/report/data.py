@@ -104,10 +104,8 @@ class Results(Method):
 
     def support(self, group: str, metric: str = "auroc") -> Support:
         members = dict(zip((*GROUPS, "all"), every_membership(self.record.classes.groups), strict=True))
-        by_class = METRIC_TABLE[metric].is_class_mean
-        found = (
-            self.class_blocks > 0 if metric == "video_map" else self.class_blocks
-        )  # it weighs videos alike
+        by_class, weighs_videos_alike = METRIC_TABLE[metric].is_class_mean, metric == "video_map"
+        found = self.class_blocks > 0 if weighs_videos_alike else self.class_blocks
         own = [group_support(found[:, members[one]], by_class) for one in self.parts(group)]
         return Support(min(one.showing for one in own), min(one.freedom for one in own))
 

@@ -190,11 +190,8 @@ def _model(folder: Path) -> tuple[Any, bool]:
         raise InputError(f"its file lacks {len(random)} weights, among them {random[0]}")
     if hasattr(model.config, "mask_ratio"):  # a masked autoencoder would hide most patches
         model.config.mask_ratio = 0.0
-    for weight in (*model.parameters(), *model.buffers()):
-        dtype = torch.float32 if weight.is_floating_point() else weight.dtype
-        weight.data = weight.data.to(
-            dtype, copy=True
-        )  # they are mapped, and would follow an overwritten file
+    for weight in (*model.parameters(), *model.buffers()):  # mapped, they would follow an overwritten file
+        weight.data = weight.data.to(torch.float32 if weight.is_floating_point() else None, copy=True)
     return model.eval(), not missing
 
 
