@@ -68,11 +68,11 @@ def group_support(found: np.ndarray, by_class: bool = True) -> Support:
     A class of a single video does not count: the jackknife drops it from one mean, which widens the interval enough.
     """
     shown, showing = found[0], int(found[0].any(0).sum())
-    weights = shown / shown.sum(1, keepdims=True).clip(1) if by_class else shown
-    freedom = _effective(weights.sum(0)) - 1
-    if by_class and len(counts := _effective(found).min(0)[(found > 0).sum(2).min(0) > 1]):
-        freedom = min(freedom, (1 / counts).sum() ** 2 / (1 / counts**2 / (counts - 1)).sum())
-    return Support(showing, float(freedom))
+    if not by_class or not (several := found[:, (found > 0).sum(2).min(0) > 1]).size:
+        return Support(showing, float(_effective(shown.sum(0))) - 1)
+    counts, shares = _effective(several).min(0), several[0] / several[0].sum(1, keepdims=True)
+    freedom = (1 / counts).sum() ** 2 / (1 / counts**2 / (counts - 1)).sum()
+    return Support(showing, float(min(freedom, _effective(shares.sum(0)) - 1)))
 
 
 def _effective(weights: np.ndarray) -> np.ndarray:

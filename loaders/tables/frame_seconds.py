@@ -12,6 +12,7 @@ from endoshot.loaders.tables.csv_io import parse_whole_number
 from endoshot.loaders.tables.frames import Frames, video_name
 
 NUMBER = re.compile(r"[0-9]+")
+OF_NAME_OR_CLIP = re.compile(r"(?i)(?:(?:clip|part|segment)[ _-]?|(?=[^/]*$))([0-9]+)")
 NEEDS_TIME = "--context video needs each frame's time"
 MOST_RATE = 60  # frames a second
 APART = 3600  # seconds between a video's files or clips, of which the table does not say how they join
@@ -50,14 +51,12 @@ def _in_clips(frames: Frames, rows: list[int]) -> list[tuple[str, int]]:
     """Each frame's file or run of images, and its number there.
 
     A path may name the frame's class, and a run for each class would give the labels away. So only numbers tell runs
-    apart, and those of folders only if the files' names repeat.
+    apart, and a folder's only if it is called a clip, or if the files' names repeat.
     """
     given = {row: found for row in rows if (found := _given(frames, row))}
     stems = {row: _stem(frames, row) for row in rows if row not in given}
-    for folders in (False, True):
-        numbers = {
-            stem: NUMBER.findall(stem, 0 if folders else stem.rfind("/") + 1) for stem in stems.values()
-        }
+    for counted in (OF_NAME_OR_CLIP, NUMBER):
+        numbers = {stem: counted.findall(stem) for stem in stems.values()}
         named = {stem: ("/".join(run), int(last[-15:])) for stem, (*run, last) in numbers.items()}
         firsts = {found: stem for stem, found in named.items()}
         if len(firsts) == len(named):

@@ -291,6 +291,11 @@ def test_short_videos_beside_two_long_ones_add_no_degrees_of_freedom(by_class):
     assert support([3000] * 2 + [3] * 10) == pytest.approx((12, 1), abs=0.03)
 
 
+def test_a_class_of_one_video_takes_no_degrees_of_freedom():
+    truth = np.stack([np.arange(100) % 2 == 0, np.arange(100) == 0], 1)
+    assert group_support(class_blocks(truth, np.arange(100) // 10)) == pytest.approx((10, 9))
+
+
 def test_near_the_ceiling_an_interval_reaches_further_down():
     found = s2_intervals(lambda random, videos: random.random((300, 7)) < 0.3, 4.5)
     mean = np.mean([one.mean for one in found])
