@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -104,9 +104,9 @@ class Results(Method):
 
     def support(self, group: str, metric: str = "auroc") -> Support:
         members = dict(zip((*GROUPS, "all"), every_membership(self.record.classes.groups), strict=True))
-        by_class, weighs_videos_alike = METRIC_TABLE[metric].is_class_mean, metric == "video_map"
-        found = self.class_blocks > 0 if weighs_videos_alike else self.class_blocks
-        own = [group_support(found[:, members[one]], by_class) for one in self.parts(group)]
+        kind = METRIC_TABLE[metric]  # one that is taken within videos weighs them alike
+        found = self.class_blocks > 0 if kind.within == "video" else self.class_blocks
+        own = [group_support(found[:, members[one]], kind.is_class_mean) for one in self.parts(group)]
         return Support(min(one.showing for one in own), min(one.freedom for one in own))
 
     def parts(self, group: str) -> list[str]:
@@ -315,7 +315,8 @@ def gather(folder: Path | str, all_variants: bool = False, measurer: Measurer | 
 
 def _titles(run: Run, parts: list[Run], withheld: set[str]) -> dict[str, str]:
     variants = {name: [one.settings] for name, one in run.record.variants.items() if name not in withheld}
-    for part in parts[:1]:
+    if parts:
+        part = parts[0]
         own = {name: members for name, members in meanings(part).items() if name in variants}
         variants |= {name: [part.record.variants[one].settings for one in own[name]] for name in own}
     titles = method_titles(variants)
@@ -371,7 +372,7 @@ def _with_results(
     run, truth = measurer.run, measurer.frames.labels
     counts = [found for i in measured if (found := decided(run.replicate(method.name, i))) is not None]
     return Results(
-        **vars(method),
+        **{field.name: getattr(method, field.name) for field in fields(method)},
         measured=measured,
         mean_scores=mean_scores,
         chance=replace(chance, null_range=np.fmax(chance.null_range, reach(shifted, chance.level))),
