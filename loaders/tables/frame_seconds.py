@@ -10,10 +10,11 @@ from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.media.video import frame_times
 from endoshot.loaders.tables.csv_io import parse_whole_number
 from endoshot.loaders.tables.frames import Frames, video_name
+from endoshot.loaders.tables.video_names import PART_WORDS
 
 NUMBER = re.compile(r"[0-9]+")
-OF_NAME_OR_CLIP = re.compile(r"(?i)(?:(?:clip|part|segment)[ _-]?|(?=[^/]*$))([0-9]+)")
-NEEDS_TIME = "--context video needs each frame's time"
+LAST_NUMBER = re.compile(r"(?<![0-9])([0-9]+)[^0-9/]*$")
+CLIP = re.compile(rf"(?:{PART_WORDS})[ _.-]?([0-9]+)", re.IGNORECASE)
 MOST_RATE = 60  # frames a second
 APART = 3600  # seconds between a video's files or clips, of which the table does not say how they join
 
@@ -50,22 +51,29 @@ def _seconds(frames: Frames, rows: np.ndarray) -> np.ndarray:
 def _in_clips(frames: Frames, rows: list[int]) -> list[tuple[str, int]]:
     """Each frame's file or run of images, and its number there.
 
-    A path may name the frame's class, and a run for each class would give the labels away. So only numbers tell runs
-    apart, and a folder's only if it is called a clip, or if the files' names repeat.
+    A path may hold the name or the number of the frame's class, and a run for each class would give the labels away.
+    So only a number that is called a clip's tells runs apart.
     """
-    given = {row: found for row in rows if (found := _given(frames, row))}
-    stems = {row: _stem(frames, row) for row in rows if row not in given}
-    for counted in (OF_NAME_OR_CLIP, NUMBER):
-        numbers = {stem: counted.findall(stem) for stem in stems.values()}
-        named = {stem: ("/".join(run), int(last[-15:])) for stem, (*run, last) in numbers.items()}
-        firsts = {found: stem for stem, found in named.items()}
-        if len(firsts) == len(named):
-            return [given.get(row) or named[stems[row]] for row in rows]
-    row = next(row for row, stem in stems.items() if firsts[named[stem]] != stem)
-    raise InputError(
-        f"{frames.where(row)}: {NEEDS_TIME}, and {stems[row]} has the same number as {firsts[named[stems[row]]]}. "
-        "Give their numbers in a column 'frame'"
-    )
+    places, stems, first = [], dict[tuple[str, int], str](), None
+    for row in rows:
+        if not (place := _given(frames, row)):
+            stem = str(PurePath(frames.paths[row].replace("\\", "/")).with_suffix(""))
+            if not (last := LAST_NUMBER.search(stem)):
+                raise _without_time(frames, row, f"{frames.paths[row]} has no number in its name")
+            before = stem[: last.start()]
+            place = "/".join(CLIP.findall(before)), int(last[1][-15:])
+            others = [
+                number.lstrip("0") for number in NUMBER.findall(CLIP.sub("", before).rpartition("/")[2])
+            ]
+            first = first or (stem, others)
+            if others != first[1]:
+                raise _without_time(
+                    frames, row, f"{stem} and {first[0]} differ in a number before their last"
+                )
+            if stems.setdefault(place, stem) != stem:
+                raise _without_time(frames, row, f"{stem} has the same number as {stems[place]}")
+        places.append(place)
+    return places
 
 
 def _given(frames: Frames, row: int) -> tuple[str, int] | None:
@@ -76,11 +84,8 @@ def _given(frames: Frames, row: int) -> tuple[str, int] | None:
     return None
 
 
-def _stem(frames: Frames, row: int) -> str:
-    path = PurePath(frames.paths[row].replace("\\", "/"))
-    if not NUMBER.search(path.stem):
-        raise InputError(
-            f"{frames.where(row)}: {NEEDS_TIME}, and {frames.paths[row]} has no number in its name. "
-            "Give its number in a column 'frame'"
-        )
-    return str(path.with_suffix(""))
+def _without_time(frames: Frames, row: int, cause: str) -> InputError:
+    return InputError(
+        f"{frames.where(row)}: --context video needs each frame's time, and {cause}. Give the frames' numbers in a "
+        "column 'frame', or name a video's clips as in clip2_0030.png or clip2/0030.png"
+    )

@@ -9,9 +9,10 @@ from collections.abc import Iterable
 from endoshot.loaders.source import VIDEO_SUFFIXES
 from endoshot.loaders.tables.csv_io import name_key
 
+PART_WORDS = "part|pt|clip|segment|chunk"
 # Only behind a number do `pt`, `clip` and `segment` count parts: video_clip_7 is a video, and site_pt_7 a patient.
 PART = re.compile(
-    r"(?:(?<=[^\W_])[ _.-]+\(?part|(?<=[0-9])[ _.-]*(?:part|pt|clip|segment|chunk))[ _.-]?[0-9]+\)?$",
+    rf"(?:(?<=[^\W_])[ _.-]+\(?part|(?<=[0-9])[ _.-]*(?:{PART_WORDS}))[ _.-]?[0-9]+\)?$",
     re.IGNORECASE,
 )
 SUBSET = r"(?:cholec)?(?:seg8k|t45|t50|t80)|cholec80|full|sparse"  # the sets that were cut from Cholec80

@@ -73,7 +73,10 @@ def seconds_of(folder, paths, frames=None):
         (["c.png", "b9.png", "a.png"], [50, 100, 25], [1, 3, 0]),
         (["0.png", "24.png", "25.png", "75.png"], [0, 0, 1, 3], [0, 0, 1, 3]),
         (["clip1_5.png", "clip1_6.png", "clip2_5.png"], None, [0, 1, 1 + APART]),
-        (["1/5.png", "1/6.png", "2/5.png"], None, [0, 1, 1 + APART]),
+        (["v1_chunk1/5.png", "v1_chunk1/6.png", "v1_chunk2/5.png"], None, [0, 1, 1 + APART]),
+        (["clip_5.png", "hook_6.png", "clip_7.png"], None, [0, 1, 2]),
+        (["video01_5.png", "VID1_6.png"], None, [0, 1]),
+        (["3_v1_a.png", "0_v1_b.png", "3_v1_c.png"], [5, 6, 7], [0, 1, 2]),
         (["Clip_1/0.png", "Clip_1/25.png", "Clip_2/1.png"], None, [0, 1, 1 + APART]),
         (["Hook/v1_5.png", "Bag/v1_6.png", "Hook/v1_7.png"], None, [0, 1, 2]),
         (["0/v1_5.png", "1/v1_6.png", "0/v1_7.png"], None, [0, 1, 2]),
@@ -84,9 +87,20 @@ def test_an_images_time_comes_from_its_number(tmp_path, paths, frames, right):
     assert seconds_of(tmp_path, paths, frames) == right
 
 
-def test_numbers_that_start_anew_in_each_class_s_folder_are_no_times(tmp_path):
-    with pytest.raises(InputError, match=r"row 2: .* Hook/1 has the same number as Bag/1"):
-        seconds_of(tmp_path, ["Hook/1.png", "Hook/2.png", "Bag/1.png"])
+@pytest.mark.parametrize(
+    ("paths", "cause"),
+    [
+        (["Hook/1.png", "Hook/2.png", "Bag/1.png"], "row 4: .* Bag/1 has the same number as Hook/1"),
+        (["0/1.png", "0/2.png", "3/1.png"], "3/1 has the same number as 0/1"),
+        (["0_v1_5.png", "3_v1_6.png"], "3_v1_6 and 0_v1_5 differ in a number before their last"),
+        (["v1_5_0.png", "v1_6_3.png"], "differ in a number"),
+        (["clip_1_5.png", "hook_1_6.png"], "differ in a number"),
+        (["5.png", "7/a.png"], "7/a.png has no number in its name"),
+    ],
+)
+def test_a_number_that_may_be_a_class_s_parts_no_video(tmp_path, paths, cause):
+    with pytest.raises(InputError, match=cause):
+        seconds_of(tmp_path, paths)
 
 
 def test_a_video_files_frames_have_its_times(tmp_path):
