@@ -77,23 +77,28 @@ def fold_tables(
     videos = [video or path for video, path in zip(videos, table.paths, strict=True)]
     refuse(repeated_frames(replace(table, splits=np.full(len(table), "test"))))
     folds = _given_folds(table, videos, count) if any(table.folds) else _even_folds(table, videos, count)
-    tables = []
+    sizes, tables = Counter(videos), []
     for k, tested in enumerate(folds):
         if sum(map(len, others := folds[k + 1 :] + folds[:k])) < 2:
             raise InputError(
                 f"{table.table}: beside fold {k}, too few videos are left to train and to validate on"
             )
-        splits = dict.fromkeys(_validated(others, first_rules), "val") | dict.fromkeys(tested, "test")
+        splits = dict.fromkeys(_validated(others, sizes, first_rules), "val") | dict.fromkeys(tested, "test")
         tables.append(replace(table, splits=np.array([splits.get(video, "train") for video in videos])))
     return tables
 
 
-def _validated(folds: list[list[str]], first_rules: bool) -> list[str]:
-    """At even steps through the first folds. A fold's first videos are its longest, or all from one class's folder."""
-    count, videos = max(1, round(VALIDATED * sum(map(len, folds)))), list[str]()
+def _validated(folds: list[list[str]], sizes: Mapping[str, int], first_rules: bool) -> list[str]:
+    """At even steps through the first folds. A fold's first videos are its longest, or all from one class's folder.
+
+    A video that alone has twice the validation's share of the frames is left to train.
+    """
+    lengths = [sizes[video] for fold in folds for video in fold]
+    count, videos = max(1, round(VALIDATED * len(lengths))), list[str]()
+    longest = max(2 * VALIDATED * sum(lengths), min(lengths))
     for fold in folds:
         if len(videos) < count:
-            videos += fold
+            videos += [video for video in fold if first_rules or sizes[video] <= longest]
     return videos[:count] if first_rules else [videos[i * len(videos) // count] for i in range(count)]
 
 

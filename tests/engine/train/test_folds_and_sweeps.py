@@ -319,6 +319,9 @@ def test_a_fold_validates_on_every_class_folder_and_on_videos_of_any_length(fold
     videos = [f"patient{length}" for length in range(1, 201) for _ in range(length)]
     for own in validated([f"{i}.png" for i in range(len(videos))], videos):
         assert len(own) / len(videos) == pytest.approx((1 - 1 / folds) / 5, rel=0.15)
+    videos = ["long1"] * 900 + ["long2"] * 800 + [f"short{i}" for i in range(12) for _ in range(20)]
+    for own in validated([f"{i}.png" for i in range(len(videos))], videos)[:2]:  # which test a long one
+        assert 0 < len(own) < 100
     began = validated(paths, [""] * len(paths), first_rules=True)[0]
     assert set(began) >= set(paths[1::folds][:60])
 
