@@ -15,9 +15,12 @@ from pathlib import Path
 import numpy as np
 
 from endoshot.loaders.common.files import file_state, naming_full_disk, remove_partials, write_json
-from endoshot.loaders.source import Source
+from endoshot.loaders.source import Source, file_problem
 
 DIGEST_BYTES = 16
+OF_CONTENT = (
+    1 << 32
+) - 1  # the bits of a checksum that cover the row and the digest; the others cover the state
 RECORD = np.dtype([("checksum", "<u8"), ("digest", np.uint8, DIGEST_BYTES)])
 
 
@@ -47,8 +50,9 @@ class RowFile:
     ) -> None:
         self.path, self.row_bytes, self._sources, self._digest = path, row_bytes, sources, SourceDigests()
         self._records, self._notices = path.with_name("rows.bin"), path.with_name("notices.json")
+        self._origin = origin
         # Taken before any frame is read, so that a file that changes meanwhile is out of date next time.
-        self._states = [zlib.crc32(origin.encode() + file_state(source.path)) for source in sources]
+        self._states = list(map(self._state, sources))
         remove_partials(path.parent)
         for own, size in ((path, row_bytes), (self._records, RECORD.itemsize)):
             with naming_full_disk(own), own.open("ab") as file:
@@ -59,13 +63,20 @@ class RowFile:
         return np.asarray(np.fromfile(self._records, RECORD)["checksum"] != 0)
 
     def missing(self, wanted: np.ndarray) -> np.ndarray:
-        """Of the mask `wanted`, the rows that are still to be made."""
+        """Of the mask `wanted`, the rows that are still to be made.
+
+        Copying or restoring a file changes its state. Without an `origin`, its row stays if its content is the same.
+        """
         records, missing = np.fromfile(self._records, RECORD), wanted.flatten()
         with self.path.open("rb") as file:
             for row in np.flatnonzero(missing & (records["checksum"] != 0)).tolist():
                 content = os.pread(file.fileno(), self.row_bytes, self.row_bytes * row)
-                checksum, digest = records[row]
-                missing[row] = int(checksum) != self._checksum(row, content, digest.tobytes())
+                checksum, digest = int(records["checksum"][row]), records["digest"][row].tobytes()
+                changed = checksum ^ self._checksum(row, content, digest)
+                if changed and not changed & OF_CONTENT and not self._origin and self._has(row, digest):
+                    self.write([(row, content)])
+                    changed = 0
+                missing[row] = changed != 0
         return missing.reshape(wanted.shape)
 
     def write(self, rows: Iterable[tuple[int, bytes | None]]) -> None:
@@ -78,8 +89,11 @@ class RowFile:
             for row, content in rows:
                 record = bytes(RECORD.itemsize)
                 if content is not None:
-                    digest = self._digest(self._sources[row % len(self._sources)])
-                    record = self._checksum(row, content, digest).to_bytes(8, "little") + digest
+                    digest = self._digest(self._sources[place := row % len(self._sources)])
+                    # If the file has changed meanwhile, the digest may not be of what the row was made from.
+                    has_changed = self._state(self._sources[place]) != self._states[place]
+                    checksum = self._checksum(row, content, digest) ^ (OF_CONTENT if has_changed else 0)
+                    record = checksum.to_bytes(8, "little") + digest
                 for file, data in ((values, content or bytes(self.row_bytes)), (records, record)):
                     file.seek(row * len(data))
                     file.write(data)
@@ -101,6 +115,13 @@ class RowFile:
             self.path.replace(path)
         self._records.unlink()
         self._notices.unlink(missing_ok=True)
+
+    def _state(self, source: Source) -> int:
+        return zlib.crc32(self._origin.encode() + file_state(source.path))
+
+    def _has(self, row: int, digest: bytes) -> bool:
+        source = self._sources[row % len(self._sources)]
+        return not file_problem(source.path) and self._digest(source) == digest
 
     def _checksum(self, row: int, content: bytes, digest: bytes) -> int:
         """Never 0, which marks a row that was not written."""

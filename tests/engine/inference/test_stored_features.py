@@ -20,6 +20,7 @@ from endoshot.engine.backbones.embedder import CpuEmbedder
 from endoshot.loaders import decode
 from endoshot.loaders.cache.row_file import RowFile
 from endoshot.loaders.pretrained.model import describe
+from endoshot.loaders.source import Source
 
 pytestmark = pytest.mark.usefixtures("no_report")
 QUICK = {"batch_size": 8, "epochs": 1, "head": "adapter"}
@@ -105,6 +106,26 @@ def test_a_video_is_seen_once_whatever_is_asked_of_it(run, tiny, reworded, tmp_p
     assert (store.kind, store.state) == ("features", "ready")
     endoshot.prune_stores([store.folder.name])
     assert counts(endoshot.predict, run, other)[1]["frames"] == 7
+
+
+def test_features_outlast_a_restored_file_but_not_an_edited_one(run, tiny, tmp_path, counts):
+    images = shutil.copytree(tiny.folder / "images", tmp_path / "frames")
+    first = endoshot.predict(run, images).mean
+    shutil.copytree(tiny.folder / "images", images, copy_function=shutil.copy, dirs_exist_ok=True)
+    again, done = counts(endoshot.predict, run, images)
+    assert done == {} and np.array_equal(again.mean, first)
+    shutil.copy(images / "test01.png", images / "test00.png")
+    edited, done = counts(endoshot.predict, run, images)
+    assert done["frames"] == 1
+    np.testing.assert_allclose(edited.mean, first[[1, *range(1, 81)]], atol=1e-6)
+
+
+def test_a_row_whose_file_changed_while_it_was_made_is_made_again(tmp_path):
+    (file := tmp_path / "a.png").write_text("read")
+    rows = RowFile(tmp_path / "features.bin", [Source(file)], 4)
+    file.write_text("then edited")
+    rows.write([(0, b"read")])
+    assert RowFile(rows.path, [Source(file)], 4).missing(np.ones(1, bool)).all()
 
 
 def test_few_images_of_many_folders_share_a_store(run, tiny, tmp_path):
