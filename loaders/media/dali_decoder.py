@@ -4,6 +4,7 @@ import gc
 import io
 import os
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -14,7 +15,7 @@ from PIL import Image
 
 from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.common.log import Note
-from endoshot.loaders.common.threads import map_ahead, thread_count
+from endoshot.loaders.common.threads import WORKER, map_ahead, thread_count
 from endoshot.loaders.media import pillow_decoder
 from endoshot.loaders.media.crop import WHOLE, Crop
 from endoshot.loaders.media.pillow_decoder import check_file, decode_image, open_image, tiff_levels
@@ -195,7 +196,14 @@ def _cause(error: Exception) -> str:
 
 @contextmanager
 def _without_stderr() -> Iterator[None]:
-    """DALI's libraries print an error for each file that they reject, though Pillow may then read it."""
+    """DALI's libraries print an error for each file that they reject, though Pillow may then read it.
+
+    The whole process has one standard error, so it is left alone while another thread might write to it.
+    """
+    others = set(threading.enumerate()) - {threading.current_thread()}
+    if any(not thread.name.startswith(WORKER) for thread in others):
+        yield
+        return
     kept = os.dup(2)
     try:
         with open(os.devnull, "wb") as nowhere:

@@ -105,7 +105,7 @@ def _as_rgb(path: Path, content: bytes) -> Image.Image:
 
 def upright_rgb(image: Image.Image) -> Image.Image:
     bits, is_inverted = tiff_levels(image)
-    image.load()
+    _load(image)
     image = _upright(image)
     if image.mode.startswith("I"):  # convert() would clip these, and Pillow inverts only up to 8 bits
         top = (1 << bits) - 1
@@ -113,6 +113,18 @@ def upright_rgb(image: Image.Image) -> Image.Image:
         return Image.fromarray((255 - grey if is_inverted else grey).astype(np.uint8)).convert("RGB")
     image.info.pop("transparency", None)
     return image.convert("RGB")
+
+
+def _load(image: Image.Image) -> None:
+    """Pillow maps a plain TIFF that it knows by name, and then scrambles it if its orientation swaps the sides."""
+    if not isinstance(image, TiffImagePlugin.TiffImageFile):
+        image.load()
+        return
+    name, image.filename = image.filename, ""
+    try:
+        image.load()
+    finally:
+        image.filename = name
 
 
 def _check_tiff(path: Path, image: TiffImagePlugin.TiffImageFile) -> None:

@@ -1,6 +1,8 @@
 import os
 import struct
+import threading
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.threads import map_ahead, thread_count
 from endoshot.loaders.decode import choose_decoder, unreadable_reason
 from endoshot.loaders.media import dali_decoder
-from endoshot.loaders.media.pillow_decoder import read_picture
+from endoshot.loaders.media.pillow_decoder import read_picture, upright_rgb
 from endoshot.loaders.source import Source
 
 # Where each EXIF orientation puts the rows and columns of an upright picture, from the standard.
@@ -216,13 +218,30 @@ def test_a_tiff_that_would_be_misread_is_refused_for_its_layout(tmp_path, decode
 
 
 @needs_dali
-def test_dali_prints_nothing_for_a_file_that_pillow_then_reads(tmp_path, capfd):
+def test_dali_prints_nothing_for_a_file_that_pillow_then_reads(tmp_path, capfd, monkeypatch):
+    monkeypatch.setattr(threading, "enumerate", list)  # those of earlier tests
     save_tiff(tmp_path / "a.tif", bytes(160 * 103), {258: 8, 262: 1, 284: 2})
     picture().save(tmp_path / "b.png")
     os.truncate(tmp_path / "b.png", (tmp_path / "b.png").stat().st_size - 12)
     frames, [notice] = decoded([Source(tmp_path / "a.tif"), Source(tmp_path / "b.png")], "dali")
     assert notice.startswith("Pillow") and not any(isinstance(frame, str) for frame in frames)
     assert capfd.readouterr() == ("", "")
+
+
+def test_standard_error_is_left_to_another_thread_while_dali_decodes(capfd):
+    with ThreadPoolExecutor(1) as other:
+        other.submit(int).result()
+        with dali_decoder._without_stderr():
+            other.submit(os.write, 2, b"a line").result()
+    assert capfd.readouterr().err == "a line"
+
+
+@pytest.mark.parametrize("mode", ["L", "P", "RGB", "RGBA", "CMYK"])
+def test_an_open_tiff_is_turned_like_its_file(tmp_path, mode):
+    picture().convert(mode).save(tmp_path / "a.tif", tiffinfo={274: 6})
+    with Image.open(tmp_path / "a.tif") as image:
+        right = np.rot90(picture().convert(mode).convert("RGB"), -1)
+        assert np.array_equal(upright_rgb(image), right) and image.filename
 
 
 @needs_dali
