@@ -11,7 +11,7 @@ import numpy as np
 from endoshot.engine.device.machine import circumstances
 from endoshot.engine.inference.added_classes import kept_classes
 from endoshot.engine.inference.classes import Row, rows_by_key, table_of, with_classes
-from endoshot.engine.inference.model import Model
+from endoshot.engine.inference.model import Model, doubt_lines
 from endoshot.engine.inference.origins import require_frames
 from endoshot.engine.inference.sources import Inputs, list_sources, root_of
 from endoshot.engine.plan.baseline import baseline_scores, baseline_text, write_baseline
@@ -73,7 +73,7 @@ def evaluate_model(
 
     scores, untrained, is_scored = _score(model, inputs, classes, context)
     skipped = {
-        frame_name(frames.paths[row], frames.numbers[row]): inputs.unreadable.get(row, "it cannot be decoded")
+        frame_name(frames.paths[row], frames.numbers[row]): inputs.unreadable[row]
         for row in np.flatnonzero(~is_scored).tolist()
     }
     frames = replace(frames.take(is_scored), crop=inputs.sources[0].crop)
@@ -81,7 +81,12 @@ def evaluate_model(
     replicates, counts = max(1, len(scores) - 1), {"train": 0, "val": 0, "test": len(frames)}
     if model.examples:
         counts["examples"] = len(model.examples.frames)
-    notices = list(_notices(model, classes, rename))
+    notices = [*_notices(model, classes, rename), *dict.fromkeys(inputs.notices)]
+    if origin.run and frames.crop != origin.crop:
+        warnings.append(
+            f"The frames have the crop {frames.crop or 'none'}, and training had {origin.crop or 'none'}"
+        )
+        log.warning(warnings[-1])
     if unlabelled:
         notices.append(f"The table has no column for {listed(unlabelled, 40)}, so they are left out.")
         log.warning(notices[-1])
@@ -94,7 +99,7 @@ def evaluate_model(
         replicates=replicates,
         frames=counts,
         left_out={"unreadable frames": len(skipped)} if skipped else {},
-        warnings=[*warnings, *model.context_warnings(context)],
+        warnings=[*warnings, *model.context_warnings(context), *doubt_lines(model.doubts)],
     )
     record = Record(
         command=command or f"endoshot.evaluate({origin.name!r}, {str(table)!r}, {str(out)!r}, ...)",
@@ -130,6 +135,9 @@ def _notices(model: Model, classes: Classes, rename: Mapping[str, str]) -> Itera
     yield from (f"The table's {theirs} counts as {ours}." for theirs, ours in rename.items())
     if len(winners := dict.fromkeys(part.variant for part in origin.parts)) > 1:
         yield f"Its folds were won by {listed(winners)}. The title and the settings shown are the first's."
+    for part in origin.parts:
+        if len(part.numbers) < (planned := part.record.replicates):
+            yield f"Of the {planned} replicates of {part.run.folder.name}, it has only: {listed(part.numbers, 40)}."
     trained, kept = rows_by_key(origin.own), kept_classes(origin.record, classes)
     if reworded := [
         name for c, name in enumerate(classes.names) if class_key(name) in trained and c not in kept

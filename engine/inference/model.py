@@ -113,9 +113,8 @@ class Model:
         for name, value in self.given_thresholds.items():
             found[self.place(name)] = Threshold(float(value), "given")
         chosen = {self.names[c]: found[c] for c in sorted(found)}
-        for doubt in filter(None, dict.fromkeys(one.doubt for one in chosen.values())):
-            doubted = [name for name, one in chosen.items() if one.doubt == doubt]
-            log.warning(f"Do not trust the decisions on {listed(doubted)}: {doubt}")
+        for line in doubt_lines({name: one.doubt for name, one in chosen.items()}):
+            log.warning(line)
         return chosen
 
     @property
@@ -256,6 +255,12 @@ class Model:
         from endoshot.engine.inference.onnx_file import write_onnx
 
         write_onnx(self, as_path(out, "out"))
+
+
+def doubt_lines(doubts: Mapping[str, str | None]) -> Iterator[str]:
+    for doubt in filter(None, dict.fromkeys(doubts.values())):
+        doubted = [name for name, own in doubts.items() if own == doubt]
+        yield f"Do not trust the decisions on {listed(doubted)}: {doubt}"
 
 
 def load(

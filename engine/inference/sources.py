@@ -46,6 +46,8 @@ class Inputs:
     held: dict[int, Picture] = field(default_factory=dict)
     """The frames that need no decoding: pictures in memory, or the rows of a file of features."""
     unreadable: dict[int, str] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
+    """What the decoder had to say while they were scored."""
     steps: dict[Path, int] = field(default_factory=dict)
     """For each file that was given whole, how many of its frames a scored one stands for."""
     tables: dict[int, Frames] = field(default_factory=dict)

@@ -8,7 +8,7 @@ import numpy as np
 
 from endoshot.engine.backbones.extractor import Extractor
 from endoshot.engine.backbones.feature_store import StoreError, open_features
-from endoshot.loaders.common.log import log
+from endoshot.loaders.common.log import log, noting
 from endoshot.loaders.decode import count_frames
 from endoshot.loaders.media.crop import Crop
 from endoshot.loaders.source import Source
@@ -18,7 +18,7 @@ OWN_STORE = 32
 
 
 def stored_features(
-    sources: Sequence[Source], extractor: Extractor, keep: bool
+    sources: Sequence[Source], extractor: Extractor, keep: bool, notices: list[str]
 ) -> Iterator[tuple[int, np.ndarray | str]]:
     """As `decode`, but each frame's features.
 
@@ -38,12 +38,12 @@ def stored_features(
             count = count_frames(held[0].path)
             frames = max(0 if isinstance(count, str) else count, max(places) + 1)
             held = [held[0]._replace(frame=number) for number in range(frames)]
-        for row, found in _rows(held, list(places), extractor, keep):
+        for row, found in _rows(held, list(places), extractor, keep, notices):
             yield from ((index, found) for index in places[row])
 
 
 def _rows(
-    held: list[Source], rows: list[int], extractor: Extractor, keep: bool
+    held: list[Source], rows: list[int], extractor: Extractor, keep: bool, notices: list[str]
 ) -> Iterator[tuple[int, np.ndarray | str]]:
     wanted, unreadable = np.zeros((2, len(held)), bool), dict[int, str]()
     wanted[0, rows] = True
@@ -53,8 +53,9 @@ def _rows(
     except StoreError as error:
         log.warning(f"Going on without the cache: {error}")
     if store is None:
-        for features in extractor(held, wanted, unreadable, log.warning):
+        for features in extractor(held, wanted, unreadable, noting(notices)):
             yield from features.items()
         yield from unreadable.items()
     else:  # copies, as a view would keep its store's file open
+        notices += store.notices
         yield from ((row, store.unreadable.get(row) or np.array(store.features[row])) for row in rows)

@@ -22,10 +22,11 @@ from endoshot.engine.model.design import Design
 from endoshot.engine.plan.jobs import LaneShape
 from endoshot.engine.settings import AUTO, Options
 from endoshot.loaders.common.errors import listed, refuse
-from endoshot.loaders.common.log import log, progress
+from endoshot.loaders.common.log import log, noting, progress
 from endoshot.loaders.decode import choose_decoder, decode, readable, working_decoder
 from endoshot.loaders.media.resize import resize
 from endoshot.loaders.media.video import PAST_THE_END
+from endoshot.loaders.source import Source
 
 CHUNK_BYTES = 1 << 27  # of decoded frames held at a time
 CHUNK = 1024  # the most frames at a time
@@ -46,6 +47,7 @@ class Chunk(NamedTuple):
 class Scorer:
     def __init__(self, origin: Origin, design: Design, models: Sequence[Trained], options: Options) -> None:
         self._origin, self._models, self._options = origin, models, options
+        self._has_held = False
         device, backbone, settings = find_device(options.device), design.backbone, origin.record.settings
         self.size, batch = settings.image_size, settings.batch_size
         most = CPU_CHUNK if device.type == "cpu" and not backbone.frozen else CHUNK
@@ -91,6 +93,7 @@ class Scorer:
                     yield Chunk(list(chunk), self._ensemble.score(held), features)
                 if bar is not None:
                     bar.update(len(chunk))
+        inputs.unreadable = causes
         if not self._options.skip_unreadable or len(causes) == len(inputs.sources):
             refuse(problems())
         if skipped := problems():
@@ -110,6 +113,11 @@ class Scorer:
         """Pixels, or a frozen backbone's features, or why there are none."""
         rows = [i for i in range(len(inputs.sources)) if i not in inputs.unreadable]
         held, places = (i for i in rows if i in inputs.held), [i for i in rows if i not in inputs.held]
+        if inputs.held and not self._has_held:  # once, as such frames may come one at a time
+            self._has_held = True
+            self._describe(
+                "none" if self._origin.feature_file else "pillow", [inputs.sources[min(inputs.held)]]
+            )
         while some := list(islice(held, HELD)):
             if self._origin.feature_file:
                 yield from ((i, np.asarray(inputs.held[i])) for i in some)
@@ -118,22 +126,26 @@ class Scorer:
             yield from zip(some, self._extractor.embed(pixels) if self._extractor else pixels, strict=True)
         if not (sources := [inputs.sources[i] for i in places]):
             return
-        compute, gpu = self.compute, self.compute.device.index
+        gpu, note = self.compute.device.index, noting(inputs.notices)
         if has_images := any(source.frame is None for source in sources):
-            self.decoder = working_decoder(self.decoder, gpu, log.warning)
-        decoder = choose_decoder(self.decoder)
+            self.decoder = working_decoder(self.decoder, gpu, note)
+        self._describe(decoder := choose_decoder(self.decoder), sources)
+        log.info(
+            f"Scoring {len(sources):,} frame(s) with {len(self._models)} replicate(s) of {self._origin.variant}"
+        )
+        if self._extractor:
+            self._extractor.decoder = decoder
+            keep = not has_images or len(sources) >= FEW
+            found = stored_features(sources, self._extractor, keep, inputs.notices)
+        else:
+            found = decode(sources, self.size, decoder, gpu, note)
+        yield from ((places[i], frame) for i, frame in found)
+
+    def _describe(self, decoder: str, sources: Sequence[Source]) -> None:
+        compute = self.compute
         log.info(
             f"Device {compute.device.type}, back end {compute.backend}, precision {compute.precision}, "
             f"decoder {decoder}, threads {compute.threads}"
         )
         for crop in filter(None, dict.fromkeys(source.crop for source in sources)):
             log.info(f"Cropping {crop} off each frame")
-        log.info(
-            f"Scoring {len(sources):,} frame(s) with {len(self._models)} replicate(s) of {self._origin.variant}"
-        )
-        if self._extractor:
-            self._extractor.decoder = decoder
-            found = stored_features(sources, self._extractor, keep=not has_images or len(sources) >= FEW)
-        else:
-            found = decode(sources, self.size, decoder, gpu, log.warning)
-        yield from ((places[i], frame) for i, frame in found)

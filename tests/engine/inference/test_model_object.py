@@ -357,6 +357,28 @@ def test_evaluate_knows_only_the_validation_videos_of_an_older_run(folds, site, 
     assert "has not recorded its training videos" in capsys.readouterr().err
 
 
+def test_evaluate_records_what_it_warns_of(folds, site, tmp_path, monkeypatch, no_figures):
+    run = endoshot.open_run(shutil.copytree(folds[1].folder / "fold-0", tmp_path / "run"))
+    run.replicate(VARIANT, 1).weights.unlink()
+    (tmp_path / "cut.png").write_bytes((site / "03.png").read_bytes()[:-99])
+    paths = [site / "00.png", site / "01.png", tmp_path / "cut.png"]
+    table = pd.DataFrame({"path": map(str, paths), "labels": ["Hook", "Bipolar", "Hook"], "video": "other"})
+    monkeypatch.setattr(endoshot.Model, "doubts", {"Bipolar": "they are poor"})
+    options = replace(CPU, skip_unreadable=True, crop="top=10%")
+    record = endoshot.evaluate(run.folder, table, tmp_path / "out", options=options).record
+    assert "truncated" in record.skipped[str(paths[2])]
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert "Of the 2 replicates of run, it has only: 0." in page and "Frames, with the crop top=10%" in page
+    assert "and training had none" in page and "Do not trust the decisions on Bipolar: they are poor" in page
+
+
+def test_pictures_in_memory_name_their_path_once(folds, heard):
+    model = endoshot.load(folds[1].folder, options=CPU)
+    for _ in range(2):
+        model.predict(np.zeros((9, 9, 3), np.uint8))
+    assert sum("precision fp32, decoder pillow" in line for line in heard) == 1
+
+
 def test_a_fold_evaluated_on_its_test_frames_has_its_own_results(folds, tmp_path, no_report):
     fold = endoshot.open_run(folds[1].folder / "fold-0")
     options = replace(CPU, root=folds[0].folder)
