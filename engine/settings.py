@@ -320,6 +320,10 @@ LOSS_SIDES = {
     if "trains" in setting.metadata
 }
 LOSSES = tuple(LOSS_SIDES)  # the history's columns and the curves follow from these
+OF_TRAINING = (
+    *("optimizer", "epochs", "batch_size", "lr", "weight_decay", "margin", "loss", "augment"),
+    *(f"{name}_weight" for name in LOSSES),
+)
 
 
 @dataclass(frozen=True, kw_only=True)

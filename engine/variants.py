@@ -5,11 +5,22 @@ import math
 import os
 import re
 import tomllib
+from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from endoshot.engine.settings import VARIANT_AXES, Options, Settings, flag, suggestion
+from endoshot.engine.settings import (
+    LOSS_SIDES,
+    LOSSES,
+    OF_TRAINING,
+    VARIANT_AXES,
+    Options,
+    Settings,
+    flag,
+    head_choice,
+    suggestion,
+)
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.pretrained import JOINER, model_names
 
@@ -28,13 +39,45 @@ RESERVED = (
 
 
 def paper_variants(base: Settings | None = None) -> dict[str, Settings]:
-    """The paper's six variants, with all other settings from `base`."""
-    variants = [
-        replace(base or Settings(), embedding=embedding, normalize=normalize, optimizer=optimizer)
+    """The paper's six variants, with all other settings from `base`. Some heads have no split ones."""
+    base = base or Settings()
+    return {name: replace(base, **axes) for name, axes in _paper_axes(base.head).items()}
+
+
+def _paper_axes(head: object) -> dict[str, dict[str, Any]]:
+    axes: list[dict[str, Any]] = [
+        {"embedding": embedding, "normalize": normalize, "optimizer": optimizer}
         for normalize, optimizer in (("raw", "shared"), ("zscore", "shared"), ("zscore", "split"))
         for embedding in ("labels", "phrases")
+        if optimizer == "shared" or head_choice(str(head).lower()).takes_split
     ]
-    return {settings.name: settings for settings in variants}
+    return {Settings(**own).name: own for own in axes}
+
+
+def idle_settings(variants: Mapping[str, Settings]) -> Iterator[str]:
+    """Warnings of what was set but changes no variant, and of weights that no loss trains."""
+    for declared in fields(Settings):
+        is_set = any(getattr(one, declared.name) != declared.default for one in variants.values())
+        causes = [_why_idle(one, declared.name) for one in variants.values()]
+        if is_set and all(causes):
+            yield f"{flag(declared.name)} changes nothing with {causes[0]}"
+    for name, one in variants.items():
+        sides = {LOSS_SIDES[term] for term, weight in zip(LOSSES, one.loss_weights, strict=True) if weight}
+        if one.trained_epochs and "visual" not in sides:
+            yield f"In {name}, the losses on the frames have weight 0, so nothing is learned from them"
+        elif one.head == "mlp" and one.optimizer == "split" and "semantic" not in sides:
+            yield f"In {name}, no loss trains the semantic head, so weight decay alone acts on it and erases it"
+
+
+def _why_idle(settings: Settings, name: str) -> str | None:
+    of_semantic_head = ("optimizer", "consistency_weight") if settings.compares_directly else ()
+    if name in (of_semantic_head if settings.trained_epochs else OF_TRAINING):
+        return f"--head {settings.head}"
+    if name == "margin" and settings.loss != "ranking":
+        return f"--loss {settings.loss}"
+    if name == ("phrase_encoder" if settings.embedding == "labels" else "label_encoder"):
+        return f"--embedding {settings.embedding}"
+    return None
 
 
 def check_names(names: list[str]) -> None:
@@ -71,9 +114,7 @@ def read_variants(path: Path | str, base: Settings | None = None, **given: Any) 
         raise InputError(f"{path}: the paper's six variants set {axis} themselves; add a [variants.NAME]")
     lists = {key: content.pop(key) for key in list(content) if isinstance(content[key], list)}
     shared = _merged(vars(base or Settings()) | given, content, path, "top level")
-    tables = tables or {
-        name: {axis: getattr(s, axis) for axis in VARIANT_AXES} for name, s in paper_variants().items()
-    }
+    tables = tables or _paper_axes(shared["head"])
     variants: dict[str, Settings] = {}
     for name, table in tables.items():
         inherited = {key: values for key, values in lists.items() if _key(key) not in map(_key, table)}

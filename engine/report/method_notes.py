@@ -125,10 +125,10 @@ def _routes(variant: Method, settings: Settings) -> Iterator[str]:
         routes.append("the consistency loss")
     if settings.normalize == "zscore":
         routes.append("the z-score statistics")
-    elif settings.head == "adapter":
+    elif settings.head in ("adapter", "ridge"):
         routes.append("the mean over classes")
     groups = [group for group in (("s1",) if settings.no_s2_text else ("s1", "s2")) if variant.has(group)]
-    if routes and groups and settings.trained_epochs:
+    if routes and groups and settings.head != "none":
         withheld = "; that of s2 is kept out" if settings.no_s2_text and variant.has("s2") else ""
         yield f"The text of {' and '.join(groups)} enters training through {' and '.join(routes)}{withheld}"
 

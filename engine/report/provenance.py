@@ -6,7 +6,8 @@ import shlex
 from statistics import median
 
 from endoshot.engine.report.data import Method, ReportData
-from endoshot.engine.report.titles import OF_TRAINING, used_settings
+from endoshot.engine.report.titles import used_settings
+from endoshot.engine.settings import OF_TRAINING
 from endoshot.loaders.tables.classes import sentences
 
 USED = {

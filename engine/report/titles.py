@@ -7,15 +7,11 @@ from dataclasses import asdict
 from pathlib import Path
 
 from endoshot.engine.report.wording import counted
-from endoshot.engine.settings import LOSS_CHOICES, LOSSES, Settings
+from endoshot.engine.settings import LOSS_CHOICES, OF_TRAINING, Settings
 from endoshot.loaders.pretrained import JOINER, is_feature_file, model_names
 
 SPELLINGS = ("SigLIP", "CLIP", "DINO", "ViT", "ResNet", "ConvNeXt", "EfficientNet", "Swin", "DenseNet-")
 HEADS = {"mlp": "MLP", "none": "untrained"}
-OF_TRAINING = (
-    *("optimizer", "epochs", "batch_size", "lr", "weight_decay", "margin", "loss", "augment"),
-    *(f"{name}_weight" for name in LOSSES),
-)
 TEXT = {
     "embedding": {"labels": "names", "phrases": "sentences"},
     "normalize": {"raw": "raw", "zscore": "z-scored", "zscore-vector": "z-scored per vector"},

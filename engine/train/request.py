@@ -38,6 +38,7 @@ from endoshot.engine.run.untrained import clear_if_untrained, is_untrained
 from endoshot.engine.settings import AUTO, Options, Settings
 from endoshot.engine.train.record import record_run
 from endoshot.engine.train.tensorboard import require_tensorboard
+from endoshot.engine.variants import idle_settings
 from endoshot.loaders.common.errors import InputError, refuse
 from endoshot.loaders.common.files import remove_partials
 from endoshot.loaders.common.locks import require_locks
@@ -84,6 +85,8 @@ class Request:
                 first = earlier_run(out / parts[0].folder, variants)
         new = {name: one for name, one in variants.items() if not first or name not in first.record.variants}
         refuse(sweep_problems(self._listed, new))  # `compare_settings` holds them against the recorded ones
+        for warning in idle_settings(variants):
+            log.warning(warning)
         self.variants, self._designs = resolve_designs(variants, first)
         self._parts = [
             part._replace(

@@ -194,6 +194,11 @@ def test_thin_data_is_named(tmp_path):
             "The text of s1 enters training through the consistency loss; that of s2 is kept out.",
         ),
         ({"consistency_weight": 0.0, "normalize": "raw"}, None),
+        (
+            {"backbone": "features.npy", "head": "ridge", "normalize": "raw"},
+            "The text of s1 and s2 enters training through the mean over classes.",
+        ),
+        ({"backbone": "features.npy", "head": "none"}, None),
     ],
 )
 def test_the_way_of_unseen_text_into_training_is_stated(tmp_path, changes, expected):
