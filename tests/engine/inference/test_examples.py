@@ -54,6 +54,15 @@ def test_examples_add_a_class_with_its_threshold_and_change_no_other(runs, site,
     assert f1_score(others["labels"] == "stapler", after.present[:, 2]) > 0.9
 
 
+def test_the_order_of_the_classes_changes_no_threshold(runs, site):
+    examples = site[0].assign(labels=["stapler|bag", "bag", "", "stapler", "", "bag"] * 2)
+    one, other = (
+        endoshot.load(runs["bare"], classes, examples=examples, options=CPU).thresholds
+        for classes in (["stapler", "bag"], ["bag", "stapler"])
+    )
+    np.testing.assert_allclose(one, other[::-1], atol=1e-6)
+
+
 def test_a_column_of_flags_adds_a_class_unless_it_may_be_a_note_beside_a_known_one(runs, site):
     listed, others = site
     flags = listed.drop(columns="labels").assign(stapler=listed["labels"] == "stapler", fold=1, age=61)
