@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 
 from endoshot.engine.settings import Options
@@ -32,6 +33,7 @@ Given = Any
 Picture = Image.Image | np.ndarray
 SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
 TABLES = (".csv", ".tsv", ".txt", ".xlsx")
+NEAR = 5  # gaps between a video's rows, whose median is the usual one there
 
 
 @dataclass
@@ -48,8 +50,8 @@ class Inputs:
     unreadable: dict[int, str] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
     """What the decoder had to say while they were scored."""
-    steps: dict[Path, int] = field(default_factory=dict)
-    """For each file that was given whole, how many of its frames a scored one stands for."""
+    steps: dict[str, int] = field(default_factory=dict)
+    """By absolute path, for `step`."""
     tables: dict[int, Frames] = field(default_factory=dict)
     """By the place of their first row."""
 
@@ -89,18 +91,27 @@ class Inputs:
         return self
 
     def problems(self, causes: Mapping[int, str]) -> list[str]:
-        lines = (f"{self._where(row)}{self.paths[row]}: {causes[row]}" for row in sorted(causes))
-        return list(dict.fromkeys(lines))
+        lines = dict[tuple[str, str], str]()
+        for row in sorted(causes):
+            path, frame, _ = self.sources[row]
+            name, start = self._where(row) + self.paths[row], f", from frame {frame}"
+            lines.setdefault(
+                (name, causes[row]), f"{name}{start if frame and self.step(path) else ''}: {causes[row]}"
+            )
+        return list(lines.values())
+
+    def step(self, file: Path) -> int | None:
+        """If it was given whole, how many of its frames a scored one stands for."""
+        return self.steps.get(os.path.abspath(file))
 
     def spans(self, rows: Sequence[int]) -> np.ndarray:
-        """As `Prediction.spans`. A table's frame stands for the usual step between its video's rows, at most."""
+        """As `Prediction.spans`."""
         sources, spans = [self.sources[row] for row in rows], np.full((len(rows), 2), np.nan)
         for video, own in video_rows(sources).items():
             times, numbers = frame_times(video), np.array([sources[row].frame for row in own])
             last = np.median(np.diff(times)) if len(times) > 1 else 1 / (probe_video(video).fps or 1)
             times = np.append(times, times[-1] + last)
-            gaps = np.diff(np.unique(numbers))
-            step = self.steps.get(video) or (np.quantile(gaps, 0.5, method="higher") if len(gaps) else 1)
+            step = self.step(video) or _table_steps(numbers)
             ends = np.minimum(numbers + step, np.append(numbers[1:], len(times) - 1))
             spans[own] = times[np.stack([numbers, ends], 1).clip(max=len(times) - 1)]
         return spans
@@ -129,8 +140,8 @@ class Inputs:
 
     def _add_file(self, file: Path, every: int) -> None:
         """Unless it was given before."""
-        if file not in self.steps:
-            sources, self.steps[file] = list_sources(file, every), every
+        if not self.step(file):
+            sources, self.steps[os.path.abspath(file)] = list_sources(file, every), every
             if cause := unreadable_reason(sources[0]):
                 self.unreadable[len(self.sources)] = cause
             self._append(sources, self.crop)
@@ -156,12 +167,29 @@ def root_of(options: Options) -> Path | None:
 
 
 def video_rows(sources: Sequence[Source]) -> dict[Path, np.ndarray]:
-    """For each video file, the places of its frames, in the order of time."""
+    """For each video file, under its first spelling, the places of its frames in the order of time."""
     found: dict[Path, list[tuple[int, int]]] = defaultdict(list)
+    spellings = dict[str, Path]()
     for row, (path, frame, _) in enumerate(sources):
         if frame is not None:
-            found[path].append((frame, row))
+            found[spellings.setdefault(os.path.abspath(path), path)].append((frame, row))
     return {path: np.array(sorted(own))[:, 1] for path, own in found.items() if not is_feature_file(path)}
+
+
+def _table_steps(numbers: np.ndarray) -> np.ndarray:
+    """How many frames each of a video's rows stands for: those up to the next row, unless that leaves a hole.
+
+    A table may be denser in parts, and its numbers rounded. So a hole is a gap that is over one and a half times the
+    usual one both before it and after it.
+    """
+    own, places = np.unique(numbers, return_inverse=True)
+    gaps = np.diff(own).astype(float)
+    if len(gaps) < 2:
+        return np.full(len(numbers), gaps.max(initial=1), int)
+    near = np.sort(sliding_window_view(np.pad(gaps, (NEAR, NEAR + 1), constant_values=np.nan), NEAR))
+    medians = near[np.arange(len(near)), (np.isfinite(near).sum(1) - 1) // 2]
+    usual, gaps = np.fmax(medians[: len(own)], medians[NEAR + 1 :]), np.append(gaps, np.inf)
+    return np.where(gaps <= np.ceil(1.5 * usual), gaps, usual).astype(int)[places]
 
 
 def as_image(picture: Picture) -> Image.Image:

@@ -1,5 +1,6 @@
 """Which classes a video shows when, as a picture."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -48,11 +49,14 @@ def draw_timeline(path: Path, prediction: Prediction) -> None:
     """A row for each class: its score as a line, its threshold, and a band where it is present."""
     check_timeline(path, prediction.sources, len(prediction.names))
     videos = video_rows(prediction.sources)
+    names, shared = [video.name for video in videos], os.path.commonpath([*map(os.path.abspath, videos)])
     figure = new_figure((0.9 + 0.34 * len(prediction.names)) * len(videos))
     for number, (video, rows) in enumerate(videos.items(), 1):
         axes = figure.add_subplot(len(videos), 1, number)
         _draw_video(axes, prediction, rows)
-        axes.set_title(drawable(video.name, f"video {number}"), fontsize=10, loc="left", color=INK)
+        # Files of one name are told apart by their folders.
+        title = os.path.relpath(video, shared) if names.count(video.name) > 1 else video.name
+        axes.set_title(drawable(title, f"video {number}"), fontsize=10, loc="left", color=INK)
     save_picture(figure, path)
 
 

@@ -79,7 +79,7 @@ class Scorer:
             real = {
                 i: cause
                 for i, cause in causes.items()
-                if not (cause.startswith(PAST_THE_END) and inputs.sources[i].path in inputs.steps)
+                if not (cause.startswith(PAST_THE_END) and inputs.step(inputs.sources[i].path))
             }
             return inputs.problems(real)
 

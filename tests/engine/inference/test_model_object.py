@@ -23,6 +23,7 @@ from endoshot import InputError, Options, Settings
 from endoshot.engine.cli import make_parser
 from endoshot.engine.inference import onnx_file
 from endoshot.engine.inference.in_use import files_of
+from endoshot.engine.inference.pictures import timeline
 from endoshot.engine.inference.pictures.heat_maps import HeatMaps, occlusion
 from endoshot.engine.inference.prediction import Prediction
 from endoshot.engine.inference.sources import Inputs
@@ -217,6 +218,51 @@ def test_segments_end_at_gaps_in_a_table_and_at_the_video_s_end(tmp_path):
     assert [one[2:] for one in got.segments()] == [(0, 2), (4, 6), (10, 14), (18, 20)]
     assert got.minutes() == {"A": pytest.approx(10 / 60)}
     assert got.to_frame()["seconds"].tolist() == numbers
+
+
+def always_present(*given):
+    inputs = Inputs(Options(), WHOLE).add(given, every=5)
+    frames, ones = (inputs.sources, inputs.paths, inputs.spans(range(len(inputs.paths)))), np.ones(1)
+    return Prediction(*frames, ("A",), *[np.ones((len(inputs.paths), 1))] * 2, ones, {}, files_of(None))
+
+
+@pytest.mark.parametrize(
+    ("numbers", "right"),
+    [
+        ([*range(0, 120, 10), *range(40, 70)], [(0, 120)]),
+        (np.arange(0, 120, 8.33).round(), [(0, 120)]),
+        ([*range(0, 30, 5), *range(70, 100, 5)], [(0, 30), (70, 100)]),
+        ([0, 5, 100], [(0, 10), (100, 105)]),
+        ([7, 9, 9], [(7, 11)]),
+    ],
+)
+def test_a_table_s_rows_last_until_the_next_unless_they_leave_a_hole(tmp_path, numbers, right):
+    table = pd.DataFrame(
+        {"path": str(save_video(tmp_path / "a.mp4", 120, rate=1)), "frame": map(int, numbers)}
+    )
+    assert [one[2:] for one in always_present(table).segments()] == right
+
+
+def test_a_video_under_two_spellings_counts_once(tmp_path, monkeypatch):
+    video = save_video(tmp_path / "a.mp4", 30, rate=1)
+    monkeypatch.chdir(tmp_path)
+    got = always_present("a.mp4", video, pd.DataFrame({"path": "a.mp4", "frame": [0, 10, 20]}))
+    assert got.minutes() == {"A": 0.5} and len(got.segments()) == 1 and len(got.paths) == 6 + 3
+
+
+def test_a_video_that_breaks_off_is_named_with_the_frame(tmp_path):
+    inputs = Inputs(Options(), WHOLE).add(video := save_video(tmp_path / "a.mp4", 30), every=5)
+    assert inputs.problems({4: "damaged", 5: "damaged"}) == [f"{video}, from frame 20: damaged"]
+
+
+def test_a_timeline_tells_videos_of_one_name_apart(tmp_path, monkeypatch):
+    for case in ("case1", "case2"):
+        (tmp_path / case).mkdir()
+        save_video(tmp_path / case / "video.mp4", 5)
+    titles = []
+    monkeypatch.setattr(timeline, "save_picture", lambda figure, _: titles.extend(figure.axes))
+    timeline.draw_timeline(tmp_path / "t.png", always_present(tmp_path))
+    assert [axes.get_title("left") for axes in titles] == ["case1/video.mp4", "case2/video.mp4"]
 
 
 @pytest.mark.filterwarnings("error:.*identical low and high")
