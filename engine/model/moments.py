@@ -13,6 +13,7 @@ from scipy.linalg import cho_factor, cho_solve
 PENALTY = 0.3  # of ridge regression, as a share of the features' mean variance
 AXES = 64
 ROWS, COLUMNS = 4096, 192  # of the products
+ROUGH = 32  # frames that give a rough mean
 PASS_BYTES = 1 << 28  # of the sums that one pass over the features keeps
 
 
@@ -74,20 +75,24 @@ def weighted_moments(
     while group := list(islice(draws, max(1, PASS_BYTES // (8 * side**2)))):
         counts = np.stack([np.bincount(rows, minlength=len(labels)).astype(np.int32) for rows in group])
         sums = torch.zeros(len(group), side, side, dtype=torch.float64, device=device)
+        # Around a rough mean, or in fp32 a large part that all frames share would leave nothing of the covariance.
+        rough = np.stack([unit(features[np.sort(rows[:ROUGH])].astype(float)).mean(0) for rows in group])
+        shifts = F.pad(torch.from_numpy(rough).to(device, dtype), (0, side - width))
         for start in range(0, len(labels), ROWS):
             if not len(rows := start + np.flatnonzero(counts[:, start : start + ROWS].any(0))):
                 continue
             x, y = (torch.from_numpy(table[rows]).to(device, dtype) for table in (features, labels))
             joined = F.pad(torch.cat([F.normalize(x, dim=1), y], 1), (0, 1), value=1)
-            for total, own in zip(sums, counts[:, rows], strict=True):
+            for total, shift, own in zip(sums, shifts, counts[:, rows], strict=True):
                 drawn = np.flatnonzero(own)
                 root = torch.from_numpy(np.sqrt(own[drawn, None])).to(joined)
-                z = joined.index_select(0, torch.from_numpy(drawn).to(device)).mul_(root)
+                z = joined.index_select(0, torch.from_numpy(drawn).to(device)).sub_(shift).mul_(root)
                 for end in range(side, 0, -COLUMNS):  # the lower triangle
                     block = slice(max(0, end - COLUMNS), end)
                     total[block, :end] += z[:, block].T @ z[:, :end]
-        for lower in sums.cpu().numpy():
+        for lower, offset in zip(sums.cpu().numpy(), shifts.cpu().numpy(), strict=True):
             products = (np.tril(lower) + np.tril(lower, -1).T) / lower[-1, -1]
             means = products[-1, :-1]
             joint = products[:-1, :-1] - np.outer(means, means)
-            yield Moments(means[:width], joint[:width, :width], means[width:], joint[width:, :width])
+            mean = means[:width] + offset[:width]
+            yield Moments(mean, joint[:width, :width], means[width:], joint[width:, :width])

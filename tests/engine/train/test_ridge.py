@@ -233,3 +233,15 @@ def test_a_new_variant_cannot_change_the_test_videos_of_one_with_context(data):
     data.edit(lambda rows: rows[-1].update(video="v8"))
     with pytest.raises(InputError, match="test videos and times"):
         endoshot.study(*asked, {"plain": variants["plain"]}, data.options(replicates=1))
+
+
+@pytest.mark.parametrize("shared", [np.full(64, 3e3), 1e4 * np.eye(64)[0]])
+def test_a_large_part_that_all_frames_share_leaves_the_covariance_whole(shared):
+    random = np.random.default_rng(0)
+    features, truth = (
+        (random.normal(size=(600, 64)) + shared).astype(np.float32),
+        random.random((600, 1)) < 0.3,
+    )
+    [found] = weighted_moments(features, truth, [np.arange(600)], torch.device("cpu"))
+    right = np.cov(unit(features.astype(float)).T, bias=True)
+    assert np.linalg.norm(found.covariance - right) < 1e-3 * np.linalg.norm(right)
