@@ -146,6 +146,6 @@ def _bias(module: nn.Linear | nn.LayerNorm | nn.Conv2d) -> Tensor:
 
 def _activation(module: nn.Module) -> str | None:
     """Which of ours a module without weights computes, if any."""
-    x = torch.linspace(-6, 6, 64)
+    x = torch.cat([torch.linspace(-6, 6, 64), torch.tensor([-1e3, -30, 30, 1e3])])  # `gelu_10` clips at 10
     found = module(x.clone())
     return next((name for name, f in ACTIVATIONS.items() if torch.allclose(found, f(x), atol=1e-5)), None)

@@ -70,11 +70,17 @@ def test_it_gives_the_features_of_the_library_and_leaves_that_model_alone(kind, 
     assert (ours(new) - network(new)).norm() < bound * network(new).norm()
 
 
+class ClippedGELU(torch.nn.GELU):
+    def forward(self, x):
+        return super().forward(x).clamp(-10, 10)
+
+
 @pytest.mark.parametrize(
     "changes",
     [
         {"qk_norm": True},
         {"act_layer": "relu"},
+        {"act_layer": ClippedGELU},
         {"norm_layer": "rmsnorm"},
         {"mlp_layer": timm.layers.GluMlp},
         {"mlp_layer": timm.layers.SwiGLU},
