@@ -239,6 +239,7 @@ def _frames(dataset: Dataset, classes: Classes, out: Path) -> Frames:
     labels = np.zeros((len(rows), len(index)), bool)
     for flags, row in zip(labels, rows, strict=True):
         flags[[columns[name] for name in row.labels]] = True
+    in_video = (row.origin if row.number is None else row.number for row in rows)
     return Frames(
         table=out,
         root=out.parent,
@@ -249,5 +250,6 @@ def _frames(dataset: Dataset, classes: Classes, out: Path) -> Frames:
         videos=[row.video for row in rows],
         lines=list(range(2, len(rows) + 2)),
         folds=[row.fold for row in rows],
+        origins=["" if number is None else str(number) for number in in_video],
         crop=dataset.crop,
     )

@@ -132,6 +132,8 @@ class Row:
     path: Path = Path()
     number: int | None = None
     """With `path`, where the frame was found. None for an image."""
+    origin: int | None = None
+    """An image's number in its video, if the source gives one beside its name."""
 
 
 @dataclass

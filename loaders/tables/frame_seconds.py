@@ -10,11 +10,13 @@ from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.media.video import frame_times
 from endoshot.loaders.tables.csv_io import parse_whole_number
 from endoshot.loaders.tables.frames import Frames, video_name
-from endoshot.loaders.tables.video_names import PART_WORDS
+from endoshot.loaders.tables.video_names import PART_WORDS, SUBSET
 
 NUMBER = re.compile(r"[0-9]+")
 LAST_NUMBER = re.compile(r"(?<![0-9])([0-9]+)[^0-9/]*$")
-CLIP = re.compile(rf"(?:{PART_WORDS})[ _.-]?([0-9]+)", re.IGNORECASE)
+CLIP = re.compile(rf"(?:{PART_WORDS})[ _.-]?[0-9]+|(?:{SUBSET})(?=[ _-]vid)", re.IGNORECASE)
+# What Label Studio puts before a file's name, unless that is a date, and what Roboflow puts after it.
+HASHES = re.compile(r"(?<![^/])(?!(?:19|20)[0-9]{6})[0-9a-f]{8}-(?=[^/]*$)|\.rf\.\w+$")
 MOST_RATE = 60  # frames a second
 APART = 3600  # seconds between a video's files or clips, of which the table does not say how they join
 
@@ -57,11 +59,11 @@ def _in_clips(frames: Frames, rows: list[int]) -> list[tuple[str, int]]:
     places, stems, first = [], dict[tuple[str, int], str](), None
     for row in rows:
         if not (place := _given(frames, row)):
-            stem = str(PurePath(frames.paths[row].replace("\\", "/")).with_suffix(""))
+            stem = HASHES.sub("", str(PurePath(frames.paths[row].replace("\\", "/")).with_suffix("")))
             if not (last := LAST_NUMBER.search(stem)):
                 raise _without_time(frames, row, f"{frames.paths[row]} has no number in its name")
             before = stem[: last.start()]
-            place = "/".join(CLIP.findall(before)), int(last[1][-15:])
+            place = "/".join(NUMBER.findall(" ".join(CLIP.findall(before)))), int(last[1][-15:])
             others = [
                 number.lstrip("0") for number in NUMBER.findall(CLIP.sub("", before).rpartition("/")[2])
             ]

@@ -19,7 +19,7 @@ from endoshot.loaders.importers.matching.naming import is_image, is_video
 from endoshot.loaders.importers.matching.numbering import FPS, Counting
 from endoshot.loaders.importers.reading import CLASSES, Columns, Dataset, Request
 from endoshot.loaders.tables.classes import Classes, class_key, read_classes
-from endoshot.loaders.tables.csv_io import Table, name_key, open_table, open_tables
+from endoshot.loaders.tables.csv_io import Table, name_key, open_table, open_tables, parse_whole_number
 from endoshot.loaders.tables.frames import VIDEO_COLUMNS, common_crop, read_warnings
 
 PATHS = ("filename", "file", "image", "image_path", "file_path", "image_name", "clip_name", "#filename")
@@ -157,7 +157,13 @@ def by_path(
                 if interval := read_interval(row, columns):
                     clips.add(row, interval)
             elif names_image(name):
-                images.add(name, row.as_row(), table.path, row.where, folder)
+                images.add(
+                    name,
+                    replace(row.as_row(), origin=parse_whole_number(row.frame)),
+                    table.path,
+                    row.where,
+                    folder,
+                )
             elif row.frame:
                 if (frame := row.frame_number(columns.first_frame)) is not None:
                     clips.add(row, frame)

@@ -5,7 +5,7 @@ import json
 import pytest
 from label_files import imported, labels_of, put, touch
 from pictures import needs_av, save_video
-from tiny import write_csv
+from tiny import read_csv, write_csv
 
 from endoshot.engine.cli import main
 from endoshot.loaders.common.errors import InputError
@@ -41,6 +41,14 @@ def test_without_options_each_unclear_column_is_one_problem_with_its_remedy(tmp_
     error = capsys.readouterr().err
     assert "4 problems" in error and "also in 3 more" in error
     assert all(option in error for option in ("--class-columns", "--blank", "--minus-one", "--half"))
+
+
+def test_the_numbers_of_images_in_their_video_are_kept(tmp_path, out):
+    rows = ["a.png,0,Hook,p1,train", "b.png,25,Bag,p1,train", "c.png,,Bag,p2,val", "d.png,7,Hook,p3,test"]
+    put(tmp_path, {"mine.csv": "\n".join(["path,frame,labels,video,split", *rows])})
+    touch(tmp_path, ["a.png", "b.png", "c.png", "d.png"])
+    imported("table", tmp_path / "mine.csv", out)
+    assert [row["frame"] for row in read_csv(out)] == ["0", "25", "", "7"]
 
 
 def test_a_column_of_lists_by_the_command(tmp_path, out):
