@@ -298,7 +298,7 @@ def _refuse_known(frames: Frames, inputs: Inputs, videos: list[str], digests: se
         return
     readable = sorted(set(range(len(frames))) - inputs.unreadable.keys(), key=frames.paths.__getitem__)
     digest, copies, of_known_files = SourceDigests(), list[int](), list[int]()
-    for file, group in groupby(readable, lambda row: inputs.sources[row].path):  # so that each is read once
+    for file, group in groupby(readable, lambda row: inputs.sources[row].path):
         rows = list(group)
         copies += [row for row in rows if digest(inputs.sources[row]) in digests]
         # A digest covers a file and a frame's number, so another frame of a known file is found by trying them all.

@@ -10,6 +10,7 @@ import json
 import os
 import zlib
 from collections.abc import Iterable, Sequence
+from functools import cache, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -25,18 +26,20 @@ RECORD = np.dtype([("checksum", "<u8"), ("digest", np.uint8, DIGEST_BYTES)])
 
 
 class SourceDigests:
-    """A hash of a source file's content and its frame number. A video's frames come together, so it is read once."""
+    """A hash of a source file's content and its frame number. Each video is read once."""
 
     def __init__(self) -> None:
-        self._hashed: tuple[Path | None, bytes] = (None, b"")
+        self._of_video, self._of_image = cache(_file_hash), lru_cache(1)(_file_hash)
 
     def __call__(self, source: Source) -> bytes:
-        path, number = source.path, source.frame
-        if self._hashed[0] != path:
-            with path.open("rb") as content:
-                self._hashed = (path, hashlib.file_digest(content, "sha256").digest())
-        frame = None if number is None else int(number)
-        return hashlib.sha256(b"%s%a" % (self._hashed[1], frame)).digest()[:DIGEST_BYTES]
+        frame = None if source.frame is None else int(source.frame)
+        of_file = (self._of_image if frame is None else self._of_video)(source.path)
+        return hashlib.sha256(b"%s%a" % (of_file, frame)).digest()[:DIGEST_BYTES]
+
+
+def _file_hash(path: Path) -> bytes:
+    with path.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").digest()
 
 
 class RowFile:

@@ -18,6 +18,7 @@ import endoshot
 from endoshot import Settings
 from endoshot.engine.backbones.embedder import CpuEmbedder
 from endoshot.loaders import decode
+from endoshot.loaders.cache import row_file
 from endoshot.loaders.cache.row_file import RowFile
 from endoshot.loaders.pretrained.model import describe
 from endoshot.loaders.source import Source
@@ -126,6 +127,13 @@ def test_a_row_whose_file_changed_while_it_was_made_is_made_again(tmp_path):
     file.write_text("then edited")
     rows.write([(0, b"read")])
     assert RowFile(rows.path, [Source(file)], 4).missing(np.ones(1, bool)).all()
+
+
+def test_a_video_is_hashed_once_in_whatever_order_its_frames_come(tmp_path, monkeypatch):
+    read = []
+    monkeypatch.setattr(row_file, "_file_hash", lambda path: read.append(path.name) or path.name.encode())
+    sources = [Source(tmp_path / name, frame) for frame in range(3) for name in "ab"]
+    assert len(set(map(row_file.SourceDigests(), sources))) == 6 and read == ["a", "b"]
 
 
 def test_few_images_of_many_folders_share_a_store(run, tiny, tmp_path):
