@@ -7,7 +7,6 @@ own score, each counts as one opinion, so the regression weighs sqrt(K) times as
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
@@ -201,22 +200,21 @@ def _sample(origin: Origin, names: Sequence[str]) -> tuple[np.ndarray, np.ndarra
 def _regressions(
     features: np.ndarray, labels: np.ndarray, spread: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each class's direction and bias, with scores of this spread; and each frame's score from a fit without it."""
-    rows, held_out = zip(*map(partial(_regression, features), labels.T, spread), strict=True)
-    return np.stack(rows), np.stack(held_out, 1)
+    """Each class's direction and bias, with scores of this spread; and each frame's score from a fit without it.
 
-
-def _regression(features: np.ndarray, shown: np.ndarray, spread: float) -> tuple[np.ndarray, np.ndarray]:
-    """A class that every frame shows has nothing to be told from, and gets the cosine to its examples' mean."""
-    folds = np.argsort(np.argsort(shown, kind="stable")) % FOLDS  # its examples go to different folds
-    fitted_on = [folds >= 0, *(folds != fold for fold in np.unique(folds) if len(shown) > 1)]
-    solved = weighted_moments(features, shown[:, None], map(np.flatnonzero, fitted_on), torch.device("cpu"))
-    rows, held_out = [], np.zeros(len(shown))
+    A class that every frame shows has nothing to be told from, and gets the cosine to its examples' mean.
+    """
+    # Frames with like labels go to different folds, the rarest class's above all. The classes' order has no say.
+    by_rarity = sorted(labels.T, key=lambda shown: (-shown.sum(), shown.tobytes()))
+    folds = np.argsort(np.lexsort(by_rarity)) % FOLDS
+    fitted_on = [folds >= 0, *(folds != fold for fold in np.unique(folds) if len(labels) > 1)]
+    solved = weighted_moments(features, labels, map(np.flatnonzero, fitted_on), torch.device("cpu"))
+    alone, rows, held_out = labels.all(0), [], np.zeros(labels.shape)
     for used, moments in zip(fitted_on, solved, strict=True):
-        varies = shown[used].any() and not shown[used].all()
-        row = moments.rows(moments.whitened(moments.cross))[0] * spread * varies
-        rows.append(row := np.append(unit(moments.mean), -1) if shown.all() else row)
-        held_out[~used] = features[~used] @ row[:-1] + row[-1]
+        varies = labels[used].any(0) & ~labels[used].all(0)
+        rows.append(own := moments.rows(moments.whitened(moments.cross)) * (spread * varies)[:, None])
+        own[alone] = [*unit(moments.mean), -1]
+        held_out[~used] = features[~used] @ own[:, :-1].T + own[:, -1]
     return rows[0], held_out
 
 
