@@ -15,7 +15,7 @@ import endoshot
 from endoshot.engine.cli import cache, check, doctor, import_, models, runs, score, training
 from endoshot.engine.errors import FaultyPathError
 from endoshot.loaders.common.errors import InputError
-from endoshot.loaders.common.log import log, quiet
+from endoshot.loaders.common.log import quiet
 
 COMMANDS = {
     "demo": (training.configure_demo, training.demo),
@@ -81,7 +81,6 @@ def main(words: Sequence[str] | None = None) -> int:
     resume = f" To resume:\n  {arguments.command}" if arguments.command_name in RESUMABLE else ""
     handlers = {signal.SIGTERM: _terminate, signal.SIGINT: signal.default_int_handler}
     before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
-    propagates, log.propagate = log.propagate, False  # the lines stay plain if a library sets up logging
     try:
         with quiet(arguments.quiet):
             return int(arguments.carry_out(arguments))
@@ -98,7 +97,6 @@ def main(words: Sequence[str] | None = None) -> int:
         number = signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT
         return _stop(f"Stopped.{resume}", 128 + number)
     finally:
-        log.propagate = propagates
         for number, handler in before.items():
             signal.signal(number, handler)
 

@@ -16,19 +16,16 @@ Note = Callable[[str], None]
 
 
 class _AboveBars(logging.Handler):
-    """Prints each line, unless the program's own logging will."""
-
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm  # `endoshot --help` imports this module
 
-        above = logging.root.handlers if log.propagate else []
-        if not any(getattr(handler, "stream", None) is sys.stderr for handler in above):
-            tqdm.write(self.format(record), file=sys.stderr)
+        tqdm.write(self.format(record), file=sys.stderr)
 
 
 log = logging.getLogger("endoshot")
 log.setLevel(log.level or logging.INFO)
 log.addHandler(_AboveBars())
+log.propagate = False  # or a program that sets up logging would get each line twice
 
 
 @contextmanager

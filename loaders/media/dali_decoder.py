@@ -201,7 +201,7 @@ def _without_stderr() -> Iterator[None]:
     The whole process has one standard error, so it is left alone while another thread might write to it.
     """
     others = set(threading.enumerate()) - {threading.current_thread()}
-    if any(not thread.name.startswith(WORKER) for thread in others):
+    if any(not thread.name.startswith((WORKER, "tqdm_monitor")) for thread in others):
         yield
         return
     kept = os.dup(2)

@@ -85,12 +85,3 @@ def test_a_longer_run_is_timed_first_and_learns_the_same(tiny, tmp_path, capsys,
     assert capsys.readouterr().err.count("from a dry run") == 1
     brief, timed = (endoshot.open_run(tmp_path / name) for name in ("brief", "timed"))
     assert np.array_equal(brief.scores("phrases-zscore", 0), timed.scores("phrases-zscore", 0))
-
-
-@pytest.mark.parametrize("to_stderr", [False, True])
-def test_a_program_s_own_handlers_get_each_line_and_none_is_shown_twice(
-    monkeypatch, capsys, caplog, to_stderr
-):
-    monkeypatch.setattr(logging.root, "handlers", [caplog.handler, *[logging.StreamHandler()] * to_stderr])
-    messages.log.info("a line")
-    assert caplog.messages == ["a line"] and capsys.readouterr().err == "a line\n"
