@@ -1,7 +1,7 @@
 """Which variants are compared with which, and the differences between them."""
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -36,11 +36,13 @@ class Comparison:
 
     @property
     def paired(self) -> bool:
-        """Replicates of one number share their random draws only under one seed. A fixed method is set against all."""
+        """Replicates of one number share their random draws only under one seed.
+
+        A fixed method is set against all the other's replicates, and so is one that shares too few for a deviation.
+        """
         first, second = self.first, self.second
-        if self.has_other or (
-            (first.is_fixed or second.is_fixed) and first.finished.keys() != second.finished.keys()
-        ):
+        takes_all = first.is_fixed or second.is_fixed or len(self.pairs) < 2
+        if self.has_other or (takes_all and first.finished.keys() != second.finished.keys()):
             return False
         return all(a.seed == b.seed for a, b in zip(first.by_part, second.by_part, strict=False))
 
@@ -145,4 +147,7 @@ def _difference(comparison: Comparison, group: str, metric: str) -> Estimate:
     result = estimate(second - first) if comparison.paired else Estimate(min(a.n, b.n), b.mean - a.mean)
     first, second = (variant.left_out(group, metric)[_rows(comparison, variant)].mean(0) for variant in both)
     spreads = [result] if comparison.paired else [a, b]
-    return over_videos(result, second - first, comparison.first.support(group, metric), spreads)
+    result = over_videos(result, second - first, comparison.first.support(group, metric), spreads)
+    # One replicate tells nothing of the randomness of training, by which alone two seeds would often differ.
+    is_tested = all(variant.is_fixed or own.n > 1 for variant, own in zip(both, (a, b), strict=True))
+    return result if is_tested else replace(result, p=None)

@@ -126,8 +126,6 @@ def difference_cell(comparison: Comparison, group: str, metric: str) -> Cell:
         return Cell("not compared", below=("other classes",))
     if not comparison.first.has(group):
         return Cell("no classes")
-    if comparison.paired and not comparison.pairs:
-        return Cell("no pairs")
     cell, p = estimate_cell(difference, signed=True), comparison.adjusted.get((group, metric))
     if difference.mean is None:
         return cell

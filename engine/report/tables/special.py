@@ -161,7 +161,8 @@ def parts_table(data: ReportData) -> Table | None:
         rows, levels = {}, []
         for turn, (folder, part) in enumerate(parts.items()):
             own = choose_variant(part, variant.name)
-            measured = measurers[folder].replicates(own, part.ended(own))[0].values()
+            pooled = {i: outcome for i, outcome in part.ended(own).items() if i in variant.finished}
+            measured = measurers[folder].replicates(own, pooled)[0].values()
             levels.append(levels_of(measurers[folder].truth(own)))
             label = f"{folder} ({names[turn]})" if pool.kind == "rotations" else folder
             rows[label] = [estimate(np.array([one.values[place(*c)] for one in measured])) for c in columns]

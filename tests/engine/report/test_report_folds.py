@@ -1,5 +1,7 @@
 """With folds, no figure ranks one model's scores against another's."""
 
+import shutil
+
 import numpy as np
 import pytest
 from fabricated_runs import GROUPS, NAMES, drifting, run_over_folds, store_metrics
@@ -114,6 +116,16 @@ def test_figures_intervals_and_tests_are_taken_within_each_fold(data, tmp_path, 
     assert level == pytest.approx(simulated.mean(), abs=4 * stats.sem(simulated))
     levels = [row_of("report/class-ap.csv", variant="a", **{"class": name})["chance"] for name in NAMES[3:5]]
     assert np.mean(list(map(float, levels))) == pytest.approx(level)
+
+
+def test_the_folds_one_by_one_have_only_the_replicates_of_the_pool(data, tmp_path, no_figures):
+    truth, scores = data
+    run = run_over_folds(tmp_path / "run", truth, VIDEOS, FOLDS, scores, TWO)
+    shutil.rmtree(run.folder / "fold-0" / "a" / "01")
+    assert main(["report", str(run.folder)]) == 0
+    keys = {"variant": "a", "part": "fold-1", "group": "seen", "metric": "auroc"}
+    [row] = [row for row in read_csv(run.folder / "report/parts.csv") if keys.items() <= row.items()]
+    assert float(row["mean"]) == pytest.approx(by_hand("auroc", truth, scores[0, 0], range(3), FOLDS == 1))
 
 
 def test_another_method_is_scored_within_the_run_s_folds(data, tmp_path, no_report):

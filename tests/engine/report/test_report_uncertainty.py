@@ -93,6 +93,21 @@ def test_what_a_video_does_to_both_variants_cancels_in_their_difference(tmp_path
     assert comparison.adjusted["s2", "auroc"] < 0.05
 
 
+@pytest.mark.parametrize(("replicates", "is_tested"), [(1, False), (3, True)])
+def test_no_test_rests_on_a_single_replicate_or_pair(tmp_path, replicates, is_tested):
+    truth, variants = random_truth(), {"a": BASE, "b": replace(BASE, lr=1e-3)}
+    scores = truth + np.random.default_rng(0).normal(size=(2, replicates, 120, 7))
+    run = run_on(tmp_path / "run", truth, np.arange(120) % 6, scores, variants)
+    if is_tested:
+        shutil.rmtree(run.folder / "a" / "00")
+        shutil.rmtree(run.folder / "b" / "01")
+    [comparison] = compare(gather(run.folder))
+    difference = comparison.differences["all", "auroc"]
+    first, second = (one.sample("all", "auroc").mean() for one in (comparison.first, comparison.second))
+    assert difference.mean == pytest.approx(second - first)
+    assert (difference.p is not None) == bool(comparison.adjusted) == is_tested
+
+
 def test_holm_s_family_is_one_metric_of_one_table(tmp_path):
     truth, names = random_truth(), ("labels-raw", "labels-zscore", "phrases-raw", "phrases-zscore")
     scores = truth * np.reshape([0, 0.5, 1, 2], (4, 1, 1, 1)) + np.random.default_rng(0).normal(
