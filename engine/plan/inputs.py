@@ -235,7 +235,7 @@ def load_inputs(
                 warnings=warnings,
             )
         )
-        fingerprints |= _fingerprints(frames, stores.digests, mask & readable, settings.stride)
+        fingerprints |= _fingerprints(frames, stores.digests, mask & readable, settings)
         if contexts:
             fingerprints[f"val {TIMES} in {name}"] = _times_fingerprint(contexts["val"])
         # All variants share the test frames, so one without context must not change them either.
@@ -304,15 +304,17 @@ def _times_fingerprint(videos: list[tuple[np.ndarray, Context]]) -> str:
 
 
 def _fingerprints(
-    frames: Frames, contents: np.ndarray | None, used: np.ndarray, stride: int
+    frames: Frames, contents: np.ndarray | None, used: np.ndarray, settings: Settings
 ) -> dict[str, str]:
     """Of the files' content, not their place, so that a data set may move."""
-    found = {}
+    found, stride = {}, settings.stride
     for split in SPLITS:
         rows = np.flatnonzero(used & (frames.splits == split))
         note = f" at stride {stride}" if split == "train" and stride > 1 else ""
         if contents is not None:
             found[f"{split} images{note}"] = f"{len(rows)} frames, {digest([contents[rows]])}"
+        if is_feature_file(settings.backbone):  # which is tied to the table only by the order of its rows
+            found[f"{split} rows of the features{note}"] = digest([rows])
         found[f"{split} labels{note}"] = labels_fingerprint(frames.labels[rows])
         if split != "train":  # stored scores name their frames
             found[VAL_PATHS if split == "val" else TEST_PATHS] = paths_fingerprint(frames.take(rows))

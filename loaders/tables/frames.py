@@ -102,9 +102,16 @@ def shared_videos(frames: Frames) -> dict[str, dict[str, int]]:
 
     If there are none, those video files that do, under several names.
     """
+    spellings = dict[str, str]()
+
+    @functools.cache
+    def first_spelling(path: str) -> str:
+        return spellings.setdefault(os.path.realpath(frames.root / path.replace("\\", "/")), path)
+
     rows = zip(frames.paths, frames.numbers, strict=True)
+    files = ("" if number is None else first_spelling(path) for path, number in rows)
     by_name = _in_several_splits(video_names(with_common_names(frames)), frames)
-    return by_name or _in_several_splits(("" if number is None else path for path, number in rows), frames)
+    return by_name or _in_several_splits(files, frames)
 
 
 def _in_several_splits(videos: Iterable[str], frames: Frames) -> dict[str, dict[str, int]]:
@@ -214,10 +221,9 @@ def read_valid_frames(
     read_labels = _label_reader(table, classes)
     path_at, split_at = table.column("path"), table.column("split") if with_splits else None
     fold_at = table.column("fold") if table.has("fold") and not with_splits else None
-    video_column = table.first_of(VIDEO_COLUMNS)
-    if as_written or class_key(video_column) in map(class_key, classes.names):
-        video_column = "video"
-    frame_at, video_at = table.column("frame", False), table.column(video_column, False)
+    frame_at, video_at = table.column("frame", False), table.column("video", False)
+    others = (name for name in VIDEO_COLUMNS[1:] if class_key(name) not in map(class_key, classes.names))
+    instead_at = [table.column(name) for name in others if table.has(name) and not as_written]
     has_frame = table.has("frame")
     crop_at = table.column("crop") if table.has("crop") and not as_written else None
     refuse(table.problems)
@@ -245,7 +251,8 @@ def read_valid_frames(
             continue
         frames.paths.append(cells[path_at])
         frames.numbers.append(number)
-        frames.videos.append(videos.setdefault(cells[video_at], cells[video_at]))
+        video = cells[video_at] or next((cells[at] for at in instead_at if cells[at]), "")
+        frames.videos.append(videos.setdefault(video, video))
         frames.lines.append(row)
         if has_frame:
             frames.origins.append(cells[frame_at])

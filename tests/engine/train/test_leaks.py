@@ -19,6 +19,8 @@ from endoshot.engine.run.folder import REPEATS
 from endoshot.engine.run.trained_on import read_trained_on
 from endoshot.engine.train.pool import Pool
 from endoshot.loaders.media.video import read_pictures
+from endoshot.loaders.tables.classes import Classes
+from endoshot.loaders.tables.frames import read_frames, shared_videos
 
 pytestmark = pytest.mark.usefixtures("no_report")
 VARIANT = "phrases-zscore"
@@ -240,3 +242,23 @@ def test_a_still_of_a_test_video_leaves_training_under_the_default_decoder(tiny,
     record = tiny.train(tmp_path / "run", decoder="auto", replicates=1, epochs=1).record
     assert record.variants[VARIANT].left_out[f"training {REPEATS}"] == 1
     assert record.configuration["decoder"] == "pillow"
+
+
+@pytest.mark.parametrize("other", ["{folder}/a.mp4", "./a.mp4", "link.mp4"])
+def test_a_video_file_is_found_in_two_splits_however_it_is_spelled(tmp_path, other):
+    (tmp_path / "link.mp4").symlink_to("a.mp4")
+    paths = {"train": "a.mp4", "test": other.format(folder=tmp_path)}
+    rows = [
+        {"path": path, "frame": i, "labels": "", "video": f"case{i}", "split": split}
+        for i, (split, path) in enumerate(paths.items())
+    ]
+    write_csv(tmp_path / "t.csv", rows)
+    frames = read_frames(tmp_path / "t.csv", Classes(("Hook",), ("seen",), ("",)))
+    assert shared_videos(frames) == {"a.mp4": {"train": 0, "test": 1}}
+
+
+def test_a_table_that_is_sorted_without_its_features_does_not_resume(tiny, features, tmp_path):
+    tiny.train(tmp_path / "run", backbone=features, epochs=1)
+    tiny.edit(lambda rows: rows.sort(key=lambda row: row["split"]))
+    with pytest.raises(InputError, match="train rows of the features was"):
+        tiny.train(tmp_path / "run", backbone=features, epochs=1)
