@@ -11,7 +11,7 @@ from torch import Tensor
 from endoshot.engine.backbones.base import Backbone, FusedBackbone
 from endoshot.engine.device.machine import Compute
 from endoshot.kernels.adam import adam_step, adam_step_reference, one_cycle_schedule
-from endoshot.kernels.auroc import auroc_reference
+from endoshot.kernels.auroc import auroc, auroc_reference
 from endoshot.kernels.average_precision import average_precision_reference
 from endoshot.kernels.compare import relative_error
 from endoshot.kernels.gather import gather, gather_reference
@@ -60,9 +60,11 @@ def check_kernels(compute: Compute, backbone: Backbone) -> Iterator[Check]:
     members = (draw(3, 11) < 0.5).to(torch.uint8)
     counts = topk_counts(scores, truth, members), topk_counts_reference(scores, truth, members)
     yield Check("top-k counts", max(map(relative_error, *counts)), 0, remedy)
+    right_auroc = auroc_reference(scores, truth).cpu()
+    yield Check("AUROC", relative_error(auroc(scores, truth).cpu(), right_auroc), 1e-12, remedy)
     table, present, parts = scores[:1].cpu(), truth.cpu(), np.zeros(len(truth), np.int32)
     areas = torch.from_numpy(rank(table[0].numpy()).areas(present.numpy(), parts))
-    right = torch.stack([auroc_reference(table, present), average_precision_reference(table, present)[0]])
+    right = torch.stack([right_auroc[:1], average_precision_reference(table, present)[0]])
     yield Check("AUROC and average precision", relative_error(areas, right), 1e-12, "another C++ compiler")
 
     schedule, start = one_cycle_schedule(10, 1e-2, 1e-2).to(compute.device), draw(4, 5008)

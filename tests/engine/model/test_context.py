@@ -73,6 +73,7 @@ def seconds_of(folder, paths, frames=None):
         (["c.png", "b9.png", "a.png"], [50, 100, 25], [1, 3, 0]),
         (["0.png", "24.png", "25.png", "75.png"], [0, 0, 1, 3], [0, 0, 1, 3]),
         (["clip1_5.png", "clip1_6.png", "clip2_5.png"], None, [0, 1, 1 + APART]),
+        (["part1/5.png", "part1/6.png", "part2/5.png"], None, [0, 1, 1 + APART]),
         (["v1_chunk1/5.png", "v1_chunk1/6.png", "v1_chunk2/5.png"], None, [0, 1, 1 + APART]),
         (["t50_VID01_0.png", "t50_VID01_1.png", "seg8k_video01_0.png"], None, [0, 1, 1 + APART]),
         (["v6_25_jpg.rf.3f9a7.jpg", "v6_50_jpg.rf.b81.jpg"], None, [0, 1]),

@@ -231,6 +231,7 @@ def test_a_replay_that_slips_once_fails(lanes, monkeypatch):
     [
         ("ranking_loss", lambda loss, *_: loss.register_hook(torch.zeros_like), "ranking loss and gradient"),
         ("topk_counts", lambda counts, *_: counts[-1].add_(1), "top-k counts"),
+        ("auroc", lambda areas, *_: areas[0, :1].fill_(math.nan), "AUROC"),
         ("rank", lambda ranking, _: ranking.is_finite[:1].fill(False), "AUROC and average precision"),
         ("adam_step", lambda _, *arguments: arguments[3][:1].fill_(math.nan), "Adam"),
         ("gather", lambda _, *arguments: arguments[2][0, 0].zero_(), "gather and augment"),
