@@ -33,7 +33,7 @@ from endoshot.engine.run.validation import write_decisions
 from endoshot.engine.settings import suggestion
 from endoshot.loaders.cache.row_file import SourceDigests
 from endoshot.loaders.common.errors import InputError, expect, listed, refuse
-from endoshot.loaders.common.log import log
+from endoshot.loaders.common.log import log, noting
 from endoshot.loaders.common.outputs import check_writable
 from endoshot.loaders.decode import choose_decoder
 from endoshot.loaders.tables.classes import Classes, class_key
@@ -83,13 +83,11 @@ def evaluate_model(
         counts["examples"] = len(model.examples.frames)
     notices = [*_notices(model, classes, rename), *dict.fromkeys(inputs.notices)]
     if origin.run and frames.crop != origin.crop:
-        warnings.append(
+        noting(warnings)(
             f"The frames have the crop {frames.crop or 'none'}, and training had {origin.crop or 'none'}"
         )
-        log.warning(warnings[-1])
     if unlabelled:
-        notices.append(f"The table has no column for {listed(unlabelled, 40)}, so they are left out.")
-        log.warning(notices[-1])
+        noting(notices)(f"The table has no column for {listed(unlabelled, 40)}, so they are left out.")
     if len(scores) > 1:
         notices.append(f"{MEAN} has the scores that `predict` gives.")
     evaluated = replace(

@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -169,10 +170,10 @@ def root_of(options: Options) -> Path | None:
 def video_rows(sources: Sequence[Source]) -> dict[Path, np.ndarray]:
     """For each video file, under its first spelling, the places of its frames in the order of time."""
     found: dict[Path, list[tuple[int, int]]] = defaultdict(list)
-    spellings = dict[str, Path]()
+    spellings, absolute = dict[str, Path](), cache(os.path.abspath)
     for row, (path, frame, _) in enumerate(sources):
         if frame is not None:
-            found[spellings.setdefault(os.path.abspath(path), path)].append((frame, row))
+            found[spellings.setdefault(absolute(path), path)].append((frame, row))
     return {path: np.array(sorted(own))[:, 1] for path, own in found.items() if not is_feature_file(path)}
 
 

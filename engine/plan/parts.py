@@ -76,8 +76,8 @@ def fold_tables(
         )
     videos = [video or path for video, path in zip(videos, table.paths, strict=True)]
     refuse(repeated_frames(replace(table, splits=np.full(len(table), "test"))))
-    folds = _given_folds(table, videos, count) if any(table.folds) else _even_folds(table, videos, count)
     sizes, tables = Counter(videos), []
+    folds = _given_folds(table, videos, count) if any(table.folds) else _even_folds(table, sizes, count)
     for k, tested in enumerate(folds):
         if sum(map(len, others := folds[k + 1 :] + folds[:k])) < 2:
             raise InputError(
@@ -102,9 +102,9 @@ def _validated(folds: list[list[str]], sizes: Mapping[str, int], first_rules: bo
     return videos[:count] if first_rules else [videos[i * len(videos) // count] for i in range(count)]
 
 
-def _even_folds(table: Frames, videos: list[str], count: int) -> list[list[str]]:
+def _even_folds(table: Frames, sizes: Mapping[str, int], count: int) -> list[list[str]]:
     """The longest video first, each into the fold with the fewest frames. No label has a say."""
-    sizes, folds = Counter(videos), [list[str]() for _ in range(count)]
+    folds = [list[str]() for _ in range(count)]
     if len(sizes) < count:
         raise InputError(f"--folds {count}: {table.table} has only {len(sizes)} videos")
     frames = np.zeros(count, int)

@@ -42,7 +42,7 @@ from endoshot.engine.variants import idle_settings
 from endoshot.loaders.common.errors import InputError, refuse
 from endoshot.loaders.common.files import remove_partials
 from endoshot.loaders.common.locks import require_locks
-from endoshot.loaders.common.log import log
+from endoshot.loaders.common.log import log, noting
 from endoshot.loaders.decode import with_decoder
 from endoshot.loaders.media.crop import parse_crop
 from endoshot.loaders.media.dali_decoder import DaliStartError
@@ -100,8 +100,7 @@ class Request:
 
     def note(self, message: str) -> None:
         """Say something that the run is to record."""
-        log.warning(message)
-        self._notices.append(message)
+        noting(self._notices)(message)
 
     def take_folder(self, loaded: Sequence[Inputs]) -> list[Run | None]:
         """The earlier runs once more, as another process may have started them meanwhile. The caller holds the lock."""

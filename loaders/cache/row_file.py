@@ -19,9 +19,8 @@ from endoshot.loaders.common.files import file_state, naming_full_disk, remove_p
 from endoshot.loaders.source import Source, file_problem
 
 DIGEST_BYTES = 16
-OF_CONTENT = (
-    1 << 32
-) - 1  # the bits of a checksum that cover the row and the digest; the others cover the state
+# The bits of a checksum that cover the row and the digest. The others cover the state.
+OF_CONTENT = (1 << 32) - 1
 RECORD = np.dtype([("checksum", "<u8"), ("digest", np.uint8, DIGEST_BYTES)])
 
 

@@ -157,13 +157,8 @@ def by_path(
                 if interval := read_interval(row, columns):
                     clips.add(row, interval)
             elif names_image(name):
-                images.add(
-                    name,
-                    replace(row.as_row(), origin=parse_whole_number(row.frame)),
-                    table.path,
-                    row.where,
-                    folder,
-                )
+                image = replace(row.as_row(), origin=parse_whole_number(row.frame))
+                images.add(name, image, table.path, row.where, folder)
             elif row.frame:
                 if (frame := row.frame_number(columns.first_frame)) is not None:
                     clips.add(row, frame)
