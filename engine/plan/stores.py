@@ -1,5 +1,6 @@
 """What a study's variants read: a store of pixels for each size, and one of features for each frozen model."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,13 +14,14 @@ from endoshot.engine.backbones.extractor import Extractor
 from endoshot.engine.backbones.feature_store import FeatureStore, open_features
 from endoshot.engine.model.context import Context
 from endoshot.engine.settings import Options
-from endoshot.loaders.cache.row_file import content_hashes, digest_keys
+from endoshot.loaders.cache.row_file import SourceDigests, content_hashes, digest_keys
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.pretrained import NPY, Pretrained
 from endoshot.loaders.pretrained.feature_file import copy_features, rows_not_finite
+from endoshot.loaders.source import Source, file_problem
 from endoshot.loaders.store import Store, open_store
 from endoshot.loaders.tables.frame_seconds import recordings
-from endoshot.loaders.tables.frames import Frames
+from endoshot.loaders.tables.frames import Frames, shared_videos
 
 
 class Need(NamedTuple):
@@ -40,6 +42,7 @@ class Opened:
 
     frames: dict[int, Store] = field(default_factory=dict)
     feature_files: dict[Pretrained, np.ndarray] = field(default_factory=dict)
+    video_copies: list[np.ndarray] | None = None
     _hashes: dict[Pretrained, np.ndarray] = field(default_factory=dict)
     _contexts: dict[object, list[tuple[np.ndarray, Context]]] = field(default_factory=dict)
 
@@ -72,10 +75,10 @@ class Stores:
     unreadable: dict[int, str] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
 
-    def note(self, key: int | Pretrained, store: Store | FeatureStore, hashes: np.ndarray) -> None:
+    def note(self, key: int | Pretrained, store: Store | FeatureStore, *hashes: np.ndarray) -> None:
         if self.digests is None:
             self.digests = store.digests
-        self.contents[key] = [digest_keys(store.digests), hashes]
+        self.contents[key] = [digest_keys(store.digests), *hashes]
         self.unreadable |= store.unreadable
         self.notices = list(dict.fromkeys(self.notices + store.notices))
 
@@ -109,16 +112,29 @@ def open_stores(
 
     sizes = sorted({need.size for need in needs if not need.backbone.frozen})
     sources = [frames.source(i) for i in range(len(frames))] if sizes or wanted else []
+    if opened.video_copies is None:
+        opened.video_copies = _video_copies(sources)
+    copies = [] if opened.video_copies and shared_videos(frames) else opened.video_copies  # the user allowed those
     for size in sizes:
         if size not in opened.frames:
             opened.frames[size] = open_store(sources, size, options.decoder, gpu)
         store = opened.frames[size]
-        stores.note(size, store, store.contents)
+        stores.note(size, store, store.contents, *copies)
         stores.pixels[size] = store.pixels
     device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
     engine = Engine(device, options.precision, options.backend)
     for model, views in wanted.items():
         stored = open_features(sources, views, Extractor(model, engine, options.decoder))
-        stores.note(model, stored, opened.hashes(model, stored.features[: len(frames)]))
+        stores.note(model, stored, opened.hashes(model, stored.features[: len(frames)]), *copies)
         stores.features[model] = stored.features
     return stores
+
+
+def _video_copies(sources: Sequence[Source]) -> list[np.ndarray]:
+    """Hashes that are equal for all frames of a video file and of its copies; none if all files differ in size."""
+    files = {source.path for source in sources if source.frame is not None}
+    sizes = {file: file.stat().st_size for file in files if not file_problem(file)}
+    counts, digest = Counter(sizes.values()), SourceDigests()
+    if not (alike := {file: digest(Source(file)) for file, size in sizes.items() if counts[size] > 1}):
+        return []
+    return [content_hashes(alike.get(source.path, b"%d" % row) for row, source in enumerate(sources))]

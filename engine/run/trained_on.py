@@ -1,7 +1,7 @@
 """What a variant trained or validated on: `evaluate` and `--init` refuse to test on it, and `--examples` compares."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from endoshot.engine.run.replicate import ReplicateFolder
 from endoshot.loaders.cache.row_file import DIGEST_BYTES, digest_keys
 from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.common.files import whole_file
-from endoshot.loaders.tables.frames import Frames, video_name
+from endoshot.loaders.tables.frames import Frames, named_by_files, video_name
 from endoshot.loaders.tables.video_names import operation_key
 
 FILE = "trained-on.npz"
@@ -41,10 +41,11 @@ def videos_of(frames: Frames, rows: Sequence[int]) -> dict[str, int]:
     return {name: row for name, row in (found | files).items() if name}
 
 
-def videos_among(frames: Frames, rows: Sequence[int], known: Iterable[str]) -> dict[str, int]:
+def videos_among(frames: Frames, rows: Sequence[int], known: Sequence[str]) -> dict[str, int]:
     """Those of `videos_of` that are `known`, under any spelling."""
     keys = set(map(operation_key, known))
-    return {name: row for name, row in videos_of(frames, rows).items() if operation_key(name) in keys}
+    own = videos_of(frames, rows) | videos_of(named_by_files(frames, known), rows)
+    return {name: row for name, row in own.items() if operation_key(name) in keys}
 
 
 def init_leak(

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from endoshot.loaders.tables.csv_io import (
     write_table,
 )
 from endoshot.loaders.tables.data_frames import table_root
-from endoshot.loaders.tables.video_names import common_names
+from endoshot.loaders.tables.video_names import common_names, operation_key
 
 SPLITS = ("train", "val", "test")
 OTHER_FLAGS = "`endoshot import table` can be told what blank, -1 and 0.5 mean"
@@ -92,9 +92,18 @@ def video_names(frames: Frames) -> list[str]:
 
 def with_common_names(frames: Frames) -> Frames:
     """With one name for each operation, however its rows spell it."""
+    frames = named_by_files(frames, frames.videos)
     names = video_names(frames)
     common = common_names(names)
     return replace(frames, videos=list(map(common.get, names, frames.videos)))
+
+
+def named_by_files(frames: Frames, known: Iterable[str]) -> Frames:
+    """A video file that names no video takes that of `known` which its file name spells, as clips/video01.mp4 does."""
+    by_key = {operation_key(name): name for name in sorted(set(known)) if name}
+    name_of = functools.cache(lambda path: by_key.get(operation_key(PureWindowsPath(path).name), ""))
+    rows = zip(frames.videos, frames.paths, frames.numbers, strict=True)
+    return replace(frames, videos=[video if video or at is None else name_of(path) for video, path, at in rows])
 
 
 def shared_videos(frames: Frames) -> dict[str, dict[str, int]]:

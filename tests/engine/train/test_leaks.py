@@ -16,7 +16,7 @@ from endoshot import InputError
 from endoshot.engine.cli import main
 from endoshot.engine.plan import stores
 from endoshot.engine.run.folder import REPEATS
-from endoshot.engine.run.trained_on import read_trained_on
+from endoshot.engine.run.trained_on import read_trained_on, videos_among
 from endoshot.engine.train.pool import Pool
 from endoshot.loaders.media.video import read_pictures
 from endoshot.loaders.tables.classes import Classes
@@ -62,6 +62,33 @@ def test_a_video_file_in_two_splits_needs_it_under_any_names(tiny, features, tmp
     with pytest.raises(InputError, match=r"video a\.mp4 lies in more than one split"):
         tiny.train(tmp_path / "run", **asked)
     assert tiny.train(tmp_path / "run", allow_shared_videos=True, **asked).record.shared_videos
+
+
+def test_a_video_file_without_a_name_is_the_video_that_its_file_name_spells(tiny, features, tmp_path):
+    tiny.edit(lambda rows: [row.update(frame="") for row in rows] and rows[10].update(video="VID7"))
+    for row, folder in ((0, "case1"), (-1, "case2")):
+        tiny.edit(lambda rows: rows[row].update(path=f"{folder}/video.mp4", frame=0, video=""))  # noqa: B023
+    tiny.train(tmp_path / "apart", backbone=features, replicates=1)
+    tiny.edit(lambda rows: rows[-1].update(path="clips\\video07.mp4"))
+    with pytest.raises(InputError, match="video VID7 lies in more than one split: train in row 12 and test in row 82"):
+        tiny.train(tmp_path / "run", backbone=features)
+    table = read_frames(tiny.frames, Classes((), (), ()), as_written=True)
+    assert videos_among(table, range(81), ["video7", "case3/video.mp4"]) == {"VID7": 10, "video7": 80}
+
+
+@needs_av
+def test_other_frames_of_a_video_s_copy_are_left_out_of_the_earlier_split(tiny, tmp_path):
+    save_video(tiny.folder / "a.mp4", 4)
+    shutil.copy(tiny.folder / "a.mp4", tiny.folder / "b.mp4")
+    places = {10: ("a", 0), 11: ("a", 1), 80: ("b", 3)}
+    tiny.edit(lambda rows: [row.update(frame="") for row in rows])
+    tiny.edit(lambda rows: [rows[i].update(path=f"{n}.mp4", frame=at, video=n) for i, (n, at) in places.items()])
+    few = {"replicates": 1, "epochs": 1}
+    assert tiny.train(tmp_path / "run", **few).record.variants[VARIANT].left_out[f"training {REPEATS}"] == 2
+
+    tiny.edit(lambda rows: rows[80].update(path="a.mp4"))
+    allowed = tiny.train(tmp_path / "allowed", allow_shared_videos=True, **few)
+    assert f"training {REPEATS}" not in allowed.record.variants[VARIANT].left_out
 
 
 def test_the_option_marks_no_run_that_does_not_need_it(tiny, features, tmp_path):
