@@ -275,6 +275,21 @@ class Settings:
             return f"--optimizer split needs a visual and a semantic head, which --head {self.head} does not name"
         return None
 
+    def why_idle(self, name: str) -> str | None:
+        """The choice under which that setting changes nothing."""
+        of_semantic_head = ("optimizer", "consistency_weight") if self.compares_directly else ()
+        if name in (of_semantic_head if self.trained_epochs else OF_TRAINING):
+            return f"--head {self.head}"
+        if name == "margin" and self.loss != "ranking":
+            return f"--loss {self.loss}"
+        if name == ("phrase_encoder" if self.embedding == "labels" else "label_encoder"):
+            return f"--embedding {self.embedding}"
+        return None
+
+    @property
+    def in_use(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not self.why_idle(name)}
+
     @property
     def is_pretrained(self) -> bool:
         return self.backbone not in MAKERS

@@ -13,7 +13,6 @@ from typing import Any
 from endoshot.engine.settings import (
     LOSS_SIDES,
     LOSSES,
-    OF_TRAINING,
     VARIANT_AXES,
     Options,
     Settings,
@@ -58,7 +57,7 @@ def idle_settings(variants: Mapping[str, Settings]) -> Iterator[str]:
     """Warnings of what was set but changes no variant, and of weights that no loss trains."""
     for declared in fields(Settings):
         is_set = any(getattr(one, declared.name) != declared.default for one in variants.values())
-        causes = [_why_idle(one, declared.name) for one in variants.values()]
+        causes = [one.why_idle(declared.name) for one in variants.values()]
         if is_set and all(causes):
             yield f"{flag(declared.name)} changes nothing with {causes[0]}"
     for name, one in variants.items():
@@ -67,17 +66,6 @@ def idle_settings(variants: Mapping[str, Settings]) -> Iterator[str]:
             yield f"In {name}, the losses on the frames have weight 0, so nothing is learned from them"
         elif one.head == "mlp" and one.optimizer == "split" and "semantic" not in sides:
             yield f"In {name}, no loss trains the semantic head, so weight decay alone acts on it and erases it"
-
-
-def _why_idle(settings: Settings, name: str) -> str | None:
-    of_semantic_head = ("optimizer", "consistency_weight") if settings.compares_directly else ()
-    if name in (of_semantic_head if settings.trained_epochs else OF_TRAINING):
-        return f"--head {settings.head}"
-    if name == "margin" and settings.loss != "ranking":
-        return f"--loss {settings.loss}"
-    if name == ("phrase_encoder" if settings.embedding == "labels" else "label_encoder"):
-        return f"--embedding {settings.embedding}"
-    return None
 
 
 def check_names(names: list[str]) -> None:

@@ -7,7 +7,6 @@ import numpy as np
 
 from endoshot.engine.report.data import BASELINE, BEST, ReportData, Results
 from endoshot.engine.report.statistics import Estimate, estimate, holm, over_videos
-from endoshot.engine.report.titles import used_settings
 from endoshot.engine.settings import VARIANT_AXES, Settings
 from endoshot.loaders.tables.classes import GROUPS
 from endoshot.loaders.vectors import same_vectors
@@ -81,12 +80,9 @@ class Comparison:
 
 
 def _changed(a: Settings, b: Settings) -> list[str]:
-    """An encoder counts only if both use it."""
-    unused = {"label_encoder", "phrase_encoder", "sweep"}
-    if a.embedding == b.embedding:
-        unused.remove("label_encoder" if a.embedding == "labels" else "phrase_encoder")
-    own, other = used_settings(a), used_settings(b)
-    return [name for name, value in own.items() if value != other.get(name, value) and name not in unused]
+    """A setting counts only if both use it."""
+    other = b.in_use
+    return [name for name, value in a.in_use.items() if value != other.get(name, value) and name != "sweep"]
 
 
 def compare(data: ReportData) -> list[Comparison]:

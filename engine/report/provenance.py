@@ -6,8 +6,6 @@ import shlex
 from statistics import median
 
 from endoshot.engine.report.data import Method, ReportData
-from endoshot.engine.report.titles import used_settings
-from endoshot.engine.settings import OF_TRAINING
 from endoshot.loaders.tables.classes import sentences
 
 USED = {
@@ -33,7 +31,7 @@ def frame_counts(data: ReportData) -> Facts:
 def settings(data: ReportData) -> Facts:
     def texts(variant: Method) -> dict[str, str]:
         values: dict[str, object] = {"replicates": variant.record.replicates}
-        parts = list(map(used_settings, variant.by_part))
+        parts = [one.in_use for one in variant.by_part]
         for name in vars(variant.record.settings):
             if own := dict.fromkeys(_text(part[name]) for part in parts if name in part):
                 values[name] = " or ".join(own)
@@ -44,11 +42,12 @@ def settings(data: ReportData) -> Facts:
         values |= {f"fingerprint of {name}": digest for name, digest in variant.record.sources.items()}
         return {name: _text(value) for name, value in values.items()}
 
-    facts = _side_by_side([texts(variant) for variant in data.variants], "none")
-    trained = _side_by_side(
-        [texts(one) for one in data.variants if one.record.settings.trained_epochs], "none"
-    )
-    return facts | {name: own for name, own in trained.items() if name in OF_TRAINING and len(own) == 1}
+    columns = [texts(variant) for variant in data.variants]
+    facts = _side_by_side(columns, "none")
+    for name in facts.keys() & vars(data.variants[0].record.settings).keys():
+        if len(used := {column[name] for column in columns if name in column}) == 1:
+            facts[name] = list(used)
+    return facts
 
 
 def known_paths(data: ReportData) -> list[str]:

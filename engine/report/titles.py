@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from endoshot.engine.report.wording import counted
-from endoshot.engine.settings import LOSS_CHOICES, OF_TRAINING, Settings
+from endoshot.engine.settings import LOSS_CHOICES, Settings
 from endoshot.loaders.pretrained import JOINER, is_feature_file, model_names
 
 SPELLINGS = ("SigLIP", "CLIP", "DINO", "ViT", "ResNet", "ConvNeXt", "EfficientNet", "Swin", "DenseNet-")
@@ -32,15 +32,6 @@ def model_title(backbone: str) -> str:
     return own if is_own else re.sub(r"(?<!DenseNet)[-_]", " ", spelled)
 
 
-def used_settings(settings: Settings) -> dict[str, object]:
-    """A head that trains no epoch has no use for those of training."""
-    return {
-        name: value
-        for name, value in asdict(settings).items()
-        if settings.trained_epochs or name not in OF_TRAINING
-    }
-
-
 def method_titles(variants: Mapping[str, Sequence[Settings]]) -> dict[str, str]:
     """A different one for each name. A sweep that each fold decides anew has several settings."""
     every = [one for own in variants.values() for one in own]
@@ -53,7 +44,7 @@ def method_titles(variants: Mapping[str, Sequence[Settings]]) -> dict[str, str]:
     titles, named = {}, set()
     for name, title in plain.items():
         alike = [asdict(one) for other, own in variants.items() if plain[other] == title for one in own[:1]]
-        settings = used_settings(variants[name][0]) if len(variants[name]) == 1 else {}
+        settings = variants[name][0].in_use if len(variants[name]) == 1 else {}
         differing = (
             f"{key.replace('_', ' ')} {Path(value).name if isinstance(value, str) else value}"
             for key, value in settings.items()

@@ -162,6 +162,14 @@ def test_settings_decide_which_variants_are_the_papers(tmp_path):
     assert len(comparisons) == 3
 
 
+def test_a_setting_that_a_variant_does_not_use_is_no_difference(tmp_path):
+    variants = {"a": replace(BASE, margin=0.5), "b": replace(BASE, loss="bce", label_encoder="other")}
+    report = gather(finished_run(tmp_path / "run", variants, replicates=2, pictures=False).folder)
+    assert [one.changed for one in compare(report)] == [["loss"]]
+    listed = provenance.settings(report)
+    assert listed["margin"] == ["0.5"] and "label_encoder" not in listed
+
+
 def test_thin_data_is_named(tmp_path):
     truth = random_truth()
     truth[:, 0], truth[:, 3], truth[:, 4] = True, False, np.arange(len(truth)) < 3
