@@ -14,7 +14,8 @@ from endoshot.loaders.common.files import file_state
 from endoshot.loaders.common.log import Note
 from endoshot.loaders.media import dali_decoder, pillow_decoder
 from endoshot.loaders.media.crop import Crop
-from endoshot.loaders.media.video import past_the_end, probe_video, read_video
+from endoshot.loaders.media.resize import resize
+from endoshot.loaders.media.video import past_the_end, probe_video, read_pictures
 from endoshot.loaders.pretrained import library_versions
 from endoshot.loaders.source import Pixels, Source, UnreadableError
 
@@ -121,7 +122,8 @@ def _decode_video(
     path: Path, wanted: dict[int, list[int]], size: int, crop: Crop, note: Note
 ) -> Iterator[tuple[int, Pixels | str]]:
     try:
-        for number, frame in read_video(path, size, list(wanted), note, crop):
+        for number, picture in read_pictures(path, list(wanted), note):
+            frame = resize(picture, size, crop)
             for index in wanted.pop(number):
                 yield index, frame
     except UnreadableError as error:

@@ -26,8 +26,11 @@ class UnreadableError(InputError):
     """A source that gives no frame. `cause` leaves the file out, for callers that name it with its row."""
 
     def __init__(self, cause: str, path: Path) -> None:
-        super().__init__(f"{path}: {cause}")
+        super().__init__(cause, path)  # from which it is made again in another process
         self.cause = cause
+
+    def __str__(self) -> str:
+        return f"{self.args[1]}: {self.cause}"
 
 
 class Source(NamedTuple):

@@ -14,7 +14,7 @@ from endoshot.engine.inference.classes import Row, rows_by_key, table_of, with_c
 from endoshot.engine.inference.model import Model, doubt_lines
 from endoshot.engine.inference.origins import require_frames
 from endoshot.engine.inference.sources import Inputs, list_sources, root_of
-from endoshot.engine.plan.baseline import baseline_scores, baseline_text, write_baseline
+from endoshot.engine.plan.baseline import baseline_scores, baseline_text
 from endoshot.engine.report.publish import publish
 from endoshot.engine.run.folder import (
     MEAN,
@@ -28,6 +28,7 @@ from endoshot.engine.run.folder import (
     open_run,
     rows_fingerprint,
 )
+from endoshot.engine.run.tensor_files import write_array
 from endoshot.engine.run.trained_on import read_trained_on, videos_among, videos_of
 from endoshot.engine.run.validation import write_decisions
 from endoshot.engine.settings import suggestion
@@ -189,7 +190,7 @@ def _write(
         run.save()
         run.write_test_frames(frames)
         if untrained is not None:
-            write_baseline(run, variant, untrained)
+            write_array(run.baseline_path(variant), untrained)
         folders = [run.replicate(variant, number) for number in range(record.replicates)]
         if len(scores) > 1:
             folders.append(run.replicate(MEAN, 0))

@@ -154,6 +154,9 @@ class Inputs:
                 f"{path if isinstance(path, Path) else 'a picture'}: the run was trained on the features in "
                 f"{model.name} and has no model to look at frames with; give a .npy file of their features"
             )
+        if self.step(path):
+            return
+        self.steps[os.path.abspath(path)] = every
         features, start = np.asarray(map_features(path))[::every], len(self.sources)
         if features.shape[1] != model.width:
             raise InputError(f"{path}: has {features.shape[1]} features a row, and the run has {model.width}")

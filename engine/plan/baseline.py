@@ -8,8 +8,8 @@ import numpy as np
 from endoshot.engine.model.moments import unit
 from endoshot.engine.plan.inputs import Inputs
 from endoshot.engine.run.folder import Run
+from endoshot.engine.run.tensor_files import write_array
 from endoshot.loaders.common.errors import InputError
-from endoshot.loaders.common.files import whole_file
 from endoshot.loaders.common.log import log
 from endoshot.loaders.pretrained import Pretrained
 from endoshot.loaders.vectors import class_vectors, fit_normalization, name_as_words
@@ -36,7 +36,7 @@ def keep_baselines(runs: Sequence[Run], inputs: Inputs) -> None:
         chunks = (
             inputs.features[model][rows[i : i + ROWS_AT_ONCE]] for i in range(0, len(rows), ROWS_AT_ONCE)
         )
-        write_baseline(run, name, np.concatenate([baseline_scores(one, text) for one in chunks]))
+        write_array(run.baseline_path(name), np.concatenate([baseline_scores(one, text) for one in chunks]))
 
 
 def baseline_text(names: Sequence[str], phrases: Sequence[str], model: Pretrained) -> np.ndarray | None:
@@ -53,8 +53,3 @@ def baseline_text(names: Sequence[str], phrases: Sequence[str], model: Pretraine
 
 def baseline_scores(features: np.ndarray, text: np.ndarray) -> np.ndarray:
     return np.asarray(unit(features) @ text.T, np.float32)
-
-
-def write_baseline(run: Run, variant: str, scores: np.ndarray) -> None:
-    with whole_file(run.baseline_path(variant)) as partial:
-        np.save(partial, scores)

@@ -266,7 +266,7 @@ def init_digest(init: Tensors | None) -> str | None:
 
 def _require_frames(frames: Frames, classes: Classes, settings: Settings, selection: Selection) -> None:
     refuse(selection_problems(frames, classes, selection))
-    if len(selection.train) < settings.batch_size:
+    if settings.trained_epochs and len(selection.train) < settings.batch_size:
         raise InputError(
             f"{frames.table}: {len(selection.train)} usable training frames do not fill one batch; "
             f"lower --batch-size from {settings.batch_size}"

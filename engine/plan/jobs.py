@@ -107,7 +107,7 @@ class Variant:
             classes=len(self.vectors),
             seen=len(self.columns("seen")),
             training_classes=len(self.training_classes),
-            steps=len(selection.train) // settings.batch_size,
+            steps=max(1, len(selection.train) // settings.batch_size),  # a closed form needs no whole batch
             epochs=settings.epochs,
             scored=max(len(selection.val), len(selection.test), self.least_scored),
             head=design.head,

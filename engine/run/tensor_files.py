@@ -1,9 +1,11 @@
 """safetensors files with a checksum, so that damage is noticed instead of trained on."""
 
+import io
 import json
 import zlib
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 
@@ -46,6 +48,13 @@ def write_tensors(path: Path, tensors: Tensors, notes: dict[str, str]) -> None:
     with whole_file(path) as partial, partial.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         file.writelines(map(_bytes, ordered.values()))
+
+
+def write_array(path: Path, array: np.ndarray) -> None:
+    """As a plain .npy file."""
+    np.save(content := io.BytesIO(), array)  # writing to a file, NumPy would not say why that failed
+    with whole_file(path) as partial:
+        partial.write_bytes(content.getbuffer())
 
 
 def read_tensors(path: Path) -> tuple[Tensors, dict[str, str]]:

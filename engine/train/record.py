@@ -1,11 +1,8 @@
 """Opening and closing a run folder: the record before training, and the results after it."""
 
-import io
 import json
 from dataclasses import replace
 from pathlib import Path
-
-import numpy as np
 
 from endoshot.engine.device.machine import Compute, circumstances, find_rank
 from endoshot.engine.plan.inputs import Inputs, init_digest
@@ -26,11 +23,12 @@ from endoshot.engine.run.folder import (
     vectors_key,
 )
 from endoshot.engine.run.status import status
+from endoshot.engine.run.tensor_files import write_array
 from endoshot.engine.run.trained_on import write_trained_on
 from endoshot.engine.run.untrained import REPORTED
 from endoshot.engine.run.validation import measure_again, replaced_variants
 from endoshot.engine.settings import Options
-from endoshot.loaders.common.files import remove_partials, whole_file, write_text
+from endoshot.loaders.common.files import remove_partials, write_text
 from endoshot.loaders.tables.frames import shared_videos, write_frames
 
 
@@ -116,10 +114,7 @@ def record_run(
             inputs.store(variant) if variant.design.backbone.frozen and inputs.digests is not None else None
         )
         write_trained_on(run, variant.name, inputs.frames, inputs.digests, variant.selection.train, store)
-        content = io.BytesIO()  # writing to a file, NumPy would not say why that failed
-        np.save(content, variant.vectors)
-        with whole_file(run.vectors_path(variant.name)) as partial:
-            partial.write_bytes(content.getvalue())
+        write_array(run.vectors_path(variant.name), variant.vectors)
     return run
 
 

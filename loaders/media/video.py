@@ -21,9 +21,7 @@ from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import file_state
 from endoshot.loaders.common.log import Note
 from endoshot.loaders.media.clock import JOINT_AHEAD, frame_seconds, true_rate
-from endoshot.loaders.media.crop import WHOLE, Crop
 from endoshot.loaders.media.packets import RAW_STREAMS, may_end_anywhere, whole_packets
-from endoshot.loaders.media.resize import resize
 from endoshot.loaders.source import UnreadableError, check_pixels, file_problem
 
 if TYPE_CHECKING:
@@ -71,40 +69,23 @@ def frame_times(path: Path) -> np.ndarray:
         return frame_seconds(stamps, info.fps, may_end_anywhere(container), start)
 
 
-def read_video(
-    path: Path,
-    size: int,
-    wanted: Collection[int] | None = None,
-    note: Note = lambda notice: None,
-    crop: Crop = WHOLE,
-) -> Iterator[tuple[int, np.ndarray]]:
-    """Yield (frame number, uint8 [size, size, 3]) in rising order, for `wanted` or else for every frame.
+def read_pictures(
+    path: Path, wanted: Collection[int], note: Note = lambda notice: None
+) -> Iterator[tuple[int, Image.Image]]:
+    """Yield the wanted frames with their numbers, in rising order. The pass ends with the last of them.
 
     Raises InputError, after yielding the frames before it, at damage or at a wanted frame past the end.
     """
-    for number, picture in read_pictures(path, wanted, note):
-        yield number, resize(picture, size, crop)
-
-
-def read_pictures(
-    path: Path, wanted: Collection[int] | None, note: Note = lambda notice: None
-) -> Iterator[tuple[int, Image.Image]]:
-    """`read_video` without the resize. The pass ends with the last wanted frame."""
-    left = None if wanted is None else set(wanted)
-    if left is not None and not left:
-        return
-    number = 0
+    left, number = set(wanted), 0
     with _open(path) as (container, stream):
         for frame in _frames(path, stream, whole_packets(path, container, stream, note), note):
-            if left is None or number in left:
+            if number in left:
                 yield number, _as_shown(frame)
-            if left is not None:
-                left.discard(number)
-                if not left:
-                    return
+                left.remove(number)
+            if not left:
+                return
             number += 1
-    if left or not number:
-        raise UnreadableError(past_the_end(number), path)
+    raise UnreadableError(past_the_end(number), path)
 
 
 def past_the_end(frames: int) -> str:

@@ -103,7 +103,9 @@ def named_by_files(frames: Frames, known: Iterable[str]) -> Frames:
     by_key = {operation_key(name): name for name in sorted(set(known)) if name}
     name_of = functools.cache(lambda path: by_key.get(operation_key(PureWindowsPath(path).name), ""))
     rows = zip(frames.videos, frames.paths, frames.numbers, strict=True)
-    return replace(frames, videos=[video if video or at is None else name_of(path) for video, path, at in rows])
+    return replace(
+        frames, videos=[video if video or at is None else name_of(path) for video, path, at in rows]
+    )
 
 
 def shared_videos(frames: Frames) -> dict[str, dict[str, int]]:
@@ -173,7 +175,7 @@ def read_location(table: Table, row: int, path: str, frame: str) -> int | None:
     suffix = path[path.rfind(".") :].lower()
     if not path or "\0" in path or "\n" in path:
         table.complain(row, f"{path[:80]!r} is not a path" if path else "the path is empty")
-    elif suffix in IMAGE_SUFFIXES:
+    elif suffix in IMAGE_SUFFIXES or suffix in (".ppm", ".pgm"):
         return None  # beside an image, `frame` only says where it once came from
     elif frame:
         number = parse_whole_number(frame)

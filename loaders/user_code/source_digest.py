@@ -8,7 +8,7 @@ import inspect
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
-from types import CodeType
+from types import CellType, CodeType
 from typing import Any
 
 import numpy as np
@@ -68,7 +68,8 @@ def _arguments(code: Any) -> list[object]:
     if inspect.isclass(code):
         return []
     if inspect.isfunction(code := inspect.unwrap(code)):
-        cells = [cell.cell_contents for cell in code.__closure__ or ()]
+        empty = CellType()  # of a variable that the factory did not set
+        cells = [cell.cell_contents for cell in code.__closure__ or () if cell != empty]
         return [*cells, *(code.__defaults__ or ()), *(code.__kwdefaults__ or {}).values()]
     return list(_attributes(code).values())
 

@@ -146,6 +146,7 @@ def test_frames_round_trip(save, tmp_path):
     assert again.origins == ["25.0", "7"]
     assert join_frames([again, replace(again, origins=[])]).origins == ["25.0", "7", "25", ""]
     assert frames.take([]).labels.shape == (0, 2)
+    assert read_frames(save("path,frame,labels,split\na.ppm,25,,test\n"), classes).numbers == [None]
 
 
 @pytest.mark.parametrize("name", ["path", "frame", "split", "video", "labels"])

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 from field_video import save_fields
@@ -10,11 +12,30 @@ from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.decode import unreadable_reason
 from endoshot.loaders.media import video
 from endoshot.loaders.media.pillow_decoder import read_picture
-from endoshot.loaders.media.video import frame_times, probe_video, read_pictures, read_video
+from endoshot.loaders.media.resize import resize
+from endoshot.loaders.media.video import frame_times, probe_video, read_pictures
 from endoshot.loaders.source import Source
 
 av = pytest.importorskip("av")
 KINDS = [("a.mp4", "libx264"), ("a.mkv", "libx264"), ("a.avi", "mpeg4"), ("a.mpg", "mpeg2video")]
+
+
+def read_video(path, size, wanted=None):
+    """Without `wanted`, all frames up to the end."""
+    try:
+        for number, shown in read_pictures(path, range(10_000) if wanted is None else wanted):
+            yield number, resize(shown, size)
+    except InputError as error:
+        if wanted is not None or video.PAST_THE_END not in str(error):
+            raise
+
+
+def test_an_unreadable_file_s_error_can_leave_a_worker_process(tmp_path):
+    with pytest.raises(InputError) as raised:
+        probe_video(tmp_path / "a.mp4")
+    assert (
+        str(copy.copy(raised.value)) == f"{tmp_path / 'a.mp4'}: the file is missing"
+    )  # by pickle's protocol
 
 
 def numbers(path, wanted=None):
@@ -67,7 +88,7 @@ def test_every_display_matrix_gives_the_picture_as_shown(tmp_path, degrees, mirr
         container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)) + stream.encode())
     shown = np.rot90(pixels, degrees // 90)  # FFmpeg turns first, and then mirrors
     shown = np.fliplr(shown) if "hflip" in mirror else np.flipud(shown) if mirror else shown
-    [(_, read)] = read_pictures(path, None)
+    [(_, read)] = read_pictures(path, [0])
     assert np.array_equal(read, shown)
 
 

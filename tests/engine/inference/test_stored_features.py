@@ -53,7 +53,7 @@ def counts(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # it is the CPU's work that is counted
     count(transformers.AutoModel, "from_pretrained", "loads")
     count(CpuEmbedder, "__call__", "frames", lambda embedder, frames: len(frames))
-    count(decode, "read_video", "decoded")
+    count(decode, "read_pictures", "decoded")
     count(decode, "probe_video", "probed")
     return with_counts
 

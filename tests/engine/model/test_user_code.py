@@ -305,3 +305,12 @@ def test_the_arguments_that_a_callable_was_made_with_count():
     different += [functools.partial(Faulty, forward=SimpleNamespace(width=width)) for width in (1, 2)]
     assert len(set(map(source_digest, different))) == len(different)
     assert source_digest(scaled(1)) == source_digest(scaled(1))
+
+
+def test_a_factory_may_leave_a_variable_of_its_loss_unset():
+    def make(weighted, weight=2):
+        if weighted:
+            factor = weight
+        return lambda scores, truth: scores.sum() * (factor if weighted else 1)
+
+    assert len({source_digest(make(False)), source_digest(make(True)), source_digest(make(True, 3))}) == 3

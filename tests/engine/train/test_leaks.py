@@ -70,7 +70,9 @@ def test_a_video_file_without_a_name_is_the_video_that_its_file_name_spells(tiny
         tiny.edit(lambda rows: rows[row].update(path=f"{folder}/video.mp4", frame=0, video=""))  # noqa: B023
     tiny.train(tmp_path / "apart", backbone=features, replicates=1)
     tiny.edit(lambda rows: rows[-1].update(path="clips\\video07.mp4"))
-    with pytest.raises(InputError, match="video VID7 lies in more than one split: train in row 12 and test in row 82"):
+    with pytest.raises(
+        InputError, match="video VID7 lies in more than one split: train in row 12 and test in row 82"
+    ):
         tiny.train(tmp_path / "run", backbone=features)
     table = read_frames(tiny.frames, Classes((), (), ()), as_written=True)
     assert videos_among(table, range(81), ["video7", "case3/video.mp4"]) == {"VID7": 10, "video7": 80}
@@ -82,7 +84,9 @@ def test_other_frames_of_a_video_s_copy_are_left_out_of_the_earlier_split(tiny, 
     shutil.copy(tiny.folder / "a.mp4", tiny.folder / "b.mp4")
     places = {10: ("a", 0), 11: ("a", 1), 80: ("b", 3)}
     tiny.edit(lambda rows: [row.update(frame="") for row in rows])
-    tiny.edit(lambda rows: [rows[i].update(path=f"{n}.mp4", frame=at, video=n) for i, (n, at) in places.items()])
+    tiny.edit(
+        lambda rows: [rows[i].update(path=f"{n}.mp4", frame=at, video=n) for i, (n, at) in places.items()]
+    )
     few = {"replicates": 1, "epochs": 1}
     assert tiny.train(tmp_path / "run", **few).record.variants[VARIANT].left_out[f"training {REPEATS}"] == 2
 

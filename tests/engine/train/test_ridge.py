@@ -148,6 +148,17 @@ def test_a_score_depends_on_no_test_label_and_no_other_test_video(data, settings
     np.testing.assert_array_equal(*(thresholds_of(run, VARIANT, [0]).own for run in (before, after)))
 
 
+def test_the_closed_form_needs_no_whole_batch(data):
+    np.testing.assert_allclose(
+        scores_of(data.run("large", batch_size=4096)), scores_of(data.run("small")), atol=1e-5
+    )
+
+
+def test_a_file_of_features_that_is_listed_twice_is_scored_once(data):
+    run, features = data.run("run"), data.folder / "run.npy"
+    assert len(endoshot.predict(run.folder, [features, features]).mean) == len(data.features)
+
+
 def test_an_export_takes_the_best_replicate_on_validation(data):
     run = data.run("run", replicates=6)
     figures = [
