@@ -55,7 +55,7 @@ class CpuEmbedder:
     def __init__(self, model: Pretrained, engine: Engine, first: Sequence[np.ndarray]) -> None:
         self._network, self._engine, self._threads = load_network(model), engine, torch.get_num_threads()
         self._mean, self._std = torch.tensor([model.mean, model.deviation])
-        images = self._images(np.stack(first[:CHECKED]))
+        images = self._images(np.stack(sorted(first, key=np.std)[-CHECKED:]))  # a video may begin black
         # A user's code may keep state between its steps, which threads would share.
         may_tune = engine.name == "tuned" and model.library != OWN
         self._tuned = tuned(self._network, images, engine.precision) if may_tune else None

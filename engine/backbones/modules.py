@@ -39,8 +39,11 @@ def place(module: nn.Module, prefix: str, tensors: Mapping[str, Tensor]) -> nn.M
     owners = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
     for name, own in owners:
         parent, _, leaf = name.rpartition(".")
-        if leaf == "num_batches_tracked":  # unused at a fixed momentum
-            setattr(module.get_submodule(parent), leaf, None)
+        owner = module.get_submodule(parent)
+        if (
+            leaf == "num_batches_tracked" and getattr(owner, "momentum", None) is not None
+        ):  # then it is unused
+            setattr(owner, leaf, None)
         elif id(own) in placed:
-            setattr(module.get_submodule(parent), leaf, placed[id(own)])
+            setattr(owner, leaf, placed[id(own)])
     return module.to(next(iter(placed.values())).device) if placed else module

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from endoshot.engine.backbones.base import Tensors
-from endoshot.engine.backbones.modules import fill_from, place, stored_shapes
+from endoshot.engine.backbones.modules import fill_from, place, stored_shapes, stored_tensors
 from endoshot.engine.model.criteria import CRITERIA, Criterion, MainLoss
 from endoshot.engine.model.heads import HEADS, CosineHead, Generators, Head, Widths
-from endoshot.engine.model.method import Heads, Terms
+from endoshot.engine.model.method import Heads, Terms, cosines
 from endoshot.engine.settings import Code
 from endoshot.kernels.layout import Shapes
 from endoshot.loaders.common.errors import InputError
@@ -45,7 +45,7 @@ class OwnHead(CosineHead):
 
     def embed(self, tensors: Heads, features: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
         assert self.placed is not None
-        return self.placed(features, vectors)
+        return self.placed(features.clone(), vectors.clone())  # which it may change in place
 
     def scores(self, tensors: Heads, features: Tensor, vectors: Tensor) -> Tensor:
         self._set_mode(training=False)
@@ -78,6 +78,46 @@ class OwnHead(CosineHead):
                     f"--head {self.name}: forward(features, vectors) must return the mapped frames [{batch}, E] and "
                     f"the mapped classes [{classes}, E], not {sizes or type(mapped).__name__}"
                 )
+            if fault := self._fault(widths, max(batch, 4), classes):
+                raise InputError(f"--head {self.name}: {fault}")
+
+    @torch.enable_grad()
+    def _fault(self, widths: Widths, batch: int, classes: int) -> str | None:
+        """What a few steps show. A lane resets and stores only the tensors, and scores any frames together."""
+        random = torch.Generator().manual_seed(0)
+        features = torch.rand(batch, widths.features, generator=random)
+        vectors = torch.randn(classes, widths.vectors, generator=random)
+
+        def scores(module: nn.Module, training: bool, frames: int = batch) -> Tensor:
+            return cosines(*module.train(training)(features[:frames].clone(), vectors.clone()))
+
+        learned, others = stored_tensors(self.module(widths), OWN)
+        tensors = {name: tensor.detach().clone() for name, tensor in (learned | others).items()}
+        used = place(self.module(widths), OWN, tensors)
+        for _ in range(2):
+            scores(used, True).sum().backward()
+            gradients = {name: one.grad for name, one in used.named_parameters(OWN) if one.grad is not None}
+            for name, gradient in gradients.items():
+                tensors[name] -= 1e-3 * gradient.sign()
+        fresh = place(self.module(widths), OWN, {name: tensor.clone() for name, tensor in tensors.items()})
+        pairs = [(scores(used, training), scores(fresh, training)) for training in (True, False)]
+        if not all(_same(*pair) for pair in (*pairs, *zip(used.buffers(), fresh.buffers(), strict=True))):
+            return (
+                "it draws random numbers, or keeps state that a run would lose. Keep state in buffers of floats, "
+                "change buffers and weights only in place, as with copy_, and give a batch norm a momentum"
+            )
+        before = scores(used, False)
+        if not _same(scores(used, False, 2), before[:2], 1e-4):
+            return "outside training, a frame's scores must depend on that frame alone, not on its batch"
+        for name in sorted(learned.keys() - gradients):
+            tensors[name] /= 2
+            if not _same(scores(used, False), before):
+                return f"{name} gets no gradient, so weight decay would erase it. Give it requires_grad=False"
+        return None
+
+
+def _same(a: Tensor, b: Tensor, tolerance: float = 1e-6) -> bool:
+    return torch.allclose(a.double(), b.double(), rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
 @functools.cache
@@ -93,11 +133,24 @@ class OwnCriterion(Criterion):
 
     def check(self, batch: int, seen: int) -> None:
         scores = torch.linspace(-0.5, 0.5, batch * seen).view(batch, seen).requires_grad_()
+        truth = F.one_hot(torch.arange(batch) % seen, seen).float()
         with _dry_run(self.name, "--loss"), torch.enable_grad():
-            value = self.formula(scores, F.one_hot(torch.arange(batch) % seen, seen).float())
+            value = self.formula(scores.clone(), truth.clone())
             if not (isinstance(value, Tensor) and value.dim() == 0 and value.requires_grad):
                 raise InputError(
                     f"--loss {self.name}: called with scores and truth, it must give one number that has a gradient"
+                )
+            if isinstance(self.formula, nn.Module) and any(
+                p.requires_grad for p in self.formula.parameters()
+            ):
+                raise InputError(
+                    f"--loss {self.name}: its parameters would not be trained; make them constants"
+                )
+            self.formula(-scores, truth.flip(1))
+            if not _same(self.formula(scores.clone(), truth), value):
+                raise InputError(
+                    f"--loss {self.name}: it draws random numbers or keeps state, which all replicates would share. "
+                    "It must give the same number for the same scores and truth"
                 )
 
 

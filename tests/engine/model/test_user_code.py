@@ -3,6 +3,7 @@
 import functools
 import importlib
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -123,9 +124,83 @@ class Faulty(nn.Module):
         return self.faulty(self.image(features), vectors)
 
 
+class Tempered(nn.PReLU):
+    def forward(self, scores, truth):
+        return (self.weight * scores - truth).square().mean()
+
+
+class Counting:
+    positives = 1
+
+    def __call__(self, scores, truth):
+        self.positives += truth.sum(0)
+        return ((scores - truth).square() / self.positives).mean()
+
+
+class Stateful(nn.Module):
+    def __init__(self, features, vectors, step):
+        super().__init__()
+        self.image, self.step, self.steps = nn.Linear(features, vectors), step, 0
+        self.norm, self.gain = nn.BatchNorm1d(features, momentum=None), nn.Parameter(torch.ones(features))
+        self.register_buffer("mean", torch.zeros(features))
+        self.register_buffer("count", torch.tensor(0))
+
+    def forward(self, features, vectors):
+        return self.image(getattr(self, self.step)(features, vectors) - self.mean), vectors
+
+    def in_place(self, features, vectors):
+        if self.training:
+            self.mean.lerp_(features.mean(0), 0.1)
+        vectors += 0.1
+        return features.relu_()
+
+    def assigned(self, features, vectors):
+        self.mean = self.mean.lerp(features.mean(0), 0.1 * self.training)
+        return features
+
+    def new_data(self, features, vectors):
+        self.image.weight.data = F.normalize(self.image.weight.data)
+        return features
+
+    def counted(self, features, vectors):
+        self.count += self.training
+        return features * (self.count > 100)
+
+    def warmed_up(self, features, vectors):
+        self.steps += self.training
+        return features * min(1, self.steps / 100)
+
+    def cumulative(self, features, vectors):
+        return self.norm(features)
+
+    def noisy(self, features, vectors):
+        return features + self.training * random.random()
+
+    def centred(self, features, vectors):
+        return features - features.mean(0)
+
+    def detached(self, features, vectors):
+        return features * self.gain.detach()
+
+
+def test_a_head_may_change_its_buffers_and_its_inputs_in_place(tiny, features, tmp_path):
+    head = functools.partial(Stateful, step="in_place")
+    run = tiny.train(tmp_path / "run", backbone=features, head=head, concurrency=1)
+    predicted = endoshot.predict(run.folder, features, replicate=1, head=head)
+    np.testing.assert_allclose(predicted.mean[-21:], run.scores(VARIANT, 1), atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
+        *(
+            ({"head": functools.partial(Stateful, step=step)}, "keeps state that a run would lose")
+            for step in ("assigned", "new_data", "counted", "warmed_up", "cumulative", "noisy")
+        ),
+        ({"head": functools.partial(Stateful, step="centred")}, "depend on that frame alone"),
+        ({"head": functools.partial(Stateful, step="detached")}, "head.gain gets no gradient"),
+        ({"loss": Tempered()}, "its parameters would not be trained"),
+        ({"loss": Counting()}, "keeps state, which all replicates would share"),
         ({"head": functools.partial(Faulty, forward=lambda x, t: (F.dropout(x), t))}, "draws random numbers"),
         ({"head": functools.partial(Faulty, forward=lambda x, t: x @ t.T)}, "must return the mapped frames"),
         ({"head": lambda features, vectors: nn.Identity()}, "an nn.Module that learns"),

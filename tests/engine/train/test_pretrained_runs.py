@@ -353,6 +353,24 @@ def test_a_compiled_step_of_finetuning_agrees_with_the_reference(models, kind, d
     assert max(check.error for check in checks) < 1e-2, checks
 
 
+def test_a_stem_with_a_strided_pointwise_convolution_trains_as_timm_s(tmp_path):
+    timm = pytest.importorskip("timm")
+    stage = {"layers": 1, "embed_dims": 48, "mlp_ratios": 1, "token_mixers": "repmixer", "pos_embs": None}
+    small = {key: [value] for key, value in (stage | {"downsamples": False, "se_downsamples": False}).items()}
+    stock = timm.create_model("fastvit_t8", num_classes=0, **small)
+    timm.models.save_for_hf(stock, tmp_path, model_args=small, safe_serialization=True)
+    model = describe(str(tmp_path), 64)
+    backbone = design_of(Settings(backbone=model.name, finetune=True), model).backbone
+    ours, images = (
+        backbone.module().eval(),
+        torch.randn(8, 64, 64, 3, generator=torch.Generator().manual_seed(0)),
+    )
+    backbone.features(ours, images).square().sum().backward()
+    stock.eval()(images.permute(0, 3, 1, 2).contiguous()).square().sum().backward()
+    found, right = (network.stem[0].conv_scale.conv.weight.grad for network in (ours, stock))
+    assert (found - right).norm() < 1e-4 * right.norm()
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
