@@ -1,7 +1,8 @@
 """A model tested on another site's frames, as a run folder that has scores and a report but no training."""
 
-import shutil
+import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby, zip_longest
 from pathlib import Path
@@ -18,10 +19,13 @@ from endoshot.engine.plan.baseline import baseline_scores, baseline_text
 from endoshot.engine.report.publish import publish
 from endoshot.engine.run.folder import (
     MEAN,
+    OTHER_METHOD,
+    OWN_NAMES,
     RECORD,
     REPORT,
     RESULTS,
     TEST_FRAMES,
+    VALIDATION,
     Record,
     Run,
     lock_run,
@@ -48,6 +52,14 @@ from endoshot.loaders.tables.frames import (
 )
 from endoshot.loaders.tables.scores import write_scores
 
+OF_A_METHOD = (
+    "untrained-*.npy",
+    OTHER_METHOD,
+    "[0-9]*/outcome.json",
+    "[0-9]*/scores.csv",
+    "[0-9]*/decisions.json",
+)
+PICTURES = f"report/examples/{16 * '[0-9a-f]'}.jpg"
 UNKNOWN = "Give --rename THEIRS=OURS for a class that the model has, or list a new one in --classes."
 
 
@@ -186,7 +198,9 @@ def _write(
     run.folder.mkdir(parents=True, exist_ok=True)
     with lock_run(run.folder):
         for path in _earlier_files(run.folder, variant):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+            path.unlink()
+            with suppress(OSError):  # a folder that holds other files stays
+                os.removedirs(path.parent)
         run.save()
         run.write_test_frames(frames)
         if untrained is not None:
@@ -318,7 +332,7 @@ def _refuse_known(frames: Frames, inputs: Inputs, videos: list[str], digests: se
 
 def _earlier_files(out: Path, variant: str) -> list[Path]:
     """Those of an earlier evaluation, which this one replaces. Nothing else is overwritten."""
-    names = {RECORD, RESULTS, REPORT, TEST_FRAMES, "report", variant, MEAN}
+    names = {RECORD, *OWN_NAMES, variant, MEAN} - {VALIDATION}
     earlier, replaced = open_run(out) if (out / RECORD).exists() else None, set[str]()
     if earlier and all(one.frames.get("train") == 0 for one in earlier.record.variants.values()):
         if added := earlier.other_methods().keys() - {MEAN}:
@@ -331,4 +345,6 @@ def _earlier_files(out: Path, variant: str) -> list[Path]:
         raise InputError(
             f"{out} already holds {listed(taken)}, and is no earlier evaluation; choose another --out"
         )
-    return [out / name for name in replaced if (out / name).exists()]
+    methods = replaced.difference(OWN_NAMES)
+    found = [path for name in methods for pattern in OF_A_METHOD for path in (out / name).glob(pattern)]
+    return [*found, *(path for pattern in (RESULTS, REPORT, PICTURES) for path in out.glob(pattern))]

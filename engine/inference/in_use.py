@@ -3,12 +3,12 @@
 import os
 import sys
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from endoshot.engine.inference.sources import Inputs
-from endoshot.engine.run.folder import Run
+from endoshot.engine.run.folder import Run, open_run
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.outputs import check_writable, output_file
 from endoshot.loaders.pretrained import model_names
@@ -26,7 +26,11 @@ class InUse(NamedTuple):
     def check(self, *outputs: Path) -> None:
         for place, out in enumerate(outputs):
             check_writable(out, [*outputs[:place], *(self.files if os.path.exists(out) else ())])
-            if self.run and self.run.owns(out):
+            runs = [self.run] if self.run else []
+            for folder in out.resolve().parents:
+                with suppress(InputError, OSError):  # most folders hold no run
+                    runs.append(open_run(folder))
+            if any(run.owns(out) for run in runs):
                 raise InputError(f"{out} is an input or a part of the run; choose another file to write")
 
     def output(self, path: Path | str) -> AbstractContextManager[Path]:

@@ -7,7 +7,8 @@ import numpy as np
 
 from endoshot.engine.inference.classes import column_of
 from endoshot.engine.metrics import EVERY_GROUP, EVERY_METRIC, ONE_MODEL, GroundTruth
-from endoshot.engine.run.folder import RECORD, Run, lock_run, open_run
+from endoshot.engine.run.folder import MEAN, RECORD, Run, lock_run, open_run
+from endoshot.engine.run.measured import score_doubts
 from endoshot.engine.run.pooling import find_pooling
 from endoshot.engine.settings import builtin
 from endoshot.engine.variants import check_names
@@ -65,6 +66,8 @@ def score(
     if undefined := [known.names[c] for c in np.flatnonzero(scored.labels.all(0) | ~scored.labels.any(0))]:
         log.warning(f"AUROC leaves out, as shown in none or all of the frames: {listed(undefined)}")
     ordered = in_order(given.values[used])
+    for doubt in score_doubts(ordered, scored.labels):
+        log.warning(f"{scores_file}: {doubt}")
     pooling = ONE_MODEL if owner is None else find_pooling(owner, owner.test_frames())
     groups = ("s2",) * len(known.names) if pooling.is_rotated else known.groups  # each was unseen in its turn
     truth = GroundTruth(scored.labels, groups, video_numbers(scored), pooling)
@@ -76,8 +79,11 @@ def score(
 
 def _pool_that_holds(scores: Path, split: str | None) -> Run | None:
     """The run whose folds' or rotations' scores this file joins. They come from several models."""
-    folder = scores.resolve().parent.parent.parent
-    if not (folder / RECORD).is_file() or (run := open_run(folder)).record.parts is None:
+    replicate = scores.resolve().parent
+    folder = replicate.parent.parent
+    if not (
+        replicate.name.isdigit() and (folder / RECORD).is_file() and (run := open_run(folder)).record.parts
+    ):
         return None
     if split not in (None, "all", "test"):
         raise InputError(f"--split {split}: {scores} holds only frames that the parts of {folder} tested")
@@ -130,16 +136,21 @@ def _of_split(
 def _of_run(run: Run, table: Frames, classes: Classes, rows: np.ndarray, scores: Path) -> np.ndarray:
     """For each of the run's test frames, its place among the scores."""
     test = run.test_frames()
-    places = {
-        frame_key(".", table.paths[row], table.numbers[row]): place for place, row in enumerate(rows.tolist())
+    places = {  # by the path as it is written, as the data may have moved; or else by the file
+        frame_key(root, table.paths[row], table.numbers[row]): place
+        for root in (".", str(table.root))
+        for place, row in enumerate(rows.tolist())
     }
     frames = list(zip(test.paths, test.numbers, strict=True))
-    if missing := [frame for frame in frames if frame_key(".", *frame) not in places]:
+    root = str(test.root)
+    used = np.array(
+        [places.get(frame_key(".", *one), places.get(frame_key(root, *one), -1)) for one in frames]
+    )
+    if missing := [frames[row] for row in np.flatnonzero(used < 0)]:
         raise InputError(
             f"{len(missing):,} of the {len(test):,} test frames of {run.folder} are missing from {scores}, such as "
             f"{frame_name(*missing[0])}; methods are compared on the same frames"
         )
-    used = np.array([places[frame_key(".", *frame)] for frame in frames])
     columns = [column_of(name, classes.names) for name in _classes_of(run, classes, table.table).names]
     if (differing := (table.labels[rows[used]][:, columns] != test.labels).any(1)).any():
         raise InputError(
@@ -164,7 +175,7 @@ def _add_method(run: Run, name: str, number: int, frames: Frames, scores: np.nda
 
     with lock_run(run.folder):
         others = run.other_methods()
-        if name not in others:
+        if name not in others or (name == MEAN and run.replicate(name, 0).decisions.exists()):
             sweeps = {record.settings.sweep for record in run.record.variants.values()}
             if (run.folder / name).exists() or name in (*run.record.variants, *sweeps):
                 raise InputError(f"--name {name}: {run.folder} already has something of that name")
@@ -172,6 +183,10 @@ def _add_method(run: Run, name: str, number: int, frames: Frames, scores: np.nda
         if not 0 <= number <= others.get(name, 0):
             raise InputError(
                 f"--replicate {number}: give those of {name} in order; the next is {others.get(name, 0)}"
+            )
+        if number < others.get(name, 0):
+            log.warning(
+                f"Replacing replicate {number} of {name}, which has {others[name]}; --replicate names another"
             )
         run.add_other_method(name, max(number + 1, others.get(name, 0)))
         files = run.replicate(name, number)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from endoshot.engine.model.design import Design
 from endoshot.engine.plan.inputs import Inputs, init_digest
-from endoshot.engine.run.folder import RECORD, REPORT, RESULTS, TEST_FRAMES, Run, VariantRecord, open_run
+from endoshot.engine.run.folder import OWN_NAMES, RECORD, Run, VariantRecord, open_run
 from endoshot.engine.settings import AUTO, VARIANT_AXES, Options, Settings, flag
 from endoshot.engine.variants import check_names
 from endoshot.loaders.common.errors import LISTED, InputError, listed
@@ -25,7 +25,7 @@ def earlier_run(folder: Path, variants: Mapping[str, Settings]) -> Run | None:
     # In a pool, a sweep has a folder too.
     names = [*variants, *(one.sweep for one in variants.values() if one.sweep)]
     # Looked for before the record, which a run that is starting beside us writes first.
-    taken = [name for name in (RESULTS, REPORT, "report", TEST_FRAMES, *names) if (folder / name).exists()]
+    taken = [name for name in (*OWN_NAMES, *names) if (folder / name).exists()]
     run = open_run(folder) if (folder / RECORD).exists() else None
     if run is not None:
         recorded = run.record.variants

@@ -11,7 +11,7 @@ from endoshot.engine.report.comparisons import Comparison
 from endoshot.engine.report.data import Method, ReportData, Results, by_grouping, merged
 from endoshot.engine.report.statistics import FEW_VIDEOS
 from endoshot.engine.report.wording import METRIC_TITLES, counted
-from endoshot.engine.run.measured import CONSTANT, MOST_BLOCKS
+from endoshot.engine.run.measured import CONSTANT, MOST_BLOCKS, score_doubts
 from endoshot.engine.run.validation import meanings
 from endoshot.loaders.common.errors import listed
 from endoshot.loaders.tables.classes import GROUPS
@@ -69,6 +69,7 @@ def find_warnings(data: ReportData, comparisons: list[Comparison]) -> list[Cavea
             each(_disagreeing),
         ),
         Caveat("Constant scores", "", merged(data.methods, _constant)),
+        Caveat("Other methods' scores", "", list(_of_other_methods(data))),
         Caveat(
             "Too few replicates",
             f"Fewer than {FEW_REPLICATES}; the paper uses 25.",
@@ -129,6 +130,13 @@ def _constant(variant: Method) -> Iterator[str]:
     measured = variant.measured if isinstance(variant, Results) else {}
     if numbers := [i for i, one in measured.items() if one.is_constant]:
         yield f"replicate {listed(numbers)} {CONSTANT}"
+
+
+def _of_other_methods(data: ReportData) -> Iterator[str]:
+    for method in data.scored:
+        if method.is_other and not method.is_untrained:
+            scores = data.run.scores(method.name, min(method.finished), data.frames)
+            yield from (f"{method.title}: {doubt}" for doubt in score_doubts(scores, data.frames.labels))
 
 
 def _of_the_data(variant: Method) -> Iterator[str]:

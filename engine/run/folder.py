@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 FORMAT = 3  # the one that is written; all earlier ones are read
 RECORD, RESULTS, REPORT, TEST_FRAMES = "run.json", "results.csv", "report.html", "test-frames.csv"
 VALIDATION, OTHER_METHOD = "validation.csv", "method.json"
+OWN_NAMES = (RESULTS, VALIDATION, REPORT, "report", TEST_FRAMES)  # what every run writes beside its record
 MEAN = "mean-of-replicates"  # the other method that `evaluate` adds
 ALTERED = (
     "its frames, labels or videos are not those that the run was scored on. Repeat the run's command to restore the "
@@ -236,9 +237,9 @@ class Run:
     def owns(self, path: Path | str) -> bool:
         """Whether a file is one that the run keeps."""
         path = Path(path)
-        kept = [self.folder / name for name in (RECORD, RESULTS, REPORT, TEST_FRAMES, *self.record.variants)]
         parts = self.record.parts.folders if self.record.parts else ()
-        kept += [self.folder / name for name in (VALIDATION, "report", *self.other_methods(), *parts)]
+        names = (RECORD, *OWN_NAMES, *self.record.variants, *self.other_methods(), *parts)
+        kept = (self.folder / name for name in names)
         return path.exists() and any(path.resolve().is_relative_to(own.resolve()) for own in kept)
 
     def write_test_frames(self, frames: Frames) -> None:

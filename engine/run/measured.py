@@ -4,7 +4,7 @@ import contextlib
 import functools
 import hashlib
 import zipfile
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,6 +35,7 @@ VERSION = 3  # raise it when a figure that is kept changes
 SAME, ROUNDING = 1e-12, 1e-6
 FLAT = 1e-6  # of the largest score: less than this is rounding
 CONSTANT = "gives all frames, or all classes, the same scores, so its figures say nothing"
+MOST_TIED = 0.01  # of the frames
 MOST_BLOCKS = 20  # more videos are dealt into this many blocks, which keeps the work linear in the frames
 
 
@@ -65,6 +66,21 @@ class Measured(NamedTuple):
         """Where format 1 or 2 stored the same metric, its last digits stay, so that its results.csv does."""
         stored = stacked_values(outcome.metrics)
         return self._replace(values=np.where(abs(stored - self.values) < SAME, stored, self.values))
+
+
+def score_doubts(scores: np.ndarray, truth: np.ndarray) -> Iterator[str]:
+    """What makes the figures of another method's scores misleading."""
+    shown = truth.sum(1)
+    rows = np.flatnonzero((shown > 0) & (shown < truth.shape[1]))
+    ranked = np.sort(scores, 1)
+    tied = (ranked[rows, -shown[rows]] == ranked[rows, -shown[rows] - 1]).sum()
+    if np.array_equal(scores, truth):
+        yield "the scores equal the labels; the columns that are named after the classes must hold the scores"
+    elif tied > MOST_TIED * len(rows):
+        yield (
+            f"in {tied / len(rows):.0%} of the frames a tie decides the top k, so the accuracies and macro-F1 "
+            "depend on the order of the classes. Give scores in place of decisions"
+        )
 
 
 def is_constant(scores: np.ndarray) -> bool:

@@ -57,6 +57,8 @@ def check_writable(path: Path, in_use: Iterable[Path] = ()) -> None:
         if target.is_symlink():
             raise InputError(f"{path} is a link that leads back to itself")
         exists = target.exists()
+        if exists and not os.access(target, os.W_OK):
+            raise InputError(f"{path} is read-only; choose another file to write")
         for other in in_use:
             both_exist = exists and other.exists()
             if other.samefile(target) if both_exist else Path(os.path.realpath(other)) == target:

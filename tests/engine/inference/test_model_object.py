@@ -343,6 +343,22 @@ def test_evaluate_takes_a_column_for_each_class_and_replaces_only_an_evaluation(
     assert np.array_equal(run.scores("mine", 0), run.scores("untrained", 0))
 
 
+def test_a_second_evaluation_keeps_the_user_s_files(folds, site, tmp_path, no_report):
+    def evaluate(**choices):
+        asked = folds[1].folder, site / "frames.csv", tmp_path / "out"
+        return endoshot.evaluate(*asked, classes=site / "classes.csv", rename=RENAMED, options=CPU, **choices)
+
+    run = evaluate()
+    (tmp_path / "shared").mkdir()
+    (run.folder / "report").symlink_to(tmp_path / "shared")
+    mine = [run.folder / "report/figure.svg", run.folder / VARIANT / "00/notes.txt"]
+    for path in mine:
+        path.write_text("mine")
+    assert not evaluate(replicate=0).other_methods()
+    assert [path.read_text() for path in mine] == ["mine", "mine"]
+    assert [path.name for path in (run.folder / VARIANT).glob("0*")] == ["00"]
+
+
 @pytest.mark.parametrize("names", [("Grasper",), ("Grasper", "stapler")])
 def test_evaluate_has_predict_s_scores_though_the_table_lacks_columns(
     folds, site, tmp_path, no_report, names

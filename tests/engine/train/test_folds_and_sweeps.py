@@ -7,6 +7,7 @@ from itertools import compress
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from pictures import save_video
 from PIL import Image
@@ -269,6 +270,41 @@ def test_a_sweep_does_not_take_the_folder_of_another_method(data, tmp_path, no_f
     with pytest.raises(InputError, match="rival is not part of a run"):
         study(a=None, b="rival")
     assert study(a=None, b="own").finished("own") == study(a=None, b="own").finished("rival") == [0]
+
+
+def test_no_output_replaces_a_file_of_the_user_s_or_of_another_fold(data, tmp_path, no_report):
+    def train():
+        return data.train(tmp_path / "run", **data.more, folds=2, replicates=1)
+
+    (mine := tmp_path / "run/fold-0/validation.csv").parent.mkdir(parents=True)
+    mine.write_text("mine")
+    with pytest.raises(InputError, match=r"validation\.csv is not part of a run"):
+        train()
+    mine = mine.rename(tmp_path / "mine.safetensors")
+    other = endoshot.open_run(train().folder / "fold-1").replicate(VARIANT, 0).weights
+    with pytest.raises(InputError, match="a part of the run"):
+        endoshot.export(tmp_path / "run/fold-0", other)
+    mine.chmod(0o600)
+    endoshot.export(tmp_path / "run/fold-0", mine)
+    assert mine.stat().st_mode & 0o777 == 0o600 and mine.stat().st_size > 4
+
+
+def test_decisions_and_labels_in_place_of_scores_are_warned_of(data, tmp_path, no_figures, capsys):
+    run = data.train(tmp_path / "run", **data.more, replicates=1)
+    frames, names = run.test_frames(), run.classes(VARIANT).names
+    files = [str(frames.source(row).path) for row in range(len(frames))]
+    table = pd.read_csv(data.frames).assign(path=lambda rows: str(data.frames.parent) + "/" + rows["path"])
+
+    def said(values):
+        scores = pd.DataFrame(values, columns=names).assign(path=files)
+        endoshot.score(scores, table, data.classes, into=run.folder, name="rival")
+        return capsys.readouterr().err, (run.folder / "report.html").read_text()
+
+    scores = run.scores(VARIANT, 0)
+    assert not any("a tie decides" in text or "Replacing" in text for text in said(scores))
+    assert all("a tie decides the top k" in text for text in said(1 * (scores > np.median(scores))))
+    printed, page = said(1 * frames.labels)
+    assert "equal the labels" in printed and "equal the labels" in page and "Replacing replicate 0" in printed
 
 
 def test_a_sweep_without_folds_resumes_beside_a_folder_of_its_name(data, tmp_path, no_report):
