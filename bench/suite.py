@@ -26,6 +26,8 @@ def run_benchmarks(names: Sequence[str], setup: Setup) -> dict[str, Results]:
     modules = {name: import_module(f"endoshot.bench.{name}") for name in names if name != "traffic"}
     known = list(dict.fromkeys(choice for module in modules.values() for choice in module.CHOICES))
     refuse([f"--only: unknown name {n!r}; {suggestion(n, known)}" for n in setup.only if n not in known])
+    taken = (path for name in modules for path in _foreign_files(Path(setup.out), name))
+    refuse([f"{path} is no benchmark's; choose another --out" for path in taken])
     device, settings = find_device(setup.device), setup.settings()
     precision = choose_precision(setup.precision, device, "fused", settings.network)
     setup = replace(setup, device=device.type, precision=precision, out=Path(setup.out).absolute())
@@ -59,3 +61,11 @@ def run_benchmarks(names: Sequence[str], setup: Setup) -> dict[str, Results]:
         print(f"== traffic ==\n{text}\n")
         write_text(setup.out / "traffic.md", f"{text}\n")
     return found
+
+
+def _foreign_files(out: Path, name: str) -> list[Path]:
+    """Those that the benchmark would write over, unless its table shows that they are its own."""
+    table = out / f"{name}.txt"
+    if table.is_file() and table.read_bytes().startswith(f"== {name} ==".encode()):
+        return []
+    return [path for kind in ("txt", "csv", "png", "pdf") if (path := out / f"{name}.{kind}").exists()]

@@ -7,6 +7,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+from endoshot.loaders.common.files import whole_file
 from endoshot.loaders.tables.classes import read_classes
 from endoshot.loaders.tables.frames import join_frames, read_frames, write_frames, write_warnings
 
@@ -14,5 +15,8 @@ classes_path, out, *paths = map(Path, sys.argv[1:])
 classes = read_classes(classes_path)
 tables = [read_frames(path, classes) for path in paths]
 placed = [replace(t, paths=[str(t.source(row).path) for row in range(len(t))]) for t in tables]
-write_frames(out, join_frames(placed), classes)
+with whole_file(out) as partial:
+    write_frames(partial, join_frames(placed), classes)
+    if out.exists() and out.read_bytes() != partial.read_bytes():
+        sys.exit(f"{out} holds another table. Name a new file as OUT, or delete it.")
 write_warnings(out, [warning for table in tables for warning in table.warnings])

@@ -1,8 +1,6 @@
 """A model tested on another site's frames, as a run folder that has scores and a report but no training."""
 
-import os
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby, zip_longest
 from pathlib import Path
@@ -38,6 +36,7 @@ from endoshot.engine.run.validation import write_decisions
 from endoshot.engine.settings import suggestion
 from endoshot.loaders.cache.row_file import SourceDigests
 from endoshot.loaders.common.errors import InputError, expect, listed, refuse
+from endoshot.loaders.common.files import remove_files
 from endoshot.loaders.common.log import log, noting
 from endoshot.loaders.common.outputs import check_writable
 from endoshot.loaders.decode import choose_decoder
@@ -52,13 +51,6 @@ from endoshot.loaders.tables.frames import (
 )
 from endoshot.loaders.tables.scores import write_scores
 
-OF_A_METHOD = (
-    "untrained-*.npy",
-    OTHER_METHOD,
-    "[0-9]*/outcome.json",
-    "[0-9]*/scores.csv",
-    "[0-9]*/decisions.json",
-)
 PICTURES = f"report/examples/{16 * '[0-9a-f]'}.jpg"
 UNKNOWN = "Give --rename THEIRS=OURS for a class that the model has, or list a new one in --classes."
 
@@ -197,10 +189,7 @@ def _write(
     [(variant, record)] = run.record.variants.items()
     run.folder.mkdir(parents=True, exist_ok=True)
     with lock_run(run.folder):
-        for path in _earlier_files(run.folder, variant):
-            path.unlink()
-            with suppress(OSError):  # a folder that holds other files stays
-                os.removedirs(path.parent)
+        remove_files(_earlier_files(run.folder, variant))
         run.save()
         run.write_test_frames(frames)
         if untrained is not None:
@@ -333,18 +322,23 @@ def _refuse_known(frames: Frames, inputs: Inputs, videos: list[str], digests: se
 def _earlier_files(out: Path, variant: str) -> list[Path]:
     """Those of an earlier evaluation, which this one replaces. Nothing else is overwritten."""
     names = {RECORD, *OWN_NAMES, variant, MEAN} - {VALIDATION}
-    earlier, replaced = open_run(out) if (out / RECORD).exists() else None, set[str]()
-    if earlier and all(one.frames.get("train") == 0 for one in earlier.record.variants.values()):
+    found: list[Path] = []
+    if (out / RECORD).exists() and (earlier := open_run(out)).record.is_evaluation:
         if added := earlier.other_methods().keys() - {MEAN}:
             raise InputError(
                 f"{out} holds {listed(sorted(added))} from `score --into`, which a new evaluation would remove; "
                 "choose another --out"
             )
-        replaced = {*names, *earlier.record.variants}
-    if taken := sorted(name for name in names - replaced if (out / name).exists()):
+        names = set()
+        found += [out / RESULTS, out / REPORT, out / MEAN / OTHER_METHOD, *out.glob(PICTURES)]
+        for name, own in earlier.record.variants.items():
+            folders = [
+                earlier.replicate(MEAN, 0),
+                *(earlier.replicate(name, i) for i in range(own.replicates)),
+            ]
+            found += [earlier.baseline_path(name), *(path for one in folders for path in one.without_weights)]
+    if taken := sorted(name for name in names if (out / name).exists()):
         raise InputError(
             f"{out} already holds {listed(taken)}, and is no earlier evaluation; choose another --out"
         )
-    methods = replaced.difference(OWN_NAMES)
-    found = [path for name in methods for pattern in OF_A_METHOD for path in (out / name).glob(pattern)]
-    return [*found, *(path for pattern in (RESULTS, REPORT, PICTURES) for path in out.glob(pattern))]
+    return found

@@ -22,7 +22,19 @@ from endoshot.loaders.common.errors import InputError, as_path, listed
 from endoshot.loaders.common.outputs import output_file
 from endoshot.loaders.pretrained import is_feature_file
 
-OTHER_FORMATS = (".pt", ".pth", ".ckpt", ".pkl", ".h5", ".pb", ".tflite", ".engine", ".mlmodel", ".ort")
+OTHER_FORMATS = (
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".pkl",
+    ".h5",
+    ".pb",
+    ".tflite",
+    ".engine",
+    ".mlmodel",
+    ".ort",
+    ".csv",
+)
 
 
 def export(

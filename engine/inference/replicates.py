@@ -91,7 +91,7 @@ def choose_replicates(run: Run, variant: str | None, replicate: int | None) -> R
             f"{run.folder} pools the scores of its {parts.kind} and has no weights of its own: "
             f"use {run.folder / parts.folders[0]} or another part"
         )
-    if record.frames.get("train") == 0:
+    if run.record.is_evaluation:
         raise InputError(f"{run.folder} holds an evaluation and no model: give the run that was evaluated")
     if not finished:
         raise InputError(f"{run.folder}: no replicate of {variant} has finished")

@@ -28,6 +28,8 @@ def earlier_run(folder: Path, variants: Mapping[str, Settings]) -> Run | None:
     taken = [name for name in (*OWN_NAMES, *names) if (folder / name).exists()]
     run = open_run(folder) if (folder / RECORD).exists() else None
     if run is not None:
+        if run.record.is_evaluation:
+            raise InputError(f"{folder} holds an evaluation. Choose another --out.")
         recorded = run.record.variants
         swept = {one.settings.sweep for one in recorded.values()} - variants.keys()
         taken = [name for name in taken if name in names and name not in recorded and name not in swept]

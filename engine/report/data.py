@@ -186,11 +186,6 @@ class ReportData:
         """Of `metrics`, those that the scores allow. The CSV files also have empty rows for the others."""
         return [m for m in self.metrics if METRIC_TABLE[m].within != "frame" or not self.pooling.is_rotated]
 
-    @property
-    def is_evaluation(self) -> bool:
-        """Whether it holds the scores of a model that was made elsewhere."""
-        return all(one.record.frames.get("train") == 0 for one in self.variants)
-
     def group_title(self, group: str) -> str:
         return "unseen" if self.pooling.is_rotated else group
 
@@ -321,7 +316,7 @@ def _titles(run: Run, parts: list[Run], withheld: set[str]) -> dict[str, str]:
         variants |= {name: [part.record.variants[one].settings for one in own[name]] for name in own}
     titles = method_titles(variants)
     for name, one in run.record.variants.items():
-        if name in titles and one.frames.get("train") == 0:  # as `evaluate` writes them
+        if name in titles and run.record.is_evaluation:
             if examples := one.frames.get("examples"):
                 titles[name] += f", few-shot ({counted(examples, 'example')} in all)"
             titles[MEAN] = f"{titles[name]}, ensemble"

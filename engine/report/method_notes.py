@@ -96,7 +96,7 @@ def method_notes(data: ReportData) -> dict[str, list[str]]:
         "Few-shot": any(one.shots for one in used),
         "Video context": any(one.context == "video" for one in used),
         "Shuffled text": any(one.shuffle_text for one in used),
-        "Ensemble": data.is_evaluation and MEAN in data.run.other_methods(),
+        "Ensemble": data.run.record.is_evaluation and MEAN in data.run.other_methods(),
         "Rotations": data.pooling.is_rotated,
     }
     notes = {

@@ -152,6 +152,11 @@ class Record:
         return self.path
 
     @property
+    def is_evaluation(self) -> bool:
+        """Whether `evaluate` wrote it, for a model that was made elsewhere."""
+        return all(one.frames.get("train") == 0 for one in self.variants.values())
+
+    @property
     def has_first_rules(self) -> bool:
         """Whether it began when leaks were only warned of. It then goes on with the frames that it began with."""
         return not any(REPEATS in key for key in self.fingerprints)

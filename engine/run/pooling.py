@@ -7,7 +7,6 @@ which it was unseen. A sweep is decided within each part, so no part's test fram
 import itertools
 import json
 import re
-import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -19,11 +18,10 @@ from endoshot.engine.run.folder import ALTERED, TEST_FRAMES, Parts, Run, Variant
 from endoshot.engine.run.replicate import ReplicateFolder
 from endoshot.engine.run.validation import choose_variant, decided
 from endoshot.loaders.common.errors import InputError, with_holders
-from endoshot.loaders.common.files import file_state, write_json, write_text
+from endoshot.loaders.common.files import file_state, remove_files, write_json, write_text
 from endoshot.loaders.tables.frames import Frames, join_frames, write_frames
 from endoshot.loaders.tables.scores import write_scores
 
-SOURCES = ".sources"
 TURNS = re.compile(r"^unseen-\d+(, unseen-\d+)*: ")  # before a warning that holds in some turns of a fold
 
 
@@ -89,9 +87,9 @@ def pool_scores(run: Run, done: Callable[[], object] = lambda: None) -> Run:
     for name, record in pool.record.variants.items():
         # A name may now stand for a variant with fewer replicates.
         for number in itertools.count(record.replicates):
-            if not (surplus := pool.replicate(name, number).folder).exists():
+            if not (surplus := pool.replicate(name, number)).folder.exists():
                 break
-            shutil.rmtree(surplus)
+            remove_files(surplus.without_weights)
         chosen = [(part, choose_variant(part, name)) for part in parts.values()]
         for number in range(record.replicates):
             files = pool.replicate(name, number)
@@ -99,7 +97,7 @@ def pool_scores(run: Run, done: Callable[[], object] = lambda: None) -> Run:
             outcomes = dict(zip(parts, (source.outcome() for source in sources), strict=True))
             failures = [f"in {part}, {one.failure}" for part, one in outcomes.items() if one and one.failure]
             state = json.dumps([[one.folder.parent.name, file_state(one.scores).decode()] for one in sources])
-            stamp = files.folder / SOURCES
+            stamp = files.sources
             if failures or not all(outcomes.values()):
                 files.reopen()
                 files.scores.unlink(missing_ok=True)

@@ -78,6 +78,12 @@ class ReplicateFolder:
         self.validation_scores, self.validation = folder / "validation-scores.csv", folder / "validation.json"
         self.decisions, self._seal = folder / "decisions.json", folder / "seal.json"
         self._history, self._outcome = folder / "history.csv", folder / "outcome.json"
+        self.sources = folder / ".sources"  # what a pool's scores were made from
+
+    @property
+    def without_weights(self) -> tuple[Path, ...]:
+        """All files of a pool's or an evaluation's replicate."""
+        return self._outcome, self._seal, self.scores, self.decisions, self.sources
 
     def outcome(self) -> Outcome | None:
         """None unless the replicate has ended and its results are as it left them.

@@ -5,24 +5,41 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from endoshot.engine.run.folder import ALIVE, OTHER_METHOD, RECORD, REPORT, RESULTS, TEST_FRAMES, open_run
+from endoshot.engine.run.folder import (
+    ALIVE,
+    OTHER_METHOD,
+    RECORD,
+    REPORT,
+    RESULTS,
+    TEST_FRAMES,
+    VALIDATION,
+    open_run,
+)
 from endoshot.engine.run.replicate import LOCK
 from endoshot.loaders.common.files import PARTIAL
 from endoshot.loaders.common.locks import is_held, try_lock
 
 REPORTED = ".reported"
 BEFORE_TRAINING = (
-    *(RECORD, TEST_FRAMES, "vectors.npy", "validation-frames.csv", "trained-on.npz", "history.csv"),
-    *(f"{figure}.{suffix}" for figure in ("curves", "cosines") for suffix in ("png", "pdf")),
+    *(
+        RECORD,
+        TEST_FRAMES,
+        "vectors.npy",
+        "validation-frames.csv",
+        "trained-on.npz",
+        "[0-9][0-9]*/history.csv",
+    ),
+    *(f"report/{figure}.{suffix}" for figure in ("curves", "cosines") for suffix in ("png", "pdf")),
 )
+
+
+def has_results(out: Path) -> bool:
+    return (out / RESULTS).exists() and len((out / RESULTS).read_bytes().splitlines()) > 1
 
 
 def is_untrained(out: Path) -> bool:
     """Whether it has a run, but no process at work, no result, and no file or link but those we write at the start."""
-    results = out / RESULTS
-    if not (out / RECORD).exists() or any(out.glob(f"*/{OTHER_METHOD}")):
-        return False
-    if results.exists() and len(results.read_bytes().splitlines()) > 1:
+    if not (out / RECORD).exists() or any(out.glob(f"*/{OTHER_METHOD}")) or has_results(out):
         return False
     if not all(map(_is_dispensable, _contents(_folders(out)))) or (alive := try_lock(out / ALIVE)) is None:
         return False
@@ -34,6 +51,8 @@ def clear_if_untrained(out: Path) -> None:
     if is_untrained(out):
         for folder in _folders(out):
             shutil.rmtree(folder, ignore_errors=True)
+        if (stale := out / VALIDATION).exists() and stale.read_bytes().startswith(b"variant,replicate,"):
+            stale.unlink()
         for name in (RESULTS, REPORT, REPORTED, TEST_FRAMES, RECORD):
             (out / name).unlink(missing_ok=True)
 
@@ -52,4 +71,4 @@ def _contents(folders: list[Path]) -> Iterator[Path]:
 def _is_dispensable(path: Path) -> bool:
     if path.is_symlink() or (path.name == LOCK and is_held(path)):
         return False
-    return path.is_dir() or path.name in (LOCK, *BEFORE_TRAINING) or path.name.startswith(PARTIAL)
+    return path.is_dir() or any(map(path.match, (LOCK, f"{PARTIAL}*", *BEFORE_TRAINING)))

@@ -22,12 +22,14 @@ from endoshot.engine.run.folder import (
     validation_key,
     vectors_key,
 )
+from endoshot.engine.run.pooling import trained_parts
 from endoshot.engine.run.status import status
 from endoshot.engine.run.tensor_files import write_array
 from endoshot.engine.run.trained_on import write_trained_on
-from endoshot.engine.run.untrained import REPORTED
+from endoshot.engine.run.untrained import REPORTED, has_results
 from endoshot.engine.run.validation import measure_again, replaced_variants
 from endoshot.engine.settings import Options
+from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import remove_partials, write_text
 from endoshot.loaders.tables.frames import shared_videos, write_frames
 
@@ -152,6 +154,13 @@ def report_run(folder: Path | str, all_variants: bool = False) -> Path:
     """Write the results and the report of what has ended so far, and return the report's path."""
     run = open_run(folder)
     with lock_run(run.folder):
+        for part in trained_parts(run).values() or [run]:
+            replicates = (part.folder / name for name in part.record.variants)
+            if has_results(run.folder) and not any(any(own.glob("[0-9][0-9]")) for own in replicates):
+                raise InputError(
+                    f"{part.folder} has lost its replicates' folders, so a new report would erase the results. "
+                    "Put them back, or repeat the run's command"
+                )
         return _publish(run, all_variants)
 
 

@@ -82,6 +82,8 @@ class Request:
             first = None
             if not is_untrained(out):
                 compare_parts(out, self._pools)
+                for folder in self._pools:
+                    earlier_run(out / folder, variants)
                 first = earlier_run(out / parts[0].folder, variants)
         new = {name: one for name, one in variants.items() if not first or name not in first.record.variants}
         refuse(sweep_problems(self._listed, new))  # `compare_settings` holds them against the recorded ones

@@ -1,7 +1,7 @@
 """Describing a pretrained model once, and loading the very same one later."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +30,7 @@ from endoshot.loaders.pretrained.own import encode_with_own, load_own
 from endoshot.loaders.pretrained.side_by_side import SideBySide, joined, joined_vectors
 from endoshot.loaders.text.encoders import quietly
 
-FORMAT = 1  # raise it when what `_measure` finds or refuses changes
+FORMAT = 2  # raise it when what `_measure` finds or refuses changes
 LOADERS = {"transformers": load_transformers, "timm": load_timm, OPEN_CLIP: load_open_clip}
 WRONG_SIZE = (RuntimeError, ValueError, AssertionError, TypeError)  # what the libraries raise for one
 
@@ -92,6 +92,8 @@ def _measure(location: Location, size: int | None) -> tuple[int, int, list[float
             if size != model.size and size % model.patch:
                 raise ValueError(f"it is no multiple of the {model.patch}-pixel patches")
             features = _try(_network(model, size), size)
+            if location.library == "transformers" and _cuts_positions(model, size, features):
+                raise ValueError("it would cut its position embeddings short")
         except WRONG_SIZE as error:
             if size == model.size:
                 raise
@@ -100,6 +102,14 @@ def _measure(location: Location, size: int | None) -> tuple[int, int, list[float
         if features.dim() != 2 or not features.isfinite().all():
             raise InputError("it does not give one finite vector for a frame")
     return features.shape[1], int(size), [*map(float, model.mean)], [*map(float, model.std)], model.has_text
+
+
+def _cuts_positions(model: ImageModel, size: int, features: Tensor) -> bool:
+    """As BLIP does below its own size, where other models fail and then have their positions resampled."""
+    if size < model.size and model.resized:
+        with suppress(*WRONG_SIZE):
+            return not torch.allclose(features, _try(model.resized(size), size), atol=1e-5)
+    return False
 
 
 def load_network(model: Pretrained) -> nn.Module:

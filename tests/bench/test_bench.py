@@ -259,6 +259,12 @@ def test_bad_options_are_refused_before_anything_runs(words, message, tmp_path, 
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
 
 
+def test_a_user_s_file_of_a_benchmark_s_name_is_kept(tmp_path, capsys):
+    (tmp_path / "train.csv").write_text("mine")
+    assert main(["bench", "train", "--quick", "--out", str(tmp_path)]) == 2
+    assert "is no benchmark's" in capsys.readouterr().err and (tmp_path / "train.csv").read_text() == "mine"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_every_benchmark_runs(device, tmp_path):

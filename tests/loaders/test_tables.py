@@ -1,7 +1,10 @@
 import csv
 import gzip
 import lzma
+import runpy
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -202,6 +205,25 @@ def test_text_survives_writing_and_reading(tmp_path_factory, cells):
     assert [row[1] for _, row in csv_io.open_table(path, ["key", "text"]).rows()] == cells
     with path.open(encoding="utf-8", newline="") as file:
         assert not any(row[1].startswith(("=", "@")) for row in csv.reader(file))
+
+
+def test_joining_tables_writes_over_no_other_table(tmp_path, monkeypatch):
+    def join(*names):
+        monkeypatch.setattr(
+            sys, "argv", ["", *(str(tmp_path / f"{name}.csv") for name in ("classes", *names))]
+        )
+        runpy.run_path(str(Path(__file__).parents[2] / "scripts/join_tables.py"))
+
+    (tmp_path / "classes.csv").write_text("name,group\nGrasper,seen\n")
+    for name in "ab":
+        (tmp_path / f"{name}.csv").write_text(f"path,labels,split\n{name}.png,Grasper,train\n")
+    with pytest.raises(SystemExit, match="holds another table"):
+        join("a", "b")
+    for _ in range(2):
+        join("both", "a", "b")
+    assert read_frames(tmp_path / "both.csv", CLASSES).paths == [
+        str(tmp_path / f"{name}.png") for name in "ab"
+    ]
 
 
 def test_scores_keep_every_float32(tmp_path):

@@ -85,7 +85,7 @@ def decisions_table(data: ReportData) -> Table | None:
         "interval, as the decisions are not counted by video."
     )
     title = "F1 at thresholds chosen on validation"
-    if data.is_evaluation:
+    if data.run.record.is_evaluation:
         title = "F1 at the model's thresholds"
         note += " Thresholds that were given, or come from examples, are listed among the notices instead."
     table = Table(title, note, ["Method", "n", *groups])

@@ -352,11 +352,15 @@ def test_a_second_evaluation_keeps_the_user_s_files(folds, site, tmp_path, no_re
     (tmp_path / "shared").mkdir()
     (run.folder / "report").symlink_to(tmp_path / "shared")
     mine = [run.folder / "report/figure.svg", run.folder / VARIANT / "00/notes.txt"]
+    mine.append(run.folder / VARIANT / "00-kept/scores.csv")
     for path in mine:
+        path.parent.mkdir(exist_ok=True)
         path.write_text("mine")
     assert not evaluate(replicate=0).other_methods()
-    assert [path.read_text() for path in mine] == ["mine", "mine"]
-    assert [path.name for path in (run.folder / VARIANT).glob("0*")] == ["00"]
+    assert [path.read_text() for path in mine] == ["mine"] * 3
+    assert [path.name for path in (run.folder / VARIANT).glob("0?")] == ["00"]
+    with pytest.raises(InputError, match="holds an evaluation"):
+        folds[0].train(run.folder, embedding="labels")
 
 
 @pytest.mark.parametrize("names", [("Grasper",), ("Grasper", "stapler")])

@@ -1,6 +1,7 @@
 """Folds, rotations, sweeps and decisions, on a file of features."""
 
 import json
+import shutil
 from collections import Counter
 from dataclasses import replace
 from itertools import compress
@@ -273,13 +274,14 @@ def test_a_sweep_does_not_take_the_folder_of_another_method(data, tmp_path, no_f
 
 
 def test_no_output_replaces_a_file_of_the_user_s_or_of_another_fold(data, tmp_path, no_report):
-    def train():
-        return data.train(tmp_path / "run", **data.more, folds=2, replicates=1)
+    def train(**changes):
+        return data.train(tmp_path / "run", **data.more, folds=2, replicates=1, **changes)
 
     (mine := tmp_path / "run/fold-0/validation.csv").parent.mkdir(parents=True)
     mine.write_text("mine")
-    with pytest.raises(InputError, match=r"validation\.csv is not part of a run"):
-        train()
+    for is_rotated in (False, True):
+        with pytest.raises(InputError, match=r"validation\.csv is not part of a run"):
+            train(rotate_unseen=is_rotated)
     mine = mine.rename(tmp_path / "mine.safetensors")
     other = endoshot.open_run(train().folder / "fold-1").replicate(VARIANT, 0).weights
     with pytest.raises(InputError, match="a part of the run"):
@@ -287,6 +289,16 @@ def test_no_output_replaces_a_file_of_the_user_s_or_of_another_fold(data, tmp_pa
     mine.chmod(0o600)
     endoshot.export(tmp_path / "run/fold-0", mine)
     assert mine.stat().st_mode & 0o777 == 0o600 and mine.stat().st_size > 4
+
+
+def test_a_report_does_not_erase_the_results_of_replicates_that_are_gone(data, tmp_path, no_figures):
+    run = data.train(tmp_path / "run", **data.more, folds=2, replicates=1)
+    results, scores = (run.folder / "results.csv").read_text(), run.scores(VARIANT, 0)
+    shutil.rmtree(run.folder / "fold-1" / VARIANT)
+    assert main(["report", str(run.folder)]) == 2
+    assert (run.folder / "results.csv").read_text() == results and np.array_equal(
+        run.scores(VARIANT, 0), scores
+    )
 
 
 def test_decisions_and_labels_in_place_of_scores_are_warned_of(data, tmp_path, no_figures, capsys):

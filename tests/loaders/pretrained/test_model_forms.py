@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
-from tiny_models import DEVIATION, MEAN, embed, random_frames
+from tiny_models import DEVIATION, LAYERS, MEAN, embed, random_frames
 
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.pretrained import keeping_models
@@ -144,6 +144,16 @@ def test_positions_are_resampled_for_another_size(models, tmp_path, library):
         models.open_clip(folder := tmp_path / "model")
         want = open_clip.create_model(f"local-dir:{folder}", force_image_size=80).eval().encode_image(images)
     assert_close(embed(describe(str(folder), 80), frames), want)
+
+
+def test_a_model_that_would_cut_its_positions_short_is_refused(tmp_path):
+    vision = LAYERS | {"image_size": 64, "patch_size": 16, "initializer_range": 0.1}
+    config = transformers.BlipConfig(text_config=LAYERS | {"vocab_size": 9}, vision_config=vision)
+    transformers.BlipModel(config).save_pretrained(tmp_path)
+    transformers.ViTImageProcessor(size={"height": 64, "width": 64}).save_pretrained(tmp_path)
+    assert describe(str(tmp_path), None).size == 64
+    with pytest.raises(InputError, match="cut its position embeddings short"):
+        describe(str(tmp_path), 32)
 
 
 def test_the_model_that_sentence_transformers_names_is_loaded(models, tmp_path, served):
