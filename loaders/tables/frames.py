@@ -100,6 +100,8 @@ def with_common_names(frames: Frames) -> Frames:
 
 def named_by_files(frames: Frames, known: Iterable[str]) -> Frames:
     """A video file that names no video takes that of `known` which its file name spells, as clips/video01.mp4 does."""
+    if all(frames.videos):
+        return frames
     by_key = {operation_key(name): name for name in sorted(set(known)) if name}
     name_of = functools.cache(lambda path: by_key.get(operation_key(PureWindowsPath(path).name), ""))
     rows = zip(frames.videos, frames.paths, frames.numbers, strict=True)
