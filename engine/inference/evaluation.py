@@ -329,7 +329,7 @@ def _earlier_files(out: Path, variant: str) -> list[Path]:
                 f"{out} holds {listed(sorted(added))} from `score --into`, which a new evaluation would remove; "
                 "choose another --out"
             )
-        names = set()
+        names = {variant} - earlier.record.variants.keys()
         found += [out / RESULTS, out / REPORT, out / MEAN / OTHER_METHOD, *out.glob(PICTURES)]
         for name, own in earlier.record.variants.items():
             folders = [

@@ -96,24 +96,33 @@ class OwnHead(CosineHead):
         used = place(self.module(widths), OWN, tensors)
         for _ in range(2):
             scores(used, True).sum().backward()
-            gradients = {name: one.grad for name, one in used.named_parameters(OWN) if one.grad is not None}
-            for name, gradient in gradients.items():
-                tensors[name] -= 1e-3 * gradient.sign()
+            for name, parameter in used.named_parameters(OWN):
+                if parameter.grad is not None:
+                    tensors[name] -= 1e-3 * parameter.grad.sign()
         fresh = place(self.module(widths), OWN, {name: tensor.clone() for name, tensor in tensors.items()})
         pairs = [(scores(used, training), scores(fresh, training)) for training in (True, False)]
-        if not all(_same(*pair) for pair in (*pairs, *zip(used.buffers(), fresh.buffers(), strict=True))):
+        pairs += zip(used.buffers(), fresh.buffers(), strict=True)
+        if not all(_same(*pair) for pair in pairs) or _counters(used) != _counters(fresh):
             return (
                 "it draws random numbers, or keeps state that a run would lose. Keep state in buffers of floats, "
                 "change buffers and weights only in place, as with copy_, and give a batch norm a momentum"
             )
-        before = scores(used, False)
+        if (before := scores(used, False)).requires_grad:
+            before.sum().backward()  # which may reach parts that training has not yet, such as other experts
         if not _same(scores(used, False, 2), before[:2], 1e-4):
             return "outside training, a frame's scores must depend on that frame alone, not on its batch"
-        for name in sorted(learned.keys() - gradients):
-            tensors[name] /= 2
-            if not _same(scores(used, False), before):
-                return f"{name} gets no gradient, so weight decay would erase it. Give it requires_grad=False"
+        for name, parameter in used.named_parameters(OWN):
+            if parameter.requires_grad and parameter.grad is None:
+                tensors[name] /= 2
+                if not _same(scores(used, False), before):
+                    return f"{name} gets no gradient, so weight decay would erase it. Give it requires_grad=False"
         return None
+
+
+def _counters(code: object) -> list[int]:
+    """Its whole numbers. A count of steps may have no effect until long after a dry run."""
+    parts = code.modules() if isinstance(code, nn.Module) else [code]
+    return [value for part in parts for value in getattr(part, "__dict__", {}).values() if type(value) is int]
 
 
 def _same(a: Tensor, b: Tensor, tolerance: float = 1e-6) -> bool:
@@ -140,14 +149,12 @@ class OwnCriterion(Criterion):
                 raise InputError(
                     f"--loss {self.name}: called with scores and truth, it must give one number that has a gradient"
                 )
-            if isinstance(self.formula, nn.Module) and any(
-                p.requires_grad for p in self.formula.parameters()
-            ):
+            counted = _counters(self.formula)
+            if self.formula(-scores.detach(), truth.flip(1)).requires_grad:
                 raise InputError(
                     f"--loss {self.name}: its parameters would not be trained; make them constants"
                 )
-            self.formula(-scores, truth.flip(1))
-            if not _same(self.formula(scores.clone(), truth), value):
+            if not _same(self.formula(scores.clone(), truth), value) or _counters(self.formula) != counted:
                 raise InputError(
                     f"--loss {self.name}: it draws random numbers or keeps state, which all replicates would share. "
                     "It must give the same number for the same scores and truth"

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from endoshot.engine.run.replicate import ReplicateFolder
 from endoshot.loaders.cache.row_file import DIGEST_BYTES, digest_keys
 from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.common.files import whole_file
+from endoshot.loaders.source import VIDEO_SUFFIXES
 from endoshot.loaders.tables.frames import Frames, named_by_files, video_name
 from endoshot.loaders.tables.video_names import operation_key
 
@@ -45,7 +46,18 @@ def videos_among(frames: Frames, rows: Sequence[int], known: Sequence[str]) -> d
     """Those of `videos_of` that are `known`, under any spelling."""
     keys = set(map(operation_key, known))
     own = videos_of(frames, rows) | videos_of(named_by_files(frames, known), rows)
-    return {name: row for name, row in own.items() if operation_key(name) in keys}
+    # A relative path is known only if its rows named no video.
+    unnamed = (
+        path
+        for path in map(PureWindowsPath, known)
+        if not path.root and path.suffix.lower() in VIDEO_SUFFIXES
+    )
+    files = {operation_key(path.name) for path in unnamed}
+    return {
+        name: row
+        for name, row in own.items()
+        if (key := operation_key(name)) in keys or (key in files and name == frames.videos[row])
+    }
 
 
 def init_leak(

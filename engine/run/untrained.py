@@ -33,13 +33,12 @@ BEFORE_TRAINING = (
 )
 
 
-def has_results(out: Path) -> bool:
-    return (out / RESULTS).exists() and len((out / RESULTS).read_bytes().splitlines()) > 1
-
-
 def is_untrained(out: Path) -> bool:
     """Whether it has a run, but no process at work, no result, and no file or link but those we write at the start."""
-    if not (out / RECORD).exists() or any(out.glob(f"*/{OTHER_METHOD}")) or has_results(out):
+    results = out / RESULTS
+    if not (out / RECORD).exists() or any(out.glob(f"*/{OTHER_METHOD}")):
+        return False
+    if results.exists() and len(results.read_bytes().splitlines()) > 1:
         return False
     if not all(map(_is_dispensable, _contents(_folders(out)))) or (alive := try_lock(out / ALIVE)) is None:
         return False

@@ -1,7 +1,9 @@
 """Opening and closing a run folder: the record before training, and the results after it."""
 
+import csv
 import json
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 from endoshot.engine.device.machine import Compute, circumstances, find_rank
@@ -26,7 +28,7 @@ from endoshot.engine.run.pooling import trained_parts
 from endoshot.engine.run.status import status
 from endoshot.engine.run.tensor_files import write_array
 from endoshot.engine.run.trained_on import write_trained_on
-from endoshot.engine.run.untrained import REPORTED, has_results
+from endoshot.engine.run.untrained import REPORTED
 from endoshot.engine.run.validation import measure_again, replaced_variants
 from endoshot.engine.settings import Options
 from endoshot.loaders.common.errors import InputError
@@ -154,14 +156,25 @@ def report_run(folder: Path | str, all_variants: bool = False) -> Path:
     """Write the results and the report of what has ended so far, and return the report's path."""
     run = open_run(folder)
     with lock_run(run.folder):
-        for part in trained_parts(run).values() or [run]:
-            replicates = (part.folder / name for name in part.record.variants)
-            if has_results(run.folder) and not any(any(own.glob("[0-9][0-9]")) for own in replicates):
-                raise InputError(
-                    f"{part.folder} has lost its replicates' folders, so a new report would erase the results. "
-                    "Put them back, or repeat the run's command"
-                )
+        _require_scores(run)
         return _publish(run, all_variants)
+
+
+def _require_scores(run: Run) -> None:
+    """Of each variant that has results, which are the last copy once its replicates have been deleted."""
+    if not (run.folder / RESULTS).exists():
+        return
+    with (run.folder / RESULTS).open(encoding="utf-8", errors="replace") as file:
+        measured = {row[0] for row in csv.reader(file) if row and row[-1]}
+    for name, part in product(
+        sorted(measured & run.record.variants.keys()), trained_parts(run).values() or [run]
+    ):
+        members = (own for own, one in part.record.variants.items() if name in (own, one.settings.sweep))
+        if not any(any((part.folder / own).glob("*/scores.csv")) for own in members):
+            raise InputError(
+                f"{part.folder} has lost all scores of {name}, so a new report would erase its results. "
+                "Put them back, or repeat the run's command"
+            )
 
 
 def _publish(run: Run, all_variants: bool = False) -> Path:

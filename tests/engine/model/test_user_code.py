@@ -20,7 +20,9 @@ import endoshot
 from endoshot import InputError
 from endoshot.engine.cli import main
 from endoshot.engine.model.criteria import asymmetric_loss, bce_loss
+from endoshot.engine.model.heads import Widths
 from endoshot.engine.model.user_code import find_head
+from endoshot.engine.settings import Code
 from endoshot.loaders.user_code import current_directory_on_path
 from endoshot.loaders.user_code.source_digest import source_digest
 
@@ -168,7 +170,7 @@ class Stateful(nn.Module):
 
     def warmed_up(self, features, vectors):
         self.steps += self.training
-        return features * min(1, self.steps / 100)
+        return features * (self.steps > 100)
 
     def cumulative(self, features, vectors):
         return self.norm(features)
@@ -181,6 +183,22 @@ class Stateful(nn.Module):
 
     def detached(self, features, vectors):
         return features * self.gain.detach()
+
+
+class Experts(nn.Module):
+    def __init__(self, features, vectors):
+        super().__init__()
+        self.gate = nn.Sequential(nn.BatchNorm1d(features), nn.Linear(features, 32))
+        self.experts = nn.ModuleList(nn.Linear(features, vectors) for _ in range(32))
+
+    def forward(self, features, vectors):
+        weights, chosen = self.gate(features).softmax(1).max(1)
+        mapped = [self.experts[one](frame) for one, frame in zip(chosen, features, strict=True)]
+        return weights[:, None] * torch.stack(mapped) + 1, vectors
+
+
+def test_a_head_may_have_parts_that_only_some_frames_reach():
+    assert find_head(Code.of(Experts)).check(Widths(10, 24), 4, 7) is None
 
 
 def test_a_head_may_change_its_buffers_and_its_inputs_in_place(tiny, features, tmp_path):
@@ -199,7 +217,7 @@ def test_a_head_may_change_its_buffers_and_its_inputs_in_place(tiny, features, t
         ),
         ({"head": functools.partial(Stateful, step="centred")}, "depend on that frame alone"),
         ({"head": functools.partial(Stateful, step="detached")}, "head.gain gets no gradient"),
-        ({"loss": Tempered()}, "its parameters would not be trained"),
+        ({"loss": Tempered().forward}, "its parameters would not be trained"),
         ({"loss": Counting()}, "keeps state, which all replicates would share"),
         ({"head": functools.partial(Faulty, forward=lambda x, t: (F.dropout(x), t))}, "draws random numbers"),
         ({"head": functools.partial(Faulty, forward=lambda x, t: x @ t.T)}, "must return the mapped frames"),

@@ -1,7 +1,6 @@
 """Folds, rotations, sweeps and decisions, on a file of features."""
 
 import json
-import shutil
 from collections import Counter
 from dataclasses import replace
 from itertools import compress
@@ -294,7 +293,7 @@ def test_no_output_replaces_a_file_of_the_user_s_or_of_another_fold(data, tmp_pa
 def test_a_report_does_not_erase_the_results_of_replicates_that_are_gone(data, tmp_path, no_figures):
     run = data.train(tmp_path / "run", **data.more, folds=2, replicates=1)
     results, scores = (run.folder / "results.csv").read_text(), run.scores(VARIANT, 0)
-    shutil.rmtree(run.folder / "fold-1" / VARIANT)
+    (run.folder / "fold-1" / VARIANT / "00/scores.csv").unlink()
     assert main(["report", str(run.folder)]) == 2
     assert (run.folder / "results.csv").read_text() == results and np.array_equal(
         run.scores(VARIANT, 0), scores

@@ -76,6 +76,7 @@ def test_a_video_file_without_a_name_is_the_video_that_its_file_name_spells(tiny
         tiny.train(tmp_path / "run", backbone=features)
     table = read_frames(tiny.frames, Classes((), (), ()), as_written=True)
     assert videos_among(table, range(81), ["video7", "case3/video.mp4"]) == {"VID7": 10, "video7": 80}
+    assert videos_among(table, range(80), ["other/video07.mp4", "case3/video.mp4"]) == {"VID7": 10}
 
 
 @needs_av
