@@ -40,9 +40,8 @@ def place(module: nn.Module, prefix: str, tensors: Mapping[str, Tensor]) -> nn.M
     for name, own in owners:
         parent, _, leaf = name.rpartition(".")
         owner = module.get_submodule(parent)
-        if (
-            leaf == "num_batches_tracked" and getattr(owner, "momentum", None) is not None
-        ):  # then it is unused
+        # At a fixed momentum, a batch norm does not use its count.
+        if leaf == "num_batches_tracked" and getattr(owner, "momentum", None) is not None:
             setattr(owner, leaf, None)
         elif id(own) in placed:
             setattr(owner, leaf, placed[id(own)])

@@ -103,11 +103,7 @@ def _network(model: Pretrained) -> nn.Module:
         for rate in ("p",) if isinstance(part, nn.modules.dropout._DropoutNd) else RATES:
             if hasattr(part, rate):
                 setattr(part, rate, 0.0)
-        if isinstance(part, nn.Conv2d) and (part.in_channels, part.kernel_size, part.stride) == (
-            3,
-            (1, 1),
-            (2, 2),
-        ):
+        if isinstance(part, nn.Conv2d) and part.weight.shape[1:] == (3, 1, 1) and part.stride == (2, 2):
             # As in FastViT. Channels last, its gradient crashes torch 2.14 on AVX2; this is the same sum.
             part.stride = (1, 1)
             part.register_forward_pre_hook(lambda _, images: images[0][..., ::2, ::2])

@@ -332,11 +332,9 @@ def _earlier_files(out: Path, variant: str) -> list[Path]:
         names = {variant} - earlier.record.variants.keys()
         found += [out / RESULTS, out / REPORT, out / MEAN / OTHER_METHOD, *out.glob(PICTURES)]
         for name, own in earlier.record.variants.items():
-            folders = [
-                earlier.replicate(MEAN, 0),
-                *(earlier.replicate(name, i) for i in range(own.replicates)),
-            ]
-            found += [earlier.baseline_path(name), *(path for one in folders for path in one.without_weights)]
+            found += [earlier.baseline_path(name), *earlier.replicate(MEAN, 0).without_weights]
+            for number in range(own.replicates):
+                found += earlier.replicate(name, number).without_weights
     if taken := sorted(name for name in names if (out / name).exists()):
         raise InputError(
             f"{out} already holds {listed(taken)}, and is no earlier evaluation; choose another --out"

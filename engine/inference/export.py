@@ -22,19 +22,7 @@ from endoshot.loaders.common.errors import InputError, as_path, listed
 from endoshot.loaders.common.outputs import output_file
 from endoshot.loaders.pretrained import is_feature_file
 
-OTHER_FORMATS = (
-    ".pt",
-    ".pth",
-    ".ckpt",
-    ".pkl",
-    ".h5",
-    ".pb",
-    ".tflite",
-    ".engine",
-    ".mlmodel",
-    ".ort",
-    ".csv",
-)
+OTHER_FORMATS = ("pt", "pth", "ckpt", "pkl", "h5", "pb", "tflite", "engine", "mlmodel", "ort", "csv")
 
 
 def export(
@@ -54,7 +42,7 @@ def export(
         model = load(folder, lazy=True, variant=variant, replicate=replicate, **choices)
         model.export(out)
         return model.origin.variant, replicate
-    if out.suffix.lower() in OTHER_FORMATS:
+    if out.suffix[1:].lower() in OTHER_FORMATS:
         raise InputError(f"{out}: export writes .onnx or .safetensors, and no {out.suffix} file")
     if used := [key for key, value in choices.items() if value is not None and key != "options"]:
         raise InputError(

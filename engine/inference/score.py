@@ -81,9 +81,8 @@ def _pool_that_holds(scores: Path, split: str | None) -> Run | None:
     """The run whose folds' or rotations' scores this file joins. They come from several models."""
     replicate = scores.resolve().parent
     folder = replicate.parent.parent
-    if not (
-        replicate.name.isdigit() and (folder / RECORD).is_file() and (run := open_run(folder)).record.parts
-    ):
+    is_in_run = replicate.name.isdigit() and (folder / RECORD).is_file()
+    if not is_in_run or (run := open_run(folder)).record.parts is None:
         return None
     if split not in (None, "all", "test"):
         raise InputError(f"--split {split}: {scores} holds only frames that the parts of {folder} tested")
@@ -175,7 +174,7 @@ def _add_method(run: Run, name: str, number: int, frames: Frames, scores: np.nda
 
     with lock_run(run.folder):
         others = run.other_methods()
-        if name not in others or (name == MEAN and run.replicate(name, 0).decisions.exists()):
+        if name not in others or (name == MEAN and run.record.is_evaluation):
             sweeps = {record.settings.sweep for record in run.record.variants.values()}
             if (run.folder / name).exists() or name in (*run.record.variants, *sweeps):
                 raise InputError(f"--name {name}: {run.folder} already has something of that name")

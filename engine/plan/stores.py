@@ -114,9 +114,8 @@ def open_stores(
     sources = [frames.source(i) for i in range(len(frames))] if sizes or wanted else []
     if opened.video_copies is None:
         opened.video_copies = _video_copies(sources)
-    copies = (
-        [] if opened.video_copies and shared_videos(frames) else opened.video_copies
-    )  # the user allowed those
+    # A run that was allowed to share videos keeps their copies too.
+    copies = [] if opened.video_copies and shared_videos(frames) else opened.video_copies
     for size in sizes:
         if size not in opened.frames:
             opened.frames[size] = open_store(sources, size, options.decoder, gpu)

@@ -46,13 +46,9 @@ def videos_among(frames: Frames, rows: Sequence[int], known: Sequence[str]) -> d
     """Those of `videos_of` that are `known`, under any spelling."""
     keys = set(map(operation_key, known))
     own = videos_of(frames, rows) | videos_of(named_by_files(frames, known), rows)
-    # A relative path is known only if its rows named no video.
-    unnamed = (
-        path
-        for path in map(PureWindowsPath, known)
-        if not path.root and path.suffix.lower() in VIDEO_SUFFIXES
-    )
-    files = {operation_key(path.name) for path in unnamed}
+    # A relative path is known only if its rows named no video. Its file name may spell one of ours.
+    relative = (path for path in map(PureWindowsPath, known) if not path.root)
+    files = {operation_key(path.name) for path in relative if path.suffix.lower() in VIDEO_SUFFIXES}
     return {
         name: row
         for name, row in own.items()

@@ -21,14 +21,8 @@ from endoshot.loaders.common.locks import is_held, try_lock
 
 REPORTED = ".reported"
 BEFORE_TRAINING = (
-    *(
-        RECORD,
-        TEST_FRAMES,
-        "vectors.npy",
-        "validation-frames.csv",
-        "trained-on.npz",
-        "[0-9][0-9]*/history.csv",
-    ),
+    *(RECORD, TEST_FRAMES, "vectors.npy", "validation-frames.csv", "trained-on.npz"),
+    "[0-9][0-9]*/history.csv",
     *(f"report/{figure}.{suffix}" for figure in ("curves", "cosines") for suffix in ("png", "pdf")),
 )
 

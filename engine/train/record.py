@@ -166,9 +166,8 @@ def _require_scores(run: Run) -> None:
         return
     with (run.folder / RESULTS).open(encoding="utf-8", errors="replace") as file:
         measured = {row[0] for row in csv.reader(file) if row and row[-1]}
-    for name, part in product(
-        sorted(measured & run.record.variants.keys()), trained_parts(run).values() or [run]
-    ):
+    parts = trained_parts(run).values() or [run]
+    for name, part in product(sorted(measured & run.record.variants.keys()), parts):
         members = (own for own, one in part.record.variants.items() if name in (own, one.settings.sweep))
         if not any(any((part.folder / own).glob("*/scores.csv")) for own in members):
             raise InputError(
