@@ -7,9 +7,12 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from endoshot.engine.run.folder import RECORD
 from endoshot.engine.settings import DefaultEncoder, DefaultSize, Options, Settings, flag
+from endoshot.loaders.common.errors import InputError
 
 STUDY_FILE = "repeat.toml"
+HEADING = "# endoshot writes this file anew for each Python call.\n"
 
 
 def _changed(settings: Settings | Options) -> dict[str, Any]:
@@ -33,11 +36,18 @@ def _toml(value: Any) -> str:
 
 def study_file(variants: Mapping[str, Settings]) -> str:
     """The text of a `--config` file that defines these variants."""
-    return "\n".join(
+    return HEADING + "\n".join(
         f"[variants.{_toml(name)}]\n"
         + "".join(f"{key} = {_toml(value)}\n" for key, value in _changed(settings).items())
         for name, settings in variants.items()
     )
+
+
+def refuse_foreign_study_file(out: Path) -> None:
+    """Ours outlasts a run that was cleared as untrained, as the recorded command reads it."""
+    path = out / STUDY_FILE
+    if path.exists() and not (out / RECORD).exists() and not path.read_bytes().startswith(HEADING.encode()):
+        raise InputError(f"{path} is not part of a run that {RECORD} describes. Choose another --out.")
 
 
 def study_command(frames: Path, classes: Path, out: Path, options: Options) -> str:

@@ -17,7 +17,7 @@ from endoshot.engine.plan.baseline import keep_baselines
 from endoshot.engine.plan.inputs import Inputs
 from endoshot.engine.plan.jobs import Job
 from endoshot.engine.plan.solving import solve_ridges
-from endoshot.engine.run.command import STUDY_FILE, study_command, study_file
+from endoshot.engine.run.command import STUDY_FILE, refuse_foreign_study_file, study_command, study_file
 from endoshot.engine.run.folder import ALIVE, Run, lock_run
 from endoshot.engine.run.pooling import record_pool
 from endoshot.engine.run.untrained import REPORTED, clear_if_untrained
@@ -69,6 +69,8 @@ def study(
     options, rank = options or Options(), find_rank()
     expect(options, Options, "options must be an endoshot.Options")
     frames, classes, out = table_file(frames), table_file(classes), as_path(out, "out")
+    if command is None:
+        refuse_foreign_study_file(out)
     with quiet(rank.number > 0), keeping_models():
         request = Request(frames, classes, out, _checked(variants), options)
         device, loaded = request.load()

@@ -135,7 +135,7 @@ def _normalisation(processor: Any) -> tuple[list[float], list[float]]:
 def encode_with_tower(folder: Path, texts: Sequence[str], as_released: bool = False) -> np.ndarray:
     """float32 [N, D] at unit length. Text is padded to the tower's full length, as SigLIP was trained.
 
-    `as_released` keeps capitals and cuts long texts short, as earlier releases did.
+    `as_released` keeps capitals and the padding's side, and cuts long texts short, as earlier releases did.
     """
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
     from transformers.models.auto.tokenization_auto import get_tokenizer_config
@@ -151,9 +151,12 @@ def encode_with_tower(folder: Path, texts: Sequence[str], as_released: bool = Fa
     tokenizer = reader.from_pretrained(folder, trust_remote_code=False)
     length = model.config.text_config.max_position_embeddings
     if not as_released:
+        is_siglip = model.config.model_type.startswith("siglip")
         # SigLIP 2 was trained on lower case, and its GemmaTokenizer ignores the setting that says so.
-        if tokenizer.init_kwargs.get("do_lower_case", model.config.model_type.startswith("siglip")):
+        if tokenizer.init_kwargs.get("do_lower_case", is_siglip):
             texts = [text.lower() for text in texts]
+        if not is_siglip:  # on the left, padding would shift the positions and stand in for the first token
+            tokenizer.padding_side = "right"
         check_texts(tokenizer, texts, length)
 
     def embed(text: str) -> Tensor:

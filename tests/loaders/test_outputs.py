@@ -1,7 +1,11 @@
+import os
 import subprocess
 import sys
 
 import pytest
+
+from endoshot import InputError
+from endoshot.loaders.common.outputs import check_writable
 
 PROGRAM = """import sys
 from endoshot.loaders.common.outputs import output_file
@@ -17,3 +21,13 @@ def test_a_stream_that_the_shell_sent_to_a_file_keeps_all_that_is_written(tmp_pa
     with (tmp_path / "log").open("wb") as log:
         subprocess.run([sys.executable, "-c", PROGRAM, name], stdout=log, stderr=log, check=True)
     assert (tmp_path / "log").read_text() == "before\nthe table\nafter\n"
+
+
+def test_a_read_only_file_is_not_replaced(tmp_path, monkeypatch):
+    (kept := tmp_path / "scores.csv").touch(0o444)
+    if os.geteuid() == 0:  # who may write any file
+        monkeypatch.setattr(os, "access", lambda path, mode: os.stat(path).st_mode >> 6 & mode == mode)
+    with pytest.raises(InputError, match="is read-only"):
+        check_writable(kept)
+    kept.chmod(0o644)
+    check_writable(kept)

@@ -1,10 +1,14 @@
+import numpy as np
 import pytest
 import torch
+from tiny_models import random_frames
 
 from endoshot.engine.backbones import tuned_vit
+from endoshot.engine.backbones.embedder import CpuEmbedder, Engine
 from endoshot.engine.backbones.tuned_vit import TunedBlock, tuned
 from endoshot.engine.errors import FaultyPathError
 from endoshot.loaders.pretrained.libraries import Pooled
+from endoshot.loaders.pretrained.model import describe
 
 timm, transformers = pytest.importorskip("timm"), pytest.importorskip("transformers")
 SIZES = {"hidden_size": 42, "num_hidden_layers": 2, "num_attention_heads": 3}
@@ -96,3 +100,11 @@ def test_a_wrong_block_is_caught_on_the_first_frames(monkeypatch):
     monkeypatch.setattr(tuned_vit, "QKV", ("k_proj", "key", "q_proj", "query", "v_proj", "value"))
     with pytest.raises(FaultyPathError, match=r"cosine of only .* --backend reference"):
         tuned(from_transformers("siglip"), images(), "fp32")
+
+
+def test_a_black_start_is_not_what_the_blocks_are_checked_on(models, monkeypatch):
+    checked, (frames, wanted) = [], random_frames(48)
+    monkeypatch.setattr("endoshot.engine.backbones.embedder.tuned", lambda _, own, __: checked.extend(own))
+    first = [*np.zeros_like(frames), *frames[:2]]
+    CpuEmbedder(describe(str(models.siglip), None), Engine(torch.device("cpu"), "bf16", "fused"), first)
+    assert [any(torch.allclose(one, image) for one in checked) for image in wanted] == [True, True, False]

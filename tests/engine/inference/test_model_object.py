@@ -349,6 +349,10 @@ def test_a_second_evaluation_keeps_the_user_s_files(folds, site, tmp_path, no_re
         return endoshot.evaluate(*asked, classes=site / "classes.csv", rename=RENAMED, options=CPU, **choices)
 
     run = evaluate()
+    known = pd.DataFrame({"name": run.classes(VARIANT).names, "group": run.classes(VARIANT).groups})
+    rival = run.replicate(VARIANT, 0).scores, run.folder / "test-frames.csv", known
+    with pytest.raises(InputError, match="already has something of that name"):
+        endoshot.score(*rival, into=run.folder, name="mean-of-replicates")
     (tmp_path / "shared").mkdir()
     (run.folder / "report").symlink_to(tmp_path / "shared")
     mine = [run.folder / "report/figure.svg", run.folder / VARIANT / "00/notes.txt"]
@@ -361,6 +365,12 @@ def test_a_second_evaluation_keeps_the_user_s_files(folds, site, tmp_path, no_re
     assert [path.name for path in (run.folder / VARIANT).glob("0?")] == ["00"]
     with pytest.raises(InputError, match="holds an evaluation"):
         folds[0].train(run.folder, embedding="labels")
+
+
+def test_a_mistyped_run_folder_is_not_blamed_on_a_class(site, tmp_path):
+    asked = tmp_path / "rnu", site / "frames.csv", tmp_path / "out"
+    with pytest.raises(InputError, match="rnu is not a run folder"):
+        endoshot.evaluate(*asked, classes=["stapler"], rename=RENAMED)
 
 
 @pytest.mark.parametrize("names", [("Grasper",), ("Grasper", "stapler")])

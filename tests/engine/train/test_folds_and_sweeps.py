@@ -22,6 +22,7 @@ from endoshot.engine.report.data import gather
 from endoshot.engine.report.examples import find_examples
 from endoshot.engine.report.method_notes import method_notes
 from endoshot.engine.report.tables.by_class import class_table
+from endoshot.engine.run.untrained import is_untrained
 from endoshot.engine.train import pool
 from endoshot.loaders import store
 from endoshot.loaders.tables.frames import Frames
@@ -207,6 +208,9 @@ class TestWithoutReport:
             assert value(out, "s2", "auroc", variant="a") == pytest.approx(np.mean(within))
             assert endoshot.export(out / "fold-0", tmp_path / "model.safetensors", "a")[0] == own
             assert {one.name for one in gather(out / "fold-0").scored} == {"kept", own}
+            if replicates == 1:
+                assert (out / "a/01/notes.txt").read_text() == "mine"
+            (out / "a/01/notes.txt").write_text("mine")
 
     def test_predict_takes_the_setting_that_followed_a_sweep_also_in_an_older_run(self, tiny, tmp_path):
         base, out = tiny.settings(epochs=1), tmp_path / "run"
@@ -288,6 +292,38 @@ def test_no_output_replaces_a_file_of_the_user_s_or_of_another_fold(data, tmp_pa
     mine.chmod(0o600)
     endoshot.export(tmp_path / "run/fold-0", mine)
     assert mine.stat().st_mode & 0o777 == 0o600 and mine.stat().st_size > 4
+
+
+def test_a_python_call_replaces_only_its_own_file_of_variants(data, tmp_path, no_report):
+    (mine := tmp_path / "run/repeat.toml").parent.mkdir()
+    mine.write_text("[variants.mine]\n")
+    with pytest.raises(InputError, match=r"repeat\.toml is not part of a run"):
+        data.train(mine.parent, **data.more, replicates=1)
+    assert [path.read_text() for path in mine.parent.iterdir()] == ["[variants.mine]\n"]
+    # As a run leaves it that was refused at its first step.
+    (data.train(tmp_path / "other", **data.more, replicates=1).folder / "repeat.toml").replace(mine)
+    data.train(mine.parent, **data.more, replicates=1, seed=3)
+    assert endoshot.read_variants(mine)[VARIANT].seed == 3
+
+
+def test_scores_are_read_below_another_program_s_record(data, tmp_path, no_report):
+    run = data.train(tmp_path / "run", **data.more, replicates=1)
+    (theirs := tmp_path / "theirs/model/best/scores.csv").parent.mkdir(parents=True)
+    (tmp_path / "theirs/run.json").write_text('{"epochs": 3}')
+    theirs.write_bytes((ours := run.replicate(VARIANT, 0).scores).read_bytes())
+    np.testing.assert_equal(*(endoshot.score(file, data.frames, data.classes) for file in (theirs, ours)))
+
+
+@pytest.mark.parametrize("name", ["history.csv", "00/curves.png", "notes/history.csv"])
+def test_an_untrained_run_with_a_user_s_file_is_not_cleared(data, tmp_path, monkeypatch, no_report, name):
+    monkeypatch.setattr("endoshot.engine.train.study.Pool.train", lambda *arguments: None)
+    run = data.train(tmp_path / "run", **data.more)
+    assert is_untrained(run.folder)
+    (mine := run.folder / VARIANT / name).parent.mkdir(exist_ok=True)
+    mine.write_text("mine")
+    with pytest.raises(InputError, match="--seed"):
+        data.train(run.folder, **data.more, seed=3)
+    assert mine.read_text() == "mine"
 
 
 def test_a_report_does_not_erase_the_results_of_replicates_that_are_gone(data, tmp_path, no_figures):

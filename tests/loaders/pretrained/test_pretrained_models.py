@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny_models import DEVIATION, MEAN, embed
+from tiny_models import DEVIATION, LAYERS, MEAN, embed
 
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.pretrained.locate import content_digest
@@ -130,6 +130,25 @@ def test_the_tower_reads_padded_text_and_a_class_is_the_mean_of_its_sentences(mo
     np.testing.assert_allclose(both, (one + other) / 2, atol=1e-7)
     with pytest.raises(InputError, match="reads only 8 tokens"):
         class_vectors(["A"], ["a thin " * 5], "phrases", model, print)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_tower_that_pools_its_first_token_is_not_given_padding_there(models, tmp_path, side):
+    import transformers
+
+    folder = shutil.copytree(models.siglip, tmp_path / "model")
+    reading = {"padding_side": side, "model_input_names": ["input_ids", "attention_mask"]}
+    file = folder / "tokenizer_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | reading))
+    config = transformers.VisionTextDualEncoderConfig.from_vision_text_configs(
+        transformers.ViTConfig(**LAYERS, image_size=48),
+        transformers.BertConfig(**LAYERS, vocab_size=20, max_position_embeddings=8),
+    )
+    torch.manual_seed(0)
+    (model := transformers.VisionTextDualEncoderModel(config).eval()).save_pretrained(folder)
+    want = model.text_projection(model.text_model(torch.tensor([[2, 6]])).pooler_output)[0].detach()
+    [got] = class_vectors(["A"], ["a hook"], "phrases", describe(str(folder), None))
+    np.testing.assert_allclose(got, want / want.norm(), atol=1e-6)
 
 
 @pytest.mark.parametrize("embedding", ["labels", "phrases"])
