@@ -6,7 +6,7 @@ from pathlib import Path
 
 from endoshot.engine.model.design import Design
 from endoshot.engine.plan.inputs import Inputs, init_digest
-from endoshot.engine.run.folder import OWN_NAMES, RECORD, Run, VariantRecord, open_run
+from endoshot.engine.run.folder import FOREIGN, OWN_NAMES, RECORD, Run, VariantRecord, open_run
 from endoshot.engine.settings import AUTO, VARIANT_AXES, Options, Settings, flag
 from endoshot.engine.variants import check_names
 from endoshot.loaders.common.errors import LISTED, InputError, listed
@@ -34,9 +34,7 @@ def earlier_run(folder: Path, variants: Mapping[str, Settings]) -> Run | None:
         swept = {one.settings.sweep for one in recorded.values()} - variants.keys()
         taken = [name for name in taken if name in names and name not in recorded and name not in swept]
     if taken:
-        raise InputError(
-            f"{folder / taken[0]} is not part of a run that {RECORD} describes. Choose another --out."
-        )
+        raise InputError(f"{folder / taken[0]} {FOREIGN}")
     return run
 
 

@@ -7,7 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from endoshot.engine.run.folder import RECORD
+from endoshot.engine.run.folder import FOREIGN, RECORD
 from endoshot.engine.settings import DefaultEncoder, DefaultSize, Options, Settings, flag
 from endoshot.loaders.common.errors import InputError
 
@@ -47,7 +47,7 @@ def refuse_foreign_study_file(out: Path) -> None:
     """Ours outlasts a run that was cleared as untrained, as the recorded command reads it."""
     path = out / STUDY_FILE
     if path.exists() and not (out / RECORD).exists() and not path.read_bytes().startswith(HEADING.encode()):
-        raise InputError(f"{path} is not part of a run that {RECORD} describes. Choose another --out.")
+        raise InputError(f"{path} {FOREIGN}")
 
 
 def study_command(frames: Path, classes: Path, out: Path, options: Options) -> str:

@@ -35,6 +35,7 @@ ALTERED = (
     "its frames, labels or videos are not those that the run was scored on. Repeat the run's command to restore the "
     "file; `endoshot score` takes other labels."
 )
+FOREIGN = f"is not part of a run that {RECORD} describes. Choose another --out."
 ALIVE = ".alive"  # each process that trains the run has a share in this lock
 VAL_PATHS, TEST_PATHS, TEST_LABELS = "val paths", "test paths", "test labels"  # among the fingerprints
 REPEATS = "frames with the content of a later split's"  # a reason to leave frames out, and a fingerprint
