@@ -109,7 +109,7 @@ def no_figures(monkeypatch):
 @pytest.fixture
 def no_report(monkeypatch):
     """Drawing the report takes longer than training a tiny run."""
-    monkeypatch.setattr("endoshot.engine.report.write_report", lambda *arguments: None)
+    monkeypatch.setattr("endoshot.engine.report.page.write_page", lambda *arguments: None)
 
 
 @pytest.fixture(scope="session")

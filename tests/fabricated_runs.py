@@ -7,7 +7,8 @@ import numpy as np
 from PIL import Image
 from scipy import signal
 
-from endoshot.engine.run.folder import TEST_FRAMES, Parts, Record, Run, VariantRecord
+from endoshot.engine.report.data import gather, measurer_for_report
+from endoshot.engine.run.folder import TEST_FRAMES, Parts, Record, Run, VariantRecord, open_run
 from endoshot.engine.run.pooling import pool_scores, record_pool
 from endoshot.engine.run.replicate import Epoch
 from endoshot.engine.settings import Settings
@@ -148,3 +149,7 @@ def finished_run(folder, variants=None, truth=None, pictures=True, **options):
             noise = np.random.default_rng([v, i]).normal(size=truth.shape)
             finish(run, name, i, truth * skill + 0.7 * (shared + noise))
     return run
+
+
+def gathered(folder, all_variants=False):
+    return gather(measurer_for_report(open_run(folder), all_variants))

@@ -129,5 +129,5 @@ def shared_tiny(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shared")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ENDOSHOT_CACHE", str(folder / "cache"))
-        patch.setattr("endoshot.engine.report.write_report", lambda *arguments: None)
+        patch.setattr("endoshot.engine.report.page.write_page", lambda *arguments: None)
         yield make_tiny(folder / "data"), folder

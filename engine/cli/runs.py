@@ -26,7 +26,5 @@ def configure_report(parser: ArgumentParser) -> None:
 
 def report(arguments: Namespace) -> int:
     """Write the report of a run, which may still be going."""
-    from endoshot.engine.train.record import report_run
-
-    print(report_run(arguments.folder, arguments.all_variants))
+    print(endoshot.write_report(arguments.folder, arguments.all_variants))
     return 0

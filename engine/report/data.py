@@ -4,7 +4,6 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -29,7 +28,7 @@ from endoshot.engine.report.statistics import (
 )
 from endoshot.engine.report.titles import method_titles
 from endoshot.engine.report.wording import counted, in_a_row
-from endoshot.engine.run.folder import MEAN, Run, VariantRecord, open_run
+from endoshot.engine.run.folder import MEAN, Run, VariantRecord
 from endoshot.engine.run.measured import Measured, Measurer, measure
 from endoshot.engine.run.pooling import trained_parts
 from endoshot.engine.run.replicate import Epoch, Outcome
@@ -267,9 +266,8 @@ def measurer_for_report(run: Run, all_variants: bool = False) -> Measurer:
     return Measurer(run, {*run.record.variants, *run.other_methods()} - withheld.keys())
 
 
-def gather(folder: Path | str, all_variants: bool = False, measurer: Measurer | None = None) -> ReportData:
+def gather(measurer: Measurer) -> ReportData:
     """Read a run folder, holding one replicate's scores at a time."""
-    measurer = measurer or measurer_for_report(open_run(folder), all_variants)
     run = measurer.run
     records = run.record.variants | {
         name: VariantRecord(Settings(), run.classes(name), replicates, {}, {}, [], None)

@@ -40,13 +40,9 @@ FILES = "report"
 
 
 @own_style()
-def write_report(folder: Path | str, all_variants: bool = False, measurer: Measurer | None = None) -> Path:
-    """Write DIR/report.html and DIR/report/ for a run, finished or not, and return the page's path.
-
-    `all_variants` gives test figures also for the variants that lost a sweep. `measurer` saves reading the
-    test frames again.
-    """
-    data = gather(folder, all_variants, measurer)
+def write_page(measurer: Measurer) -> Path:
+    """For a run whose pooled scores are up to date. Returns the page's path."""
+    data = gather(measurer)
     files, comparisons, gains = data.run.folder / FILES, compare(data), find_gains(data)
     examples = find_examples(data, files / "examples")
     calls = find_calls(data, data.main) if data.scored else None

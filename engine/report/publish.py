@@ -1,16 +1,30 @@
 """Brings a run's derived files up to date: the pooled scores, results.csv and the report."""
 
+import csv
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 
-from endoshot.engine import report
+from endoshot.engine.report import page
 from endoshot.engine.report.data import measurer_for_report
-from endoshot.engine.run.folder import REPORT, RESULTS, Run, lock_run
+from endoshot.engine.run.folder import REPORT, RESULTS, Run, lock_run, open_run
 from endoshot.engine.run.measured import FOLDER, Measurer
-from endoshot.engine.run.pooling import open_parts, pool_scores
+from endoshot.engine.run.pooling import open_parts, pool_scores, trained_parts
 from endoshot.engine.run.results import write_results
+from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import remove_partials
 from endoshot.loaders.common.log import progress
+
+
+def write_report(folder: Path | str, all_variants: bool = False) -> Path:
+    """Write the results and the report of what has ended so far, and return the page's path.
+
+    `all_variants` gives test figures also for the variants that lost a sweep.
+    """
+    run = open_run(folder)
+    with lock_run(run.folder):
+        _require_scores(run)
+        return publish(run, all_variants)
 
 
 def publish(run: Run, all_variants: bool = False) -> Path:
@@ -18,7 +32,23 @@ def publish(run: Run, all_variants: bool = False) -> Path:
     with progress("Measured", _tables_of_scores(run), "tables of scores") as bar:
         measurer = measurer_for_report(_pooled(run, bar.update), all_variants)
         write_results(measurer, bar.update)
-    return report.write_report(run.folder, all_variants, measurer)
+    return page.write_page(measurer)
+
+
+def _require_scores(run: Run) -> None:
+    """Of each variant that has results, which are the last copy once its replicates have been deleted."""
+    if not (run.folder / RESULTS).exists():
+        return
+    with (run.folder / RESULTS).open(encoding="utf-8", errors="replace") as file:
+        measured = {row[0] for row in csv.reader(file) if row and row[-1]}
+    parts = trained_parts(run).values() or [run]
+    for name, part in product(sorted(measured & run.record.variants.keys()), parts):
+        members = (own for own, one in part.record.variants.items() if name in (own, one.settings.sweep))
+        if not any(any((part.folder / own).glob("*/scores.csv")) for own in members):
+            raise InputError(
+                f"{part.folder} has lost all scores of {name}, so a new report would erase its results. "
+                "Put them back, or repeat the run's command"
+            )
 
 
 def _tables_of_scores(run: Run) -> int:
@@ -35,7 +65,7 @@ def _pooled(run: Run, done: Callable[[], object]) -> Run:
             if before or any(part.folder.rglob("outcome.json")):
                 write_results(Measurer(_pooled(part, done)), done)
             if (part.folder / REPORT).exists() and _results(part) != before:
-                report.write_report(part.folder)
+                page.write_page(measurer_for_report(open_run(part.folder)))
     if run.record.parts:
         run = pool_scores(run, done)
     for written in ("", "report", "report/examples", *(f"{FOLDER}/{name}" for name in run.record.variants)):

@@ -1,9 +1,7 @@
 """Opening and closing a run folder: the record before training, and the results after it."""
 
-import csv
 import json
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
 
 from endoshot.engine.device.machine import Compute, circumstances, find_rank
@@ -24,14 +22,12 @@ from endoshot.engine.run.folder import (
     validation_key,
     vectors_key,
 )
-from endoshot.engine.run.pooling import trained_parts
 from endoshot.engine.run.status import status
 from endoshot.engine.run.tensor_files import write_array
 from endoshot.engine.run.trained_on import write_trained_on
 from endoshot.engine.run.untrained import REPORTED
 from endoshot.engine.run.validation import measure_again, replaced_variants
 from endoshot.engine.settings import Options
-from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import remove_partials, write_text
 from endoshot.loaders.tables.frames import shared_videos, write_frames
 
@@ -133,6 +129,8 @@ def record_notice(out: Path, part: str, notice: str) -> None:
 
 def conclude_run(out: Path) -> Run:
     """The first rank to get here writes the results and the report; the others find them up to date."""
+    from endoshot.engine.report.publish import publish  # matplotlib and scipy are slow to import
+
     with lock_run(out):
         run = open_run(out)
         ended: object = {
@@ -147,36 +145,6 @@ def conclude_run(out: Path) -> Run:
             or not all(map(Path.exists, files))
             or stamp.read_text(errors="replace") != state
         ):
-            _publish(run)
+            publish(run)
             write_text(stamp, state)
         return open_run(out)
-
-
-def report_run(folder: Path | str, all_variants: bool = False) -> Path:
-    """Write the results and the report of what has ended so far, and return the report's path."""
-    run = open_run(folder)
-    with lock_run(run.folder):
-        _require_scores(run)
-        return _publish(run, all_variants)
-
-
-def _require_scores(run: Run) -> None:
-    """Of each variant that has results, which are the last copy once its replicates have been deleted."""
-    if not (run.folder / RESULTS).exists():
-        return
-    with (run.folder / RESULTS).open(encoding="utf-8", errors="replace") as file:
-        measured = {row[0] for row in csv.reader(file) if row and row[-1]}
-    parts = trained_parts(run).values() or [run]
-    for name, part in product(sorted(measured & run.record.variants.keys()), parts):
-        members = (own for own, one in part.record.variants.items() if name in (own, one.settings.sweep))
-        if not any(any((part.folder / own).glob("*/scores.csv")) for own in members):
-            raise InputError(
-                f"{part.folder} has lost all scores of {name}, so a new report would erase its results. "
-                "Put them back, or repeat the run's command"
-            )
-
-
-def _publish(run: Run, all_variants: bool = False) -> Path:
-    from endoshot.engine.report.publish import publish  # matplotlib and scipy are slow to import
-
-    return publish(run, all_variants)

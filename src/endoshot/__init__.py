@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from endoshot.engine.inference.model import load as load
     from endoshot.engine.inference.model import predict as predict
     from endoshot.engine.inference.score import score as score
-    from endoshot.engine.report import write_report as write_report
+    from endoshot.engine.report.publish import write_report as write_report
     from endoshot.engine.run.folder import open_run as open_run
     from endoshot.engine.run.status import status as status
     from endoshot.engine.settings import Options as Options
@@ -34,7 +34,7 @@ _MODULES = {
     "engine.check": ("check",),
     "engine.inference.export": ("export",),
     "engine.inference.model": ("Model", "evaluate", "load", "predict"),
-    "engine.report": ("write_report",),
+    "engine.report.publish": ("write_report",),
     "engine.run.folder": ("open_run",),
     "engine.inference.score": ("score",),
     "engine.settings": ("Options", "Settings"),

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
+from fabricated_runs import gathered
 from release.store_runs import VARIANT, WHOLE, leaky_words, options_of_commands
 from safetensors import safe_open
 from safetensors.torch import load_file
@@ -18,7 +19,6 @@ from tiny import Tiny, contents, read_csv, read_matrix, write_csv
 import endoshot
 from endoshot.engine.cli import main
 from endoshot.engine.report.caveats import find_warnings
-from endoshot.engine.report.data import gather
 from endoshot.engine.run.folder import FORMAT
 
 FORMATS = (1, 2)
@@ -127,7 +127,7 @@ def test_a_released_run_resumes_and_takes_more_replicates(stored, stopped, capsy
 
 def test_a_released_run_reports_with_sorted_frames_windows_line_ends_and_no_weights(whole, no_report):
     assert main(["report", str(whole)]) == 0
-    results, [before] = read_csv(whole / "results.csv"), gather(whole).variants
+    results, [before] = read_csv(whole / "results.csv"), gathered(whole).variants
     write_csv(whole / "test-frames.csv", read_csv(whole / "test-frames.csv")[::-1])
     for path in (*whole.rglob("*.csv"), *whole.rglob("*.json")):
         path.write_bytes(path.read_bytes().replace(b"\r", b"").replace(b"\n", b"\r\n"))
@@ -135,7 +135,7 @@ def test_a_released_run_reports_with_sorted_frames_windows_line_ends_and_no_weig
         path.unlink()
     assert main(["report", str(whole)]) == 0
     assert read_csv(whole / "results.csv") == results
-    [after] = gather(whole).variants
+    [after] = gathered(whole).variants
     np.testing.assert_array_equal(after.class_sample("auroc"), before.class_sample("auroc"))
 
 
@@ -146,7 +146,7 @@ def halve_a_metric(run):
 
 
 def warnings_of(run):
-    return {caveat.title: caveat.items for caveat in find_warnings(gather(run), [])}
+    return {caveat.title: caveat.items for caveat in find_warnings(gathered(run), [])}
 
 
 @only_format(1)

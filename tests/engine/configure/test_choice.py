@@ -140,7 +140,7 @@ def test_a_faulty_path_stops_the_run_and_names_the_way_round(
     assert main(tiny.words(tmp_path / "run", "--backend", "fused")) == 1
     assert "Use --backend compiled" in capsys.readouterr().err
     assert not numbers_of(tmp_path / "run")
-    monkeypatch.setattr("endoshot.engine.report.write_report", lambda *arguments: None)
+    monkeypatch.setattr("endoshot.engine.report.page.write_page", lambda *arguments: None)
     assert main(tiny.words(tmp_path / "run", "--backend", "reference")) == 0
 
 

@@ -15,7 +15,7 @@ from tiny import numbers_of, read_csv, write_csv
 import endoshot
 from endoshot import Options, Settings
 from endoshot.engine.configure import for_training
-from endoshot.engine.report import write_report
+from endoshot.engine.report.page import write_page
 from endoshot.engine.train import pool
 from endoshot.engine.train.progress import Progress
 from endoshot.kernels.compare import relative_error
@@ -214,7 +214,7 @@ def test_predict_with_examples(cuda, tiny, tmp_path):
 
 @pytest.mark.slow
 def test_the_papers_study_on_real_frames(cuda, real_data, tmp_path, monkeypatch):
-    monkeypatch.setattr("endoshot.engine.report.write_report", write_report)
+    monkeypatch.setattr("endoshot.engine.report.page.write_page", write_page)
     variants = endoshot.paper_variants(Settings(backbone="densenet21", image_size=64, epochs=2))
 
     def study(out, device="cpu"):

@@ -183,8 +183,8 @@ def test_a_damaged_description_is_found_anew(models, cache, counts):
 
 def test_with_all_in_the_cache_neither_library_is_imported(tiny, models, tmp_path):
     script = f"""
-import sys, endoshot, endoshot.engine.report
-endoshot.engine.report.write_report = lambda *arguments: None
+import sys, endoshot, endoshot.engine.report.page
+endoshot.engine.report.page.write_page = lambda *arguments: None
 variants = {{
     "towers": endoshot.Settings(backbone={str(models.siglip)!r}, **{QUICK}),
     "timm": endoshot.Settings(backbone={str(models.resnet18)!r}, epochs=1, phrase_encoder={str(tiny.vectors)!r}),

@@ -7,6 +7,7 @@ from importlib.metadata import version
 import numpy as np
 import pytest
 import torch
+from fabricated_runs import gathered
 from safetensors.torch import save_file
 from tiny import NAMES, read_csv, write_csv
 from tiny_models import DEVIATION, MEAN
@@ -14,7 +15,6 @@ from tiny_models import DEVIATION, MEAN
 import endoshot
 from endoshot import InputError, Settings
 from endoshot.engine.report.caveats import find_warnings
-from endoshot.engine.report.data import gather
 from endoshot.loaders import vectors
 from endoshot.loaders.common.checksum import append_checksum
 from endoshot.loaders.common.files import cache_dir, whole_file
@@ -71,7 +71,7 @@ def test_a_run_that_began_with_either_resumes_and_its_report_says_so(tiny, featu
         train(tiny, **own)
     run = train(tiny, 2, **own)
     assert run.finished(VARIANT) == [0, 1]
-    said = "\n".join(item for caveat in find_warnings(gather(run.folder), []) for item in caveat.items)
+    said = "\n".join(item for caveat in find_warnings(gathered(run.folder), []) for item in caveat.items)
     assert "same scores: (Scissors, Irrigator)" in said and "given for Hook change nothing" in said
 
 

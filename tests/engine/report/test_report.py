@@ -12,8 +12,8 @@ import pytest
 from fabricated_runs import NAMES, begun_run, fail, finished_run, random_truth, run_over_folds
 from PIL import Image
 
+from endoshot import write_report
 from endoshot.engine.cli import main
-from endoshot.engine.report import write_report
 from endoshot.engine.settings import Settings
 from endoshot.engine.variants import paper_variants
 

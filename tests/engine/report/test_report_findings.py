@@ -11,6 +11,7 @@ from fabricated_runs import (
     fail,
     finish,
     finished_run,
+    gathered,
     random_truth,
     run_on,
     run_over_folds,
@@ -25,7 +26,6 @@ from endoshot.engine.report import provenance
 from endoshot.engine.report.caveats import find_warnings
 from endoshot.engine.report.chance import Verdict
 from endoshot.engine.report.comparisons import compare, find_gains
-from endoshot.engine.report.data import gather
 from endoshot.engine.report.examples import find_examples
 from endoshot.engine.report.method_notes import method_notes, summary
 from endoshot.engine.report.plots.cosines import find_cosines
@@ -51,13 +51,13 @@ LABELS_RAW = replace(BASE, embedding="labels", normalize="raw")
 
 
 def warnings_of(run):
-    report = gather(run.folder)
+    report = gathered(run.folder)
     return {caveat.title: caveat.items for caveat in find_warnings(report, compare(report))}
 
 
 def test_class_figures_are_those_behind_the_group_figures(tmp_path):
     run = finished_run(tmp_path / "run", pictures=False)
-    [variant] = gather(run.folder).variants
+    [variant] = gathered(run.folder).variants
     expected = roc_auc_score(random_truth(), run.scores(variant.name, 2), average=None)
     np.testing.assert_allclose(variant.class_sample("auroc")[2], expected)
     np.testing.assert_allclose(variant.class_sample("f1")[:, 3:5].mean(1), variant.sample("s1", "macro_f1"))
@@ -65,7 +65,7 @@ def test_class_figures_are_those_behind_the_group_figures(tmp_path):
 
 def test_seen_classes_alone_do_not_make_the_harmonic_mean_a_success(tmp_path):
     run = finished_run(tmp_path / "run", truth=random_truth(500), replicates=5, pictures=False)
-    [variant] = gather(run.folder).variants
+    [variant] = gathered(run.folder).variants
     verdicts = [variant.verdict(group, "auroc") for group in ("seen", "s2", "harmonic")]
     assert verdicts == [Verdict.ABOVE, Verdict.UNCLEAR, Verdict.PARTIAL]
     assert warnings_of(run)["Cannot be told from chance"] == ["s1, s2"]
@@ -76,7 +76,7 @@ def test_pairs_go_by_replicate_number(tmp_path):
     scores = {name: run.outcomes(name) for name in "ab"}
     fail(run, "a", 0)
     fail(run, "b", 3)
-    [comparison] = compare(gather(run.folder))
+    [comparison] = compare(gathered(run.folder))
     a, b = ([scores[name][i].metrics["s2"]["auroc"] for i in (1, 2, 4)] for name in "ab")
     assert comparison.differences["s2", "auroc"].std == pytest.approx(np.subtract(b, a).std(ddof=1))
     found = warnings_of(run)
@@ -95,7 +95,7 @@ def test_custom_variants_are_compared_with_the_first(tmp_path):
         "control": replace(BASE, shuffle_text=True, epochs=3),
     }
     run = finished_run(tmp_path / "run", variants, pictures=False)
-    report = gather(run.folder)
+    report = gathered(run.folder)
     seed, swap, control = comparisons = compare(report)
     assert [(one.first.name, one.second.name) for one in comparisons] == [
         ("first", n) for n in list(variants)[1:]
@@ -119,7 +119,7 @@ def test_a_stored_100_percent_of_a_group_of_one_class_is_printed_nowhere(tmp_pat
             outcome.metrics[group][metric] = 1.0 if group == "s1" else 0.7
         write_json(run.replicate("a", number).validation, outcome.metrics)
         store_metrics(run.replicate("a", number), outcome.metrics)
-    found, report = warnings_of(run), gather(run.folder)
+    found, report = warnings_of(run), gathered(run.folder)
     assert found["Figures that would be 100 % for any scores"] == [
         "s1 has one class, SpecimenBag: Accuracy, Macro-F1"
     ]
@@ -154,7 +154,7 @@ def test_settings_decide_which_variants_are_the_papers(tmp_path):
         "names": LABELS_RAW,
         "sentences": replace(BASE, normalize="raw", margin=0.5),
     }
-    report = gather(finished_run(tmp_path / "run", variants, replicates=2, pictures=False).folder)
+    report = gathered(finished_run(tmp_path / "run", variants, replicates=2, pictures=False).folder)
     comparisons = compare(report)
     assert "sentences, raw” also differ in margin" in paper_table(1, report, comparisons).note
     assert paper_table(1, report, comparisons).title == "Class names against sentences"
@@ -164,7 +164,7 @@ def test_settings_decide_which_variants_are_the_papers(tmp_path):
 
 def test_a_setting_that_a_variant_does_not_use_is_no_difference(tmp_path):
     variants = {"a": replace(BASE, margin=0.5), "b": replace(BASE, loss="bce", label_encoder="other")}
-    report = gather(finished_run(tmp_path / "run", variants, replicates=2, pictures=False).folder)
+    report = gathered(finished_run(tmp_path / "run", variants, replicates=2, pictures=False).folder)
     assert [one.changed for one in compare(report)] == [["loss"]]
     listed = provenance.settings(report)
     assert listed["margin"] == ["0.5"] and "label_encoder" not in listed
@@ -187,7 +187,7 @@ def test_thin_data_is_named(tmp_path):
     assert found["Too few replicates"][0].startswith("one replicate")
     assert found["From the check of the data"] == ["video v1 lies in more than one split"]
     assert len(found["Skipped frames"]) == 30
-    assert means_table(gather(run.folder)).header[2:] == ["seen", "s2", "harmonic", "all"]
+    assert means_table(gathered(run.folder)).header[2:] == ["seen", "s2", "harmonic", "all"]
 
 
 @pytest.mark.parametrize(
@@ -211,7 +211,7 @@ def test_thin_data_is_named(tmp_path):
 )
 def test_the_way_of_unseen_text_into_training_is_stated(tmp_path, changes, expected):
     run = begun_run(tmp_path / "run", {"a": replace(BASE, **changes)})
-    assert method_notes(gather(run.folder)).get("Unseen text", [None]) == [expected]
+    assert method_notes(gathered(run.folder)).get("Unseen text", [None]) == [expected]
 
 
 def test_damaged_files_are_named(tmp_path):
@@ -220,14 +220,14 @@ def test_damaged_files_are_named(tmp_path):
     assert warnings_of(run)["Damaged replicates"] == ["replicate 1 has lost or altered files"]
     add_data(run, random_truth(50), pictures=False)
     with pytest.raises(InputError, match=r"scores.csv has 120 frames, but .* has 50"):
-        gather(run.folder)
+        gathered(run.folder)
 
 
 def test_cosines_use_the_z_score_of_training(tmp_path):
     variants = {"raw": replace(BASE, normalize="raw"), "z": BASE, "held": replace(BASE, no_s2_text=True)}
     run = start_run(tmp_path / "run", variants)
     add_data(run, random_truth(), pictures=False)
-    shared, held = find_cosines(gather(run.folder))
+    shared, held = find_cosines(gathered(run.folder))
     assert [variant.name for variant in shared.variants] == ["raw", "z"]
     vectors = run.vectors("z")
     for found, fitted in ((shared, vectors), (held, vectors[:5])):
@@ -242,13 +242,13 @@ def test_examples_and_their_kept_pictures(tmp_path):
     add_data(run, truth)
     finish(run, "a", 0, np.eye(7)[[0, 1, 1, 1]])
     finish(run, "b", 0, np.eye(7)[[0, 5, 5, 5]])
-    both, only_a, only_b, neither = find_examples(gather(run.folder), kept)
+    both, only_a, only_b, neither = find_examples(gathered(run.folder), kept)
     assert [example.count for example in (both, only_a, only_b, neither)] == [1, 0, 3, 0]
     assert (only_b.frame, only_b.truth, only_b.picks) == ("2.png", [5], [[1], [5]])
 
     shutil.rmtree(tmp_path / "images")
     finish(run, "b", 0, np.eye(7)[[0, 2, 5, 5]])
-    _, _, again, neither = find_examples(gather(run.folder), kept)
+    _, _, again, neither = find_examples(gathered(run.folder), kept)
     assert (again.frame, again.picture.tobytes()) == ("2.png", only_b.picture.tobytes())
     assert (neither.frame, neither.picture, neither.problem) == ("1.png", None, "the file is missing")
 
@@ -276,7 +276,7 @@ def test_a_run_that_trained_on_nothing_says_so(tmp_path):
     run = finished_run(tmp_path / "run", pictures=False, replicates=1)
     run.record.variants["phrases-zscore"].frames = {"train": 0, "test": 120}
     run.save()
-    assert summary(gather(run.folder)).endswith("120 frames of images, with no training on these data.")
+    assert summary(gathered(run.folder)).endswith("120 frames of images, with no training on these data.")
 
 
 def test_a_table_that_is_too_wide_for_a_page_is_continued():
@@ -292,7 +292,7 @@ def test_the_untrained_model_as_a_variant_is_a_fixed_figure_that_the_others_gain
     variants = {"a": ridge, "control": replace(ridge, shuffle_text=True), "b": replace(ridge, head="none")}
     truth, videos = random_truth(), np.arange(120) // 20
     scores = 2 * truth + np.random.default_rng(0).normal(size=(3, 1, *truth.shape))
-    report = gather(run_over_folds(tmp_path / "run", truth, videos, videos % 2, scores, variants).folder)
+    report = gathered(run_over_folds(tmp_path / "run", truth, videos, videos % 2, scores, variants).folder)
     for one in report.variants:
         one.record.pretrained = "the same model"
     trained, _, untrained = report.scored
@@ -310,7 +310,7 @@ def test_a_fixed_method_s_single_replicate_is_set_against_all_of_another_s(tmp_p
     for number in (1, 2):
         run.replicate("plain", number).reopen()
     finish(run, "plain", 0, scores[0])
-    [one], each = compare(gather(run.folder)), [roc_auc_score(truth, own) for own in scores]
+    [one], each = compare(gathered(run.folder)), [roc_auc_score(truth, own) for own in scores]
     assert one.differences["all", "auroc"].mean == pytest.approx(np.mean(each[1:]) - each[0])
 
 
@@ -322,7 +322,7 @@ def test_a_curve_of_examples_has_every_sweep_whatever_won_it(tmp_path):
     }
     scores = truth + np.random.default_rng(0).normal(size=(3, 1, *truth.shape))
     figure = shots_figure(
-        gather(run_over_folds(tmp_path / "run", truth, videos, videos % 2, scores, variants).folder)
+        gathered(run_over_folds(tmp_path / "run", truth, videos, videos % 2, scores, variants).folder)
     )
     assert [label.get_text() for label in figure.axes[0].get_xticklabels()] == ["0", "1", "5"]
 
@@ -344,7 +344,7 @@ def test_the_summary_counts_the_training_frames_of_a_sweep_s_winners(tmp_path):
     for part in open_parts(run).values():
         part.record.variants["lost"].frames["train"] = 104
         part.save()
-    assert "trained on 624 frames" in summary(gather(run.folder))
+    assert "trained on 624 frames" in summary(gathered(run.folder))
 
 
 def sweep_over_two_folds(folder):
@@ -360,7 +360,7 @@ def sweep_over_two_folds(folder):
 
 
 def test_a_sweep_is_described_by_the_winners_of_all_folds(tmp_path):
-    data = gather(sweep_over_two_folds(tmp_path / "run").folder)
+    data = gathered(sweep_over_two_folds(tmp_path / "run").folder)
     [comparison] = compare(data)
     assert comparison.table is None, "it is raw in one fold only"
     assert sorted(comparison.changed) == ["no_s2_text", "normalize"]
@@ -371,7 +371,7 @@ def test_a_sweep_is_described_by_the_winners_of_all_folds(tmp_path):
 
 
 def test_all_variants_of_a_pool_points_to_a_part(tmp_path, heard):
-    data = gather(sweep_over_two_folds(tmp_path / "run").folder, all_variants=True)
+    data = gathered(sweep_over_two_folds(tmp_path / "run").folder, all_variants=True)
     assert [one.name for one in data.scored] == ["tuned", "plain"]
     assert f"--all-variants applies to a part, such as {tmp_path / 'run' / 'fold-0'}" in "".join(heard)
 
@@ -382,7 +382,7 @@ def test_a_pool_is_unfinished_while_a_sweep_s_loser_is_unless_that_was_replaced(
     part.replicate("z", 0).reopen()
 
     def unfinished(folder):
-        return [one.items for one in find_warnings(gather(folder), []) if "not finished" in one.title]
+        return [one.items for one in find_warnings(gathered(folder), []) if "not finished" in one.title]
 
     assert unfinished(run.folder) == [["the sweep tuned has unfinished members, so its winners may change"]]
     assert unfinished(part.folder) and "left" in {one.state for one in status(run.folder)}

@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
-from fabricated_runs import GROUPS, NAMES, drifting, run_over_folds, store_metrics
+from fabricated_runs import GROUPS, NAMES, drifting, gathered, run_over_folds, store_metrics
 from scipy import stats
 from sklearn.metrics import average_precision_score, roc_auc_score
 from tiny import read_csv, write_csv
@@ -18,7 +18,6 @@ from endoshot.engine.report import chance
 from endoshot.engine.report.caveats import find_warnings
 from endoshot.engine.report.chance import Verdict
 from endoshot.engine.report.comparisons import compare
-from endoshot.engine.report.data import gather
 from endoshot.engine.report.method_notes import method_notes
 from endoshot.engine.report.mistakes import confusion_table, find_calls, worst_frames
 from endoshot.engine.report.plots.class_curves import curve
@@ -140,7 +139,7 @@ def test_another_method_is_scored_within_the_run_s_folds(data, tmp_path, no_repo
 def test_no_figure_depends_on_the_scale_of_a_fold_s_model(data, tmp_path):
     truth, scores = data[0], (data[1][:1, :1] * 64).round()
     first, second = (
-        gather(run_over_folds(tmp_path / name, truth, VIDEOS, FOLDS, own).folder).variants[0]
+        gathered(run_over_folds(tmp_path / name, truth, VIDEOS, FOLDS, own).folder).variants[0]
         for name, own in (("one", scores), ("two", scores * 2.0 ** FOLDS[:, None] - 999 * FOLDS[:, None]))
     )
     np.testing.assert_array_equal(first.measured[0].values, second.measured[0].values)
@@ -159,7 +158,7 @@ def test_the_area_under_a_curve_is_the_average_precision_within_folds(data):
 def test_mistakes_are_found_within_each_fold(data, tmp_path):
     truth, scores = data[0], data[1][:1, :1]
     scores[0, 0, truth[:, 0] & ~truth[:, 1], 1] += 9  # every grasper is taken for a hook
-    report = gather(run_over_folds(tmp_path / "run", truth, VIDEOS, FOLDS, scores).folder)
+    report = gathered(run_over_folds(tmp_path / "run", truth, VIDEOS, FOLDS, scores).folder)
     calls, order = find_calls(report, report.main), np.argsort(FOLDS, kind="stable")
     own, shown, folds = scores[0, 0, order], truth[order], FOLDS[order]
     higher = ((own[None] > own[:, None]) & (folds == folds[:, None])[..., None]).sum(1)
@@ -183,7 +182,7 @@ def test_mistakes_are_found_within_each_fold(data, tmp_path):
 def test_equal_scores_do_not_call_every_frame(data, tmp_path):
     truth = data[0]
     found = truth & (np.arange(len(truth)) % 2 == 0)[:, None]  # half of each class, and nothing else
-    report = gather(run_over_folds(tmp_path / "run", truth, VIDEOS, FOLDS, np.float32([[found]])).folder)
+    report = gathered(run_over_folds(tmp_path / "run", truth, VIDEOS, FOLDS, np.float32([[found]])).folder)
     np.testing.assert_array_equal(
         find_calls(report, report.main).called, found[np.argsort(FOLDS, kind="stable")]
     )
@@ -210,7 +209,7 @@ def test_each_shift_turns_the_frames_of_a_fold_or_of_a_video(data, monkeypatch):
 def test_a_class_that_no_fold_defines_is_left_out_and_named(data, tmp_path):
     truth, scores = data
     truth[:, 3], truth[:, 5], truth[:, 6] = FOLDS == 1, FOLDS == 0, False
-    report = gather(run_over_folds(tmp_path / "run", truth, VIDEOS, FOLDS, scores[:1]).folder)
+    report = gathered(run_over_folds(tmp_path / "run", truth, VIDEOS, FOLDS, scores[:1]).folder)
     [variant] = report.variants
     assert variant.sample("s1", "auroc")[0] == pytest.approx(by_hand("auroc", truth, scores[0, 0], [4]))
     assert variant.class_estimates("auroc")[3].mean is None
@@ -237,7 +236,7 @@ def test_a_warning_of_every_fold_is_given_once(data, tmp_path):
         )
         part.record.variants["a"].warnings = list(texts)
         part.save()
-    report = gather(pool_scores(run).folder)
+    report = gathered(pool_scores(run).folder)
     [merged] = {c.title: c.items for c in find_warnings(report, [])}["From the check of the data"]
     assert merged.startswith("in some folds") and merged.endswith("tuning: Hook, Bipolar")
     assert method_notes(report)["Folds"][1] == "Fewer than 3 folds define the AUROC of Bipolar (2)."
@@ -246,11 +245,11 @@ def test_a_warning_of_every_fold_is_given_once(data, tmp_path):
 def test_a_fold_s_report_is_drawn_only_when_asked_for_and_is_then_kept_true(data, tmp_path, monkeypatch):
     run, drawn = run_over_folds(tmp_path / "run", data[0], VIDEOS, FOLDS, data[1][:1]), []
 
-    def draw(folder, *options):
-        drawn.append(folder.name)
-        (folder / "report.html").touch()
+    def draw(measurer):
+        drawn.append(measurer.run.folder.name)
+        (measurer.run.folder / "report.html").touch()
 
-    monkeypatch.setattr("endoshot.engine.report.write_report", draw)
+    monkeypatch.setattr("endoshot.engine.report.page.write_page", draw)
     for folder in (run.folder, run.folder / "fold-1", run.folder):
         assert main(["report", str(folder)]) == 0
     assert drawn == ["run", "fold-1", "run"]
@@ -267,7 +266,7 @@ def test_a_stored_pool_that_ranked_all_folds_together_is_measured_again_and_not_
     truth, scores = data
     run = run_over_folds(tmp_path / "run", truth, VIDEOS, FOLDS, scores[:1])
     store_metrics(run.replicate("a", 0), {"all": {"auroc": roc_auc_score(truth, scores[0, 0])}})
-    report, want = gather(run.folder), by_hand("auroc", truth, scores[0, 0], range(7))
+    report, want = gathered(run.folder), by_hand("auroc", truth, scores[0, 0], range(7))
     assert report.variants[0].sample("all", "auroc")[0] == pytest.approx(want)
     assert not any("disagree" in caveat.title for caveat in find_warnings(report, []))
     assert main(["report", str(run.folder)]) == 0
@@ -287,7 +286,7 @@ def test_on_null_data_intervals_hold_and_tests_and_verdicts_rarely_fire(tmp_path
             + 0.1 * random.normal(size=(3, *truth.shape))
             for _ in TWO
         ]
-        report = gather(
+        report = gathered(
             run_over_folds(tmp_path / str(trial), truth, videos, videos % folds, scores, TWO).folder
         )
         [comparison], figures = compare(report), [(g, m) for g in ("seen", "s1", "s2") for m in FORMULAS]

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from fabricated_runs import GROUPS, NAMES, drifting, finish, finished_run, random_truth, run_on
+from fabricated_runs import GROUPS, NAMES, drifting, finish, finished_run, gathered, random_truth, run_on
 from PIL import Image
 from scipy import special, stats
 from sklearn.metrics import f1_score, roc_auc_score
@@ -21,7 +21,6 @@ from endoshot.engine.metrics.plain import top_k
 from endoshot.engine.report import chance
 from endoshot.engine.report.chance import Verdict, every_chance
 from endoshot.engine.report.comparisons import compare
-from endoshot.engine.report.data import gather
 from endoshot.engine.report.statistics import (
     Estimate,
     Support,
@@ -51,7 +50,7 @@ def test_drifting_scores_rarely_get_a_verdict_and_a_real_effect_does(tmp_path, m
         scores = (
             drifting(random, count, length) + effect * truth + 0.1 * random.normal(size=(3, *truth.shape))
         )
-        [variant] = gather(run_on(tmp_path / str(trial), truth, videos, [scores]).folder).variants
+        [variant] = gathered(run_on(tmp_path / str(trial), truth, videos, [scores]).folder).variants
         verdicts[effect] += [variant.verdict(g, m) for g in ("seen", "s1", "s2") for m in ("auroc", "map")]
     assert np.mean([verdict in (Verdict.ABOVE, Verdict.BELOW) for verdict in verdicts[0]]) <= 0.07
     assert np.mean([verdict == Verdict.ABOVE for verdict in verdicts[2]]) >= 0.8
@@ -85,7 +84,7 @@ def test_what_a_video_does_to_both_variants_cancels_in_their_difference(tmp_path
     truth = random.random((480, 7)) < 0.3
     shared = truth * np.linspace(0, 3, 8)[videos, None] + random.normal(size=truth.shape)
     scores = [shared + lead * truth + 0.05 * random.normal(size=(3, 480, 7)) for lead in (0, 0.3)]
-    report = gather(run_on(tmp_path / "run", truth, videos, scores, {"a": BASE, "b": BASE}).folder)
+    report = gathered(run_on(tmp_path / "run", truth, videos, scores, {"a": BASE, "b": BASE}).folder)
     first, second = (variant.estimate("s2", "auroc") for variant in report.variants)
     [comparison] = compare(report)
     assert first.mean + 3 * first.std < second.mean < first.high
@@ -101,7 +100,7 @@ def test_no_test_rests_on_a_single_replicate_or_pair(tmp_path, replicates, is_te
     if is_tested:
         shutil.rmtree(run.folder / "a" / "00")
         shutil.rmtree(run.folder / "b" / "01")
-    [comparison] = compare(gather(run.folder))
+    [comparison] = compare(gathered(run.folder))
     difference = comparison.differences["all", "auroc"]
     first, second = (one.sample("all", "auroc").mean() for one in (comparison.first, comparison.second))
     assert difference.mean == pytest.approx(second - first)
@@ -114,7 +113,7 @@ def test_holm_s_family_is_one_metric_of_one_table(tmp_path):
         size=(4, 2, 120, 7)
     )
     variants = {name: paper_variants(BASE)[name] for name in names}
-    report = gather(run_on(tmp_path / "run", truth, np.arange(120) % 6, scores, variants).folder)
+    report = gathered(run_on(tmp_path / "run", truth, np.arange(120) % 6, scores, variants).folder)
     records = paper_table(2, report, compare(report)).records
     family = [row for row in records if "minus" in row and row["metric"] == "auroc"]
     assert len(family) == 10
@@ -132,7 +131,7 @@ def test_a_class_s_interval_covers_its_own_videos_or_says_why_not(tmp_path):
     truth, videos = random_truth(), np.arange(120) % 6
     truth[videos > 3, 0] = False
     scores = truth + np.random.default_rng(0).normal(size=truth.shape)
-    report = gather(run_on(tmp_path / "run", truth, videos, [[scores]]).folder)
+    report = gathered(run_on(tmp_path / "run", truth, videos, [[scores]]).folder)
     picks = top_k(scores[:, :3], truth[:, :3])[:, 1]
     for metric, formula, given in [("auroc", roc_auc_score, scores[:, 1]), ("f1", f1_score, picks)]:
         left_out = [formula(truth[videos != v, 1], given[videos != v]) for v in range(6)]
@@ -165,8 +164,8 @@ def test_scores_are_read_once_and_again_only_when_they_change(tmp_path, monkeypa
     monkeypatch.setattr(
         Run, "scores", lambda run, name, number, *more: read.append(number) or sound(run, name, number, *more)
     )
-    [before] = gather(run.folder).variants
-    [again] = gather(run.folder).variants
+    [before] = gathered(run.folder).variants
+    [again] = gathered(run.folder).variants
     assert read == [0, 1, 2]
     np.testing.assert_array_equal(again.chance.null_range, before.chance.null_range)
 
@@ -174,10 +173,10 @@ def test_scores_are_read_once_and_again_only_when_they_change(tmp_path, monkeypa
     run.save()
     finish(run, "phrases-zscore", 3, random_truth())
     (run.folder / ".measured/phrases-zscore/1.npz").write_bytes(b"PK damaged")
-    assert gather(run.folder).variants[0].sample("all", "map")[3] == 1
+    assert gathered(run.folder).variants[0].sample("all", "map")[3] == 1
     assert read[3:] == [1, 3]
     finish(run, "phrases-zscore", 0, random_truth())
-    [changed] = gather(run.folder).variants
+    [changed] = gathered(run.folder).variants
     assert changed.sample("all", "map")[0] == 1
     mean = np.mean([sound(run, "phrases-zscore", number) for number in range(4)], 0)
     np.testing.assert_allclose(changed.mean_scores, mean, atol=1e-6)
@@ -237,7 +236,7 @@ def test_another_method_joins_the_results_the_tables_and_the_tests(other, no_fig
         for r in read_csv(run.folder / "report/differences.csv")
         if (r["group"], r["metric"]) == ("all", "map")
     ]
-    ours = gather(run.folder).variants[0].sample("all", "map")
+    ours = gathered(run.folder).variants[0].sample("all", "map")
     assert float(row["mean"]) == pytest.approx(want[-1, -2] - ours.mean()) and float(row["p"]) < 0.05
     assert 0 < float(row["videos_low"]) < float(row["mean"]) < float(row["videos_high"])
     means = read_csv(run.folder / "report/means.csv")

@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+from fabricated_runs import gathered
 from sklearn.metrics import roc_auc_score
 from tiny import contents, numbers_of, read_csv, shared_tiny, write_csv
 
@@ -11,7 +12,6 @@ import endoshot
 from endoshot.engine.cli import main
 from endoshot.engine.report.caveats import find_warnings
 from endoshot.engine.report.comparisons import compare
-from endoshot.engine.report.data import gather
 from endoshot.engine.run.folder import _read_table
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -31,7 +31,7 @@ def run(original, tmp_path):
 
 def reported(folder):
     assert main(["report", str(folder)]) == 0
-    [variant] = gather(folder).variants
+    [variant] = gathered(folder).variants
     arrays = (
         variant.class_sample("auroc"),
         variant.class_sample("f1"),
@@ -42,7 +42,7 @@ def reported(folder):
 
 
 def warnings_of(folder):
-    report = gather(folder)
+    report = gathered(folder)
     return {caveat.title: caveat.items for caveat in find_warnings(report, compare(report))}
 
 
@@ -134,7 +134,7 @@ def test_a_damaged_replicate_is_trained_again(original, run, name, change):
     tiny, folder = original
     change(run / VARIANT / "01" / name)
     if name not in ("validation-scores.csv", "weights.safetensors"):
-        assert 1 not in gather(run).variants[0].histories
+        assert 1 not in gathered(run).variants[0].histories
         assert {row["replicate"] for row in reported(run)[0]} == {"0", "2"}
         assert warnings_of(run)["Damaged replicates"] == ["replicate 1 has lost or altered files"]
         assert [one.is_damaged for one in endoshot.status(run)] == [False, True, False]

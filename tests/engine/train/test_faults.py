@@ -249,7 +249,8 @@ def test_ranks_that_restart_on_an_untrained_folder_share_it(tiny, tmp_path, monk
 @pytest.mark.slow
 def test_host_memory_is_flat_over_replicates(tiny, tmp_path):
     program = (
-        "import resource, sys; from endoshot.engine import cli, report; report.write_report = lambda *_: None; "
+        "import resource, sys; from endoshot.engine import cli; from endoshot.engine.report import page; "
+        "page.write_page = lambda *_: None; "
         "cli.main(sys.argv[1:]); print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
     )
     peaks = []

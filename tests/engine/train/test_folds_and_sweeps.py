@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from fabricated_runs import gathered
 from pictures import save_video
 from PIL import Image
 from sklearn.metrics import average_precision_score, f1_score, roc_auc_score
@@ -18,7 +19,6 @@ import endoshot
 from endoshot import InputError
 from endoshot.engine.cli import main
 from endoshot.engine.plan.parts import fold_tables
-from endoshot.engine.report.data import gather
 from endoshot.engine.report.examples import find_examples
 from endoshot.engine.report.method_notes import method_notes
 from endoshot.engine.report.tables.by_class import class_table
@@ -105,7 +105,7 @@ def test_folds_test_each_video_once_share_lanes_and_are_pooled(data, tmp_path, m
             for r in all_rows
         ]
     )
-    monkeypatch.setattr("endoshot.engine.report.write_report", lambda *arguments: None)
+    monkeypatch.setattr("endoshot.engine.report.page.write_page", lambda *arguments: None)
     assert numbers_of(data.train(tmp_path / "alone", **data.more).folder) == numbers_of(fold)
 
 
@@ -174,7 +174,7 @@ class TestWithoutReport:
         assert (
             ("s2", "accuracy") not in defined(turn.folder) > {("seen", "accuracy"), ("s2", "strict_accuracy")}
         )
-        report = gather(run.folder)
+        report = gathered(run.folder)
         assert class_table("f1", report) is None and find_examples(report, tmp_path) == []
 
     def test_a_sweep_over_folds_and_rotations_is_decided_within_each(self, data, tmp_path):
@@ -188,7 +188,7 @@ class TestWithoutReport:
         assert {metric for _, metric in defined(run.folder)} == {"auroc", "map", "video_map"}
         within = [value(run.folder / f"fold-{k}", "s2", "auroc", variant="tuned") for k in range(2)]
         assert value(run.folder, "s2", "auroc", variant="tuned") == pytest.approx(np.mean(within))
-        assert "by valid in " in method_notes(gather(run.folder))["Sweeps"][0]
+        assert "by valid in " in method_notes(gathered(run.folder))["Sweeps"][0]
 
     def test_a_name_means_what_the_last_command_made_it(self, data, tmp_path):
         config, out = tmp_path / "v.toml", tmp_path / "run"
@@ -207,7 +207,7 @@ class TestWithoutReport:
             within = [value(out / f"fold-{k}", "s2", "auroc", variant=own) for k in range(2)]
             assert value(out, "s2", "auroc", variant="a") == pytest.approx(np.mean(within))
             assert endoshot.export(out / "fold-0", tmp_path / "model.safetensors", "a")[0] == own
-            assert {one.name for one in gather(out / "fold-0").scored} == {"kept", own}
+            assert {one.name for one in gathered(out / "fold-0").scored} == {"kept", own}
             if replicates == 1:
                 assert (out / "a/01/notes.txt").read_text() == "mine"
             (out / "a/01/notes.txt").write_text("mine")
@@ -331,9 +331,19 @@ def test_a_report_does_not_erase_the_results_of_replicates_that_are_gone(data, t
     results, scores = (run.folder / "results.csv").read_text(), run.scores(VARIANT, 0)
     (run.folder / "fold-1" / VARIANT / "00/scores.csv").unlink()
     assert main(["report", str(run.folder)]) == 2
-    assert (run.folder / "results.csv").read_text() == results and np.array_equal(
-        run.scores(VARIANT, 0), scores
-    )
+    with pytest.raises(InputError, match="fold-1 has lost all scores"):
+        endoshot.write_report(run.folder)
+    assert (run.folder / "results.csv").read_text() == results
+    assert np.array_equal(run.scores(VARIANT, 0), scores)
+
+
+def test_a_report_from_python_pools_the_folds_of_a_stopped_run(data, tmp_path, monkeypatch, no_figures):
+    whole = data.train(tmp_path / "whole", **data.more, folds=2, replicates=1).folder
+    monkeypatch.setattr("endoshot.engine.train.study.conclude_run", endoshot.open_run)
+    stopped = data.train(tmp_path / "stopped", **data.more, folds=2, replicates=1).folder
+    assert "No replicate has finished" not in endoshot.write_report(stopped).read_text()
+    for name in ("results.csv", "report/means.csv"):
+        assert read_csv(stopped / name) == read_csv(whole / name)
 
 
 def test_decisions_and_labels_in_place_of_scores_are_warned_of(data, tmp_path, no_figures, capsys):

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from fabricated_runs import gathered
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from tiny import GROUPS, NAMES, contents, numbers_of, read_csv, read_matrix, write_csv
@@ -26,7 +27,6 @@ from endoshot.engine.lanes.dry_run import random_task
 from endoshot.engine.lanes.lane import Lane
 from endoshot.engine.model.design import design_of
 from endoshot.engine.report.comparisons import find_gains
-from endoshot.engine.report.data import gather
 from endoshot.engine.report.method_notes import summary
 from endoshot.engine.verify.steps import check_step, stock_step
 from endoshot.loaders.media.pillow_decoder import decode_image
@@ -115,7 +115,7 @@ class TestWithoutReport:
             train(tiny, tmp_path / head, models.siglip, head=head, **options) for head in ("adapter", "none")
         )
         for part in ("", "fold-1"):
-            report, [want] = gather(run.folder / part), gather(asked.folder / part).scored
+            report, [want] = gathered(run.folder / part), gathered(asked.folder / part).scored
             trained, untrained = report.scored
             assert untrained.title == want.title
             np.testing.assert_allclose(untrained.mean_scores, want.mean_scores, atol=1e-5)
@@ -123,9 +123,9 @@ class TestWithoutReport:
         assert {row["variant"] for row in read_csv(run.folder / "results.csv")} == {VARIANT}
         run.baseline_path(VARIANT).write_bytes(b"")
         with pytest.raises(endoshot.InputError, match="is damaged"):
-            gather(run.folder)
+            gathered(run.folder)
         run.baseline_path(VARIANT).unlink()
-        assert len(gather(run.folder).scored) == 1 and "has no untrained row" in capsys.readouterr().err
+        assert len(gathered(run.folder).scored) == 1 and "has no untrained row" in capsys.readouterr().err
 
     @pytest.mark.parametrize("order", [1, -1])
     def test_folds_get_the_untrained_row_of_their_sweep_s_winner(self, tiny, models, tmp_path, order):
@@ -135,7 +135,7 @@ class TestWithoutReport:
         members = [("a", base), ("b", replace(base, phrases=others))][::order]
         options = tiny.options(folds=2, replicates=1)
         run = endoshot.study(tiny.frames, tiny.classes, tmp_path / "run", dict(members), options)
-        assert [one.name for one in gather(run.folder).scored] == ["swept", "swept/untrained"]
+        assert [one.name for one in gathered(run.folder).scored] == ["swept", "swept/untrained"]
 
     def test_a_sweep_is_not_called_untrained_after_its_first_fold(self, tiny, models, tmp_path, monkeypatch):
         tiny.edit(lambda rows: [row.update(video=f"v{i % 5}") for i, row in enumerate(rows)])
@@ -149,7 +149,7 @@ class TestWithoutReport:
         }
         options = tiny.options(folds=2, replicates=1)
         run = endoshot.study(tiny.frames, tiny.classes, tmp_path / "run", variants, options)
-        report = gather(run.folder)
+        report = gathered(run.folder)
         assert [(one.first.name, one.second.name) for one in find_gains(report)] == [
             ("swept/untrained", "swept")
         ]
@@ -169,7 +169,7 @@ class TestWithoutReport:
         run = endoshot.study(
             tiny.frames, tiny.classes, tmp_path / "run", variants, tiny.options(replicates=1)
         )
-        report = gather(run.folder)
+        report = gathered(run.folder)
         assert {one.second.name: one.first.name for one in find_gains(report)} == {
             "other": "plain",
             "base": "base/untrained",
@@ -185,13 +185,13 @@ class TestWithoutReport:
         run = endoshot.study(
             tiny.frames, tiny.classes, tmp_path / "run", variants, tiny.options(replicates=1)
         )
-        assert [one.name for one in gather(run.folder).scored] == ["long", "named", "named/untrained"]
+        assert [one.name for one in gathered(run.folder).scored] == ["long", "named", "named/untrained"]
 
     def test_the_untrained_row_follows_folds_that_were_trained_anew(self, tiny, models, tmp_path):
         def untrained(out, **changes):
             options = {"folds": 2, "replicates": 1} | changes
             run = train(tiny, tmp_path / out, models.siglip, options, head="ridge", batch_size=4)
-            return gather(run.folder).scored[-1].mean_scores
+            return gathered(run.folder).scored[-1].mean_scores
 
         tiny.edit(lambda rows: [row.update(video=f"v{i % 5}") for i, row in enumerate(rows)])
         untrained("run")

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
+from fabricated_runs import gathered
 from PIL import Image
 from tiny import read_csv, write_csv
 
 from endoshot.engine.cli import main
 from endoshot.engine.report.caveats import find_warnings
-from endoshot.engine.report.data import gather
 
 pytestmark = pytest.mark.usefixtures("no_report")
 SIGN = "the same scores, so"
@@ -15,7 +15,7 @@ SIGN = "the same scores, so"
 
 def said(tiny, out, capsys, *words):
     assert main(tiny.words(out, "--epochs", 1, "--replicates", 1, *words)) == 0
-    report = [item for caveat in find_warnings(gather(out), []) for item in caveat.items]
+    report = [item for caveat in find_warnings(gathered(out), []) for item in caveat.items]
     return capsys.readouterr().err, "\n".join(report)
 
 
