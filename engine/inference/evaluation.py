@@ -220,7 +220,6 @@ def _read_site(
     with_examples = set(map(class_key, model.examples.names if model.examples else ()))
     for theirs, ours in rename.items():
         if class_key(ours) not in known:
-            _ = model.origin.record  # which fails first if the run folder's name is mistyped
             hint = suggestion(ours, table_of(known.values()).names)
             raise InputError(f"--rename {theirs}={ours}: the model has no class {ours!r}; {hint}")
         if class_key(theirs) in with_examples and class_key(theirs) != class_key(ours):

@@ -314,6 +314,7 @@ def load(
     elif table is None and examples is None:
         raise InputError(f"{no_run} needs --classes.")
     else:
+        log.info(f"{source} has no {RECORD}, so it is taken for a pretrained model")
         origin = Untrained(builtin(source))
     described, options, shown = table or origin.own, options or Options(), None
     in_use = files_of(origin.run, [classes, encoder, backbone, head, None if origin.run else source])

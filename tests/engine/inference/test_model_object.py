@@ -367,10 +367,11 @@ def test_a_second_evaluation_keeps_the_user_s_files(folds, site, tmp_path, no_re
         folds[0].train(run.folder, embedding="labels")
 
 
-def test_a_mistyped_run_folder_is_not_blamed_on_a_class(site, tmp_path):
-    asked = tmp_path / "rnu", site / "frames.csv", tmp_path / "out"
-    with pytest.raises(InputError, match="rnu is not a run folder"):
-        endoshot.evaluate(*asked, classes=["stapler"], rename=RENAMED)
+@pytest.mark.parametrize("given", [{}, {"rename": RENAMED}, {"thresholds": {"Hook": 0.5}}])
+def test_a_mistyped_run_folder_is_named_before_a_class_is_blamed(site, tmp_path, capsys, given):
+    with pytest.raises(InputError, match="class"):
+        endoshot.evaluate(tmp_path / "rnu", site / "frames.csv", tmp_path / "o", classes=["stapler"], **given)
+    assert "rnu has no run.json" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("names", [("Grasper",), ("Grasper", "stapler")])
