@@ -20,10 +20,11 @@ from endoshot.engine.settings import Code
 from endoshot.kernels.layout import Shapes
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.user_code import find_code
+from endoshot.loaders.user_code.seeding import next_draws, seeded
 from endoshot.loaders.user_code.source_digest import source_digest
 
 OWN = "head"  # the prefix of its tensors
-_GLOBAL_GENERATOR = threading.Lock()
+_GLOBAL_GENERATORS = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,7 @@ class OwnHead(CosineHead):
             self.placed.train(training)
 
     def module(self, widths: Widths, seed: int = 0) -> nn.Module:
-        with _GLOBAL_GENERATOR, torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+        with _GLOBAL_GENERATORS, seeded(seed):
             return self.make(*widths)
 
     def check(self, widths: Widths, batch: int, classes: int) -> None:
@@ -91,8 +91,13 @@ class OwnHead(CosineHead):
         def scores(module: nn.Module, training: bool, frames: int = batch) -> Tensor:
             return cosines(*module.train(training)(features[:frames].clone(), vectors.clone()))
 
-        learned, others = stored_tensors(self.module(widths), OWN)
-        tensors = {name: tensor.detach().clone() for name, tensor in (learned | others).items()}
+        def first_tensors() -> dict[str, Tensor]:
+            learned, others = stored_tensors(self.module(widths), OWN)
+            return {name: tensor.detach().clone() for name, tensor in (learned | others).items()}
+
+        tensors = first_tensors()
+        if not all(map(_same, tensors.values(), first_tensors().values())):
+            return "its first weights do not follow from the seed. Draw them with torch.nn.init"
         used = place(self.module(widths), OWN, tensors)
         for _ in range(2):
             scores(used, True).sum().backward()
@@ -182,11 +187,12 @@ def _find_code(name: str, option: str) -> Callable[..., Any]:
 @contextlib.contextmanager
 def _dry_run(name: str, option: str) -> Iterator[None]:
     """For a first call of the user's code: its errors become InputError, and it must draw nothing at random."""
+    with seeded(0):
+        untouched = next_draws()
     try:
-        with torch.random.fork_rng(devices=[]):
-            before = torch.get_rng_state()
+        with seeded(0):
             yield
-            drew = not torch.equal(before, torch.get_rng_state())
+            drew = next_draws() != untouched
     except InputError:
         raise
     except Exception as error:

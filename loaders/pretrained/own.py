@@ -15,6 +15,7 @@ from endoshot.loaders.common.log import log
 from endoshot.loaders.pretrained import once
 from endoshot.loaders.pretrained.libraries import ImageModel, unit_vectors
 from endoshot.loaders.user_code import current_directory_on_path, find_code
+from endoshot.loaders.user_code.seeding import seeded
 from endoshot.loaders.user_code.source_digest import source_digest
 
 PROBE = "A Hook, with a bent tip."
@@ -32,8 +33,7 @@ class OwnModel(NamedTuple):
 def load_own(name: str) -> OwnModel:
     log.info(f"Running the code of {name}")
     make = find_code(name, "--backbone")
-    with _running():
-        torch.default_generator.manual_seed(0)  # for layers that its checkpoint leaves as they were made
+    with _running(), seeded(0):  # for layers that its checkpoint leaves as they were made
         network: Any = make()
         if not isinstance(network, nn.Module) or not network.state_dict():
             raise InputError("called without arguments, it must give an nn.Module that holds its weights")

@@ -126,6 +126,16 @@ class Faulty(nn.Module):
         return self.faulty(self.image(features), vectors)
 
 
+def drawn_head(draw, features, vectors):
+    head = Faulty(features, vectors, lambda x, t: (x, t))
+    head.image.bias.data = torch.tensor([draw() for _ in range(vectors)])
+    return head
+
+
+def rarely(draw):
+    return lambda first, second: (first * (draw() > 1e-9), second)
+
+
 class Tempered(nn.PReLU):
     def forward(self, scores, truth):
         return (self.weight * scores - truth).square().mean()
@@ -176,7 +186,7 @@ class Stateful(nn.Module):
         return self.norm(features)
 
     def noisy(self, features, vectors):
-        return features + self.training * random.random()
+        return features + self.training * np.random.default_rng().random()
 
     def centred(self, features, vectors):
         return features - features.mean(0)
@@ -201,6 +211,24 @@ def test_a_head_may_have_parts_that_only_some_frames_reach():
     assert find_head(Code.of(Experts)).check(Widths(10, 24), 4, 7) is None
 
 
+@pytest.mark.parametrize(
+    "draw", [lambda: np.random.random(), lambda: random.random()], ids=["numpy", "random"]
+)
+def test_the_seed_decides_first_weights_from_any_global_generator(tiny, features, tmp_path, draw):
+    def scores(out, callers_seed):
+        np.random.seed(callers_seed), random.seed(callers_seed)
+        expected = draw()
+        np.random.seed(callers_seed), random.seed(callers_seed)
+        run = tiny.train(tmp_path / out, backbone=features, head=head)
+        assert draw() == expected
+        return [run.scores(VARIANT, replicate) for replicate in (0, 1)]
+
+    head = functools.partial(drawn_head, draw)
+    np.testing.assert_array_equal(scores("one", 1), scores("other", 2))
+    biases = [find_head(Code.of(head)).module(Widths(10, 24), seed).image.bias for seed in (1, 2**62 + 2)]
+    assert not torch.equal(*biases)
+
+
 def test_a_head_may_change_its_buffers_and_its_inputs_in_place(tiny, features, tmp_path):
     head = functools.partial(Stateful, step="in_place")
     run = tiny.train(tmp_path / "run", backbone=features, head=head, concurrency=1)
@@ -220,6 +248,16 @@ def test_a_head_may_change_its_buffers_and_its_inputs_in_place(tiny, features, t
         ({"loss": Tempered().forward}, "its parameters would not be trained"),
         ({"loss": Counting()}, "keeps state, which all replicates would share"),
         ({"head": functools.partial(Faulty, forward=lambda x, t: (F.dropout(x), t))}, "draws random numbers"),
+        (
+            {"head": functools.partial(Faulty, forward=rarely(lambda: random.random()))},
+            "draws random numbers",
+        ),
+        (
+            {"head": functools.partial(Faulty, forward=rarely(lambda: np.random.rand()))},
+            "draws random numbers",
+        ),
+        ({"loss": lambda scores, truth: scores.sum() * (random.random() > 1e-9)}, "draws random numbers"),
+        ({"head": functools.partial(drawn_head, lambda: np.random.default_rng().random())}, "first weights"),
         ({"head": functools.partial(Faulty, forward=lambda x, t: x @ t.T)}, "must return the mapped frames"),
         ({"head": lambda features, vectors: nn.Identity()}, "an nn.Module that learns"),
         ({"head": Faulty}, "fails in a dry run .TypeError"),

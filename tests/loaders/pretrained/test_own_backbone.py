@@ -18,13 +18,14 @@ from endoshot.loaders.vectors import class_vectors
 PAGE = (Path(__file__).parents[3] / "docs" / "pretrained.md").read_text()
 EXAMPLE = PAGE.split("## Your own backbone")[1].split("```python\n")[1].split("```")[0].replace("224", "32")
 THEIRS = """
-import pathlib, torch
+import numpy, pathlib, random, torch
 
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.image, self.text = torch.nn.Linear(3 * 32 * 32, 6), torch.nn.EmbeddingBag(128, 6)
         self.unused = torch.nn.Linear(2, 2)
+        self.unused.bias.data = torch.tensor([numpy.random.random(), random.random()])
         self.power = int(pathlib.Path("power.txt").read_text())
     def encode_image(self, images):
         return self.image(images.view(len(images), -1)) ** self.power
