@@ -22,6 +22,7 @@ from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.user_code import find_code
 from endoshot.loaders.user_code.seeding import next_draws, seeded
 from endoshot.loaders.user_code.source_digest import source_digest
+from endoshot.loaders.user_code.state import keeps_state
 
 OWN = "head"  # the prefix of its tensors
 _GLOBAL_GENERATORS = threading.Lock()
@@ -71,6 +72,10 @@ class OwnHead(CosineHead):
                 raise InputError(
                     f"--head {self.name}: called with two widths, it must give an nn.Module that learns"
                 )
+            if any(isinstance(part, nn.SyncBatchNorm) for part in module.modules()):
+                raise InputError(
+                    f"--head {self.name}: a replicate trains on one device, so use BatchNorm1d for SyncBatchNorm"
+                )
             mapped = module(torch.ones(batch, widths.features), torch.ones(classes, widths.vectors))
             sizes = [tuple(one.shape) for one in mapped] if isinstance(mapped, tuple | list) else []
             if [size[:-1] for size in sizes] != [(batch,), (classes,)] or sizes[0][1] != sizes[1][1]:
@@ -98,7 +103,14 @@ class OwnHead(CosineHead):
         tensors = first_tensors()
         if not all(map(_same, tensors.values(), first_tensors().values())):
             return "its first weights do not follow from the seed. Draw them with torch.nn.init"
-        used = place(self.module(widths), OWN, tensors)
+        untouched, used = self.module(widths), place(self.module(widths), OWN, tensors)
+
+        def first_step() -> None:
+            fill_from(untouched, OWN, tensors)
+            scores(used, True).sum().backward()
+            scores(used, False)
+
+        has_state = keeps_state(used, first_step)
         for _ in range(2):
             scores(used, True).sum().backward()
             for name, parameter in used.named_parameters(OWN):
@@ -107,7 +119,7 @@ class OwnHead(CosineHead):
         fresh = place(self.module(widths), OWN, {name: tensor.clone() for name, tensor in tensors.items()})
         pairs = [(scores(used, training), scores(fresh, training)) for training in (True, False)]
         pairs += zip(used.buffers(), fresh.buffers(), strict=True)
-        if not all(_same(*pair) for pair in pairs) or _counters(used) != _counters(fresh):
+        if has_state or not all(_same(*pair) for pair in pairs):
             return (
                 "it draws random numbers, or keeps state that a run would lose. Keep state in buffers of floats, "
                 "change buffers and weights only in place, as with copy_, and give a batch norm a momentum"
@@ -122,12 +134,6 @@ class OwnHead(CosineHead):
                 if not _same(scores(used, False), before):
                     return f"{name} gets no gradient, so weight decay would erase it. Give it requires_grad=False"
         return None
-
-
-def _counters(code: object) -> list[int]:
-    """Its whole numbers. A count of steps may have no effect until long after a dry run."""
-    parts = code.modules() if isinstance(code, nn.Module) else [code]
-    return [value for part in parts for value in getattr(part, "__dict__", {}).values() if type(value) is int]
 
 
 def _same(a: Tensor, b: Tensor, tolerance: float = 1e-6) -> bool:
@@ -154,12 +160,12 @@ class OwnCriterion(Criterion):
                 raise InputError(
                     f"--loss {self.name}: called with scores and truth, it must give one number that has a gradient"
                 )
-            counted = _counters(self.formula)
+            has_state = keeps_state(self.formula, lambda: self.formula(scores.clone(), truth.clone()))
             if self.formula(-scores.detach(), truth.flip(1)).requires_grad:
                 raise InputError(
                     f"--loss {self.name}: its parameters would not be trained; make them constants"
                 )
-            if not _same(self.formula(scores.clone(), truth), value) or _counters(self.formula) != counted:
+            if has_state or not _same(self.formula(scores.clone(), truth), value):
                 raise InputError(
                     f"--loss {self.name}: it draws random numbers or keeps state, which all replicates would share. "
                     "It must give the same number for the same scores and truth"

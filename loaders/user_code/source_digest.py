@@ -40,7 +40,7 @@ def source_digest(code: object, name: str = "") -> str:
         if file and not is_installed(file):
             files.add(file)
         elif not (file or is_library(module)):
-            used = _unpacked(_used(definition))
+            used = _unpacked(used_by(definition))
             texts += map(_text, used)
             definitions += [new for new in dict.fromkeys(map(_definition, used)) if new not in definitions]
     contents = sorted(map(as_imported, with_imports(filter(None, files))))
@@ -133,7 +133,7 @@ def _module(definition: Any) -> str:
     return str(definition.__name__ if inspect.ismodule(definition) else definition.__module__ or "")
 
 
-def _used(definition: Any) -> Iterator[object]:
+def used_by(definition: Any) -> Iterator[object]:
     """A class's bases and members, or a function's defaults and the globals that it names."""
     if inspect.isclass(definition):
         yield from (*definition.__bases__, *_members(definition))

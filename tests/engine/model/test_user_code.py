@@ -260,6 +260,7 @@ def test_a_head_may_change_its_buffers_and_its_inputs_in_place(tiny, features, t
         ({"head": functools.partial(drawn_head, lambda: np.random.default_rng().random())}, "first weights"),
         ({"head": functools.partial(Faulty, forward=lambda x, t: x @ t.T)}, "must return the mapped frames"),
         ({"head": lambda features, vectors: nn.Identity()}, "an nn.Module that learns"),
+        ({"head": lambda features, vectors: nn.SyncBatchNorm(features)}, "use BatchNorm1d"),
         ({"head": Faulty}, "fails in a dry run .TypeError"),
         ({"head": Faulty, "optimizer": "split"}, "--optimizer split needs"),
         ({"head": "no_such_module:Head"}, "cannot be imported"),
