@@ -50,7 +50,7 @@ class Pooled(nn.Module):
             return _embedding(output)
         if self.has_pooler and getattr(output, "pooler_output", None) is not None:
             return output.pooler_output.flatten(1)
-        last = output.last_hidden_state
+        last = output.feature_maps[-1] if hasattr(output, "feature_maps") else output.last_hidden_state
         if last.dim() == 4:
             return last.mean((2, 3))
         embeddings = getattr(self.model, "embeddings", None)

@@ -113,6 +113,25 @@ def test_a_classifier_gives_the_features_that_it_classifies(models, tmp_path, fa
         describe(str(folder), None)
 
 
+def test_a_model_that_gives_only_its_maps_is_pooled_as_its_classifier_does(tmp_path):
+    torch.manual_seed(0)
+    widths = {
+        "stage_in_channels": [48, 8, 8, 8],
+        "stage_mid_channels": [8] * 4,
+        "stage_out_channels": [8] * 4,
+    }
+    stock = transformers.HGNetV2ForImageClassification(
+        transformers.HGNetV2Config(**widths, hidden_sizes=[8] * 4)
+    )
+    frames, images = random_frames(64)
+    torch.optim.swa_utils.update_bn([images], stock)  # without statistics, its maps are all but zero
+    stock.eval().save_pretrained(tmp_path)
+    transformers.ViTImageProcessor(size=64, image_mean=MEAN, image_std=DEVIATION).save_pretrained(tmp_path)
+    features = torch.from_numpy(embed(describe(str(tmp_path), None), frames))
+    assert features.std(0).max() > 0.01
+    assert_close(stock.fc(features).detach(), stock(images).logits)
+
+
 @pytest.mark.parametrize(("size", "patches"), [(None, 16), (48, 36)])
 def test_naflex_gets_the_patches_of_its_processor(models, tmp_path, size, patches):
     stock = models.naflex(folder := tmp_path / "model")
