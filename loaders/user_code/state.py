@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
+from torch import Generator, Tensor
 
 from endoshot.loaders.user_code.source_digest import used_by
 from endoshot.loaders.user_code.source_files import file_of, is_installed, is_library
@@ -42,11 +42,11 @@ def _content(value: object) -> object:
     match value:
         case numbers.Number() | itertools.count():
             return value
-        case torch.Tensor():
+        case Tensor():
             return value.detach().sum().item()
         case np.ndarray():
             return hash(value.tobytes())
-        case torch.Generator():
+        case Generator():
             return value.get_state().tolist()
         case np.random.Generator():
             return value.bit_generator.state
@@ -60,11 +60,8 @@ def _content(value: object) -> object:
 def _held(value: Any) -> list[object]:
     """A library's own state, such as a logger's, is passed over."""
     if inspect.isfunction(value):
-        return [
-            value.__closure__,
-            vars(value),
-            *(used_by(value) if _is_users(value.__globals__.get("__name__")) else ()),
-        ]
+        named = used_by(value) if _is_users(value.__globals__.get("__name__")) else ()
+        return [value.__closure__, vars(value), *named]
     if inspect.ismodule(value):
         is_followed = _is_users(value.__name__)
     elif inspect.isclass(value):
