@@ -96,14 +96,16 @@ class OwnHead(CosineHead):
         def scores(module: nn.Module, training: bool, frames: int = batch) -> Tensor:
             return cosines(*module.train(training)(features[:frames].clone(), vectors.clone()))
 
-        def first_tensors() -> dict[str, Tensor]:
-            learned, others = stored_tensors(self.module(widths), OWN)
+        def copied(module: nn.Module) -> dict[str, Tensor]:
+            learned, others = stored_tensors(module, OWN)
             return {name: tensor.detach().clone() for name, tensor in (learned | others).items()}
 
-        tensors = first_tensors()
-        if not all(map(_same, tensors.values(), first_tensors().values())):
+        untouched = self.module(widths)
+        tensors = copied(untouched)
+        used = self.module(widths)
+        if not all(map(_same, tensors.values(), copied(used).values())):
             return "its first weights do not follow from the seed. Draw them with torch.nn.init"
-        untouched, used = self.module(widths), place(self.module(widths), OWN, tensors)
+        place(used, OWN, tensors)
 
         def first_step() -> None:
             fill_from(untouched, OWN, tensors)
