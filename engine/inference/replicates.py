@@ -6,13 +6,13 @@ import numpy as np
 from torch import Tensor
 
 from endoshot.engine.inference.added_classes import encode_added, kept_classes
-from endoshot.engine.model.design import Design
+from endoshot.engine.model.design import Design, changed_code
 from endoshot.engine.model.weights import flat_layouts
 from endoshot.engine.plan.inputs import encoder_of
 from endoshot.engine.run.folder import Run, VariantRecord
 from endoshot.engine.run.tensor_files import read_tensors
 from endoshot.engine.run.validation import choose_variant, thresholds_of
-from endoshot.loaders.common.errors import InputError, listed
+from endoshot.loaders.common.errors import InputError, listed, refuse
 from endoshot.loaders.common.log import log
 from endoshot.loaders.tables.classes import Classes
 from endoshot.loaders.vectors import Normalization
@@ -79,6 +79,8 @@ class Replicates(NamedTuple):
                     raise InputError(f"--head {design.head.name}: its {name} does not fit the run's weights")
                 view.copy_(tensors[name])
             models.append(Trained(parameters, statistics, vectors))
+        probes = design.probes(settings, self.record.classes, rows.shape[1])
+        refuse(changed_code(settings, self.record.probes, probes))
         return models
 
 

@@ -46,6 +46,10 @@ class Criterion:
     def check(self, batch: int, seen: int) -> None:
         """Raise InputError if it does not work on these sizes."""
 
+    def probe(self, batch: int, seen: int) -> list[float]:
+        """Of a user's code, as loaders/user_code/probe.py describes."""
+        return []
+
 
 class Ranking(Criterion):
     """The paper's loss, which has kernels of its own."""

@@ -97,6 +97,10 @@ class Head(ABC):
         """Values that replace its first ones in the self-checks."""
         return {}
 
+    def probe(self, widths: Widths, classes: int) -> list[float]:
+        """Of a user's code, as loaders/user_code/probe.py describes."""
+        return []
+
     def for_lane(self, tensors: Heads, widths: Widths) -> "Head":
         """The head that computes on one lane's tensors."""
         return self

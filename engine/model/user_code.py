@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,7 @@ from endoshot.engine.settings import Code
 from endoshot.kernels.layout import Shapes
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.user_code import find_code
+from endoshot.loaders.user_code.probe import Probe, noise, probe_of
 from endoshot.loaders.user_code.seeding import next_draws, seeded
 from endoshot.loaders.user_code.source_digest import source_digest
 from endoshot.loaders.user_code.state import keeps_state
@@ -64,6 +66,22 @@ class OwnHead(CosineHead):
     def module(self, widths: Widths, seed: int = 0) -> nn.Module:
         with _GLOBAL_GENERATORS, seeded(seed):
             return self.make(*widths)
+
+    @torch.no_grad()
+    def probe(self, widths: Widths, classes: int) -> Probe:
+        """With noise in each tensor that a run stores, so that only the rest counts. Empty if that fails."""
+        learned, others = self.shapes(widths)
+        stored = dict(sorted((learned | others).items()))
+        features, vectors, *values = noise((4, widths.features), (classes, widths.vectors), *stored.values())
+        tensors = {}
+        for (name, shape), value in zip(stored.items(), values, strict=True):
+            may_be_variance = name in others and len(shape) < 2
+            tensors[name] = value.abs() + 0.5 if may_be_variance else value / math.sqrt(math.prod(shape[1:]))
+        module = place(self.module(widths), OWN, tensors).eval()
+        try:
+            return probe_of([cosines(*module(features.abs(), vectors))])
+        except Exception:  # as where a buffer must be positive definite
+            return []
 
     def check(self, widths: Widths, batch: int, classes: int) -> None:
         with _dry_run(self.name, "--head"):
@@ -144,7 +162,14 @@ def _same(a: Tensor, b: Tensor, tolerance: float = 1e-6) -> bool:
 
 @functools.cache
 def _own_shapes(head: OwnHead, widths: Widths) -> tuple[Shapes, Shapes]:
-    return stored_shapes(head.module(widths), OWN)
+    module, twin = head.module(widths), head.module(widths)
+    # `place` moves a module's tensors into one lane, so no other lane may hold that module.
+    if any(any(stored_tensors(part, OWN)) for part in set(module.modules()) & set(twin.modules())):
+        raise InputError(
+            f"--head {head.name}: two calls give the same module or part, whose weights all replicates would "
+            "share. Make its layers in __init__, or take them with copy.deepcopy"
+        )
+    return stored_shapes(module, OWN)
 
 
 class OwnCriterion(Criterion):
@@ -153,9 +178,13 @@ class OwnCriterion(Criterion):
     def function(self, reference: bool) -> MainLoss:
         return lambda scores, truth, margin: self.formula(scores, truth.to(scores.dtype))
 
+    @torch.enable_grad()
+    def probe(self, batch: int, seen: int) -> Probe:
+        scores, truth = _loss_operands(batch, seen)
+        return probe_of(torch.autograd.grad(self.formula(scores.clone(), truth), scores))
+
     def check(self, batch: int, seen: int) -> None:
-        scores = torch.linspace(-0.5, 0.5, batch * seen).view(batch, seen).requires_grad_()
-        truth = F.one_hot(torch.arange(batch) % seen, seen).float()
+        scores, truth = _loss_operands(batch, seen)
         with _dry_run(self.name, "--loss"), torch.enable_grad():
             value = self.formula(scores.clone(), truth.clone())
             if not (isinstance(value, Tensor) and value.dim() == 0 and value.requires_grad):
@@ -172,6 +201,11 @@ class OwnCriterion(Criterion):
                     f"--loss {self.name}: it draws random numbers or keeps state, which all replicates would share. "
                     "It must give the same number for the same scores and truth"
                 )
+
+
+def _loss_operands(batch: int, seen: int) -> tuple[Tensor, Tensor]:
+    scores = torch.linspace(-0.5, 0.5, batch * seen).view(batch, seen).requires_grad_()
+    return scores, F.one_hot(torch.arange(batch) % seen, seen).float()
 
 
 def find_head(name: str) -> Head:

@@ -233,6 +233,7 @@ def load_inputs(
                 fitted=fitted,
                 contexts=contexts,
                 warnings=warnings,
+                probes=design.probes(settings, classes[name], vectors(name).shape[1]),
             )
         )
         fingerprints |= _fingerprints(frames, stores.digests, mask & readable, settings)

@@ -71,6 +71,8 @@ class Variant:
     init: Tensors | None = None
     fitted: Tensors | None = None
     """What its head takes from the training frames before the first step."""
+    probes: dict[str, list[float]] = field(default_factory=dict)
+    """Those of its design."""
     part: str = ""
     """The folder of its fold or rotation."""
     least_scored: int = 0

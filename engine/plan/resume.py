@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 from pathlib import Path
 
-from endoshot.engine.model.design import Design
+from endoshot.engine.model.design import Design, changed_code
 from endoshot.engine.plan.inputs import Inputs, init_digest
 from endoshot.engine.run.folder import FOREIGN, OWN_NAMES, RECORD, Run, VariantRecord, open_run
 from endoshot.engine.settings import AUTO, VARIANT_AXES, Options, Settings, flag
@@ -124,6 +124,8 @@ def compare_inputs(run: Run, inputs: Inputs) -> None:
         if before.get(key, now) != now
     ]
     for variant in inputs.variants:
+        if own := recorded.get(variant.name):
+            differences += changed_code(variant.settings, own.probes, variant.probes)
         now, path = init_digest(variant.init), variant.settings.init
         alike = [record for record in recorded.values() if record.settings.init == path]
         for record in [recorded[variant.name]] if variant.name in recorded else alike[:1]:

@@ -96,6 +96,8 @@ class VariantRecord:
     pretrained: Pretrained | None = None
     sources: dict[str, str] = field(default_factory=dict)
     """A digest of the user's own head or loss, by its setting."""
+    probes: dict[str, list[float]] = field(default_factory=dict)
+    """What the user's own backbone, head or loss gave on fixed inputs, by its setting."""
 
     @property
     def is_untrained(self) -> bool:

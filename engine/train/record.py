@@ -58,6 +58,7 @@ def record_run(
             init_digest=init_digest(variant.init),
             pretrained=variant.design.backbone.pretrained,
             sources=variant.design.sources,
+            probes=variant.probes | (before.probes if before else {}),
         )
     tested = inputs.frames.take(inputs.variants[0].selection.test)
     fingerprints = inputs.fingerprints | {TEST_FRAMES: rows_fingerprint(tested)}

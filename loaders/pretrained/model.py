@@ -29,6 +29,7 @@ from endoshot.loaders.pretrained.open_clip_models import encode_with_open_clip, 
 from endoshot.loaders.pretrained.own import encode_with_own, load_own
 from endoshot.loaders.pretrained.side_by_side import SideBySide, joined, joined_vectors
 from endoshot.loaders.text.encoders import quietly
+from endoshot.loaders.user_code.probe import Probe
 
 FORMAT = 2  # raise it when what `_measure` finds or refuses changes
 LOADERS = {"transformers": load_transformers, "timm": load_timm, OPEN_CLIP: load_open_clip}
@@ -139,6 +140,14 @@ def behaviour(model: Pretrained | Location) -> list[str]:
         return []
     with _using(model.name, OWN):
         return [load_own(_located_again(model).name).behaviour]
+
+
+def backbone_probe(model: Pretrained | None) -> Probe:
+    """Empty unless it is the user's own code."""
+    if model is None or model.library != OWN:
+        return []
+    with _using(model.name, OWN):
+        return load_own(_located_again(model).name).probe
 
 
 def _locate(name: str, revision: str | None) -> Location:

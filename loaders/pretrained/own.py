@@ -15,10 +15,11 @@ from endoshot.loaders.common.log import log
 from endoshot.loaders.pretrained import once
 from endoshot.loaders.pretrained.libraries import ImageModel, unit_vectors
 from endoshot.loaders.user_code import current_directory_on_path, find_code
+from endoshot.loaders.user_code.probe import Probe, noise, probe_of
 from endoshot.loaders.user_code.seeding import seeded
 from endoshot.loaders.user_code.source_digest import source_digest
 
-PROBE = "A Hook, with a bent tip."
+TEXT = "A Hook, with a bent tip."
 
 
 class OwnModel(NamedTuple):
@@ -27,6 +28,8 @@ class OwnModel(NamedTuple):
     """Of its source files, weights and input."""
     behaviour: str
     """Of what it gives in a dry run, which also shows a change to its data files and installed packages."""
+    probe: Probe
+    """Of the same. It bears rounding, so a run records this one."""
 
 
 @once
@@ -44,7 +47,9 @@ def load_own(name: str) -> OwnModel:
     weights = [one for one in network.state_dict().values() if isinstance(one, Tensor)]
     revision = repr([source_digest(make, name), _digest(weights), size, mean, std])
     image = ImageModel(network, size, mean, std, has_text=hasattr(network, "encode_text"))
-    return OwnModel(image, hashlib.sha256(revision.encode()).hexdigest()[:40], _digest(outputs))
+    return OwnModel(
+        image, hashlib.sha256(revision.encode()).hexdigest()[:40], _digest(outputs), probe_of(outputs)
+    )
 
 
 def encode_with_own(name: str, texts: Sequence[str]) -> np.ndarray:
@@ -68,7 +73,7 @@ def _input_of(network: Any) -> tuple[int, list[float], list[float]]:
 @torch.no_grad()
 def _dry_run(network: Any, size: int) -> list[Tensor]:
     """The features of two frames, and the vector of a text."""
-    images = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
+    [images] = noise((2, 3, size, size))
     features = network(images.clone())
     if not isinstance(features, Tensor) or features.dim() != 2 or len(features) != 2:
         found = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
@@ -82,7 +87,7 @@ def _dry_run(network: Any, size: int) -> list[Tensor]:
         )
     if not hasattr(network, "encode_text"):
         return [features]
-    vector = torch.as_tensor(network.encode_text([PROBE]))
+    vector = torch.as_tensor(network.encode_text([TEXT]))
     if vector.shape != alone.shape:
         raise InputError(
             f"for a list of 1 text, encode_text(texts) must return {list(alone.shape)}, not {list(vector.shape)}"

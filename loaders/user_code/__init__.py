@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from endoshot.loaders.common.errors import InputError
@@ -28,9 +28,12 @@ def current_directory_on_path() -> Iterator[None]:
 @current_directory_on_path()
 def find_code(name: str, option: str) -> Callable[..., Any]:
     """What `module:name` stands for, from Python's path or the current directory."""
+    from endoshot.loaders.user_code.seeding import seeded  # needs torch
+
     module, _, attribute = name.partition(":")
     try:
-        found = functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
+        with nullcontext() if module in sys.modules else seeded(0):  # for the constants that it draws
+            found = functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
     except Exception as error:  # the user's module may raise anything
         raise InputError(
             f"{option} {name}: cannot be imported from {os.getcwd()} or Python's path "

@@ -89,6 +89,8 @@ def test_the_docs_example_trains_and_predicts_until_it_changes(tiny, write_tower
 
     Path("power.txt").write_text("3")  # which no revision covers, and yet no cache may hide
     np.testing.assert_allclose(train("cubed").scores("phrases-raw", 0), stock_scores(tiny, paths), atol=1e-5)
+    with pytest.raises(InputError, match="--backbone towers:Towers gives other numbers than in training"):
+        endoshot.predict("run", paths)
     Path("power.txt").write_text("1")
 
     for source, seed in ((EXAMPLE.replace("(images)", "(-images)"), 0), (EXAMPLE, 1)):
