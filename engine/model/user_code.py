@@ -123,6 +123,9 @@ class OwnHead(CosineHead):
         used = self.module(widths)
         if not all(map(_same, tensors.values(), copied(used).values())):
             return "its first weights do not follow from the seed. Draw them with torch.nn.init"
+        replaced = stored_tensors(used, OWN)[0]
+        if hooked := [name for name, weight in replaced.items() if weight._backward_hooks]:
+            return f"the hook on {hooked[0]} would never run. Use a mask or an autograd.Function in forward"
         place(used, OWN, tensors)
 
         def first_step() -> None:
@@ -143,6 +146,12 @@ class OwnHead(CosineHead):
             return (
                 "it draws random numbers, or keeps state that a run would lose. Keep state in buffers of floats, "
                 "change buffers and weights only in place, as with copy_, and give a batch norm a momentum"
+            )
+        gradients = torch.autograd.grad(scores(used, True).sum(), [*replaced.values()], allow_unused=True)
+        if stale := [name for name, one in zip(replaced, gradients, strict=True) if one is not None]:
+            return (
+                f"it reaches {stale[0]} through a list, closure or view, which would keep its first value. Read it "
+                "from its module in forward, or keep it in an nn.ParameterList"
             )
         if (before := scores(used, False)).requires_grad:
             before.sum().backward()  # which may reach parts that training has not yet, such as other experts

@@ -158,6 +158,28 @@ def test_a_copy_or_a_part_without_weights_may_be_given(tiny, features, tmp_path,
     np.testing.assert_array_equal(one.scores(VARIANT, 0), two.scores(VARIANT, 0))
 
 
+@pytest.mark.parametrize("hold", [lambda weight: weight, lambda weight: weight.T], ids=["itself", "a view"])
+def test_a_parameter_that_training_would_not_reach_is_refused(tiny, features, tmp_path, hold):
+    def head(*_):
+        held = hold(weight := torch.nn.Parameter(torch.eye(10)))
+        module = Around(lambda frames: frames @ held)
+        module.mix = weight
+        return module
+
+    with pytest.raises(InputError, match=r"reaches head\.mix through a list"):
+        tiny.train(tmp_path / "run", backbone=features, head=head)
+
+
+def test_a_gradient_hook_that_would_be_lost_is_refused(tiny, features, tmp_path):
+    def head(*_):
+        module = Around(torch.nn.ReLU())
+        module.out.bias.register_hook(torch.zeros_like)
+        return module
+
+    with pytest.raises(InputError, match=r"the hook on head\.out\.bias would never run"):
+        tiny.train(tmp_path / "run", backbone=features, head=head)
+
+
 def test_a_probe_bears_rounding_and_a_large_output_hides_no_small_one():
     large, small = torch.randn(2, 500, generator=torch.Generator().manual_seed(0)) * torch.tensor(
         [[1e3], [1]]
