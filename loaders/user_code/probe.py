@@ -1,6 +1,7 @@
 """A probe: a few numbers that stand for what a user's code gives on fixed inputs.
 
 It shows what no digest of the source can, such as a changed data file or a constant that is drawn in each process.
+Runs store probes, so those inputs must stay as they are in later releases.
 """
 
 import math

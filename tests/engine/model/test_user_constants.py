@@ -12,7 +12,7 @@ import torch
 import endoshot
 from endoshot import InputError
 from endoshot.engine.model.heads import Widths
-from endoshot.engine.model.user_code import find_head
+from endoshot.engine.model.user_code import find_criterion, find_head
 from endoshot.loaders.user_code.probe import probe_of, same_probe
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -178,6 +178,14 @@ def test_a_gradient_hook_that_would_be_lost_is_refused(tiny, features, tmp_path)
 
     with pytest.raises(InputError, match=r"the hook on head\.out\.bias would never run"):
         tiny.train(tmp_path / "run", backbone=features, head=head)
+
+
+def test_probes_stay_as_stored_runs_have_them(write):
+    write("numpy.linspace(-1, 2, 100)")
+    head, loss = find_head("mine:Head").probe(Widths(10, 24), 7), find_criterion("mine:loss").probe(4, 3)
+    np.testing.assert_allclose(
+        [*head[:3], *loss[:3]], [0.2274, 2.6715, 0.4754, -0.8441, -0.2888, -0.4272], atol=1e-3
+    )
 
 
 def test_a_probe_bears_rounding_and_a_large_output_hides_no_small_one():

@@ -12,7 +12,7 @@ from tiny import read_csv
 import endoshot
 from endoshot import InputError, Settings
 from endoshot.loaders.media.pillow_decoder import decode_image
-from endoshot.loaders.pretrained.model import describe
+from endoshot.loaders.pretrained.model import backbone_probe, describe
 from endoshot.loaders.vectors import class_vectors
 
 PAGE = (Path(__file__).parents[3] / "docs" / "pretrained.md").read_text()
@@ -124,6 +124,11 @@ def test_the_text_tower_is_optional_and_serves_as_an_encoder(write_towers):
     assert not describe("towers:Towers", None).has_text
     with pytest.raises(InputError, match="has no encode_text"):
         class_vectors(["Hook"], ["a hook"], "phrases", "towers:Towers")
+
+
+def test_its_probe_stays_as_stored_runs_have_it(write_towers):
+    probe = backbone_probe(describe("towers:Towers", None))
+    np.testing.assert_allclose(probe[::4], [-413.0746, 37.0903, 0.5322, 0.3647], atol=1e-2)
 
 
 def test_its_functions_import_from_the_current_directory_too(write_towers):
