@@ -79,7 +79,7 @@ class Replicates(NamedTuple):
                     raise InputError(f"--head {design.head.name}: its {name} does not fit the run's weights")
                 view.copy_(tensors[name])
             models.append(Trained(parameters, statistics, vectors))
-        probes = design.probes(settings, self.record.classes, rows.shape[1])
+        probes = design.probes(settings, self.record.classes, models[0].vectors.shape[1])
         refuse(changed_code(settings, self.record.probes, probes))
         return models
 

@@ -26,7 +26,7 @@ from endoshot.loaders.pretrained.failures import explain
 from endoshot.loaders.pretrained.libraries import ImageModel, encode_with_tower, load_timm, load_transformers
 from endoshot.loaders.pretrained.locate import Location, is_code, locate, refuse_adapter
 from endoshot.loaders.pretrained.open_clip_models import encode_with_open_clip, load_open_clip
-from endoshot.loaders.pretrained.own import encode_with_own, load_own
+from endoshot.loaders.pretrained.own import OwnModel, encode_with_own, load_own
 from endoshot.loaders.pretrained.side_by_side import SideBySide, joined, joined_vectors
 from endoshot.loaders.text.encoders import quietly
 from endoshot.loaders.user_code.probe import Probe
@@ -136,18 +136,19 @@ def encode_texts(model: Pretrained, texts: Sequence[str], as_released: bool) -> 
 
 def behaviour(model: Pretrained | Location) -> list[str]:
     """What a cache's key needs besides the revision. A user's code may read files that no revision covers."""
-    if model.library != OWN:
-        return []
-    with _using(model.name, OWN):
-        return [load_own(_located_again(model).name).behaviour]
+    return [own.behaviour] if (own := _own(model)) else []
 
 
 def backbone_probe(model: Pretrained | None) -> Probe:
     """Empty unless it is the user's own code."""
+    return own.probe if (own := _own(model)) else []
+
+
+def _own(model: Pretrained | Location | None) -> OwnModel | None:
     if model is None or model.library != OWN:
-        return []
+        return None
     with _using(model.name, OWN):
-        return load_own(_located_again(model).name).probe
+        return load_own(_located_again(model).name)
 
 
 def _locate(name: str, revision: str | None) -> Location:
