@@ -16,7 +16,7 @@ def average_precision_reference(scores: Tensor, truth: Tensor, videos: Tensor | 
     found = torch.full((len(scores), int(videos.max()) + 1, truth.shape[1]), torch.nan, dtype=torch.float64)
     for replicate, video, column in torch.ones_like(found).nonzero().tolist():
         labels = truth.bool().cpu()[videos == video, column]
-        values = scores[replicate, :, column].cpu()
+        values = scores[replicate, :, column].cpu().double()  # scikit-learn 1.10 computes in their type
         if labels.any() and values.isfinite().all():
             found[replicate, video, column] = average_precision_score(
                 labels.numpy(), values[videos == video].numpy()

@@ -44,6 +44,8 @@ def mean_f1(scores: np.ndarray, truth: np.ndarray, group: np.ndarray) -> float:
 def mean_ap(scores: np.ndarray, truth: np.ndarray, group: np.ndarray, parts: np.ndarray) -> float:
     from sklearn.metrics import average_precision_score
 
+    scores = scores.astype(np.float64)  # scikit-learn 1.10 computes in their type
+
     def of_class(c: int) -> float:
         showing = [parts == part for part in np.unique(parts[truth[:, c]])]
         return _mean([average_precision_score(truth[rows, c], scores[rows, c]) for rows in showing])
