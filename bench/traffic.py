@@ -22,12 +22,7 @@ from endoshot.kernels.layout import Layout
 
 CHIPS = {"A100": (2.039e12, 312e12), "H100": (3.35e12, 989e12)}  # bytes and dense bf16 operations a second
 UPDATE_G = ("conv1x1_backward", "newest_backward", "norm_backward", "sum_readers")  # read it and write it
-KERNEL_OF = {
-    "stem": "cuDNN",
-    "stem_backward": "cuDNN",
-    "project": "conv1x1",
-    "project_backward": "weight_gradient",
-}
+KERNEL_OF = {"project": "conv1x1", "project_backward": "weight_gradient"}
 
 CLASS_VECTOR = 768
 HEAD_LAUNCHES = 98
@@ -35,7 +30,6 @@ HEAD_LAUNCHES = 98
 HEAD_BYTES = 20
 ADAM_BYTES = 28  # a parameter and two moments are read and written, and a gradient is read
 ADAM_OPERATIONS = 12
-CUDNN_CHANNELS = 8  # what cuDNN is taken to pad the images to, for the tensor cores
 
 RATES = "; ".join(f"{name}: {b / 1e9:,.0f} GB/s, {o / 1e12:.0f} TFLOP/s" for name, (b, o) in CHIPS.items())
 ASSUMPTIONS = f"""\
@@ -44,8 +38,7 @@ This is a model, not a measurement.
 - Each launch moves each of its operands to or from device memory once, and twice if it updates it in place.
 - Reading an operand again within a launch is taken to hit L2. Nothing is taken to stay there between
   launches, not even partial sums.
-- Two items are allowances. cuDNN gets two more launches a call, and a copy of the images padded to
-  {CUDNN_CHANNELS} channels. Heads and losses get {HEAD_LAUNCHES} launches and {HEAD_BYTES} bytes a parameter.
+- Heads and losses get an allowance of {HEAD_LAUNCHES} launches and {HEAD_BYTES} bytes a parameter.
 - In the backbone only products count as operations, and a convolution's all go to its main kernel.
 - A row's floor is the longer of its bytes and its operations at the data-sheet rates of the 80 GB SXM cards
   ({RATES}). Launches take no time."""
@@ -73,11 +66,8 @@ class _TorchCalls(TorchDispatchMode):
 
     def __torch_dispatch__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = call(*args, **(kwargs or {}))
-        if call is torch.ops.aten.convolution.default:
-            # cuDNN keeps the input's layout, which meta tensors do not.
-            result = result.contiguous(memory_format=torch.channels_last)
         if not call.is_view and call is not torch.ops.aten.new_empty.default:
-            row = self._rows["cuDNN" if "convolution" in call.name() else "torch: copies, running statistics"]
+            row = self._rows["torch: copies, running statistics"]
             # A copy returns its destination, which it does not read.
             row.launched(args, None if call is torch.ops.aten.copy_.default else result)
         return result
@@ -88,7 +78,6 @@ def traffic_model(settings: Settings) -> dict[str, Row]:
     schedule, rows = meta_schedule(settings, TritonPrimitives()), defaultdict[str, Row](Row)
     images = schedule.images
     rows["gather"] = Row(1, images.numel() + images.nbytes, 2 * images.numel())
-    rows["cuDNN"] = Row(4, 4 * images.nbytes // 3 * CUDNN_CHANNELS)  # the allowance for both calls
     with recorded() as launches, _TorchCalls(rows):
         schedule.forward(training=True)
         schedule.backward()

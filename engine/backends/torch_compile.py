@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -37,4 +38,5 @@ def compiled(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tenso
     # could then miss its own, and compile it again.
     frames: Any = torch._C._dynamo.eval_frame
     frames._set_lru_cache(False)
+    warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # the heads are meant to be full fp32
     return torch.compile(function, fullgraph=True, dynamic=False)

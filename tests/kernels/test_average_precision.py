@@ -1,8 +1,11 @@
+import numpy as np
 import pytest
+import sklearn.metrics
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from endoshot.engine.metrics.plain import mean_ap
 from endoshot.kernels import average_precision as module
 from endoshot.kernels.average_precision import average_precision, average_precision_reference
 
@@ -20,6 +23,17 @@ def test_it_equals_scikit_learn_with_ties_and_absent_classes(seed, frames, level
     torch.testing.assert_close(
         average_precision(*operands), average_precision_reference(*operands), equal_nan=True
     )
+
+
+def test_both_references_are_exact_whatever_type_scikit_learn_computes_in(monkeypatch):
+    exact = sklearn.metrics.average_precision_score
+    monkeypatch.setattr(
+        sklearn.metrics, "average_precision_score", lambda y, s: float(s.dtype.type(exact(y, s)))
+    )
+    scores, truth, _ = case(0, 60, 3, 0)
+    want = pytest.approx(average_precision(scores, truth)[0, 0, 1].item(), rel=1e-12)
+    assert average_precision_reference(scores, truth)[0, 0, 1].item() == want
+    assert mean_ap(scores[0].numpy(), truth.bool().numpy(), np.arange(3) == 1, np.zeros(60)) == want
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -20,7 +20,6 @@ from endoshot.kernels.topk import topk_counts_reference, topk_counts_triton
 
 BF16_ROUNDING = 2**-8  # the most that one rounding changes a value by, relatively
 DEFAULT_TILES = (0, 1)  # for large maps and for small ones
-LEFT_TO_CUDNN = ("stem_backward",)
 
 # Batch, height, width and channels. No tile divides these rows, nor any above 32 these channels.
 SHAPES = {
@@ -47,7 +46,7 @@ def dense_error(name, tile, shape):
 @pytest.mark.parametrize(("name", "tile", "shape"), list(dense_cases()))
 def test_dense_primitive(emulator, name, tile, shape):
     assert emulator.run(dense_error, name, tile, shape) < 2 * BF16_ROUNDING
-    assert emulator.launched or name in LEFT_TO_CUDNN
+    assert emulator.launched
 
 
 def merged_errors(tile, layers, batch, size):

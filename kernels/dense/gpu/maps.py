@@ -21,6 +21,17 @@ def cells(x: tl.tensor, stride: tl.tensor, row: tl.tensor, channel: tl.tensor) -
 
 
 @triton.jit
+def widened(tile: tl.tensor, plus: tl.tensor = None) -> tl.tensor:
+    """A loaded tile in fp32, taken as its product with the identity, which is exact for finite values.
+
+    Triton fetches a product's operand some steps ahead, and the result is laid out as the other products need it.
+    Converted plainly, a tile goes through shared memory twice, or is loaded only in the step that waits for it.
+    """
+    index = tl.arange(0, tile.shape[1])
+    return tl.dot(tile, (index[:, None] == index[None, :]).to(tile.dtype), plus, input_precision="ieee")
+
+
+@triton.jit
 def scale_and_shift(
     mean: tl.tensor, var: tl.tensor, gamma: tl.tensor, beta: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:

@@ -26,7 +26,7 @@ class Tile(NamedTuple):
 CANDIDATES = {
     "conv1x1": (
         Tile(128, 128, 32, 8, 3),
-        Tile(64, 128, 32, 4, 3),
+        Tile(64, 128, 64, 4, 3),
         Tile(32, 128, 64, 4, 3),
     ),
     "conv3x3": (
@@ -36,12 +36,11 @@ CANDIDATES = {
     ),
     # A warp keeps the weight gradient of 16 columns, which leaves registers for few rows.
     "conv1x1_backward": (
+        Tile(16, 64, 0, 4, 5),
         Tile(16, 64, 0, 4, 3),
-        Tile(16, 64, 0, 4, 2),
     ),
     "conv3x3_backward": (
-        Tile(16, 128, 0, 8, 3),
-        Tile(16, 128, 0, 8, 2),
+        Tile(16, 64, 0, 4, 4),
         Tile(16, 64, 0, 4, 3),
     ),
 }

@@ -22,7 +22,6 @@ from endoshot.kernels.dense.gpu.forward.conv3x3 import launch_conv3x3
 from endoshot.kernels.dense.gpu.forward.merged_forward import FEW_TILES, LAUNCHERS
 from endoshot.kernels.dense.gpu.launch import pixels
 from endoshot.kernels.dense.gpu.primitives import TritonPrimitives
-from endoshot.kernels.dense.gpu.stem import exact_cudnn
 from endoshot.kernels.dense.gpu.tiles import CANDIDATES, Tile, Tiles, choose_tile, tile_key
 from endoshot.kernels.dense.layout import GROWTH
 from endoshot.kernels.dense.primitives import Norm, Primitives
@@ -126,7 +125,7 @@ def _side_by_side(calls: Sequence[Callable[[], object]], device: torch.device) -
 def _fault(primitives: Primitives, case: Case, timed: Callable[[], object]) -> str | None:
     try:
         timed()  # also compiles it, which must come before a capture
-        with exact_cudnn():
+        with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
             error = case_error(primitives, case)
     except torch.OutOfMemoryError:
         raise

@@ -1,6 +1,7 @@
 """The Triton primitives against the reference: on the GPU if there is one, or else under the interpreter."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -177,16 +178,22 @@ def network(primitives, layers, batch, size, dtype, device):
     return schedule, parameters, gradients, statistics
 
 
-def train(primitives, dtype, device, steps):
-    """Each step's features and gradients, then the running statistics and the features in evaluation."""
+def train(primitives, dtype, device, steps, steady=False):
+    """Each step's features and gradients, then the running statistics and the features in evaluation.
+
+    Unless it is `steady`, the network amplifies bf16's rounding until the reference's own gradients are 97 % off.
+    """
     layout, running = map(Layout, backbone_shapes((2, 2)))
     schedule, parameters, gradients, statistics = network(primitives, (2, 2), 2, 32, dtype, device)
     history = {}
+    for name, view in layout.views(parameters).items():
+        if steady and name.endswith(".bias"):  # as in `pass_errors` and `DenseNet.checking_weights`
+            view += -1.5 if "norm0" in name else 1
     for step in range(steps):
         history[f"features {step}"] = schedule.forward(training=True).clone()
         schedule.backward()
         history |= {f"{name} {step}": view for name, view in layout.views(gradients.clone()).items()}
-        parameters -= 1e-3 * gradients
+        parameters -= (1e-4 if steady else 1e-3) * gradients
     return history | running.views(statistics) | {"evaluated": schedule.forward(training=False)}
 
 
@@ -202,9 +209,10 @@ def test_training_keeps_step_with_the_reference(steps, triton_device):
 
 @pytest.mark.parametrize("dtype", [slow(torch.float16), BF16], ids=str)
 def test_training_in_16_bits_rounds_like_the_reference(dtype, triton_device):
-    exact = train(ReferencePrimitives(), torch.float32, triton_device, 3)
-    rounding = max(tensor_errors(train(ReferencePrimitives(), dtype, triton_device, 3), exact).values())
-    for name, error in tensor_errors(train(TritonPrimitives(), dtype, triton_device, 3), exact).items():
+    steps = partial(train, device=triton_device, steps=3, steady=True)
+    exact = steps(ReferencePrimitives(), torch.float32)
+    rounding = max(tensor_errors(steps(ReferencePrimitives(), dtype), exact).values())
+    for name, error in tensor_errors(steps(TritonPrimitives(), dtype), exact).items():
         assert error < min(3 * rounding, 0.9), name  # a tensor left at zero has an error of 1
 
 

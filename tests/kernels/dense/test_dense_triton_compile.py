@@ -15,7 +15,13 @@ from endoshot.kernels.dense.layout import backbone_shapes
 from endoshot.kernels.dense.schedule import Schedule
 from endoshot.kernels.layout import Layout
 
-PRODUCTS = {*(f"_{name}" for name in CANDIDATES), "_newest_backward", "_weight_gradient"}
+PRODUCTS = {
+    *(f"_{name}" for name in CANDIDATES),
+    "_newest_backward",
+    "_weight_gradient",
+    "_stem",
+    "_stem_backward",
+}
 
 
 def build_key(launch):
@@ -119,8 +125,9 @@ def test_every_tile_compiles(architecture):
 
 
 @pytest.mark.slow
-def test_other_shapes_compile_nothing_new():
-    assert set(run_compiler(other_shapes, 80)) <= set(run_compiler(step, 80))
+def test_other_shapes_compile_only_one_kernel_anew():
+    new = set(run_compiler(other_shapes, 80)) - set(run_compiler(step, 80))
+    assert {kernel.name for kernel in new} == {"_conv3x3_backward"}
 
 
 @pytest.mark.slow

@@ -25,8 +25,8 @@ def test_a_step_keeps_to_its_budgets(rows):
 def test_the_model_agrees_with_a_count_by_hand(rows):
     pixels = 16 * (6 * 56**2 + 12 * 28**2 + 24 * 14**2 + 16 * 7**2)
     assert rows["conv3x3"].launches == 58
-    # The stem's, the max pool's, the transitions', the bottlenecks'; the layers' in block 1 and at a block's end.
-    assert rows["merge_moments"].launches == 1 + 1 + 3 + 58 + 6 + 3
+    # The stem's, the max pool's, the transitions', the bottlenecks'; the layers' in blocks 1, 2 and at a block's end.
+    assert rows["merge_moments"].launches == 1 + 1 + 3 + 58 + 6 + 12 + 2
     assert all(row.launches for row in rows.values())
     assert rows["conv3x3"].operations == 2 * pixels * 9 * 128 * 32
     assert rows["conv3x3_backward"].operations == 2 * rows["conv3x3"].operations

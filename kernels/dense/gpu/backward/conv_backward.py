@@ -10,8 +10,8 @@ kernel can serve two layers at once, which halves the passes over x and g.
 
 Tiles of x, da and dw are held transposed, channels first. Each warp then owns whole channels, so their sums
 stay within the warp, and d is the right operand of both products, so one copy of it in shared memory serves
-both. `a` is a left operand in registers, but da is used in the step that computes it, which makes Hopper wait for
-both products: the assembler's fault that conv3x3.py describes cannot arise.
+both. `a` is a left operand in registers, but a later product is used in the step that computes it, which makes Hopper
+wait for all: the assembler's fault that conv3x3.py describes cannot arise.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from torch import Tensor
 
 from endoshot.kernels.dense.gpu.backward.sums import ReaderSums, WeightSums, store_sums
 from endoshot.kernels.dense.gpu.launch import launch, partials, pixels
-from endoshot.kernels.dense.gpu.maps import affine, cells, place, relu
+from endoshot.kernels.dense.gpu.maps import affine, place, relu, widened
 from endoshot.kernels.dense.gpu.tiles import Tile
 from endoshot.kernels.dense.primitives import Norm, Sink
 
@@ -81,24 +81,22 @@ def _conv1x1_backward(
         live = local < stop - start
         owned = real[:, None] & live[None, :]
         values = tl.load(x + first * x_stride + (channel[:, None] + local[None, :] * x_stride), owned, 0.0)
-        values = values.to(tl.float32)
-        z = values * scale[:, None] + shift[:, None]
+        values = widened(values)
         d = tl.load(dy + first * dy_stride + (local[:, None] * dy_stride + output), live[:, None], 0.0)
-        dw = tl.dot(relu(z).to(d.dtype), d, dw, input_precision="ieee")
         da = tl.dot(weights, tl.trans(d), input_precision="ieee")
+        z = values * scale[:, None] + shift[:, None]
         dz, sum_dz, sum_dzx = through_relu(da, z, values, sum_dz, sum_dzx)
+        dw = tl.dot(relu(z).to(d.dtype), d, dw, input_precision="ieee")
         gradient = scale[:, None] * dz
         if w2 is not None:
-            z = values * scale2[:, None] + shift2[:, None]
             d = tl.load(dy2 + first * dy2_stride + (local[:, None] * dy2_stride + output), live[:, None], 0.0)
-            dw2 = tl.dot(relu(z).to(d.dtype), d, dw2, input_precision="ieee")
             da = tl.dot(weights2, tl.trans(d), input_precision="ieee")
-            # Tied to da, the mask is computed in da's layout. Triton 3.6 would choose a third one, and spill.
-            dz, sum_dz2, sum_dzx2 = through_relu(da, tl.fma(da, 0.0, z), values, sum_dz2, sum_dzx2)
+            z = values * scale2[:, None] + shift2[:, None]
+            dz, sum_dz2, sum_dzx2 = through_relu(da, z, values, sum_dz2, sum_dzx2)
+            dw2 = tl.dot(relu(z).to(d.dtype), d, dw2, input_precision="ieee")
             gradient += scale2[:, None] * dz
         target = g + first * g_stride + (channel[:, None] + local[None, :] * g_stride)
-        gradient += tl.load(target, owned, 0.0).to(tl.float32)
-        tl.store(target, gradient, owned)
+        tl.store(target, widened(tl.load(target, owned, 0.0), gradient), owned)
 
     own = part * OUTPUTS + output[None, :]
     store_sums(sums, part, channel, channels, sum_dz, sum_dzx, mean)
@@ -110,19 +108,19 @@ def _conv1x1_backward(
 
 @triton.jit
 def _load_taps(
-    dy: tl.tensor, stride: tl.tensor, start: tl.tensor, stop: tl.tensor, term: tl.tensor, height: tl.tensor,
-    width: tl.tensor, OUTPUTS: tl.constexpr, ROWS: tl.constexpr,
+    dy: tl.tensor, STRIDE: tl.constexpr, start: tl.tensor, stop: tl.tensor, term: tl.tensor, HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """`d[start : start + ROWS, term]`, where `term = tap * OUTPUTS + k`. Rows from `stop` on are zero."""
-    local = tl.arange(0, ROWS)
+    local, term = tl.arange(0, ROWS)[:, None], term[None, :]
     down, right = 1 - term // (3 * OUTPUTS), 1 - term // OUTPUTS % 3
-    # Unsigned, a division is shorter and one comparison tests both ends of a range.
-    row, lines, columns = (start + local).to(tl.uint32), height.to(tl.uint32), width.to(tl.uint32)
-    line = (row // columns % lines)[:, None] + down.to(tl.uint32)[None, :]
-    column = (row % columns)[:, None] + right.to(tl.uint32)[None, :]
-    inside = (local < stop - start)[:, None] & (line < lines) & (column < columns)
-    around = cells(dy, stride, local, (down * width + right) * stride + term % OUTPUTS)
-    return tl.load(around + tl.cast(start, tl.int64) * stride, inside, 0.0)
+    row = (start + local).to(
+        tl.uint32
+    )  # a division is then shorter, and one comparison tests both ends of a range
+    line, column = row // WIDTH % HEIGHT + down.to(tl.uint32), row % WIDTH + right.to(tl.uint32)
+    around = local * STRIDE + ((down * WIDTH + right) * STRIDE + term % OUTPUTS)
+    inside = (line < HEIGHT) & (column < WIDTH) & (local < stop - start)
+    return tl.load(dy + tl.cast(start, tl.int64) * STRIDE + around, inside, 0.0)
 
 
 @triton.jit
@@ -132,13 +130,14 @@ def _weight_offsets(
     return channel[:, None] + (term % OUTPUTS * 9 + term // OUTPUTS)[None, :] * CHANNELS
 
 
-@triton.jit(do_not_specialize=["rows", "height", "width"])
+@triton.jit(do_not_specialize=["rows"])
 def _conv3x3_backward(
-    x: tl.tensor, x_stride: tl.tensor, mean: tl.tensor, var: tl.tensor, gamma: tl.tensor, beta: tl.tensor,
-    w: tl.tensor, dy: tl.tensor, dy_stride: tl.tensor, g: tl.tensor, g_stride: tl.tensor, dws: tl.tensor,
-    sums: tl.tensor, rows: tl.tensor, span: tl.tensor, height: tl.tensor, width: tl.tensor,
+    x: tl.tensor, x_stride: tl.constexpr, mean: tl.tensor, var: tl.tensor, gamma: tl.tensor, beta: tl.tensor,
+    w: tl.tensor, dy: tl.tensor, dy_stride: tl.constexpr, g: tl.tensor, g_stride: tl.constexpr, dws: tl.tensor,
+    sums: tl.tensor, rows: tl.tensor, span: tl.tensor, height: tl.constexpr, width: tl.constexpr,
     CHANNELS: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
+    """It is compiled for each block's map, as finding the taps would otherwise be a third of its instructions."""
     tl.static_assert(CHANNELS % COLUMNS == 0)
     part, channel = place(CHANNELS, COLUMNS)
     scale, shift = affine(mean, var, gamma, beta, channel, channel < CHANNELS)
@@ -154,7 +153,7 @@ def _conv3x3_backward(
     for start in tl.range(part * span, stop, ROWS, num_stages=STAGES):
         row = start + tl.arange(0, ROWS)
         live, pixel = (row < stop)[None, :], row.to(tl.int64)[None, :]
-        values = tl.load(x + channel[:, None] + pixel * x_stride, live, 0.0).to(tl.float32)
+        values = widened(tl.load(x + channel[:, None] + pixel * x_stride, live, 0.0))
         z = values * scale[:, None] + shift[:, None]
         d = _load_taps(dy, dy_stride, start, stop, term, height, width, OUTPUTS, ROWS)
         ninth_d = _load_taps(dy, dy_stride, start, stop, ninth, height, width, OUTPUTS, ROWS)

@@ -14,13 +14,12 @@ from endoshot.kernels.dense.gpu.backward.conv_backward import Convolution, throu
 from endoshot.kernels.dense.gpu.backward.norm_backward import through_statistics
 from endoshot.kernels.dense.gpu.backward.sums import ReaderSums, finish_reader, store_sums
 from endoshot.kernels.dense.gpu.launch import launch, partials, pixels
-from endoshot.kernels.dense.gpu.maps import affine, cells, relu
+from endoshot.kernels.dense.gpu.maps import affine, cells, relu, widened
 from endoshot.kernels.dense.gpu.tiles import FP32_TILE, Tile
 from endoshot.kernels.dense.layout import GROWTH
 from endoshot.kernels.dense.primitives import Norm, Sink
 
-PARTS = tl.constexpr(16)  # whose sums are added in one step
-TILE = Tile(16, 64, 0, 4, 3)  # half of the columns are idle, as Hopper's products take 64
+TILE = Tile(16, 64, 0, 4, 4)  # half of the columns are idle, as Hopper's products take 64
 
 
 @triton.jit(do_not_specialize=["rows", "y_parts"])
@@ -34,8 +33,9 @@ def _newest_backward(
 ) -> None:  # fmt: skip
     part, channel, output = tl.program_id(0), tl.arange(0, COLUMNS), tl.arange(0, OUTPUTS)
     spread = tl.load(y_var + output)
+    # With another number of parts than ROWS a step, Triton would settle dy twice, in two layouts.
     of_g, of_gx = finish_reader(
-        y_sums, y_parts, OUTPUTS, output, spread, y_gamma, y_dgamma, y_dbeta, part == 0, PARTS
+        y_sums, y_parts, OUTPUTS, output, spread, y_gamma, y_dgamma, y_dbeta, part == 0, ROWS
     )
     level, slope = through_statistics(tl.load(y_mean + output), spread, of_g, of_gx, rows)
     real = channel < CHANNELS
@@ -56,13 +56,13 @@ def _newest_backward(
         d = d.to(dy.dtype.element_ty) * live[:, None].to(dy.dtype.element_ty)
         tl.store(cells(settled, OUTPUTS, row, output), d, live[:, None])
         owned, pixel = real[:, None] & live[None, :], row.to(tl.int64)[None, :]
-        values = tl.load(x + channel[:, None] + pixel * x_stride, owned, 0.0).to(tl.float32)
+        values = widened(tl.load(x + channel[:, None] + pixel * x_stride, owned, 0.0))
         z = values * scale[:, None] + shift[:, None]
         dw = tl.dot(relu(z).to(d.dtype), d, dw, input_precision="ieee")
         da = tl.dot(weights, tl.trans(d), input_precision="ieee")
         dz, sum_dz, sum_dzx = through_relu(da, z, values, sum_dz, sum_dzx)
         target = g + channel[:, None] + pixel * g_stride
-        tl.store(target, tl.load(target, owned, 0.0) + scale[:, None] * dz, owned)
+        tl.store(target, widened(tl.load(target, owned, 0.0), scale[:, None] * dz), owned)
 
     store_sums(sums, part, channel, CHANNELS, sum_dz, sum_dzx, mean)
     tl.store(dws + channel[:, None] + (part * OUTPUTS + output[None, :]) * w_stride, dw, real[:, None])

@@ -12,7 +12,7 @@ from endoshot.kernels.dense.gpu.launch import launch, partials, pixels
 from endoshot.kernels.dense.gpu.maps import affine, cells, place
 from endoshot.kernels.dense.primitives import Norm, Sink
 
-PROGRAMS = 256  # each walks down its rows, and so adds its sums across threads only once
+PROGRAMS = 512  # each walks down its rows, and so adds its sums across threads only once
 
 Pool = Literal["max", "mean", "global"]
 
@@ -58,7 +58,7 @@ def _pool_backward(
     sum_dz = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
     sum_dzx = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
     stop = tl.minimum(part * span + span, rows)
-    for start in range(part * span, stop, ROWS):
+    for start in tl.range(part * span, stop, ROWS, num_stages=3):
         row = start + tl.arange(0, ROWS)
         owned = (row < stop)[:, None] & real
         da = _window_gradient(winner, dy, dy_stride, row, channel, owned, height, width, channels, POOL)

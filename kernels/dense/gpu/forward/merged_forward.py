@@ -19,7 +19,7 @@ from endoshot.kernels.dense.gpu.tiles import Tiles, choose_tile
 from endoshot.kernels.dense.primitives import Call, Norm, Primitives, Stats
 
 LAUNCHERS = {"conv1x1": launch_conv1x1, "conv3x3": launch_conv3x3}
-FEW_TILES = 128  # with more, merging their moments in every program of the next launch would cost too much
+FEW_TILES = 64  # with more, merging their moments in every program of the next launch would cost too much
 
 
 class Convolution(NamedTuple):

@@ -9,8 +9,8 @@ from endoshot.kernels.dense.gpu.launch import launch, partials, pixels
 from endoshot.kernels.dense.gpu.maps import activate, affine, cells, place
 from endoshot.kernels.dense.primitives import Norm, Stats
 
-ROWS, COLUMNS = 64, 64  # 64 channels of 16 bits are one cache line
-TILE = {"ROWS": ROWS, "COLUMNS": COLUMNS, "num_warps": 8}
+ROWS, COLUMNS = 32, 64  # 64 channels of 16 bits are one cache line
+TILE = {"ROWS": ROWS, "COLUMNS": COLUMNS, "num_warps": 4}
 
 
 @triton.jit(do_not_specialize=["rows", "height", "width", "measure"])
