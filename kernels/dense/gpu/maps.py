@@ -27,8 +27,11 @@ def widened(tile: tl.tensor, plus: tl.tensor = None) -> tl.tensor:
     Triton fetches a product's operand some steps ahead, and the result is laid out as the other products need it.
     Converted plainly, a tile goes through shared memory twice, or is loaded only in the step that waits for it.
     """
-    index = tl.arange(0, tile.shape[1])
-    return tl.dot(tile, (index[:, None] == index[None, :]).to(tile.dtype), plus, input_precision="ieee")
+    if tile.dtype == tl.float32:  # whose products do not use the tensor cores
+        return tile if plus is None else tile + plus
+    else:
+        index = tl.arange(0, tile.shape[1])
+        return tl.dot(tile, (index[:, None] == index[None, :]).to(tile.dtype), plus)
 
 
 @triton.jit
