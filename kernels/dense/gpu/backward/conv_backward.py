@@ -114,9 +114,8 @@ def _load_taps(
     """`d[start : start + ROWS, term]`, where `term = tap * OUTPUTS + k`. Rows from `stop` on are zero."""
     local, term = tl.arange(0, ROWS)[:, None], term[None, :]
     down, right = 1 - term // (3 * OUTPUTS), 1 - term // OUTPUTS % 3
-    row = (start + local).to(
-        tl.uint32
-    )  # a division is then shorter, and one comparison tests both ends of a range
+    # Unsigned, a division is shorter and one comparison tests both ends of a range.
+    row = (start + local).to(tl.uint32)
     line, column = row // WIDTH % HEIGHT + down.to(tl.uint32), row % WIDTH + right.to(tl.uint32)
     around = local * STRIDE + ((down * WIDTH + right) * STRIDE + term % OUTPUTS)
     inside = (line < HEIGHT) & (column < WIDTH) & (local < stop - start)
