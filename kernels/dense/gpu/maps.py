@@ -24,8 +24,8 @@ def cells(x: tl.tensor, stride: tl.tensor, row: tl.tensor, channel: tl.tensor) -
 def widened(tile: tl.tensor, plus: tl.tensor = None) -> tl.tensor:
     """A loaded tile in fp32, taken as its product with the identity, which is exact for finite values.
 
-    Triton fetches a product's operand some steps ahead, and the result is laid out as the other products need it.
-    Converted plainly, a tile goes through shared memory twice, or is loaded only in the step that waits for it.
+    Triton fetches a product's operand some steps ahead. Converted plainly, a tile that is needed in two layouts is
+    loaded in the step that needs it, and every step waits for the device's memory.
     """
     if tile.dtype == tl.float32:  # whose products do not use the tensor cores
         return tile if plus is None else tile + plus

@@ -16,7 +16,7 @@ from torch import Tensor
 from endoshot.kernels.dense.gpu.forward.affine import affine_table, table_cells
 from endoshot.kernels.dense.gpu.forward.statistics import Moments, merge_moments, store_measured
 from endoshot.kernels.dense.gpu.launch import launch, partials, pixels
-from endoshot.kernels.dense.gpu.maps import activate, cells, place, widened
+from endoshot.kernels.dense.gpu.maps import activate, cells, place
 from endoshot.kernels.dense.gpu.tiles import Tile
 from endoshot.kernels.dense.primitives import Norm, Stats
 
@@ -48,14 +48,14 @@ def _conv3x3(
         scale, shift = tl.split(tl.load(table_cells(table + 2 * start, channel)))
         a = tl.load(pixels + (tl.cast((i - 1) * width, tl.int64) * x_stride + start), inside, 0.0)
         # A product masks two 16-bit values at once, where a selection would take them apart.
-        a = activate(widened(a), scale, shift).to(x.dtype.element_ty) * inside.to(x.dtype.element_ty)
+        a = activate(a, scale, shift).to(x.dtype.element_ty) * inside.to(x.dtype.element_ty)
         first = taps + (3 * i * CHANNELS + start)
         left = tl.dot(a, tl.load(first), left, input_precision="ieee")
         middle = tl.dot(a, tl.load(first + CHANNELS), middle, input_precision="ieee")
         right = tl.dot(a, tl.load(first + 2 * CHANNELS), right, input_precision="ieee")
-        # This changes no value. It makes Hopper wait for the products here: with them in flight,
+        # This changes no value that is used. It makes Hopper wait for the products here: with them in flight,
         # ptxas before 13.3 lets the next step overwrite the registers that hold `a` (Triton issue 9433).
-        right = tl.where(step >= 0, right, 0.0)
+        right = tl.where(exists[:, None], right, 0.0)
     before = tl.broadcast_to(tl.maximum(local - 1, 0)[:, None], (ROWS, COLUMNS))
     after = tl.broadcast_to(tl.minimum(local + 1, ROWS - 1)[:, None], (ROWS, COLUMNS))
     y = middle + tl.where(column[:, None] > 0, tl.gather(left, before, 0), 0.0)
