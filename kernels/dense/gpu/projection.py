@@ -1,6 +1,5 @@
 """A transition's convolution. It is too wide for `conv_backward`, so `dw = dy.T @ x` has its own kernel."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -10,7 +9,7 @@ from endoshot.kernels.dense.gpu.backward.sums import sum_weights
 from endoshot.kernels.dense.gpu.forward.conv1x1 import conv1x1
 from endoshot.kernels.dense.gpu.launch import launch, partials, pixels
 from endoshot.kernels.dense.gpu.maps import cells, place
-from endoshot.kernels.dense.gpu.tiles import FP32_TILE, Tile
+from endoshot.kernels.dense.gpu.tiles import Tile, tile_for
 from endoshot.kernels.dense.primitives import Stats
 
 TILE = Tile(64, 128, 64, 4, 3)  # three calls a step do not repay tuning
@@ -38,11 +37,11 @@ def _weight_gradient(
 
 
 def project(x: Tensor, w: Tensor, out: Tensor, stats: Stats | None) -> None:
-    conv1x1(x, None, w, out, stats, _tile(x))
+    conv1x1(x, None, w, out, stats, tile_for(x, TILE))
 
 
 def project_backward(x: Tensor, w: Tensor, dy: Tensor, dw: Tensor, dx: Tensor) -> None:
-    rows, channels, outputs, tile = pixels(x), x.shape[3], len(w), _tile(x)
+    rows, channels, outputs, tile = pixels(x), x.shape[3], len(w), tile_for(x, TILE)
     conv1x1(dy, None, w.transpose(0, 3), dx, None, tile)
     across = triton.cdiv(outputs, tile.rows) * triton.cdiv(channels, tile.columns)
     span = part_span(rows, across)
@@ -53,7 +52,3 @@ def project_backward(x: Tensor, w: Tensor, dy: Tensor, dw: Tensor, dx: Tensor) -
         num_stages=tile.stages,
     )  # fmt: skip
     sum_weights(dws, dw)
-
-
-def _tile(x: Tensor) -> Tile:
-    return FP32_TILE if x.dtype == torch.float32 else TILE

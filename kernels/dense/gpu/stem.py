@@ -4,7 +4,6 @@ Images are padded to four channels, and the kernel to 8 x 8. A line of a patch i
 aligned, and needs no mask.
 """
 
-import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
@@ -15,7 +14,7 @@ from endoshot.kernels.dense.gpu.backward.sums import sum_weights
 from endoshot.kernels.dense.gpu.forward.statistics import merge_moments, store_measured
 from endoshot.kernels.dense.gpu.launch import launch, partials, pixels
 from endoshot.kernels.dense.gpu.maps import cells, place
-from endoshot.kernels.dense.gpu.tiles import FP32_TILE, Tile
+from endoshot.kernels.dense.gpu.tiles import Tile, tile_for
 from endoshot.kernels.dense.primitives import Stats
 
 LINE, TERMS = tl.constexpr(32), tl.constexpr(256)  # values in a patch's line, and in a patch
@@ -69,7 +68,7 @@ def _stem_backward(
 
 
 def stem(images: Tensor, w: Tensor, out: Tensor, stats: Stats | None) -> None:
-    rows, tile = pixels(out), FP32_TILE if images.dtype == torch.float32 else TILE
+    rows, tile = pixels(out), tile_for(images, TILE)
     moments = partials(images, triton.cdiv(rows, tile.rows), 2, len(w))
     launch(
         _stem, len(moments), _padded(images), F.pad(w, (0, 1) * 3).contiguous(), out, out.stride(2), moments,
@@ -80,7 +79,7 @@ def stem(images: Tensor, w: Tensor, out: Tensor, stats: Stats | None) -> None:
 
 
 def stem_backward(images: Tensor, dy: Tensor, dw: Tensor) -> None:
-    rows, tile = pixels(dy), FP32_TILE if images.dtype == torch.float32 else BACKWARD_TILE
+    rows, tile = pixels(dy), tile_for(images, BACKWARD_TILE)
     across = TERMS.value // tile.columns
     span, whole = part_span(rows, across), partials(images, len(dw), 8, 8, 4)
     dws = partials(images, triton.cdiv(rows, span), whole.numel())

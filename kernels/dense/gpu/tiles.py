@@ -55,8 +55,10 @@ def tile_key(name: str, x: Tensor) -> str:
     return f"{name}/{pixels(x)}x{x.shape[3]}"
 
 
+def tile_for(x: Tensor, in_16_bits: Tile) -> Tile:
+    return FP32_TILE if x.dtype == torch.float32 else in_16_bits
+
+
 def choose_tile(tiles: Tiles, name: str, x: Tensor) -> Tile:
-    if x.dtype == torch.float32:
-        return FP32_TILE
     default = tiles.get(name, 0 if pixels(x) >= LARGE_MAP else 1)
-    return CANDIDATES[name][tiles.get(tile_key(name, x), default)]
+    return tile_for(x, CANDIDATES[name][tiles.get(tile_key(name, x), default)])

@@ -5,7 +5,6 @@ own. So few channels need only one program for each part of the rows, and that p
 reads it. The formulas are in conv_backward.py.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,7 +14,7 @@ from endoshot.kernels.dense.gpu.backward.norm_backward import through_statistics
 from endoshot.kernels.dense.gpu.backward.sums import ReaderSums, finish_reader, store_sums
 from endoshot.kernels.dense.gpu.launch import launch, partials, pixels
 from endoshot.kernels.dense.gpu.maps import affine, cells, relu, widened
-from endoshot.kernels.dense.gpu.tiles import FP32_TILE, Tile
+from endoshot.kernels.dense.gpu.tiles import Tile, tile_for
 from endoshot.kernels.dense.layout import GROWTH
 from endoshot.kernels.dense.primitives import Norm, Sink
 
@@ -79,7 +78,7 @@ def launch_newest_backward(
     new = (..., slice(-GROWTH, None))
     x, norm, sink = layer.x[new], Norm(*(t[new] for t in layer.norm)), Sink(*(t[new] for t in layer.sink))
     sums, settled = partials(x, len(dws), 2, GROWTH), y.new_empty(y.shape)
-    tile = FP32_TILE if x.dtype == torch.float32 else TILE
+    tile = tile_for(x, TILE)
     launch(
         _newest_backward, len(dws), x, x.stride(2), *norm, layer.w[new], layer.w.stride(0), sink.g,
         sink.g.stride(2), dws[new], sums, y, y.stride(2), layer.dy, layer.dy.stride(2), settled, of_y.sums,
