@@ -126,6 +126,8 @@ def write_onnx(model: Model, out: Path) -> None:
 
 def _trace(whole: Whole, frames: Tensor, metadata: dict[str, str]) -> bytes:
     traced: Any = io.BytesIO()
+    # The exporter turns its log on whatever `verbose` says, and would print the whole graph before an error.
+    whole.register_forward_pre_hook(lambda *_: torch._C._jit_set_onnx_log_enabled(False))
     # The tracer warns of every shape that it takes as fixed; the check shows whether one was not.
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         torch.onnx.export(whole, (frames,), traced, dynamo=False, opset_version=OPSET, **SIGNATURE)

@@ -1,5 +1,6 @@
 """Describing a pretrained model once, and loading the very same one later."""
 
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
@@ -90,8 +91,8 @@ def _measure(location: Location, size: int | None) -> tuple[int, int, list[float
         model = _load(location)
         size = size or model.size
         try:
-            if size != model.size and size % model.patch:
-                raise ValueError(f"it is no multiple of the {model.patch}-pixel patches")
+            if size != model.size and size % (step := _patch_step(model)):
+                raise ValueError(f"it is no multiple of the {step} pixels between its patches")
             features = _try(_network(model, size), size)
             if location.library == "transformers" and _cuts_positions(model, size, features):
                 raise ValueError("it would cut its position embeddings short")
@@ -103,6 +104,14 @@ def _measure(location: Location, size: int | None) -> tuple[int, int, list[float
         if features.dim() != 2 or not features.isfinite().all():
             raise InputError("it does not give one finite vector for a frame")
     return features.shape[1], int(size), [*map(float, model.mean)], [*map(float, model.std)], model.has_text
+
+
+def _patch_step(model: ImageModel) -> int:
+    """A size that is no multiple of this would lose a frame's edges. Patches may overlap, as in PiT and Hiera."""
+    first = next((part for part in model.network.modules() if isinstance(part, nn.Conv2d)), None)
+    if first is None or first.kernel_size[0] != model.patch:
+        return model.patch
+    return math.gcd(model.patch, first.stride[0])
 
 
 def _cuts_positions(model: ImageModel, size: int, features: Tensor) -> bool:

@@ -488,6 +488,14 @@ def test_onnx_holds_the_backbone_the_folds_and_an_added_class(folds, site, tmp_p
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
 
 
+def test_what_onnx_cannot_express_is_named_and_no_graph_is_printed(folds, tmp_path, monkeypatch, capfd):
+    forward = onnx_file.Whole.forward
+    monkeypatch.setattr(onnx_file.Whole, "forward", lambda whole, frames: forward(whole, frames).lgamma())
+    with pytest.raises(InputError, match=r"cannot be written as ONNX: .*lgamma"):
+        endoshot.load(folds[1].folder, options=CPU).export(tmp_path / "model.onnx")
+    assert "aten::" not in "".join(capfd.readouterr()) and not any(tmp_path.iterdir())
+
+
 def test_no_python_call_writes_over_what_its_model_reads(folds, site, tmp_path):
     run = Path(shutil.copytree(folds[1].folder, tmp_path / "run"))
     image, example = (Path(shutil.copy(one, tmp_path)) for one in images(site)[:2])

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny_models import DEVIATION, LAYERS, MEAN, embed
+from tiny_models import DEVIATION, LAYERS, MEAN, embed, random_frames
 
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.pretrained.locate import content_digest
@@ -53,6 +53,36 @@ def test_features_are_the_librarys_at_the_models_own_size_and_colours(models, ki
 def test_a_size_that_the_model_cannot_take_is_refused(models, kind, size):
     with pytest.raises(InputError, match=f"cannot take --image-size {size} .its own is"):
         describe(str(getattr(models, kind)), size)
+
+
+@pytest.mark.parametrize(("name", "size"), [("pvt_v2_b0", 64), ("pit_b_224", 63)])
+def test_overlapping_patches_need_no_multiple_of_their_size(tmp_path, name, size):
+    import timm
+
+    small = {"depth": [1, 1, 1], "heads": [1, 1, 1]} if "pit" in name else {"depths": [1, 1, 1, 1]}
+    timm.models.save_for_hf(timm.create_model(name, **small), tmp_path, model_args=small)
+    resized = {"img_size": size} if "pit" in name else {}
+    stock = timm.create_model(f"local-dir:{tmp_path}", pretrained=True, **resized).eval()
+    model, (frames, _) = describe(str(tmp_path), size), random_frames(size)
+    images = (torch.from_numpy(frames) / 255 - torch.tensor(model.mean)) / torch.tensor(model.deviation)
+    want = stock.forward_head(stock.forward_features(images.permute(0, 3, 1, 2)), pre_logits=True)
+    np.testing.assert_allclose(embed(model, frames), want.detach(), atol=1e-4)
+    if "pit" in name:  # which pads nothing, and would skip the last pixel
+        with pytest.raises(InputError, match="no multiple of the 7 pixels"):
+            describe(str(tmp_path), size + 1)
+
+
+def test_hiera_takes_the_sizes_that_its_library_does(models, tmp_path):
+    import transformers
+
+    config = transformers.HieraConfig(embed_dim=8, depths=[1] * 4, num_heads=[1] * 4, image_size=[32, 32])
+    (stock := transformers.HieraModel(config).eval()).save_pretrained(tmp_path)
+    shutil.copy(models.vit / "preprocessor_config.json", tmp_path)
+    frames, images = random_frames(64)
+    want = stock(images, interpolate_pos_encoding=True).pooler_output
+    np.testing.assert_allclose(embed(describe(str(tmp_path), 64), frames), want.detach(), atol=1e-4)
+    with pytest.raises(InputError, match="cannot take --image-size 56"):
+        describe(str(tmp_path), 56)
 
 
 @pytest.mark.parametrize("kind", ["siglip", "vit", "resnet18"])
