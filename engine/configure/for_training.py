@@ -33,6 +33,7 @@ from endoshot.engine.device.machine import (
     free_memory,
     hardware,
     usable_cores,
+    used_memory,
 )
 from endoshot.engine.device.tuning_cache import remembered
 from endoshot.engine.lanes.device_data import Data
@@ -174,9 +175,11 @@ def _dry_run_once(compute: Compute, shape: LaneShape, store_bytes: int, most: in
         [rates] = isolated(task, compute, here=bool(shape.design.sources))
         return {"rates": list(rates.items())}
 
-    # Free memory is part of the question, so that a choice made beside another process does not stick.
+    # A choice made beside another process must not stick. A small one hardly changes the room, but its context
+    # alone doubles the memory in use.
     room = round(2 * math.log2(max(1, free_memory(compute.device) - reserved)))
-    question = [configuration(compute, shape), most, sweep, streamed, room]
+    used = used_memory(compute.device).bit_length()
+    question = [configuration(compute, shape), most, sweep, streamed, room, used]
     return dict(remembered("choices", compute.device, question, measure)["rates"])
 
 

@@ -148,6 +148,12 @@ def free_memory(device: torch.device) -> int:
     return int(available * MEMORY_SHARE / find_rank().local_world)
 
 
+def used_memory(device: torch.device) -> int:
+    """Bytes that all processes hold on a GPU, their contexts included; 0 for a CPU."""
+    free, total = torch.cuda.mem_get_info(device) if device.type == "cuda" else (0, 0)
+    return total - free
+
+
 @contextmanager
 def computing(threads: int) -> Iterator[None]:
     """Set torch's global switches for a run, and put them back."""

@@ -96,6 +96,13 @@ def test_fused_is_taken_without_trying_another_and_its_dry_run_is_remembered(cho
     assert "Capturing 5 lanes, and checking them at once against in turn" in choose.said
 
 
+def test_lanes_that_were_timed_beside_a_small_process_are_timed_again_without_it(choose, monkeypatch):
+    for used_mib, is_timed in [(1300, True), (600, True), (700, False)]:
+        monkeypatch.setattr(for_training, "used_memory", lambda device, used=used_mib << 20: used)
+        choose()
+        assert bool(choose.timed) == is_timed
+
+
 def test_a_pass_holds_only_for_its_card_shape_and_precision(monkeypatch):
     compute, shape = Compute(CPU, "fused", "fp32", 1), random_task(SMALL, CPU, 16, 8)[0].shape
     build.mark_passed(compute, shape, 4)
