@@ -19,7 +19,13 @@ from pathlib import Path
 from unittest import mock
 
 ARCHITECTURES = (80, 86, 90)
-SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # the most that one block may ask for
+OLDEST = 75  # which has no bf16, and so trains in fp32
+SHARED_BYTES = {
+    75: 64 << 10,
+    80: 163 << 10,
+    86: 99 << 10,
+    90: 227 << 10,
+}  # the most that one block may ask for
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 from endoshot.kernels.adam import adam_step_reference, adam_step_triton, one_cycle_schedule
 from endoshot.kernels.compare import relative_error, tensor_errors
 from endoshot.kernels.dense.cases import NAMES, PRODUCTS, case_error, make_case
-from endoshot.kernels.dense.gpu.backward import conv_backward
+from endoshot.kernels.dense.gpu.backward import conv_backward, pool_backward
 from endoshot.kernels.dense.gpu.forward import merged_forward
 from endoshot.kernels.dense.gpu.primitives import TritonPrimitives
 from endoshot.kernels.dense.gpu.tiles import CANDIDATES
@@ -38,15 +38,30 @@ def dense_cases():
             yield pytest.param(name, tile, shape, marks=marks, id=f"{label}-{title}")
 
 
-def dense_error(name, tile, shape):
+def dense_error(name, tile, shape, dtype=torch.bfloat16):
     primitives = TritonPrimitives({} if tile is None else {name: tile})
-    return case_error(primitives, make_case(name, *shape, torch.bfloat16, "cpu"))
+    return case_error(primitives, make_case(name, *shape, dtype, "cpu"))
 
 
 @pytest.mark.parametrize(("name", "tile", "shape"), list(dense_cases()))
 def test_dense_primitive(emulator, name, tile, shape):
     assert emulator.run(dense_error, name, tile, shape) < 2 * BF16_ROUNDING
     assert emulator.launched
+
+
+@pytest.mark.parametrize("name", ["conv1x1_backward", "conv3x3_backward"])
+def test_the_backward_tile_of_fp32(emulator, name):
+    assert emulator.run(dense_error, name, None, (1, 5, 7, 64), torch.float32) < 1e-5
+
+
+def error_with_one_program(name):
+    with mock.patch.object(pool_backward, "PROGRAMS", 1):
+        return dense_error(name, None, (2, 13, 11, 64))
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name.endswith("pool_backward")])
+def test_a_pool_walks_down_more_steps_than_its_pipeline_has_stages(emulator, name):
+    assert emulator.run(error_with_one_program, name) < 2 * BF16_ROUNDING
 
 
 def merged_errors(tile, layers, batch, size):

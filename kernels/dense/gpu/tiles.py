@@ -48,6 +48,8 @@ LARGE_MAP = 8192  # pixels
 
 # Full fp32 products do not use the tensor cores, and their operands take twice the shared memory.
 FP32_TILE = Tile(32, 32, 32, 8, 1)
+# With that tile, a layer's backward pass would spill, and need more than the 64 KiB of sm_75.
+FP32_BACKWARD_TILE = Tile(16, 16, 0, 8, 1)
 
 
 def tile_key(name: str, x: Tensor) -> str:
@@ -60,5 +62,7 @@ def tile_for(x: Tensor, in_16_bits: Tile) -> Tile:
 
 
 def choose_tile(tiles: Tiles, name: str, x: Tensor) -> Tile:
+    if x.dtype == torch.float32 and name.endswith("_backward"):
+        return FP32_BACKWARD_TILE
     default = tiles.get(name, 0 if pixels(x) >= LARGE_MAP else 1)
     return tile_for(x, CANDIDATES[name][tiles.get(tile_key(name, x), default)])

@@ -56,7 +56,7 @@ def tune(schedule: Schedule, seconds: Callable[[Callable[[], None]], float] = gr
     A block's layers share the tile that is fastest on its middle layer. The schedule only lends its shapes: its
     parameters, gradients and statistics are left alone. A candidate that cannot run or disagrees with the
     reference in any block is dropped for all, with a warning, and RuntimeError is raised if a convolution has
-    none left. fp32 has one tile, so it gives an empty result.
+    none left. fp32 has fixed tiles, so it gives an empty result.
     """
     passing = {name: list(range(len(tiles))) for name, tiles in CANDIDATES.items()}
     times: dict[tuple[str, str], dict[int, float]] = {}

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from machine_code import parse_listing
-from offline_compile import ARCHITECTURES, SHARED_BYTES, run_compiler
+from offline_compile import ARCHITECTURES, OLDEST, SHARED_BYTES, run_compiler
 from wgmma_hazards import find_hazards
 
 from endoshot.kernels.dense.gpu.launch import recorded
@@ -30,7 +30,9 @@ def build_key(launch):
     def kind(parameter, value):
         if isinstance(value, torch.Tensor):
             return value.dtype, value.storage_offset() * value.itemsize % 16
-        return None if value is None else parameter.do_not_specialize or (value == 1, value % 16 == 0)
+        if value is None or parameter.is_constexpr:
+            return value
+        return parameter.do_not_specialize or (value == 1, value % 16 == 0)
 
     return launch.kernel, *map(kind, launch.kernel.params, launch.arguments), *launch.options.items()
 
@@ -63,7 +65,8 @@ def other_shapes():
 
 
 def fp32_step():
-    step(torch.float32)
+    """The odd block has a layer that shares its backward pass with no other."""
+    step(torch.float32, layers=(6, 12, 24, 15))
 
 
 def check(kernels):
@@ -130,11 +133,13 @@ def test_other_shapes_compile_only_one_kernel_anew():
     assert {kernel.name for kernel in new} == {"_conv3x3_backward"}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "architecture", [OLDEST, *(pytest.param(one, marks=pytest.mark.slow) for one in ARCHITECTURES)]
+)
 def test_fp32_compiles_within_shared_memory_and_without_tf32(architecture):
     kernels = run_compiler(fp32_step, architecture)
     assert {kernel.name for kernel in kernels} > PRODUCTS
     for kernel in kernels:
         assert kernel.shared_bytes <= SHARED_BYTES[architecture], kernel
+        assert kernel.spilled_bytes <= 64, kernel  # a pair of layers' 1 x 1 backward pass fills the registers
         assert ".tf32" not in kernel.ptx, kernel
