@@ -48,6 +48,10 @@ class Case:
         """A copy with the same strides and guards that shares no memory with this one."""
         return replace(self, arguments=tuple(map(_clone, self.arguments)))
 
+    def with_strides_of(self, arguments: tuple[Any, ...]) -> "Case":
+        """The same values, with as much room between a map's pixels as in another call of this primitive."""
+        return replace(self, arguments=tuple(map(_with_stride, self.arguments, arguments)))
+
     def run(self, primitives: Primitives) -> None:
         getattr(primitives, self.name)(*self.arguments)
 
@@ -118,7 +122,7 @@ def make_case(
     sink = draw.sink(x.shape, added=kind == "conv1x1")
     if kind == "max_pool":
         y = result(*halved, STEM)
-        winner = _guarded(torch.full_like(y, 255, dtype=torch.uint8), sliced=False)
+        winner = _guarded(torch.full_like(y, 255, dtype=torch.uint8), gap=0)
         if not backward:
             return case((x, norm), (y, winner, draw.stats(STEM)))
         ReferencePrimitives().max_pool(x, norm, torch.empty_like(y), winner, None)
@@ -170,7 +174,7 @@ class _Draw:
         return torch.full(shape, math.nan, dtype=self._wide, device=self._device)
 
     def place(self, values: Tensor, sliced: bool = False, wide: bool = False) -> Tensor:
-        return _guarded(values.to(self._wide if wide else self._dtype), sliced)
+        return _guarded(values.to(self._wide if wide else self._dtype), gap=MARGIN * sliced)
 
     def reader(self, shape: tuple[int, ...], sliced: bool) -> tuple[Tensor, Norm]:
         channels = shape[-1]
@@ -196,12 +200,18 @@ class _Draw:
         return Sink(self.place(total(*shape), sliced=True), *sums)
 
 
-def _guarded(values: Tensor, sliced: bool) -> Tensor:
-    """A copy with guards before and after it and, if `sliced`, between its rows."""
+def _guarded(values: Tensor, gap: int) -> Tensor:
+    """A copy with guards before and after it, and `gap` more between its rows."""
     channels = values.shape[-1]
-    shape = (*values.shape[:-1], channels + MARGIN * sliced)
+    shape = (*values.shape[:-1], channels + gap)
     buffer = values.new_full((math.prod(shape) + 2 * MARGIN,), GUARD)
     return buffer[MARGIN:-MARGIN].view(shape)[..., :channels].copy_(values)
+
+
+def _with_stride(argument: Any, like: Any) -> Any:
+    if isinstance(argument, Tensor):
+        return _guarded(argument, gap=like.stride(2) - like.shape[3]) if argument.dim() == 4 else argument
+    return type(argument)(*map(_with_stride, argument, like))
 
 
 def _buffer(tensor: Tensor) -> Tensor:

@@ -4,9 +4,9 @@ import statistics
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
 from triton.errors import TritonError
 
 from endoshot.kernels.dense.cases import Case, case_error, make_case
@@ -61,9 +61,12 @@ def tune(schedule: Schedule, seconds: Callable[[Callable[[], None]], float] = gr
     passing = {name: list(range(len(tiles))) for name, tiles in CANDIDATES.items()}
     times: dict[tuple[str, str], dict[int, float]] = {}
     for (name, _), inputs in _convolutions(schedule).items():
-        key, x = sorted(inputs.items(), key=lambda item: item[1].shape[3])[len(inputs) // 2]
+        key, arguments = sorted(inputs.items(), key=lambda item: item[1][0].shape[3])[len(inputs) // 2]
+        x = arguments[0]
         batch, height, width, channels = x.shape
         case = make_case(name, batch, height, width, channels, x.dtype, x.device)
+        if name == "conv3x3_backward":  # compiled for its strides, so only then is it training's own code
+            case = case.with_strides_of(arguments)
         copies = [case.clone() for _ in range(max(2, min(COPIES, COPY_BYTES // case.bytes)))]
         newest = _newest(case) if name == "conv1x1" else None
         taken: dict[int, float] = {}
@@ -135,11 +138,11 @@ def _fault(primitives: Primitives, case: Case, timed: Callable[[], object]) -> s
     return None if error < torch.finfo(case.arguments[0].dtype).eps else f"is off by {error:.2g}"
 
 
-def _convolutions(schedule: Schedule) -> dict[tuple[str, int], dict[str, Tensor]]:
-    """For each primitive and map size, the input behind each key."""
-    found: dict[tuple[str, int], dict[str, Tensor]] = {}
+def _convolutions(schedule: Schedule) -> dict[tuple[str, int], dict[str, tuple[Any, ...]]]:
+    """For each primitive and map size, the arguments behind each key."""
+    found: dict[tuple[str, int], dict[str, tuple[Any, ...]]] = {}
     forward, backward = schedule.passes[True]
-    for name, (x, *_) in forward + backward:
+    for name, (x, *others) in forward + backward:
         if name in CANDIDATES and x.dtype != torch.float32:
-            found.setdefault((name, pixels(x)), {})[tile_key(name, x)] = x
+            found.setdefault((name, pixels(x)), {})[tile_key(name, x)] = (x, *others)
     return found

@@ -79,6 +79,19 @@ def test_small_maps_are_timed_with_the_merging_that_training_gives_them(triton_d
     assert merging == [True] * len(CANDIDATES["conv1x1"])
 
 
+def test_the_kernel_that_is_compiled_for_its_strides_is_tuned_with_those_of_training(triton_device):
+    def builds(call):
+        with recorded() as launches:
+            call()
+        ours = (launch for launch in launches if launch.kernel.__name__ == "_conv3x3_backward")
+        names = "x_stride", "dy_stride", "g_stride", "height", "width"
+        return {tuple(launch.named[name] for name in names) for launch in ours}
+
+    schedule, timed = small_schedule(triton_device)[0], set()
+    tuning.tune(schedule, lambda call: timed.update(builds(call)) or 1.0)
+    assert timed == builds(schedule.backward) and len(timed) == 1
+
+
 def test_whole_passes_are_checked_with_every_tuned_tile():
     tiles = {"conv1x1/4x64": 2, "conv1x1/9x64": 0, "conv1x1/9x96": 0, "conv3x3/4x128": 1}
     assert each_tuned_tile(tiles) == [{"conv1x1": 0, "conv3x3": 1}, {"conv1x1": 2, "conv3x3": 1}]
