@@ -20,12 +20,8 @@ from unittest import mock
 
 ARCHITECTURES = (80, 86, 90)
 OLDEST = 75  # which has no bf16, and so trains in fp32
-SHARED_BYTES = {
-    75: 64 << 10,
-    80: 163 << 10,
-    86: 99 << 10,
-    90: 227 << 10,
-}  # the most that one block may ask for
+# The most that one block may ask for.
+SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -62,7 +62,7 @@ def tile_for(x: Tensor, in_16_bits: Tile) -> Tile:
 
 
 def choose_tile(tiles: Tiles, name: str, x: Tensor) -> Tile:
-    if x.dtype == torch.float32 and name.endswith("_backward"):
-        return FP32_BACKWARD_TILE
+    if x.dtype == torch.float32:
+        return FP32_BACKWARD_TILE if name.endswith("_backward") else FP32_TILE
     default = tiles.get(name, 0 if pixels(x) >= LARGE_MAP else 1)
-    return tile_for(x, CANDIDATES[name][tiles.get(tile_key(name, x), default)])
+    return CANDIDATES[name][tiles.get(tile_key(name, x), default)]

@@ -4,7 +4,6 @@ import statistics
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from triton.errors import TritonError
@@ -24,7 +23,7 @@ from endoshot.kernels.dense.gpu.launch import pixels
 from endoshot.kernels.dense.gpu.primitives import TritonPrimitives
 from endoshot.kernels.dense.gpu.tiles import CANDIDATES, Tile, Tiles, choose_tile, tile_key
 from endoshot.kernels.dense.layout import GROWTH
-from endoshot.kernels.dense.primitives import Norm, Primitives
+from endoshot.kernels.dense.primitives import Call, Norm, Primitives
 from endoshot.kernels.dense.schedule import Schedule
 from endoshot.kernels.gpu.capture import capture
 
@@ -60,13 +59,13 @@ def tune(schedule: Schedule, seconds: Callable[[Callable[[], None]], float] = gr
     """
     passing = {name: list(range(len(tiles))) for name, tiles in CANDIDATES.items()}
     times: dict[tuple[str, str], dict[int, float]] = {}
-    for (name, _), inputs in _convolutions(schedule).items():
-        key, arguments = sorted(inputs.items(), key=lambda item: item[1][0].shape[3])[len(inputs) // 2]
-        x = arguments[0]
+    for (name, _), layers in _convolutions(schedule).items():
+        key, middle = sorted(layers.items(), key=lambda item: item[1].arguments[0].shape[3])[len(layers) // 2]
+        x = middle.arguments[0]
         batch, height, width, channels = x.shape
         case = make_case(name, batch, height, width, channels, x.dtype, x.device)
         if name == "conv3x3_backward":  # compiled for its strides, so only then is it training's own code
-            case = case.with_strides_of(arguments)
+            case = case.with_strides_of(middle.arguments)
         copies = [case.clone() for _ in range(max(2, min(COPIES, COPY_BYTES // case.bytes)))]
         newest = _newest(case) if name == "conv1x1" else None
         taken: dict[int, float] = {}
@@ -80,7 +79,7 @@ def tune(schedule: Schedule, seconds: Callable[[Callable[[], None]], float] = gr
                 taken[index] = seconds(partial(_side_by_side, calls, x.device))
         if not passing[name]:
             raise RuntimeError(f"no tile of {name} works on this device")
-        times |= {(name, layer): taken for layer in inputs}
+        times |= {(name, layer): taken for layer in layers}
     # Shapes that were not tuned must not fall back on a candidate that was dropped.
     defaults = {name: left[0] for name, left in passing.items() if len(left) < len(CANDIDATES[name])}
     return defaults | {key: min(passing[name], key=taken.__getitem__) for (name, key), taken in times.items()}
@@ -138,11 +137,12 @@ def _fault(primitives: Primitives, case: Case, timed: Callable[[], object]) -> s
     return None if error < torch.finfo(case.arguments[0].dtype).eps else f"is off by {error:.2g}"
 
 
-def _convolutions(schedule: Schedule) -> dict[tuple[str, int], dict[str, tuple[Any, ...]]]:
-    """For each primitive and map size, the arguments behind each key."""
-    found: dict[tuple[str, int], dict[str, tuple[Any, ...]]] = {}
+def _convolutions(schedule: Schedule) -> dict[tuple[str, int], dict[str, Call]]:
+    """For each primitive and map size, the call behind each key."""
+    found: dict[tuple[str, int], dict[str, Call]] = {}
     forward, backward = schedule.passes[True]
-    for name, (x, *others) in forward + backward:
+    for call in forward + backward:
+        name, x = call.name, call.arguments[0]
         if name in CANDIDATES and x.dtype != torch.float32:
-            found.setdefault((name, pixels(x)), {})[tile_key(name, x)] = (x, *others)
+            found.setdefault((name, pixels(x)), {})[tile_key(name, x)] = call
     return found
