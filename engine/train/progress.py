@@ -85,7 +85,7 @@ class Progress:
             self._surveyed = now
             self._survey()
         done, rate = sum(self._frames.values()), self._trained / (now - self._started)
-        epochs = sum(frames // frames_per_epoch(job) for job, frames in self._frames.items())
+        epochs = sum(frames // frames_per_epoch(job) for job, frames in self._frames.items() if frames)
         line = f"replicates {len(self._ended)}/{len(self._totals)}"
         if total := sum(job.variant.settings.trained_epochs for job in self._totals):
             line += f", epochs {epochs}/{total}, {rate:,.1f} frames/s"

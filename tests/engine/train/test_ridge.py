@@ -62,6 +62,12 @@ def auroc(data, run, columns):
     return roc_auc_score(data.truth[1200:, columns], scores_of(run)[:, columns])
 
 
+def test_progress_is_shown_with_fewer_frames_than_a_batch(data, heard, monkeypatch):
+    monkeypatch.setattr("endoshot.engine.train.progress.FIRST_LINE_SECONDS", 0)
+    assert data.run("few", batch_size=512).finished(VARIANT) == [0, 1]
+    assert any(line.startswith("replicates ") for line in heard)
+
+
 def test_the_closed_form_is_scikit_learns_whatever_shares_the_pass(data, monkeypatch):
     for name, value in {"ROWS": 300, "COLUMNS": 7, "PASS_BYTES": 2 * 8 * 32**2}.items():
         monkeypatch.setattr(moments, name, value)
