@@ -78,8 +78,8 @@ def _crash(status: int, output: IO[bytes]) -> str:
 
 
 def _serve(descriptor: int, parent: int) -> None:
-    if sys.platform == "linux":  # works even while a hung call holds the interpreter lock
-        ctypes.CDLL(None).prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    # This works even while a hung call holds the interpreter lock.
+    ctypes.CDLL(None).prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     if os.getppid() != parent:
         return
     os.set_inheritable(descriptor, False)

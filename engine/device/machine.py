@@ -125,7 +125,7 @@ def find_precision(name: str, device: torch.device, backend: str) -> str:
 
 def usable_cores() -> int:
     """This rank's share of the physical cores, within its affinity, control groups, Slurm and OMP_NUM_THREADS."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0))
     granted, for_task = (
         float(os.environ.get(f"SLURM_CPUS_{name}") or "inf") for name in ("ON_NODE", "PER_TASK")
     )

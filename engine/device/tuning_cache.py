@@ -13,7 +13,8 @@ import endoshot
 from endoshot import _native
 from endoshot.engine.device.driver import find_driver
 from endoshot.engine.device.machine import hardware, versions
-from endoshot.loaders.common.files import cache_dir, write_json
+from endoshot.loaders.common.checksum import read_cached, write_cached
+from endoshot.loaders.common.files import cache_dir
 from endoshot.loaders.common.locks import wait_for_lock
 
 
@@ -34,19 +35,17 @@ def remembered(
 
 
 def recalled(kind: str, device: torch.device, question: Any) -> dict[str, Any] | None:
-    try:
-        stored = json.loads(_path(kind, device, question).read_bytes())
-        return dict(stored["answer"]) if stored["digest"] == _digest(stored["answer"]) else None
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        return None
+    stored = read_cached(_path(kind, device, question))
+    return None if stored is None else dict(json.loads(stored))
 
 
 def remember(kind: str, device: torch.device, question: Any, answer: dict[str, Any]) -> None:
-    write_json(_path(kind, device, question), {"answer": answer, "digest": _digest(answer)})
+    write_cached(_path(kind, device, question), json.dumps(answer).encode())
 
 
 def _path(kind: str, device: torch.device, question: Any) -> Path:
-    return cache_dir(kind) / f"{_digest([_setup(device), question])}.json"
+    asked = json.dumps([_setup(device), question], sort_keys=True)
+    return cache_dir(kind) / f"{hashlib.sha256(asked.encode()).hexdigest()[:24]}.answer"
 
 
 @functools.cache
@@ -59,7 +58,3 @@ def _setup(device: torch.device) -> list[Any]:
         code.update(source.read_bytes())
     code.update(Path(_native.__file__).read_bytes())
     return [card, driver, versions(), torch.version.cuda, code.hexdigest()]
-
-
-def _digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:24]

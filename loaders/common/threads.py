@@ -17,8 +17,7 @@ WORKER = "endoshot worker"  # the name of the threads of `map_ahead`
 
 def thread_count() -> int:
     """The cores that this process may use, which under a scheduler are fewer than the machine's."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return math.ceil(min(cores or 1, core_quota(), MAX_THREADS))
+    return math.ceil(min(len(os.sched_getaffinity(0)), core_quota(), MAX_THREADS))
 
 
 def map_ahead(

@@ -88,8 +88,8 @@ def test_fused_is_taken_without_trying_another_and_its_dry_run_is_remembered(cho
     assert (choose(backend="fused", concurrency=2), choose.said) == (("fused", 2), [])
 
     monkeypatch.delattr(build, "check_kernels")  # the comparison with the reference is not repeated
-    [stored] = cache.glob("choices/*.json")
-    stored.write_text(stored.read_text().replace("183", "999"))
+    [stored] = cache.glob("choices/*.answer")
+    stored.write_bytes(stored.read_bytes().replace(b"183", b"999"))
     assert choose() == ("fused", 2)
     assert choose.timed
     assert (choose(backend="fused", concurrency=5), choose.timed) == (("fused", 5), [])

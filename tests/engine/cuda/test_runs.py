@@ -19,6 +19,7 @@ from endoshot.engine.report.page import write_page
 from endoshot.engine.train import pool
 from endoshot.engine.train.progress import Progress
 from endoshot.kernels.compare import relative_error
+from endoshot.loaders.common.checksum import read_cached
 
 VARIANT = "phrases-zscore"
 # A larger rate would let a fresh DenseNet turn another order of summing into another result.
@@ -67,10 +68,8 @@ def test_a_first_start_tunes_the_tiles_and_times_the_lanes(
         monkeypatch.setattr(f"endoshot.kernels.dense.gpu.tuning.{count}", 2)
     with simulated_cuda():
         run = tiny.train(tmp_path / "run", device="cuda", precision="auto", epochs=1, stride=2)
-    [stored] = (tmp_path / "cache" / "tiles").glob("*.json")
-    assert len(json.loads(stored.read_text())["answer"]) == 2 * (
-        3 + 2
-    )  # both passes: 3 widths, and 2 sizes of map
+    [stored] = (tmp_path / "cache" / "tiles").glob("*.answer")
+    assert len(json.loads(read_cached(stored))) == 2 * (3 + 2)  # both passes: 3 widths, and 2 sizes of map
     assert path_of(run) == ("cuda", "fused", "bf16") and run.finished(VARIANT) == [0, 1]
     assert any(line.startswith("fused with 2 lanes: ") for line in heard)
 
