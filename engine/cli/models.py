@@ -14,6 +14,7 @@ from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.common.log import log
 from endoshot.loaders.common.outputs import is_stream
 from endoshot.loaders.tables.classes import class_key
+from endoshot.loaders.tables.csv_io import check_table_name
 from endoshot.loaders.tables.frames import SPLITS
 
 if TYPE_CHECKING:
@@ -46,7 +47,10 @@ def predict(args: Namespace) -> int:
 
     model = _load(args)
     inputs = model.gather(args.inputs, args.every)
-    written = list(filter(None, (args.out, args.spread, args.decisions, args.segments, args.timeline)))
+    tables = list(filter(None, (args.out, args.spread, args.decisions, args.segments)))
+    for table in tables:
+        check_table_name(table)
+    written = [*tables, args.timeline] if args.timeline else tables
     model.in_use.with_inputs(inputs).check(*written)
     if args.spread and (args.replicate is not None or not model.origin.parts):
         raise InputError(

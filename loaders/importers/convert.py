@@ -23,6 +23,7 @@ from endoshot.loaders.importers.reading import CLASSES, Columns, Dataset, Reques
 from endoshot.loaders.importers.splits import check_copies, judge_source_split, video_lists, with_splits
 from endoshot.loaders.media.crop import parse_crop
 from endoshot.loaders.tables.classes import MAX_CLASSES, Classes, class_key, read_classes, write_classes
+from endoshot.loaders.tables.csv_io import check_table_name
 from endoshot.loaders.tables.frames import (
     Frames,
     warnings_file,
@@ -30,7 +31,6 @@ from endoshot.loaders.tables.frames import (
     write_frames,
     write_warnings,
 )
-from endoshot.loaders.tables.workbook import WORKBOOKS
 
 
 @dataclass
@@ -90,6 +90,7 @@ def import_dataset(
     if keep_split and (resplit or named):
         problems.append("--keep-split cannot go with --resplit, --train, --val or --test")
     refuse(problems)
+    check_table_name(out)
     check_writable(out)
     given_crop = None if crop is None else parse_crop(crop)
 
@@ -148,7 +149,7 @@ def _option_problems(format: str, request: Request, out: Path) -> list[str]:
     if request.numbering not in ("auto", *NUMBERINGS):
         problems.append(f"--numbering {request.numbering}: choose from auto, {', '.join(NUMBERINGS)}")
     is_taken = out.name.lower() == CLASSES or out.resolve() == request.source.resolve()
-    if is_taken or out.suffix.lower() in WORKBOOKS or out.is_dir() or is_stream(out):
+    if is_taken or out.is_dir() or is_stream(out):
         problems.append(f"--out {out}: name a new file for the frames table, such as frames.csv")
     for option, is_given in (
         (registry.TRIPLETS, request.triplets),

@@ -21,7 +21,7 @@ import numpy as np
 from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.common.files import whole_file
 from endoshot.loaders.common.log import numbered_rows
-from endoshot.loaders.tables.workbook import NO_RESULT, is_workbook, sheet_names, sheet_rows
+from endoshot.loaders.tables.workbook import NO_RESULT, WORKBOOKS, is_workbook, sheet_names, sheet_rows
 
 MAX_BYTES = 2**30
 MAX_ROWS = 10_000_000
@@ -39,6 +39,11 @@ WHOLE_NUMBER = re.compile(r"([0-9]{1,12})(?:[.,]00?)?|[1-9]e\+0[0-9]")
 FLAG = re.compile(r"([01])(?:[.,]0+)?(?:[eE]\+?0+)?")
 FLAG_WORDS = {"0": False, "1": True, "false": False, "true": True, "no": False, "yes": True}
 OPENERS: dict[str, Callable[..., IO[Any]]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+PACKERS: dict[str, Callable[[IO[bytes]], Any]] = {
+    ".gz": lambda raw: gzip.GzipFile("", "wb", fileobj=raw, mtime=0),  # equal tables give equal files
+    ".bz2": functools.partial(bz2.open, mode="wb"),
+    ".xz": functools.partial(lzma.open, mode="wb"),
+}
 ARCHIVES, OTHER_WORKBOOKS = (".zip", ".7z", ".zst", ".rar", ".tgz"), (".xls", ".xlsb", ".ods")
 NAMED_ROWS = 8
 SAVE_IT = "a formula has no saved result; open the workbook in Excel, and save it"
@@ -341,8 +346,21 @@ def format_table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> str
     return format_row(header) + "".join(map(format_row, rows))
 
 
+def check_table_name(path: Path) -> None:
+    """Refuse to write CSV under an ending that every reader takes for something else."""
+    if path.suffix.lower() in (*ARCHIVES, *WORKBOOKS, *OTHER_WORKBOOKS):
+        raise InputError(f"{path}: a table is written as CSV; end its name in .csv or .csv.gz")
+
+
+@contextlib.contextmanager
+def table_output(path: Path) -> Iterator[IO[bytes]]:
+    """A file that appears whole or not at all, compressed if its ending says so."""
+    check_table_name(path)
+    packer = PACKERS.get(path.suffix.lower(), contextlib.nullcontext)
+    with whole_file(path) as partial, partial.open("wb") as raw, packer(raw) as file:
+        yield file
+
+
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
-    """Write a table as UTF-8 CSV, whole or not at all."""
-    with whole_file(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-        file.write(format_row(header))
-        file.writelines(map(format_row, rows))
+    with table_output(path) as file:
+        file.writelines(format_row(row).encode() for row in itertools.chain([header], rows))

@@ -12,10 +12,9 @@ import numpy as np
 
 from endoshot import _native
 from endoshot.loaders.common.errors import InputError, refuse
-from endoshot.loaders.common.files import whole_file
 from endoshot.loaders.common.log import progress
 from endoshot.loaders.tables.classes import Classes
-from endoshot.loaders.tables.csv_io import Table, format_cell, format_row, open_table
+from endoshot.loaders.tables.csv_io import Table, format_cell, format_row, open_table, table_output
 from endoshot.loaders.tables.frames import Frames, frame_key, frame_name, read_location
 
 COLUMNS = ("path", "frame", "seconds")
@@ -50,11 +49,7 @@ def write_scores(
         raise ValueError(f"scores of shape {scores.shape} for {len(paths)} frames and {len(names)} classes")
     times = None if seconds is None else tuple(seconds.round(6).tolist())
     header, starts = _before_scores(tuple(paths), tuple(numbers), times)
-    with (
-        whole_file(path) as partial,
-        partial.open("wb") as file,
-        progress("Wrote", len(paths), "rows of scores") as bar,
-    ):
+    with table_output(path) as file, progress("Wrote", len(paths), "rows of scores") as bar:
         file.write(format_row([*header, *names]).encode())
         for first, own in zip(range(0, len(scores), ROWS), starts, strict=True):
             rows = np.ascontiguousarray(scores[first : first + ROWS], np.float64)

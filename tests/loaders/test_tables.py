@@ -1,3 +1,4 @@
+import bz2
 import csv
 import gzip
 import lzma
@@ -16,7 +17,7 @@ from endoshot.loaders.common.errors import InputError, refuse
 from endoshot.loaders.source import Source
 from endoshot.loaders.tables import csv_io
 from endoshot.loaders.tables.classes import Classes, class_key, read_classes, sentences, write_classes
-from endoshot.loaders.tables.csv_io import text_lines
+from endoshot.loaders.tables.csv_io import text_lines, write_table
 from endoshot.loaders.tables.data_frames import table_file
 from endoshot.loaders.tables.frames import join_frames, read_frames, write_frames
 from endoshot.loaders.tables.scores import match_frames, read_scores, read_written_scores, write_scores
@@ -264,6 +265,24 @@ def test_one_cause_is_one_problem_with_a_count(tmp_path):
     ) as caught:
         refuse([edema, mass, *missing])
     assert len(str(caught.value).splitlines()) == 9
+
+
+@pytest.mark.parametrize(("ending", "module"), [("GZ", gzip), ("bz2", bz2), ("xz", lzma)])
+def test_a_table_is_written_as_its_ending_says(tmp_path, ending, module):
+    table, again, scores = (tmp_path / f"{name}.csv.{ending}" for name in "abc")
+    for path in (table, again):
+        write_table(path, ["name"], [["caf\xe9"]])
+    write_scores(scores, ["a.png"], [None], ["Hook"], np.array([[0.5]]))
+    assert module.decompress(table.read_bytes()).decode() == "name\ncaf\xe9\n"
+    assert module.decompress(scores.read_bytes()) == b"path,Hook\na.png,0.5\n"
+    assert again.read_bytes() == table.read_bytes()
+
+
+@pytest.mark.parametrize("name", ["a.xlsx", "a.ODS", "a.zip"])
+def test_a_table_is_not_written_under_the_ending_of_another_format(tmp_path, name):
+    with pytest.raises(InputError, match="written as CSV"):
+        write_table(tmp_path / name, ["name"], [["Hook"]])
+    assert not (tmp_path / name).exists()
 
 
 def test_compressed_tables_are_read_within_the_same_limits(tmp_path, monkeypatch):

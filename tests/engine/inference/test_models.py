@@ -176,7 +176,7 @@ def test_an_output_that_would_destroy_an_input_or_fail_is_refused_before_scoring
     outputs = [
         tmp_path / name for name in ("a.png", "soft.csv", "hard.csv", "loop.csv", "a.png/x.csv", "x" * 300)
     ]
-    for out in (*outputs, tiny.vectors):
+    for out in (*outputs, tiny.vectors, tmp_path / "scores.xlsx", tmp_path / "scores.zip"):
         assert command("predict", run.folder, tmp_path, "--out", out) == 2
         assert "Scoring" not in capsys.readouterr().err
     write_csv(table := tmp_path / "table.csv", [{"path": "a.png", "labels": "Hook"}])

@@ -76,7 +76,7 @@ def test_a_run_s_own_tables(tmp_path):
 
 def test_a_damaged_or_huge_workbook_is_refused(tmp_path, out, monkeypatch):
     path = save_workbook(tmp_path / "l.xlsx", a=[["path", "labels"], ["a.png", "hook"]])
-    with pytest.raises(InputError, match="name a new file"):
+    with pytest.raises(InputError, match="written as CSV"):
         import_dataset("table", path, tmp_path / "frames.xlsx")
     monkeypatch.setattr("endoshot.loaders.tables.csv_io.MAX_BYTES", 5000)
     with pytest.raises(InputError, match="unpacks to more than the limit"):
