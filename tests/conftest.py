@@ -67,9 +67,9 @@ def emulator_process(tmp_path_factory):
         yield process
 
 
-@pytest.fixture(params=[80, 90], ids="sm_{}".format)
+@pytest.fixture(params=[80, 90, 120], ids="sm_{}".format)
 def emulator(request, emulator_process):
-    """Runs compiled Triton kernels on the CPU, for an A100 and for an H100. See tests/emulator."""
+    """Runs compiled Triton kernels on the CPU, for an A100, an H100 and an RTX 50. See tests/emulator."""
     return Emulator(emulator_process, request.param)
 
 

@@ -20,8 +20,9 @@ from unittest import mock
 
 ARCHITECTURES = (80, 86, 90)
 OLDEST = 75  # which has no bf16, and so trains in fp32
+BLACKWELL = (100, 120)  # the B200, which sums products in a memory of their own, and the RTX 50s
 # The most that one block may ask for.
-SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
+SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,7 @@
         ...                                  # launch kernels on CPU tensors
         return relative_error(got, want)
 
-    def test_it(emulator):                   # the fixture runs a test for sm_80 and for sm_90
+    def test_it(emulator):                   # the fixture runs a test for sm_80, sm_90 and sm_120
         assert emulator.run(scenario, 100) < 1e-2
 
 A launch goes through `process`, Triton's own JIT and C launcher, `libcuda.c` and `driver` to `block`, which runs

@@ -53,11 +53,14 @@ INTEGER_ROUNDINGS = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np
 def calculate(block, instruction):
     target, *sources = instruction.operands
     opcode, modifiers, types = instruction.opcode, instruction.modifiers, instruction.types
-    if len(types) != 1 or opcode not in (FLOAT_OPERATIONS if types[0] in FLOATS else INTEGER_OPERATIONS):
+    registers, type_name = block.registers, types[0]
+    is_mixed = types == ("f32", "bf16") and opcode in ("add", "sub", "fma")  # only the last source is fp32
+    known = FLOAT_OPERATIONS if type_name in FLOATS else INTEGER_OPERATIONS
+    if not is_mixed and (len(types) != 1 or opcode not in known):
         raise Unsupported("unknown combination of operation and types")
-    registers, [type_name] = block.registers, types
     if type_name in FLOATS:
-        values = [_read_floats(registers, source, type_name, modifiers) for source in sources]
+        values = [_read_floats(registers, source, types[-1], modifiers) for source in sources[:-1]]
+        values.append(_read_floats(registers, sources[-1], type_name, modifiers))
         operation = (NAN_PROPAGATING if "NaN" in modifiers else FLOAT_OPERATIONS)[opcode]
         result = _finish_floats(operation(*values), type_name, modifiers)
     elif "wide" in modifiers or "hi" in modifiers:

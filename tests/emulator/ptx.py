@@ -9,7 +9,7 @@ from emulator.faults import Unsupported
 SHARED_SYMBOL = "global_smem"  # Triton's name for a block's shared memory
 SHARED_START = 1024  # its address: the driver keeps the first KiB for itself
 SPECIAL_REGISTERS = re.compile(r"%(n?tid|n?ctaid)\.[xyz]|%laneid")
-TYPE = re.compile(r"pred|[bus](8|16|32|64)|f(32|64)|(bf|f|s|u)16(x2)?")
+TYPE = re.compile(r"pred|[bus](8|16|32|64)|f(32|32x2|64)|(bf|f|s|u)16(x2)?")
 
 
 class Register(NamedTuple):
@@ -52,7 +52,9 @@ class Kernel:
 def bits_of(type_name):
     if type_name == "pred":
         return 1
-    return 32 if type_name.endswith("x2") else int(type_name.lstrip("bfsu"))
+    if type_name.endswith("x2"):
+        return 2 * bits_of(type_name[:-2])
+    return int(type_name.lstrip("bfsu"))
 
 
 def parse(ptx):

@@ -16,15 +16,17 @@ HALVES = ("f16", "f16x2", "bf16", "bf16x2")  # these are read as bits, for `to_f
 DTYPES = {
     **{f"{kind}{bits}": STORAGE[bits] for kind in "bu" for bits in (8, 16, 32, 64)},
     **{f"s{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{name: STORAGE[bits_of(name)] for name in (*HALVES, "pred")},
+    **{name: STORAGE[bits_of(name)] for name in (*HALVES, "f32x2", "pred")},
     "f32": np.dtype(np.float32),
     "f64": np.dtype(np.float64),
 }
-FLOATS = (*HALVES, "f32", "f64")
+FLOATS = (*HALVES, "f32", "f32x2", "f64")
 
 
 def to_floats(values, type_name):
-    """Decode 16-bit floats to float32. A packed pair becomes two neighbours along the last axis, the low one first."""
+    """Decode to plain floats. A packed pair becomes two neighbours along the last axis, the low one first."""
+    if type_name == "f32x2":
+        return np.ascontiguousarray(values).view(np.float32)
     if type_name not in HALVES:
         return values
     halves = np.ascontiguousarray(values).view(np.uint16)
@@ -35,6 +37,8 @@ def to_floats(values, type_name):
 
 def from_floats(values, type_name):
     """The inverse of `to_floats`, rounding to the nearest and ties to even."""
+    if type_name == "f32x2":
+        return values.astype(np.float32).view(np.uint64)
     if type_name not in HALVES:
         return values.astype(DTYPES[type_name], copy=False)
     if type_name.startswith("f16"):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from offline_compile import ARCHITECTURES, OLDEST, SHARED_BYTES, run_compiler
+from offline_compile import ARCHITECTURES, BLACKWELL, OLDEST, SHARED_BYTES, run_compiler
 
 from endoshot.kernels.adam import adam_step_triton
 from endoshot.kernels.gather import gather_triton
@@ -35,10 +35,10 @@ def launch_everything():
 
 @pytest.fixture(scope="module")
 def kernels():
-    return run_compiler(launch_everything, OLDEST, *ARCHITECTURES)
+    return run_compiler(launch_everything, OLDEST, *ARCHITECTURES, *BLACKWELL)
 
 
-@pytest.mark.parametrize("architecture", [OLDEST, *ARCHITECTURES])
+@pytest.mark.parametrize("architecture", [OLDEST, *ARCHITECTURES, *BLACKWELL])
 @pytest.mark.parametrize("name", ["ranking_kernel", "topk_kernel", "adam_kernel", "gather_kernel"])
 def test_compiles_without_spills_or_float_atomics(kernels, name, architecture):
     builds = [kernel for kernel in kernels if (kernel.name, kernel.architecture) == (name, architecture)]

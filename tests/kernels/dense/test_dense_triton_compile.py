@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from machine_code import parse_listing
-from offline_compile import ARCHITECTURES, OLDEST, SHARED_BYTES, run_compiler
+from offline_compile import ARCHITECTURES, BLACKWELL, OLDEST, SHARED_BYTES, run_compiler
 from wgmma_hazards import find_hazards
 
 from endoshot.kernels.dense.gpu.launch import recorded
@@ -125,6 +125,20 @@ def test_every_tile_compiles(architecture):
     kernels = run_compiler(every_tile, architecture)
     check(kernels)
     assert_every_tile_is_there(kernels)
+
+
+@pytest.mark.parametrize("architecture", BLACKWELL)
+@pytest.mark.parametrize(
+    "launches", [step, *(pytest.param(one, marks=pytest.mark.slow) for one in (every_tile, fp32_step))]
+)
+def test_the_kernels_compile_for_blackwell(launches, architecture):
+    """The tiles were chosen for older cards, and here a few of them spill a little."""
+    kernels = run_compiler(launches, architecture)
+    assert {kernel.name for kernel in kernels} >= PRODUCTS
+    for kernel in kernels:
+        assert kernel.shared_bytes <= SHARED_BYTES[architecture], kernel
+        assert kernel.spilled_bytes <= 96, kernel
+        assert ".tf32" not in kernel.ptx, kernel
 
 
 @pytest.mark.slow

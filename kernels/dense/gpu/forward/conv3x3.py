@@ -55,7 +55,8 @@ def _conv3x3(
         right = tl.dot(a, tl.load(first + 2 * CHANNELS), right, input_precision="ieee")
         # This changes no value that is used. It makes Hopper wait for the products here: with them in flight,
         # ptxas before 13.3 lets the next step overwrite the registers that hold `a` (Triton issue 9433).
-        right = tl.where(exists[:, None], right, 0.0)
+        # A selection would do as well, but Triton cannot compile one on an accumulator for sm_100.
+        right *= exists[:, None].to(tl.float32)
     before = tl.broadcast_to(tl.maximum(local - 1, 0)[:, None], (ROWS, COLUMNS))
     after = tl.broadcast_to(tl.minimum(local + 1, ROWS - 1)[:, None], (ROWS, COLUMNS))
     y = middle + tl.where(column[:, None] > 0, tl.gather(left, before, 0), 0.0)
