@@ -26,6 +26,7 @@ from endoshot.engine.run.folder import (
     VALIDATION,
     Record,
     Run,
+    VariantRecord,
     lock_run,
     open_run,
     rows_fingerprint,
@@ -76,16 +77,14 @@ def evaluate_model(
     inputs = Inputs(model.options, origin.crop).add_table(frames).checked()
     warnings, context = _refuse_trained_on(model, frames, inputs), model.context_for(inputs, context)
 
-    scores, untrained, is_scored = _score(model, inputs, classes, context)
+    evaluated = _variant_record(model, classes, context)
+    scores, untrained, is_scored = _score(model, inputs, evaluated)
     skipped = {
         frame_name(frames.paths[row], frames.numbers[row]): inputs.unreadable[row]
         for row in np.flatnonzero(~is_scored).tolist()
     }
     frames = replace(frames.take(is_scored), crop=inputs.sources[0].crop)
 
-    replicates, counts = max(1, len(scores) - 1), {"train": 0, "val": 0, "test": len(frames)}
-    if model.examples:
-        counts["examples"] = len(model.examples.frames)
     notices = [*_notices(model, classes, rename), *dict.fromkeys(inputs.notices)]
     if origin.run and frames.crop != origin.crop:
         noting(warnings)(
@@ -96,11 +95,9 @@ def evaluate_model(
     if len(scores) > 1:
         notices.append(f"{MEAN} has the scores that `predict` gives.")
     evaluated = replace(
-        origin.record,
-        settings=replace(origin.record.settings, context=context, sweep=None, groups={}, phrases={}),
-        classes=classes,
-        replicates=replicates,
-        frames=counts,
+        evaluated,
+        replicates=max(1, len(scores) - 1),
+        frames=evaluated.frames | {"test": len(frames)},
         left_out={"unreadable frames": len(skipped)} if skipped else {},
         warnings=[*warnings, *model.context_warnings(context), *doubt_lines(model.doubts)],
     )
@@ -120,7 +117,7 @@ def evaluate_model(
 
 
 def _for_classes(model: Model, classes: Classes) -> Model:
-    """With examples it also keeps its other classes, as those give an added class its scale."""
+    """With examples it also keeps its other classes, as its table's give an added class its scale."""
     given = model.given_thresholds
     if model.examples:
         classes = with_classes(model.described, model.origin.own, classes.names)
@@ -129,6 +126,17 @@ def _for_classes(model: Model, classes: Classes) -> Model:
         given = {name: value for name, value in given.items() if class_key(name) in keys}
     is_same = classes.names == model.described.names
     return model if is_same else replace(model, described=classes, given_thresholds=given)
+
+
+def _variant_record(model: Model, classes: Classes, context: str) -> VariantRecord:
+    """Before any frame is scored. Where the folds' winners differ in a class's sentence, it has the first's."""
+    record, counts = model.origin.record, {"train": 0, "val": 0, "test": 0}
+    if model.examples:
+        counts["examples"] = len(model.examples.frames)
+    first = rows_by_key(record.classes)
+    phrases = (row.phrase or first.get(key, row).phrase for key, row in rows_by_key(classes).items())
+    settings = replace(record.settings, context=context, sweep=None, groups={}, phrases={})
+    return replace(record, settings=settings, classes=replace(classes, phrases=tuple(phrases)), frames=counts)
 
 
 def _notices(model: Model, classes: Classes, rename: Mapping[str, str]) -> Iterator[str]:
@@ -156,7 +164,7 @@ def _notices(model: Model, classes: Classes, rename: Mapping[str, str]) -> Itera
 
 
 def _score(
-    model: Model, inputs: Inputs, classes: Classes, context: str
+    model: Model, inputs: Inputs, evaluated: VariantRecord
 ) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
     """Scores `[replicates, frames, classes]`, the untrained backbone's if it has any, and which frames were scored.
 
@@ -167,15 +175,14 @@ def _score(
     if len(shares) > 1:
         shares = np.vstack([shares, np.ones(len(numbers))])
     shares /= shares.sum(1, keepdims=True)
-    backbone, settings, text = model.origin.record.pretrained, model.origin.record.settings, None
-    if backbone and backbone.has_text and settings.is_frozen and settings.head != "none":
-        phrases = replace(model.origin.record, classes=classes).baseline.phrases
-        text = baseline_text(classes.names, phrases, backbone)
+    backbone, names, text = evaluated.pretrained, evaluated.classes.names, None
+    if backbone and backbone.has_text and not evaluated.is_untrained:
+        text = baseline_text(names, evaluated.baseline.phrases, backbone)
 
-    columns = list(map(model.place, classes.names))
+    columns = list(map(model.place, names))
     scores = np.zeros((len(shares), len(inputs.sources), len(columns)), np.float32)
     untrained, is_scored = np.zeros_like(scores[0]), np.zeros(len(inputs.sources), bool)
-    for rows, each, features in model.score(inputs, context):
+    for rows, each, features in model.score(inputs, evaluated.settings.context):
         scores[:, rows], is_scored[rows] = np.tensordot(shares, each[..., columns], 1), True
         if text is not None and features is not None:
             untrained[rows] = baseline_scores(features, text)
@@ -218,6 +225,7 @@ def _read_site(
     renamed = {class_key(theirs): class_key(ours) for theirs, ours in rename.items()}
     labels = known | {class_key(theirs): Row(theirs) for theirs in rename}
     with_examples = set(map(class_key, model.examples.names if model.examples else ()))
+    given = set(map(class_key, model.given_thresholds))
     for theirs, ours in rename.items():
         if class_key(ours) not in known:
             hint = suggestion(ours, table_of(known.values()).names)
@@ -225,6 +233,10 @@ def _read_site(
         if class_key(theirs) in with_examples and class_key(theirs) != class_key(ours):
             raise InputError(
                 f"--rename {theirs}={ours} does not reach the examples, which would go unused: call it {ours} there"
+            )
+        if class_key(theirs) in given - set(renamed.values()) and class_key(ours) not in given:
+            raise InputError(
+                f"--rename {theirs}={ours} does not reach --threshold, which would go unused: call it {ours} there"
             )
 
     header = open_table(path, [*COLUMNS, *table_of(labels.values()).names])

@@ -30,7 +30,7 @@ from endoshot.engine.settings import Options
 from endoshot.kernels.layout import Shapes
 from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.common.log import log
-from endoshot.loaders.tables.classes import MAX_CLASSES, class_key
+from endoshot.loaders.tables.classes import MAX_CLASSES, Classes, class_key
 from endoshot.loaders.tables.csv_io import open_table, parse_flag
 from endoshot.loaders.tables.frames import COLUMNS, VIDEO_COLUMNS, Frames, read_frames, video_names
 
@@ -116,9 +116,9 @@ def read_examples(path: Path, known: Sequence[str], origin: Origin, options: Opt
 
 
 def fit_examples(
-    examples: Examples, names: Sequence[str], origin: Origin, models: Sequence[Trained]
+    examples: Examples, names: Sequence[str], table: Classes, origin: Origin, models: Sequence[Trained]
 ) -> Fitted:
-    """`names` are those of the classes of `models`, and then of those that only the examples describe."""
+    """`names` are those of `table`, of the other classes of `models`, and of those that only the examples describe."""
     head, described = origin.design.head, len(models[0].vectors)
     design = origin.design._replace(head=WithExamples(head.name, digest=head.digest, own=head))
     columns = [column_of(name, names) for name in examples.names]
@@ -129,10 +129,11 @@ def fit_examples(
     count, labels = len(examples.frames), np.vstack([examples.frames.labels, sample_labels])
     log.info(f"Fitting {listed(examples.names)} to {count:,} example(s) and {len(sample)} training frames")
 
-    # A class without a text starts as a constant, at the others' level and with their spread.
+    # A class without a text starts as a constant, at the level of the table's classes and with their spread.
+    others = own[:, : len(table.names)]
     has_text, shots = np.array(columns) < described, labels[:count].sum(0)
-    base = np.where(has_text, own.take(columns, 1, mode="clip"), own.mean())
-    spread = np.where(has_text, base.std(0), own.std(0).mean())
+    base = np.where(has_text, own.take(columns, 1, mode="clip"), others.mean())
+    spread = np.where(has_text, base.std(0), others.std(0).mean())
     weight = np.where(labels.all(0), 1, 1 / np.sqrt(1 + shots))  # so that the sum keeps that spread
     solved = [_regressions(one, labels, spread * weight * np.sqrt(shots)) for one in features]
     level = (1 - weight) * base.mean(0)
@@ -141,7 +142,7 @@ def fit_examples(
     for number, model in enumerate(models):
         rows = _unchanged(len(names), design.backbone.width)
         rows[columns] = np.column_stack([solved[number % len(solved)][0], weight * has_text])
-        rows[columns, -2] += np.where(has_text, level, own.mean())
+        rows[columns, -2] += np.where(has_text, level, others.mean())
         replicates.append(_widened(model, rows))
     videos = video_names(examples.frames)
     found = {c: _threshold(held_out[:, j], labels[:, j], videos) for j, c in enumerate(columns)}

@@ -50,6 +50,8 @@ class Model:
     origin: Origin
     described: Classes
     """The classes that have a text or a vector."""
+    table: Classes
+    """Those of `--classes`. A `.npy` encoder has a row for each, and they give its scale to a class without a text."""
     examples: Examples | None
     options: Options
     given_thresholds: dict[str, float]
@@ -84,9 +86,9 @@ class Model:
     def fitted(self) -> Fitted:
         """The weights, with all that the examples add."""
         with keeping_models(self.kept):
-            replicates = self.origin.trained(self.described)
+            replicates = self.origin.trained(self.described, self.table)
             if self.examples:
-                return fit_examples(self.examples, self.names, self.origin, replicates)
+                return fit_examples(self.examples, self.names, self.table, self.origin, replicates)
         return Fitted(self.origin.design, replicates, {})
 
     @cached_property
@@ -316,15 +318,17 @@ def load(
     else:
         log.info(f"{source} has no {RECORD}, so it is taken for a pretrained model")
         origin = Untrained(builtin(source))
-    described, options, shown = table or origin.own, options or Options(), None
+    table, options, shown = table or origin.own, options or Options(), None
     in_use = files_of(origin.run, [classes, encoder, backbone, head, None if origin.run else source])
     if examples is not None:
         require_frames(origin)
-        shown = read_examples(table_file(examples), [*described.names, *origin.own.names], origin, options)
-        # They sharpen a class of the run even if the table leaves it out. Without any table, their names are read.
-        among = origin.own if described.names else table_of(map(Row, shown.names))
-        described, in_use = with_classes(described, among, shown.names), in_use.with_inputs(shown.inputs)
-    model = Model(origin, described, shown, options, dict(thresholds), in_use)
+        shown = read_examples(table_file(examples), [*table.names, *origin.own.names], origin, options)
+        in_use = in_use.with_inputs(shown.inputs)
+        if not table.names:  # a pretrained model then reads their names
+            table = table_of(map(Row, shown.names))
+    # A class of the run that has examples or a threshold is scored even if the table leaves it out.
+    described = with_classes(table, origin.own, [*(shown.names if shown else ()), *map(str, thresholds)])
+    model = Model(origin, described, table, shown, options, dict(thresholds), in_use)
     if not lazy:
         _ = model.fitted, model._validated  # together, as the run may change later
     return model

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from endoshot.engine.inference.added_classes import kept_classes
+from endoshot.engine.inference.classes import rows_by_key
 from endoshot.engine.inference.replicates import Replicates, Threshold, Trained, choose_replicates
 from endoshot.engine.model.criteria import RANKING
 from endoshot.engine.model.design import Design, backbone_of, design_of
@@ -24,7 +24,7 @@ from endoshot.loaders.common.log import log
 from endoshot.loaders.media.crop import WHOLE, parse_crop
 from endoshot.loaders.pretrained import NPY, Pretrained
 from endoshot.loaders.pretrained.model import describe
-from endoshot.loaders.tables.classes import Classes
+from endoshot.loaders.tables.classes import Classes, class_key
 from endoshot.loaders.text.vector_files import is_vector_file
 from endoshot.loaders.user_code.source_digest import is_comparable, same_source
 from endoshot.loaders.vectors import class_vectors, identical_classes, name_as_words
@@ -68,12 +68,12 @@ class FromRun:
         model = self.record.pretrained
         self.feature_file = model if model and model.library == NPY else None
 
-    def trained(self, classes: Classes) -> list[Trained]:
-        """Fold by fold."""
-        settings = self.record.settings
-        if settings.embedding == "phrases" and not is_vector_file(self._encoder or settings.encoder):
-            classes = _with_sentences(classes, kept_classes(self.record, classes))
-        return [one for part in self.parts for one in part.load(classes, self._encoder, self.design)]
+    def trained(self, classes: Classes, table: Classes) -> list[Trained]:
+        """Fold by fold. Those of `classes` that the run lacks are in `table`."""
+        reads_sentences = any(part.record.settings.embedding == "phrases" for part in self.parts)
+        if reads_sentences and not is_vector_file(self._encoder or self.record.settings.encoder):
+            table = _with_sentences(table, rows_by_key(classes).keys() - rows_by_key(self.own).keys())
+        return [one for part in self.parts for one in part.load(classes, table, self._encoder, self.design)]
 
     def thresholds(self, classes: Classes) -> list[Threshold]:
         """The mean of the folds' own, as each one's validation frames are the others' training frames."""
@@ -120,8 +120,8 @@ class Untrained:
     def design(self) -> Design:
         return design_of(self.record.settings, self._model)
 
-    def trained(self, classes: Classes) -> list[Trained]:
-        model, phrases = self._model, _with_sentences(classes, ()).phrases
+    def trained(self, classes: Classes, table: Classes) -> list[Trained]:
+        model, phrases = self._model, _with_sentences(classes, rows_by_key(classes)).phrases
         try:
             vectors = class_vectors(classes.names, phrases, "phrases", model)
         except InputError as error:
@@ -168,9 +168,10 @@ def _trained_design(record: VariantRecord, backbone: str | None, head: object) -
     return Design(backbone_of(settings, model), found, RANKING)  # scoring calls no loss
 
 
-def _with_sentences(classes: Classes, kept: Container[int]) -> Classes:
-    """A class that needs a sentence and has none is read by its name."""
-    silent = {c: classes.names[c] for c, phrase in enumerate(classes.phrases) if not phrase and c not in kept}
+def _with_sentences(classes: Classes, keys: Container[str]) -> Classes:
+    """A class that is one of the `keys` and has no sentence is read by its name."""
+    names = enumerate(classes.names)
+    silent = {c: name for c, name in names if class_key(name) in keys and not classes.phrases[c]}
     if silent:
         log.info(f"Reading only the names of {listed(silent.values())}. A column `phrase` can describe them.")
     phrases = (name_as_words(silent[c]) if c in silent else text for c, text in enumerate(classes.phrases))

@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from endoshot.engine.inference.added_classes import encode_added, kept_classes
+from endoshot.engine.inference.classes import column_of
 from endoshot.engine.model.design import Design, changed_code
 from endoshot.engine.model.weights import flat_layouts
 from endoshot.engine.plan.inputs import encoder_of
@@ -54,13 +55,14 @@ class Replicates(NamedTuple):
             thresholds[place] = Threshold(float(found.own[row]), "validation", doubt)
         return thresholds
 
-    def load(self, classes: Classes, encoder: str | None, design: Design) -> list[Trained]:
-        """A class keeps the vector that it was trained with, unless it is new or has another sentence."""
+    def load(self, classes: Classes, table: Classes, encoder: str | None, design: Design) -> list[Trained]:
+        """A class keeps the vector that it was trained with, unless it is new or has another sentence in `table`."""
         settings, kept = self.record.settings, kept_classes(self.record, classes)
         new = [place for place in range(len(classes.names)) if place not in kept]
         if new or encoder:  # one that is given is checked in any case
             chosen = encoder or encoder_of(settings, design.backbone.pretrained)
-            encoded = encode_added(self.run, self.variant, classes, new, chosen)
+            places = [column_of(classes.names[place], table.names) for place in new]
+            encoded = encode_added(self.run, self.variant, table, places, chosen)
 
         models = []
         for number in self.numbers:

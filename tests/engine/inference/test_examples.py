@@ -1,5 +1,6 @@
 """`--examples`, on synthetic frames in which each class lights a band."""
 
+import json
 import re
 from dataclasses import replace
 
@@ -181,6 +182,48 @@ def test_examples_of_a_label_that_is_renamed_are_refused(runs, site, tmp_path):
         endoshot.evaluate(
             runs["ridge"], site[1], tmp_path, examples=site[0], rename={"Stapler": "Clipper"}, options=CPU
         )
+
+
+def test_the_classes_that_a_site_shows_have_no_say_in_the_scores(runs, site, tmp_path, no_report):
+    examples, others = site
+    model = endoshot.load(runs["ridge"], ["Scissors"], examples=examples, options=CPU)
+    run = model.evaluate(others.replace({"labels": {"": "Hook"}}), tmp_path)
+    assert run.classes("phrases-zscore").names == ("Scissors", "stapler", "Hook")
+    scores = run.scores("mean-of-replicates", 0)[:, :2]
+    np.testing.assert_allclose(scores, model.predict(others).mean, atol=1e-5)
+
+
+def test_a_renamed_class_takes_its_threshold_under_the_model_s_name(runs, site, tmp_path, no_report):
+    def evaluate(name):
+        given = {"classes": ["stapler"], "rename": {"stapler": "Clipper"}, "thresholds": {name: 5}}
+        return endoshot.evaluate(runs["ridge"], site[1], tmp_path, options=CPU, **given)
+
+    with pytest.raises(InputError, match=r"does not reach --threshold.*call it Clipper there"):
+        evaluate("stapler")
+    decisions = evaluate("clipper").replicate("mean-of-replicates", 0).decisions
+    assert json.loads(decisions.read_text())["thresholds"] == [5]
+
+
+def test_a_npy_encoder_follows_the_classes_table_whatever_is_scored_beside(runs, site, tmp_path, no_report):
+    vectors = np.load(runs["tiny"].vectors)
+    np.save(tmp_path / "two.npy", [vectors[1] + vectors[3], vectors[2]])
+    given = {"encoder": tmp_path / "two.npy", "thresholds": {"Clipper": 0}, "options": CPU}
+    model = endoshot.load(runs["densenet"], ["stapler", "Hook"], **given)
+    run = model.evaluate(site[1].replace({"labels": {"": "Grasper"}}), tmp_path / "out")
+    assert run.classes("phrases-zscore").names == ("stapler", "Hook", "Clipper", "Grasper")
+    scores = run.scores("mean-of-replicates", 0)[:, :3]
+    np.testing.assert_allclose(scores, model.predict(site[1]).mean, atol=1e-5)
+
+
+@pytest.mark.parametrize("change", ["examples", "context", "nothing"])
+def test_a_pretrained_model_is_also_shown_without_examples_and_context(
+    runs, site, tmp_path, no_figures, change
+):
+    examples, others = site
+    given = {"examples": {"examples": examples}, "context": {"context": "video"}}.get(change, {})
+    endoshot.evaluate(runs["bare"], others, tmp_path, classes=["stapler", "Hook"], options=CPU, **given)
+    rows = set(pd.read_csv(tmp_path / "report/means.csv")["variant"])
+    assert rows == ({"untrained", "untrained/untrained"} if given else {"untrained"})
 
 
 def test_a_class_without_a_sentence_leaves_the_others_theirs_in_the_untrained_row(

@@ -21,7 +21,7 @@ from tiny import CPU, NAMES, command, read_csv, read_matrix, shared_tiny, write_
 import endoshot
 from endoshot import InputError, Options, Settings
 from endoshot.engine.cli import make_parser
-from endoshot.engine.inference import onnx_file
+from endoshot.engine.inference import onnx_file, origins
 from endoshot.engine.inference.in_use import files_of
 from endoshot.engine.inference.pictures import timeline
 from endoshot.engine.inference.pictures.heat_maps import HeatMaps, occlusion
@@ -114,7 +114,7 @@ def test_a_run_with_folds_is_their_mean(folds, model, site):
     np.testing.assert_allclose(got.thresholds, np.mean([one.thresholds for one in each], 0))
 
 
-def test_folds_whose_winners_have_different_sentences_each_keep_their_own(folds, site, tmp_path):
+def test_folds_whose_winners_have_different_sentences_each_keep_their_own(folds, site, tmp_path, no_report):
     shutil.copytree(folds[1].folder, tmp_path / "run")
     fold = endoshot.open_run(tmp_path / "run/fold-1")
     record = fold.record.variants[VARIANT]
@@ -125,6 +125,33 @@ def test_folds_whose_winners_have_different_sentences_each_keep_their_own(folds,
         for run in (tmp_path / "run", folds[1].folder)
     )
     assert np.array_equal(got.mean, want.mean) and np.array_equal(got.thresholds, want.thresholds)
+
+    rename = {"cautery": "Hook", "spatula": "Hook", "stapler": "Irrigator"}
+    got, want = (
+        endoshot.evaluate(run, site / "frames.csv", tmp_path / out, rename=rename, options=CPU)
+        for run, out in ((tmp_path / "run", "mixed"), (folds[1].folder, "first"))
+    )
+    assert np.array_equal(np.load(got.baseline_path(VARIANT)), np.load(want.baseline_path(VARIANT)))
+
+
+def test_a_name_is_enough_for_folds_of_which_only_some_read_sentences(
+    folds, models, site, tmp_path, monkeypatch, no_report
+):
+    tiny, settings = folds[0], Settings(backbone=models.siglip, head="none", batch_size=4)
+    winners = {"fold-0": "labels", "fold-1": "phrases"}
+    variants = {name: replace(settings, embedding=name) for name in winners.values()}
+    endoshot.study(tiny.frames, tiny.classes, tmp_path, variants, tiny.options(folds=2))
+    choose = origins.choose_replicates
+    monkeypatch.setattr(
+        origins, "choose_replicates", lambda run, *_: choose(run, winners[run.folder.name], 0)
+    )
+    mean, *each = (
+        endoshot.predict(
+            tmp_path / part, images(site), classes=["stapler"], variant="labels", options=CPU
+        ).mean
+        for part in ("", *winners)
+    )
+    np.testing.assert_allclose(mean, np.mean(each, 0), atol=1e-6)
 
 
 def test_a_model_stays_loaded_and_takes_pictures_arrays_and_data_frames(model, site, monkeypatch):
