@@ -175,11 +175,7 @@ def _score(
     if len(shares) > 1:
         shares = np.vstack([shares, np.ones(len(numbers))])
     shares /= shares.sum(1, keepdims=True)
-    backbone, names, text = evaluated.pretrained, evaluated.classes.names, None
-    if backbone and backbone.has_text and not evaluated.is_untrained:
-        text = baseline_text(names, evaluated.baseline.phrases, backbone)
-
-    columns = list(map(model.place, names))
+    text, columns = _untrained_text(model, evaluated), list(map(model.place, evaluated.classes.names))
     scores = np.zeros((len(shares), len(inputs.sources), len(columns)), np.float32)
     untrained, is_scored = np.zeros_like(scores[0]), np.zeros(len(inputs.sources), bool)
     for rows, each, features in model.score(inputs, evaluated.settings.context):
@@ -187,6 +183,17 @@ def _score(
         if text is not None and features is not None:
             untrained[rows] = baseline_scores(features, text)
     return scores[:, is_scored], None if text is None else untrained[is_scored], is_scored
+
+
+def _untrained_text(model: Model, evaluated: VariantRecord) -> np.ndarray | None:
+    """The z-score is also over the run's other classes, as a site may show only one. A pretrained model has none."""
+    backbone, run = evaluated.pretrained, model.origin.record.classes
+    if not (backbone and backbone.has_text) or evaluated.is_untrained:
+        return None
+    wider = replace(evaluated, classes=with_classes(evaluated.classes, run, run.names))
+    normalize = wider.baseline.normalize if model.origin.run else "raw"
+    text = baseline_text(wider.classes.names, wider.baseline.phrases, backbone, normalize)
+    return None if text is None else text[: len(evaluated.classes.names)]
 
 
 def _write(

@@ -20,16 +20,16 @@ ROWS_AT_ONCE = 1 << 14
 def keep_baselines(runs: Sequence[Run], inputs: Inputs) -> None:
     """What `--head none` gives on each run's test frames. The caller holds the lock."""
     wanted = [
-        (run, name, model, phrases)
+        (run, name, model, phrases, normalize)
         for run in runs
-        for (model, phrases, _), name in run.baselines().items()
+        for (model, phrases, normalize), name in run.baselines().items()
         if model and model in inputs.features
     ]
     known = zip(inputs.frames.paths, inputs.frames.numbers, strict=True)
     row_of = {frame: row for row, frame in enumerate(known)} if wanted else {}
     text_of = functools.cache(baseline_text)  # so that all parts share one warning
-    for run, name, model, phrases in wanted:
-        if (text := text_of(run.classes(name).names, phrases, model)) is None:
+    for run, name, model, phrases, normalize in wanted:
+        if (text := text_of(run.classes(name).names, phrases, model, normalize)) is None:
             continue
         frames = run.test_frames()
         rows = [row_of[frame] for frame in zip(frames.paths, frames.numbers, strict=True)]
@@ -39,7 +39,9 @@ def keep_baselines(runs: Sequence[Run], inputs: Inputs) -> None:
         write_array(run.baseline_path(name), np.concatenate([baseline_scores(one, text) for one in chunks]))
 
 
-def baseline_text(names: Sequence[str], phrases: Sequence[str], model: Pretrained) -> np.ndarray | None:
+def baseline_text(
+    names: Sequence[str], phrases: Sequence[str], model: Pretrained, normalize: str
+) -> np.ndarray | None:
     """The class vectors of `--head none`. A failure here must not cost the results of the trained model."""
     embedding = "phrases" if any(phrases) else "labels"
     texts = [text or name_as_words(name) for name, text in zip(names, phrases, strict=True)]
@@ -48,7 +50,7 @@ def baseline_text(names: Sequence[str], phrases: Sequence[str], model: Pretraine
     except InputError as error:
         log.warning(f"The report gets no row for the untrained model: {error}")
         return None
-    return unit(fit_normalization(vectors, "zscore").apply(vectors))
+    return unit(fit_normalization(vectors, normalize).apply(vectors))
 
 
 def baseline_scores(features: np.ndarray, text: np.ndarray) -> np.ndarray:

@@ -226,6 +226,20 @@ def test_a_pretrained_model_is_also_shown_without_examples_and_context(
     assert rows == ({"untrained", "untrained/untrained"} if given else {"untrained"})
 
 
+@pytest.mark.parametrize("kind", ["ridge", "bare"])
+def test_the_untrained_row_of_a_lone_class_is_what_it_is_among_others(runs, site, tmp_path, no_report, kind):
+    def untrained(out, classes):
+        given = {"classes": classes, "examples": site[0], "options": CPU}
+        run = endoshot.evaluate(runs[kind], site[1], tmp_path / out, **given)
+        return np.load(run.baseline_path(*run.record.variants))[:, 0]
+
+    alone = untrained("alone", ["stapler"])
+    np.testing.assert_allclose(alone, untrained("all", ["stapler", *NAMES]), atol=1e-5)
+    if kind == "bare":
+        want = endoshot.predict(runs[kind], site[1], classes=["stapler"], options=CPU).mean[:, 0]
+        np.testing.assert_allclose(alone, want, atol=1e-5)
+
+
 def test_a_class_without_a_sentence_leaves_the_others_theirs_in_the_untrained_row(
     runs, site, tmp_path, no_report
 ):
