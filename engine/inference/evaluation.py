@@ -154,6 +154,8 @@ def _notices(model: Model, classes: Classes, rename: Mapping[str, str]) -> Itera
         name for c, name in enumerate(classes.names) if class_key(name) in trained and c not in kept
     ]:
         yield f"{listed(reworded, 40)} had another sentence than in training."
+    if trained and (added := [name for name in classes.names if class_key(name) not in trained]):
+        yield f"Added after training, which had neither their text nor examples of them: {listed(added, 40)}."
     if shown := model.examples:
         yield f"{listed(shown.names, 40)} had examples: the {len(shown.frames):,} frames of {shown.frames.table}."
     chosen = model.chosen_thresholds.items()

@@ -152,7 +152,10 @@ def _of_the_data(variant: Method) -> Iterator[str]:
 def _few_replicates(variant: Method) -> Iterator[str]:
     n = len(variant.finished)
     if n == 1:
-        yield "one replicate gives no deviation, verdict or test, and its intervals leave out training's randomness"
+        yield (
+            "one replicate gives no deviation or test, cannot be judged above chance, and its intervals leave out "
+            "training's randomness"
+        )
     elif 1 < n < FEW_REPLICATES:
         yield f"with {n} replicates the deviations are rough"
 

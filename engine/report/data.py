@@ -62,11 +62,14 @@ class Method:
     won: list[tuple[str, VariantRecord]]
     """The variant that it stands for in each fold or turn, where a sweep has a winner of its own."""
 
-    @functools.cached_property
+    @property
+    def records(self) -> list[VariantRecord]:
+        """Those of `won`. Without parts, its own."""
+        return [one for _, one in self.won] or [self.record]
+
+    @property
     def by_part(self) -> list[Settings]:
-        """The settings of `won`. Without parts, the record's."""
-        own = self.record.settings
-        return [replace(one.settings, groups=own.groups) for _, one in self.won] or [own]
+        return [one.settings for one in self.records]
 
     @property
     def is_untrained(self) -> bool:

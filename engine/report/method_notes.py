@@ -2,14 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 
 from endoshot.engine.report.data import Method, ReportData, merged
 from endoshot.engine.report.wording import counted, in_a_row
-from endoshot.engine.run.folder import MEAN
-from endoshot.engine.settings import Settings
+from endoshot.engine.run.folder import MEAN, VariantRecord
+from endoshot.engine.run.validation import chosen_variants
 from endoshot.loaders.common.errors import listed
 from endoshot.loaders.tables.classes import GROUPS
 
@@ -28,6 +29,7 @@ MEANINGS = {
     ),
     "Shuffled text": "A control: each class has another's vector, so unseen classes are expected near chance.",
     "Ensemble": "The ensemble is the mean of all replicates' scores, which endoshot predict gives.",
+    "Added classes": "What is said here of training does not hold for a class that was added or reworded afterwards.",
     "Rotations": (
         "Each class has its scores from the turn in which it was unseen, so all are in the group s2. The top-k metrics "
         "would rank different models' scores against each other, and are left out."
@@ -38,10 +40,9 @@ MEANINGS = {
 def summary(data: ReportData) -> str:
     """What was trained on what, and how it was tested."""
     shown = [one for one in data.variants if one.name not in data.withheld]
-    record, source = shown[0].record, Path(data.run.record.root).name
-    records = [own for v in shown for _, own in v.won] or [v.record for v in shown]
     shown = [one for one in shown if one.record.settings.head != "none"] or shown
-    least, *_, most = sorted([one.frames.get("train", 0) for one in records] * 2)
+    record, source = shown[0].record, Path(data.run.record.root).name
+    least, *_, most = sorted([own.frames.get("train", 0) for one in shown for own in one.records] * 2)
     subject = f"{shown[0].title} was" if len(shown) == 1 else f"{len(shown)} methods were"
     if len(shown) > 1 and len(models := {one.title.split(", ")[0] for one in shown}) <= 3:
         subject = f"{len(shown)} methods with {in_a_row(sorted(models))} were"
@@ -97,10 +98,11 @@ def method_notes(data: ReportData) -> dict[str, list[str]]:
         "Video context": any(one.context == "video" for one in used),
         "Shuffled text": any(one.shuffle_text for one in used),
         "Ensemble": data.run.record.is_evaluation and MEAN in data.run.other_methods(),
+        "Added classes": data.run.record.is_evaluation and any(one.head != "none" for one in used),
         "Rotations": data.pooling.is_rotated,
     }
     notes = {
-        "Groups": [] if data.pooling.is_rotated else merged(variants, _groups),
+        "Groups": merged(variants, _groups_between_turns if data.pooling.is_rotated else _groups),
         "Unseen text": merged(variants, _unseen_text),
         **{topic: [MEANINGS[topic]] for topic, applies in applying.items() if applies},
         "Folds": list(_folds(data)),
@@ -113,23 +115,29 @@ def _groups(variant: Method) -> Iterator[str]:
     yield " ".join(f"In {group}: {listed(own)}." for group in GROUPS if (own := variant.members(group)))
 
 
+def _groups_between_turns(variant: Method) -> Iterator[str]:
+    is_s1 = np.any([np.equal(one.classes.groups, "s1") for one in variant.records], 0)
+    s1 = listed(compress(variant.record.classes.names, is_s1))
+    yield f"Outside their turns, {f'these are in s1, and the others seen: {s1}' if s1 else 'all classes are seen'}."
+
+
 def _unseen_text(variant: Method) -> Iterator[str]:
-    parts = len(variant.by_part)
-    for text, count in Counter(text for one in variant.by_part for text in _routes(variant, one)).items():
+    parts = len(variant.records)
+    for text, count in Counter(text for one in variant.records for text in _routes(one)).items():
         yield f"{text}." if count == parts else f"{text} ({count} of {parts} parts)."
 
 
-def _routes(variant: Method, settings: Settings) -> Iterator[str]:
-    routes = []
+def _routes(record: VariantRecord) -> Iterator[str]:
+    routes, settings, used = [], record.settings, record.classes.groups
     if settings.consistency_weight > 0 and not settings.compares_directly:
         routes.append("the consistency loss")
     if settings.normalize == "zscore":
         routes.append("the z-score statistics")
     elif settings.head in ("adapter", "ridge"):
         routes.append("the mean over classes")
-    groups = [group for group in (("s1",) if settings.no_s2_text else ("s1", "s2")) if variant.has(group)]
+    groups = [group for group in (("s1",) if settings.no_s2_text else ("s1", "s2")) if group in used]
     if routes and groups and settings.head != "none":
-        withheld = "; that of s2 is kept out" if settings.no_s2_text and variant.has("s2") else ""
+        withheld = "; that of s2 is kept out" if settings.no_s2_text and "s2" in used else ""
         yield f"The text of {' and '.join(groups)} enters training through {' and '.join(routes)}{withheld}"
 
 
@@ -144,8 +152,11 @@ def _folds(data: ReportData) -> Iterator[str]:
 
 
 def _winners(data: ReportData) -> Iterator[str]:
+    """A part has a winner once a replicate of it has finished."""
+    chosen = [(part, chosen_variants(part)) for part in data.parts]
     for variant in data.variants:
-        counts = Counter(name for name, _ in variant.won)
+        winners = ((part, own.get(variant.name)) for part, own in chosen)
+        counts = Counter(name for part, name in winners if name and part.finished(name))
         if counts.keys() - {variant.name}:
             won = ", ".join(
                 f"{own} in {count} of {len(data.parts)} parts" for own, count in counts.most_common()

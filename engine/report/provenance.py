@@ -35,6 +35,8 @@ def settings(data: ReportData) -> Facts:
         for name in vars(variant.record.settings):
             if own := dict.fromkeys(_text(part[name]) for part in parts if name in part):
                 values[name] = " or ".join(own)
+        if data.pooling.is_rotated:  # each turn has its own, and the notes on the method give the rule
+            values.pop("groups", None)
         if variant.record.init_digest:
             values["fingerprint of init"] = variant.record.init_digest
         if model := variant.record.pretrained:

@@ -77,5 +77,6 @@ def _parts(settings: Settings, varied: set[str]) -> list[str]:
         f"few-shot ({counted(settings.shots, 'example')})": settings.shots,
         "video context": settings.context == "video",
         "shuffled text": settings.shuffle_text,
+        "no s2 text": settings.no_s2_text,
     }
     return [part for part, applies in parts.items() if applies]

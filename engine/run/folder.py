@@ -102,9 +102,10 @@ class VariantRecord:
     @property
     def is_untrained(self) -> bool:
         """Whether its scores are the backbone's own."""
-        own = self.settings
-        is_plain = (own.head, own.context, own.shuffle_text, own.sweep) == ("none", "none", False, None)
-        return is_plain and "examples" not in self.frames
+        own, has_text = self.settings, self.pretrained and self.pretrained.has_text
+        has_other_text = own.shuffle_text or own.no_s2_text or (has_text and own.encoder != own.backbone)
+        is_plain = (own.head, own.context, own.sweep) == ("none", "none", None)
+        return is_plain and not has_other_text and "examples" not in self.frames
 
     @property
     def baseline(self) -> Baseline:

@@ -340,7 +340,7 @@ def test_evaluate_renames_adds_an_unseen_class_and_reports(folds, site, tmp_path
         assert table[name, number, "all", "auroc"] == pytest.approx(
             roc_auc_score(truth, run.scores(name, number))
         )
-    assert "stapler" in (tmp_path / "report.html").read_text()
+    assert "neither their text nor examples of them: stapler." in (tmp_path / "report.html").read_text()
     with pytest.raises(InputError, match="holds an evaluation"):
         endoshot.load(tmp_path)
 

@@ -43,10 +43,12 @@ from endoshot.engine.train.record import record_notice
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import write_json
 from endoshot.loaders.common.locks import is_held
+from endoshot.loaders.pretrained import Pretrained
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 BASE = Settings(epochs=2)
+TWO_TOWERS = Pretrained("some/model", "transformers", "0123", 24, has_text=True)
 LABELS_RAW = replace(BASE, embedding="labels", normalize="raw")
 
 
@@ -288,18 +290,46 @@ def test_a_table_that_is_too_wide_for_a_page_is_continued():
 
 
 def test_the_untrained_model_as_a_variant_is_a_fixed_figure_that_the_others_gain_on(tmp_path):
-    ridge = Settings(backbone="some/model", head="ridge")
+    ridge = Settings(backbone="some/model", phrase_encoder="some/model", head="ridge")
     variants = {"a": ridge, "control": replace(ridge, shuffle_text=True), "b": replace(ridge, head="none")}
     truth, videos = random_truth(), np.arange(120) // 20
     scores = 2 * truth + np.random.default_rng(0).normal(size=(3, 1, *truth.shape))
     report = gathered(run_over_folds(tmp_path / "run", truth, videos, videos % 2, scores, variants).folder)
     for one in report.variants:
-        one.record.pretrained = "the same model"
+        one.record.pretrained = TWO_TOWERS
     trained, _, untrained = report.scored
     assert [one.verdict("s2", "auroc") for one in (trained, untrained)] == [Verdict.UNTESTED, Verdict.ABOVE]
     assert (
         [[one.second, one.first] for one in find_gains(report)] == [report.featured] == [[trained, untrained]]
     )
+
+
+@pytest.mark.parametrize("changes", [{}, {"no_s2_text": True}, {"phrase_encoder": "vectors.npy"}], ids=str)
+def test_a_variant_with_other_class_vectors_does_not_stand_for_the_untrained_model(tmp_path, changes):
+    ridge = Settings(backbone="some/model", phrase_encoder="some/model", head="ridge")
+    run = start_run(tmp_path / "run", {"a": ridge, "b": replace(ridge, head="none", **changes)})
+    for one in run.record.variants.values():
+        one.pretrained = TWO_TOWERS
+    assert list(run.baselines().values()) == (["a"] if changes else [])
+
+
+def test_the_first_sentence_has_the_facts_of_the_trained_variants_alone(tmp_path):
+    ridge = Settings(backbone="some/model", head="ridge", groups={"Hook": "s2"})
+    run = begun_run(tmp_path / "run", {"plain": replace(ridge, head="none", groups={}), "ridge": ridge})
+    run.record.variants["ridge"].frames["train"] = 89
+    run.save()
+    sentence = summary(gathered(run.folder))
+    assert "trained on 89 frames" in sentence and "Of 7 classes, 5 are unseen" in sentence
+
+
+def test_a_sweep_is_not_won_before_a_replicate_has_finished(tmp_path):
+    truth, videos = random_truth(), np.arange(120) // 20
+    variants = {name: replace(BASE, lr=lr, sweep="tuned") for name, lr in (("a", 1e-3), ("b", 1e-4))}
+    run = run_over_folds(tmp_path / "run", truth, videos, videos % 2, [[truth], [truth]], variants)
+    for name in variants:
+        open_parts(run)["fold-1"].replicate(name, 0).reopen()
+    notes = method_notes(gathered(pool_scores(run).folder))
+    assert notes["Sweeps"] == ["The sweep tuned was won on validation by a in 1 of 2 parts."]
 
 
 def test_a_fixed_method_s_single_replicate_is_set_against_all_of_another_s(tmp_path):

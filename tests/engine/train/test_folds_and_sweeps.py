@@ -19,6 +19,8 @@ import endoshot
 from endoshot import InputError
 from endoshot.engine.cli import main
 from endoshot.engine.plan.parts import fold_tables
+from endoshot.engine.report import provenance
+from endoshot.engine.report.comparisons import compare
 from endoshot.engine.report.examples import find_examples
 from endoshot.engine.report.method_notes import method_notes
 from endoshot.engine.report.tables.by_class import class_table
@@ -189,6 +191,22 @@ class TestWithoutReport:
         within = [value(run.folder / f"fold-{k}", "s2", "auroc", variant="tuned") for k in range(2)]
         assert value(run.folder, "s2", "auroc", variant="tuned") == pytest.approx(np.mean(within))
         assert "by valid in " in method_notes(gathered(run.folder))["Sweeps"][0]
+
+    def test_the_report_of_rotations_says_how_variants_group_the_other_classes(self, data, tmp_path):
+        base = data.settings(**data.more, epochs=1, no_s2_text=True)
+        variants = {"a": base, "b": replace(base, groups={"Bipolar": "seen", "SpecimenBag": "seen"})}
+        options = data.options(rotate_unseen=True, replicates=1)
+        report = gathered(
+            endoshot.study(data.frames, data.classes, tmp_path / "run", variants, options).folder
+        )
+        notes = method_notes(report)
+        assert [text.partition("Outside their turns, ")[2] for text in notes["Groups"]] == [
+            "these are in s1, and the others seen: Bipolar, SpecimenBag.",
+            "all classes are seen.",
+        ]
+        [text] = notes["Unseen text"]
+        assert "(a): The text of s1 enters training" in text
+        assert compare(report)[0].changed == ["groups"] and "groups" not in provenance.settings(report)
 
     def test_a_name_means_what_the_last_command_made_it(self, data, tmp_path):
         config, out = tmp_path / "v.toml", tmp_path / "run"
