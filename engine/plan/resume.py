@@ -1,11 +1,14 @@
 """Whether a request continues the run that a folder already holds, and what differs if it does not."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
+from operator import attrgetter
 from pathlib import Path
 
 from endoshot.engine.model.design import Design, changed_code
 from endoshot.engine.plan.inputs import Inputs, init_digest
+from endoshot.engine.plan.jobs import Variant
+from endoshot.engine.plan.vectors import stored_vectors
 from endoshot.engine.run.folder import FOREIGN, OWN_NAMES, RECORD, Run, VariantRecord, open_run
 from endoshot.engine.settings import AUTO, VARIANT_AXES, Options, Settings, flag
 from endoshot.engine.variants import check_names
@@ -13,6 +16,7 @@ from endoshot.loaders.common.errors import LISTED, InputError, listed
 from endoshot.loaders.media.crop import Crop, parse_crop
 from endoshot.loaders.tables.classes import Classes, class_key
 from endoshot.loaders.user_code.source_digest import same_source
+from endoshot.loaders.vectors import same_vectors
 
 KEPT_OPTIONS = ("device", "backend", "precision", "decoder", "threads")
 BY_CONTENT = ("init", "label_encoder", "phrase_encoder", "groups", "phrases")  # files may move
@@ -123,16 +127,49 @@ def compare_inputs(run: Run, inputs: Inputs) -> None:
         for key, now in inputs.fingerprints.items()
         if before.get(key, now) != now
     ]
+    shares_none = not any(variant.name in recorded for variant in inputs.variants)
     for variant in inputs.variants:
         if own := recorded.get(variant.name):
             differences += changed_code(variant.settings, own.probes, variant.probes)
+        else:
+            differences += _changed_since_others(run, variant)
+        if shares_none:
+            differences += _other_files(run, variant)
         now, path = init_digest(variant.init), variant.settings.init
         alike = [record for record in recorded.values() if record.settings.init == path]
         for record in [recorded[variant.name]] if variant.name in recorded else alike[:1]:
             if record.init_digest != now:
                 was = f"{record.settings.init} ({record.init_digest})" if record.init_digest else None
                 differences.append(f"{variant.name}: {_change('--init', was, now and f'{path} ({now})')}")
-    _refuse(run, differences)
+    _refuse(run, list(dict.fromkeys(differences)))
+
+
+def _changed_since_others(run: Run, variant: Variant) -> Iterator[str]:
+    """A new variant's own code, on the inputs with which the first earlier variant has tried that code."""
+    for key in variant.probes:
+        code = attrgetter(key) if key == "loss" else attrgetter(key, "backbone", "image_size")
+        for name, record in run.record.variants.items():
+            is_same = key in record.probes and code(record.settings) == code(variant.settings)
+            if is_same and (vectors := stored_vectors(run, name)) is not None:
+                now = variant.design.probes(record.settings, record.classes, vectors.shape[1])
+                yield from changed_code(variant.settings, {key: record.probes[key]}, now)
+                break
+
+
+def _other_files(run: Run, variant: Variant) -> Iterator[str]:
+    """The settings `BY_CONTENT`, for a request that may extend the run only along the paper's axes."""
+    settings, recorded = variant.settings, run.record.variants
+    inits = {one.init_digest: one.settings.init for one in recorded.values()}
+    if init_digest(variant.init) not in inits and settings.init not in inits.values():
+        yield f"{variant.name}: {_change('--init', next(iter(inits.values())), settings.init)}"
+    alike = {
+        name: one.settings for name, one in recorded.items() if one.settings.embedding == settings.embedding
+    }
+    encoders = [one.encoder for one in alike.values()]
+    stored = (stored_vectors(run, name) for name in alike)
+    has_moved = (one is not None and same_vectors(one, variant.vectors) for one in stored)
+    if encoders and settings.encoder not in encoders and not any(has_moved):
+        yield f"{variant.name}: {_change('the encoder', encoders[0], settings.encoder)}"
 
 
 def _change(what: str, was: object, now: object) -> str:

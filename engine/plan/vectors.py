@@ -35,7 +35,7 @@ def continued_vectors(variant: Variant, encode: Callable[..., np.ndarray], earli
     if earlier is None or variant.name not in earlier.record.variants:
         return _new_vectors(variant, encode)
     name, encoder = variant.name, variant.settings.encoder
-    began_with, stored = earlier.record.variants[name].settings.encoder, _stored(earlier, name)
+    began_with, stored = earlier.record.variants[name].settings.encoder, stored_vectors(earlier, name)
     if stored is not None and _were_trained_on(replace(variant, vectors=stored), earlier) is not False:
         is_local = (is_code(one) or os.path.exists(os.path.expanduser(one)) for one in model_names(encoder))
         may_differ = encoder != began_with or any(is_local)
@@ -96,7 +96,7 @@ def compare_vectors(variants: Sequence[Variant], earlier: Run | None) -> None:
     new = [one for one in own if one.name not in recorded]
     others = [one for one in own if one.name in recorded]
     for name in recorded.keys() - {one.name for one in own} if new else ():
-        record, stored = recorded[name], _stored(earlier, name) if earlier else None
+        record, stored = recorded[name], stored_vectors(earlier, name) if earlier else None
         if stored is not None:
             others.append(Encoded(name, record.settings, record.classes, stored))
         elif earlier and any(
@@ -147,7 +147,7 @@ def _same_encoder(a: Settings, b: Settings) -> bool:
     return (a.embedding, a.encoder) == (b.embedding, b.encoder)
 
 
-def _stored(run: Run, name: str) -> np.ndarray | None:
+def stored_vectors(run: Run, name: str) -> np.ndarray | None:
     with contextlib.suppress(FileNotFoundError, InputError):
         return run.vectors(name)
     return None

@@ -72,8 +72,11 @@ class Request:
         table = read_frames(frames, self._listed, root, not options.folds, as_written=self._first_rules)
         if options.crop is not None:
             table.crop = parse_crop(options.crop)
-            if table.crop and all(is_feature_file(settings.backbone) for settings in variants.values()):
-                raise InputError("--crop needs frames, and a .npy --backbone holds only features")
+            if table.crop and any(is_feature_file(settings.backbone) for settings in variants.values()):
+                raise InputError(
+                    "--crop needs frames, and a .npy --backbone holds only features. If those are of cropped frames, "
+                    "give the crop in the frames table's column `crop`"
+                )
         parts, self._pools = plan_parts(table, self._listed, variants, options, self._first_rules)
         if not (options.allow_shared_videos or self._first_rules or (began and began.shared_videos)):
             for own in {id(part.table): part.table for part in parts}.values():

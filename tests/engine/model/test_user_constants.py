@@ -81,7 +81,11 @@ def test_a_head_with_another_constant_neither_predicts_nor_resumes(tiny, feature
     asked = {"backbone": features, "head": "mine:Head"}
     tiny.train("run", replicates=1, **asked)
     save_mix(1)
-    for use in (lambda: endoshot.predict("run", features), lambda: tiny.train("run", **asked)):
+    for use in (
+        lambda: endoshot.predict("run", features),
+        lambda: tiny.train("run", **asked),
+        lambda: tiny.train("run", normalize="raw", **asked),
+    ):
         with pytest.raises(InputError, match=f"--head mine:Head {OTHER}"):
             use()
 
@@ -92,9 +96,11 @@ def test_a_loss_with_another_constant_predicts_and_resumes_once_that_is_restored
     run = tiny.train("run", replicates=1, **asked)
     save_mix(1)
     assert_predicts_as_trained(run, features)
-    with pytest.raises(InputError, match=f"--loss mine:loss {OTHER}"):
-        tiny.train("run", **asked)
+    for normalize in ("zscore", "raw"):  # nor is a variant added
+        with pytest.raises(InputError, match=f"--loss mine:loss {OTHER}"):
+            tiny.train("run", normalize=normalize, **asked)
     save_mix(0)
+    assert tiny.train("run", normalize="raw", **asked).finished("phrases-raw") == [0, 1]
     assert tiny.train("run", **asked).finished(VARIANT) == [0, 1]
 
 

@@ -142,6 +142,24 @@ def test_a_later_format_is_refused_by_name(tmp_path):
         endoshot.open_run(tmp_path)
 
 
+def test_a_variant_is_added_only_with_the_same_weights_and_vectors_wherever_they_lie(tiny, tmp_path):
+    save_file(DenseNet(block_config=(2,) * 4).state_dict(), init := tiny.folder / "i.safetensors")
+    np.save(other := tiny.folder / "other.npy", np.load(tiny.vectors)[::-1])
+    same = {"replicates": 1, "epochs": 1, "init": init}
+    tiny.train(tmp_path / "run", **same)
+    for changes, cause in (({"init": None}, "--init was"), ({"phrase_encoder": other}, "the encoder was")):
+        with pytest.raises(endoshot.InputError, match=cause):
+            tiny.train(tmp_path / "run", normalize="raw", **same | changes)
+    moved = {"init": init.rename(tmp_path / init.name), "phrase_encoder": tiny.vectors.rename(other)}
+    assert tiny.train(tmp_path / "run", normalize="raw", **same | moved).finished("phrases-raw") == [0]
+
+
+def test_a_crop_is_refused_if_it_would_miss_a_variant(tiny, tmp_path):
+    variants = {"frames": tiny.settings(), "features": tiny.settings(backbone=tiny.random_features(10))}
+    with pytest.raises(endoshot.InputError, match="--crop needs frames"):
+        endoshot.study(tiny.frames, tiny.classes, tmp_path / "run", variants, tiny.options(crop="top=25%"))
+
+
 def swap_vectors(tiny):
     np.save(tiny.vectors, np.load(tiny.vectors)[::-1])
 

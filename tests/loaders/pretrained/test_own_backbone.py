@@ -77,8 +77,8 @@ def stock_scores(tiny, paths):
 
 @pytest.mark.usefixtures("no_report")
 def test_the_docs_example_trains_and_predicts_until_it_changes(tiny, write_towers):
-    def train(out):
-        settings = Settings(backbone="towers:Towers", head="none", normalize="raw")
+    def train(out, embedding="phrases"):
+        settings = Settings(backbone="towers:Towers", head="none", normalize="raw", embedding=embedding)
         return endoshot.train(tiny.frames, tiny.classes, out, settings, tiny.options(replicates=1))
 
     paths = sorted((tiny.folder / "images").glob("test*"))
@@ -89,8 +89,9 @@ def test_the_docs_example_trains_and_predicts_until_it_changes(tiny, write_tower
 
     Path("power.txt").write_text("3")  # which no revision covers, and yet no cache may hide
     np.testing.assert_allclose(train("cubed").scores("phrases-raw", 0), stock_scores(tiny, paths), atol=1e-5)
-    with pytest.raises(InputError, match="--backbone towers:Towers gives other numbers than in training"):
-        endoshot.predict("run", paths)
+    for use in (lambda: endoshot.predict("run", paths), lambda: train("run", "labels")):
+        with pytest.raises(InputError, match="--backbone towers:Towers gives other numbers than in training"):
+            use()
     Path("power.txt").write_text("1")
 
     for source, seed in ((EXAMPLE.replace("(images)", "(-images)"), 0), (EXAMPLE, 1)):
