@@ -9,9 +9,11 @@ from pathlib import Path
 
 from endoshot.loaders.common.files import whole_file
 from endoshot.loaders.tables.classes import read_classes
+from endoshot.loaders.tables.csv_io import check_table_name
 from endoshot.loaders.tables.frames import join_frames, read_frames, write_frames, write_warnings
 
 classes_path, out, *paths = map(Path, sys.argv[1:])
+check_table_name(out)
 classes = read_classes(classes_path)
 tables = [read_frames(path, classes) for path in paths]
 placed = [replace(t, paths=[str(t.source(row).path) for row in range(len(t))]) for t in tables]

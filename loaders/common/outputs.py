@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from endoshot.loaders.common.errors import InputError
-from endoshot.loaders.common.files import naming_full_disk
+from endoshot.loaders.common.files import naming_full_disk, whole_file
 
 DESCRIPTOR_FOLDERS = (Path("/dev/fd"), Path("/proc/self/fd"))
 STANDARD_STREAMS = {Path("/dev/stdout"): 1, Path("/dev/stderr"): 2}
@@ -26,15 +26,19 @@ def is_stream(path: Path) -> bool:
 
 @contextlib.contextmanager
 def output_file(path: Path | str) -> Iterator[Path]:
-    """Yield an ordinary file's path to write, such that the content reaches `path` and a link or pipe stays one."""
+    """Yield an ordinary file of that name to write. Its content reaches `path`, and a link or pipe stays one."""
     path = Path(path)
-    if not is_stream(path):
-        yield Path(os.path.realpath(path)) if path.is_symlink() else path
+    if not (is_stream(path) or path.is_symlink()):
+        yield path
         return
     with tempfile.TemporaryDirectory() as folder:
         yield (written := Path(folder, path.name))
-        with written.open("rb") as content, naming_full_disk(path), _opened(path) as stream:
-            shutil.copyfileobj(content, stream)
+        if is_stream(path):
+            with written.open("rb") as content, naming_full_disk(path), _opened(path) as stream:
+                shutil.copyfileobj(content, stream)
+        else:
+            with whole_file(Path(os.path.realpath(path))) as partial:
+                shutil.copyfile(written, partial)
 
 
 def _opened(stream: Path) -> BinaryIO:

@@ -44,7 +44,7 @@ PACKERS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".bz2": functools.partial(bz2.open, mode="wb"),
     ".xz": functools.partial(lzma.open, mode="wb"),
 }
-ARCHIVES, OTHER_WORKBOOKS = (".zip", ".7z", ".zst", ".rar", ".tgz"), (".xls", ".xlsb", ".ods")
+ARCHIVES, OTHER_WORKBOOKS = (".zip", ".7z", ".zst", ".rar", ".tgz", ".tar"), (".xls", ".xlsb", ".ods")
 NAMED_ROWS = 8
 SAVE_IT = "a formula has no saved result; open the workbook in Excel, and save it"
 
@@ -78,7 +78,7 @@ def text_lines(path: Path) -> Iterator[str]:
     """The lines of a UTF-8 file within the size limits, with their endings. It may be .gz, .bz2 or .xz."""
     if not path.is_file():
         raise InputError(f"{path}: {'is not a file' if path.exists() else 'no such file'}")
-    if path.suffix.lower() in ARCHIVES:
+    if plain_name(path).suffix.lower() in ARCHIVES:
         raise InputError(f"{path}: is compressed in a way that we do not read; unpack it")
     if path.suffix.lower() in OTHER_WORKBOOKS:
         raise InputError(f'{path}: is a workbook that we do not read; save it as .xlsx or "CSV UTF-8"')
@@ -348,7 +348,7 @@ def format_table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> str
 
 def check_table_name(path: Path) -> None:
     """Refuse to write CSV under an ending that every reader takes for something else."""
-    if path.suffix.lower() in (*ARCHIVES, *WORKBOOKS, *OTHER_WORKBOOKS):
+    if plain_name(path).suffix.lower() in (*ARCHIVES, *WORKBOOKS, *OTHER_WORKBOOKS):
         raise InputError(f"{path}: a table is written as CSV; end its name in .csv or .csv.gz")
 
 

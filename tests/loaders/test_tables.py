@@ -278,7 +278,7 @@ def test_a_table_is_written_as_its_ending_says(tmp_path, ending, module):
     assert again.read_bytes() == table.read_bytes()
 
 
-@pytest.mark.parametrize("name", ["a.xlsx", "a.ODS", "a.zip"])
+@pytest.mark.parametrize("name", ["a.xlsx", "a.ODS", "a.zip", "a.tar.gz"])
 def test_a_table_is_not_written_under_the_ending_of_another_format(tmp_path, name):
     with pytest.raises(InputError, match="written as CSV"):
         write_table(tmp_path / name, ["name"], [["Hook"]])

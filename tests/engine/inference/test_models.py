@@ -193,7 +193,7 @@ def test_an_output_may_be_a_link_a_pipe_or_have_the_longest_name(trained, tmp_pa
     tiny, run = trained
     image = shutil.copy(held_out(tiny)[0], tmp_path / os.fsdecode(b"caf\xe9.png"))
     link, pipe, plain, piped = tmp_path / "link.csv", tmp_path / "pipe", tmp_path / ("x" * 251 + ".csv"), []
-    link.symlink_to("behind.csv")
+    link.symlink_to("behind.gz")  # the link's own ending counts
     os.mkfifo(pipe)
     reader = threading.Thread(target=lambda: piped.append(pipe.read_bytes()), daemon=True)
     reader.start()
@@ -201,7 +201,7 @@ def test_an_output_may_be_a_link_a_pipe_or_have_the_longest_name(trained, tmp_pa
         assert command("predict", run.folder, image, "--replicate", 0, "--out", out) == 0
     reader.join(60)
     assert link.is_symlink() and pipe.is_fifo()
-    assert piped == [(tmp_path / "behind.csv").read_bytes()] == [plain.read_bytes()]
+    assert piped == [(tmp_path / "behind.gz").read_bytes()] == [plain.read_bytes()]
     assert read_csv(plain)[0]["path"].endswith(r"caf\xe9.png")
 
 
