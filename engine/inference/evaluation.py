@@ -189,7 +189,7 @@ def _score(
 
 def _untrained_text(model: Model, evaluated: VariantRecord) -> np.ndarray | None:
     """The z-score is also over the run's other classes, as a site may show only one. A pretrained model has none."""
-    backbone, run = evaluated.pretrained, model.origin.record.classes
+    backbone, run = model.origin.design.backbone.pretrained, model.origin.record.classes
     if not (backbone and backbone.has_text) or evaluated.is_untrained:
         return None
     wider = replace(evaluated, classes=with_classes(evaluated.classes, run, run.names))

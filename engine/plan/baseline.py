@@ -22,7 +22,7 @@ def keep_baselines(runs: Sequence[Run], inputs: Inputs) -> None:
     wanted = [
         (run, name, model, phrases, normalize)
         for run in runs
-        for (model, phrases, normalize), name in run.baselines().items()
+        for (model, phrases, normalize, _), name in run.baselines().items()
         if model and model in inputs.features
     ]
     known = zip(inputs.frames.paths, inputs.frames.numbers, strict=True)

@@ -80,6 +80,8 @@ class Baseline(NamedTuple):
     model: Pretrained | None
     phrases: tuple[str, ...]
     normalize: str
+    encoder: str | None
+    """Unless the model's text tower encodes."""
 
 
 @dataclass
@@ -102,8 +104,10 @@ class VariantRecord:
     @property
     def is_untrained(self) -> bool:
         """Whether its scores are the backbone's own."""
-        own, has_text = self.settings, self.pretrained and self.pretrained.has_text
-        has_other_text = own.shuffle_text or own.no_s2_text or (has_text and own.encoder != own.backbone)
+        own = self.settings
+        has_other_text = (
+            own.shuffle_text or own.no_s2_text or (self._has_text and own.encoder != own.backbone)
+        )
         is_plain = (own.head, own.context, own.sweep) == ("none", "none", None)
         return is_plain and not has_other_text and "examples" not in self.frames
 
@@ -111,7 +115,12 @@ class VariantRecord:
     def baseline(self) -> Baseline:
         own, phrases = self.settings, self.classes.phrases
         read = phrases if own.embedding == "phrases" else ("",) * len(phrases)
-        return Baseline(self.pretrained, read, own.normalize if self.is_untrained else Settings.normalize)
+        normalize = own.normalize if self.is_untrained else Settings.normalize
+        return Baseline(self.pretrained, read, normalize, None if self._has_text else own.encoder)
+
+    @property
+    def _has_text(self) -> bool:
+        return self.pretrained is not None and self.pretrained.has_text
 
 
 @dataclass

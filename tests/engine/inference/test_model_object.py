@@ -420,6 +420,18 @@ def test_evaluate_has_predict_s_scores_though_the_table_lacks_columns(
     np.testing.assert_allclose(run.scores("mean-of-replicates", 0), want, atol=1e-6)
 
 
+def test_evaluate_has_the_untrained_row_of_a_backbone_that_has_moved(
+    folds, site, models, tmp_path, no_report
+):
+    tiny, folder = folds[0], Path(shutil.copytree(models.siglip, tmp_path / "model"))
+    settings = Settings(backbone=folder, head="ridge", batch_size=4)
+    run = endoshot.train(tiny.frames, tiny.classes, tmp_path / "run", settings, tiny.options(folds=2))
+    given = {"classes": site / "classes.csv", "backbone": folder.rename(tmp_path / "moved")}
+    given["rename"] = {"cautery": "Hook", "spatula": "Hook"}
+    run = endoshot.evaluate(run.folder, site / "frames.csv", tmp_path / "site", options=CPU, **given)
+    assert np.load(run.baseline_path(VARIANT)).shape == run.scores(VARIANT, 0).shape
+
+
 def test_evaluate_refuses_what_the_run_trained_on(folds, site, tmp_path):
     (tiny, run), asked = folds, {"out": tmp_path / "out", "options": replace(CPU, root=site)}
     table = pd.DataFrame({"path": ["00.png", "01.png"], "labels": "Hook", "video": ["other", "VID03"]})

@@ -313,6 +313,16 @@ def test_a_variant_with_other_class_vectors_does_not_stand_for_the_untrained_mod
     assert list(run.baselines().values()) == (["a"] if changes else [])
 
 
+def test_without_a_text_tower_a_gain_is_over_the_variant_with_the_same_vectors(tmp_path):
+    ridge, truth = Settings(backbone="f.npy", phrase_encoder="a.npy", head="ridge"), random_truth()
+    plain = replace(ridge, head="none")
+    variants = {"ridge": ridge, "other": replace(plain, phrase_encoder="b.npy"), "same": plain}
+    report = gathered(run_on(tmp_path / "run", truth, np.arange(120) // 20, [[truth]] * 3, variants).folder)
+    for one in report.variants:
+        one.record.pretrained = replace(TWO_TOWERS, has_text=False)
+    assert [(one.second.name, one.first.name) for one in find_gains(report)] == [("ridge", "same")]
+
+
 def test_the_first_sentence_has_the_facts_of_the_trained_variants_alone(tmp_path):
     ridge = Settings(backbone="some/model", head="ridge", groups={"Hook": "s2"})
     run = begun_run(tmp_path / "run", {"plain": replace(ridge, head="none", groups={}), "ridge": ridge})
