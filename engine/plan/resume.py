@@ -133,9 +133,9 @@ def compare_inputs(run: Run, inputs: Inputs) -> None:
             differences += changed_code(variant.settings, own.probes, variant.probes)
         else:
             differences += _changed_since_others(run, variant)
-        if shares_none:
-            differences += _other_files(run, variant)
         now, path = init_digest(variant.init), variant.settings.init
+        if shares_none:
+            differences += _other_files(run, variant, now)
         alike = [record for record in recorded.values() if record.settings.init == path]
         for record in [recorded[variant.name]] if variant.name in recorded else alike[:1]:
             if record.init_digest != now:
@@ -156,11 +156,14 @@ def _changed_since_others(run: Run, variant: Variant) -> Iterator[str]:
                 break
 
 
-def _other_files(run: Run, variant: Variant) -> Iterator[str]:
-    """The settings `BY_CONTENT`, for a request that may extend the run only along the paper's axes."""
+def _other_files(run: Run, variant: Variant, digest: str | None) -> Iterator[str]:
+    """The settings `BY_CONTENT`, for a request that may extend the run only along the paper's axes.
+
+    `digest` is that of the variant's `init`.
+    """
     settings, recorded = variant.settings, run.record.variants
     inits = {one.init_digest: one.settings.init for one in recorded.values()}
-    if init_digest(variant.init) not in inits and settings.init not in inits.values():
+    if digest not in inits and settings.init not in inits.values():
         yield f"{variant.name}: {_change('--init', next(iter(inits.values())), settings.init)}"
     alike = {
         name: one.settings for name, one in recorded.items() if one.settings.embedding == settings.embedding

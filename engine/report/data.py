@@ -159,6 +159,8 @@ class ReportData:
     run: Run
     parts: list[Run]
     """Those that were trained, if the run is pooled."""
+    chosen: list[dict[str, str]]
+    """Each part's `chosen_variants`."""
     frames: Frames
     videos: np.ndarray | None
     pooling: Pooling
@@ -278,7 +280,8 @@ def gather(measurer: Measurer) -> ReportData:
     }
     methods, withheld = [], {name for name in records if name not in measurer.shown}
     parts, chance_of = list(trained_parts(run).values()), functools.cache(every_chance)
-    titles, winners = _titles(run, parts, withheld), [(part, chosen_variants(part)) for part in parts]
+    titles, chosen = _titles(run, parts, withheld), list(map(chosen_variants, parts))
+    winners = list(zip(parts, chosen, strict=True))
     with progress("Tested", len(records) - len(withheld), "methods against chance") as bar:
         for name, record in records.items():
             won = [(own[name], part.record.variants[own[name]]) for part, own in winners if name in own]
@@ -306,7 +309,9 @@ def gather(measurer: Measurer) -> ReportData:
             measured = {0: measure(kept, truth, measurer.blocks)}
             shifted = measurer.shifted(name, kept, "untrained")
             methods.append(_with_results(method, measurer, measured, kept, chance_of(truth), shifted))
-    return ReportData(run, parts, measurer.frames, measurer.videos, measurer.pooling, methods, withheld)
+    return ReportData(
+        run, parts, chosen, measurer.frames, measurer.videos, measurer.pooling, methods, withheld
+    )
 
 
 def _titles(run: Run, parts: list[Run], withheld: set[str]) -> dict[str, str]:

@@ -10,7 +10,6 @@ import numpy as np
 from endoshot.engine.report.data import Method, ReportData, merged
 from endoshot.engine.report.wording import counted, in_a_row
 from endoshot.engine.run.folder import MEAN, VariantRecord
-from endoshot.engine.run.validation import chosen_variants
 from endoshot.loaders.common.errors import listed
 from endoshot.loaders.tables.classes import GROUPS
 
@@ -118,7 +117,8 @@ def _groups(variant: Method) -> Iterator[str]:
 def _groups_between_turns(variant: Method) -> Iterator[str]:
     is_s1 = np.any([np.equal(one.classes.groups, "s1") for one in variant.records], 0)
     s1 = listed(compress(variant.record.classes.names, is_s1))
-    yield f"Outside their turns, {f'these are in s1, and the others seen: {s1}' if s1 else 'all classes are seen'}."
+    rule = f"these are in s1, and the others seen: {s1}" if s1 else "all classes are seen"
+    yield f"Outside their turns, {rule}."
 
 
 def _unseen_text(variant: Method) -> Iterator[str]:
@@ -153,9 +153,8 @@ def _folds(data: ReportData) -> Iterator[str]:
 
 def _winners(data: ReportData) -> Iterator[str]:
     """A part has a winner once a replicate of it has finished."""
-    chosen = [(part, chosen_variants(part)) for part in data.parts]
     for variant in data.variants:
-        winners = ((part, own.get(variant.name)) for part, own in chosen)
+        winners = ((part, own.get(variant.name)) for part, own in zip(data.parts, data.chosen, strict=True))
         counts = Counter(name for part, name in winners if name and part.finished(name))
         if counts.keys() - {variant.name}:
             won = ", ".join(

@@ -105,9 +105,7 @@ class VariantRecord:
     def is_untrained(self) -> bool:
         """Whether its scores are the backbone's own."""
         own = self.settings
-        has_other_text = (
-            own.shuffle_text or own.no_s2_text or (self._has_text and own.encoder != own.backbone)
-        )
+        has_other_text = own.shuffle_text or own.no_s2_text or (self.has_text and own.encoder != own.backbone)
         is_plain = (own.head, own.context, own.sweep) == ("none", "none", None)
         return is_plain and not has_other_text and "examples" not in self.frames
 
@@ -116,10 +114,11 @@ class VariantRecord:
         own, phrases = self.settings, self.classes.phrases
         read = phrases if own.embedding == "phrases" else ("",) * len(phrases)
         normalize = own.normalize if self.is_untrained else Settings.normalize
-        return Baseline(self.pretrained, read, normalize, None if self._has_text else own.encoder)
+        return Baseline(self.pretrained, read, normalize, None if self.has_text else own.encoder)
 
     @property
-    def _has_text(self) -> bool:
+    def has_text(self) -> bool:
+        """Whether its backbone has a text tower."""
         return self.pretrained is not None and self.pretrained.has_text
 
 
@@ -313,7 +312,7 @@ class Run:
         first: dict[Baseline, str] = {}
         shown = set()
         for name, one in self.record.variants.items():
-            if one.pretrained and one.pretrained.has_text and name not in self.record.replaced:
+            if one.has_text and name not in self.record.replaced:
                 first.setdefault(one.baseline, name)
                 if one.is_untrained:
                     shown.add(one.baseline)
