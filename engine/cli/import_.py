@@ -17,6 +17,7 @@ ROLES = {
     "path": "names an image or a video file",
     "frame": "numbers a video's frames",
     "video": "names the recording or patient",
+    "patient": "names the patient, whose videos then stay in one split",
     "split": "holds train, val or test",
     "fold": "names each video's fold, for --folds",
     "keep": "holds 0 in the rows to leave out, and 1 in the others",
@@ -44,7 +45,7 @@ def configure(parser: ArgumentParser) -> None:
     )
     add("--video-offset", type=int, metavar="K", help="the images of video N take the labels of video N + K")
     add("--video-pattern", metavar="REGEX", help="finds the video in an image's path, or its group 1 does")
-    add("--every", type=int, metavar="N", help="keep one in N frames (default if dense: one a second)")
+    add("--every", type=int, metavar="N", help="keep one in N of the video's own frames")
     add("--fps", type=float, help="of the videos whose frames the labels count, for images at one a second")
 
     add = parser.add_argument_group("splits").add_argument

@@ -32,6 +32,7 @@ class LabelRow:
     path: str = ""
     frame: str = ""
     video: str = ""
+    patient: str = ""
     split: str = ""
     fold: str = ""
     keep: str = "1"
@@ -46,7 +47,14 @@ class LabelRow:
         self.table.complain(self.number, cause, kind)
 
     def as_row(self) -> Row:
-        return Row(self.labels, self.video, self.split, self.fold)
+        return Row(
+            self.labels,
+            self.video,
+            self.split,
+            self.fold,
+            patient=self.patient,
+            has_own_video=bool(self.video),
+        )
 
     def frame_number(self, first_frame: int) -> int | None:
         """Counted from 0. None after a complaint."""
@@ -102,6 +110,7 @@ class LabelReader:
                 key = (*row.cells[:list_at], *row.cells[list_at + 1 :])
             if (first := first_rows.setdefault(key, row)) is not row:
                 first.labels = [*first.labels, *row.labels]
+                first.is_skipped &= row.is_skipped
                 self._united += 1
         return iter(first_rows.values())
 
@@ -109,7 +118,7 @@ class LabelReader:
         roles = {role: table.column(name) for role in ROLES if (name := getattr(self._columns, role))}
         classes = self._class_columns(table, set(roles.values()))
         refuse(table.problems)
-        list_at = roles.pop("labels", None)
+        list_at, own_split = roles.pop("labels", None), split_named(table.sheet)
         # Label Studio exports the tasks that nobody has labelled too.
         is_studio = table.has("annotation_id") and table.has("lead_time")
         annotation_at = table.column("annotation_id") if is_studio else None
@@ -131,7 +140,7 @@ class LabelReader:
             if row.split and not split_named(row.split):
                 row.complain(f"unknown split {row.split!r}; use train, val or test")
             if table.complaints == complaints:
-                row.split = row.split and split_named(row.split)
+                row.split = split_named(row.split) if row.split else own_split
                 yield row
 
     def _label_by_flags(self, row: LabelRow, classes: dict[str, int]) -> None:
@@ -148,6 +157,10 @@ class LabelReader:
         if (labels := self._from_list(cell)) is None:
             return row.complain(f"{cell[:60]!r} is not a list of class names", "list")
         row.labels = labels
+        if not cell and self._meanings["blank"] == "skip":
+            row.is_skipped = True
+            self._skipped += 1
+            self._unclear["blank"] += 1
         if not self._first_vector and VECTOR.fullmatch(" ".join(labels)):
             self._first_vector = f"{row.where}: {cell[:60]!r}"
 

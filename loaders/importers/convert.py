@@ -19,6 +19,7 @@ from endoshot.loaders.importers.detect import recognise
 from endoshot.loaders.importers.known_classes import draft_classes, without_lone_classes
 from endoshot.loaders.importers.matching.naming import is_image
 from endoshot.loaders.importers.matching.numbering import NUMBERINGS
+from endoshot.loaders.importers.matching.recordings import keep_patients_together
 from endoshot.loaders.importers.reading import CLASSES, Columns, Dataset, Request
 from endoshot.loaders.importers.splits import check_copies, judge_source_split, video_lists, with_splits
 from endoshot.loaders.media.crop import parse_crop
@@ -101,8 +102,13 @@ def import_dataset(
     if not dataset.rows:
         raise InputError(f"{source}: holds no labelled frames")
     dataset.split_by_folders(request.image_root, least=2)
-    if video_pattern is not None:
+    if video_pattern is None:
+        keep_patients_together(dataset, request.image_root)
+    else:
         _name_videos(dataset, video_pattern, request.image_root)
+    is_unheeded = numbering == "frame-from-1" and chosen == "table" and not columns.first_frame
+    if is_unheeded and all(row.number is not None for row in dataset.rows):
+        raise InputError("--numbering is for images. If the labels count from 1, give --first-frame 1")
     dataset.crop = dataset.crop if given_crop is None else given_crop
     if dataset.crop:
         dataset.notes.append(f"crop: {dataset.crop} is cut off each frame (--crop changes that)")

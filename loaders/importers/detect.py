@@ -12,6 +12,7 @@ from endoshot.loaders.common.folders import files_below
 from endoshot.loaders.importers.formats import any_table, coco, yolo
 from endoshot.loaders.importers.formats.class_folders import class_folders
 from endoshot.loaders.importers.matching.naming import VIDEO
+from endoshot.loaders.importers.matching.recordings import CASE
 from endoshot.loaders.importers.registry import FORMATS, Format
 from endoshot.loaders.tables.csv_io import plain_name, text_lines
 from endoshot.loaders.tables.workbook import is_workbook
@@ -63,6 +64,6 @@ def _text(file: Path) -> str:
 
 
 def _has_class_folders(source: Path) -> bool:
-    """Two or more that hold all the images, none named like a video."""
+    """Two or more that hold all the images, none named like a video or a case."""
     names = {folders[0] if folders else "" for _, folders in class_folders(source).values()}
-    return len(names) > 1 and all(name and not VIDEO.search(name) for name in names)
+    return len(names) > 1 and all(name and not (VIDEO.search(name) or CASE.search(name)) for name in names)

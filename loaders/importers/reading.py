@@ -20,7 +20,7 @@ from endoshot.loaders.tables.csv_io import plain_name, text_lines
 from endoshot.loaders.tables.workbook import is_workbook
 
 MEANINGS = ("absent", "present", "skip")
-ROLES = ("path", "frame", "video", "split", "fold", "keep", "start", "end", "labels")
+ROLES = ("path", "frame", "video", "patient", "split", "fold", "keep", "start", "end", "labels")
 UNCLEAR = {"blank": "blank", "minus_one": "-1", "half": "0.5"}
 CLASSES = "classes.csv"
 LABEL_FOLDERS = {"annotations", "tool_annotations", "labels", "dataset_splits", "ann_dir", "ground_truth"}
@@ -36,6 +36,7 @@ class Columns:
     path: str | None = None
     frame: str | None = None
     video: str | None = None
+    patient: str | None = None
     split: str | None = None
     classes: Sequence[str] = ()
     labels: str | None = None
@@ -134,6 +135,9 @@ class Row:
     """With `path`, where the frame was found. None for an image."""
     origin: int | None = None
     """An image's number in its video, if the source gives one beside its name."""
+    patient: str = ""
+    has_own_video: bool = False
+    """Whether a table's column gave `video`, which the path then cannot overrule."""
 
 
 @dataclass

@@ -27,11 +27,12 @@ USUAL = {  # for what the options leave open
     "path": ("path", *PATHS),
     "frame": ("frame",),
     "video": ("video",),
+    "patient": ("patient_id", "patient"),
     "split": ("split",),
     "fold": ("fold",),
     "labels": ("labels", "region_attributes"),  # the second is VIA's
 }
-EXPECTED = [*(name for names in USUAL.values() for name in names), "start", "end"]
+EXPECTED = [*(name for role, names in USUAL.items() for name in names if role != "patient"), "start", "end"]
 ROBOFLOW_FILE = re.compile("_classes", re.IGNORECASE)
 LABEL_ENDING = re.compile(r"[ _.-]+(?:labels?|annotations?|tools?|instruments?)$", re.IGNORECASE)
 
@@ -44,12 +45,14 @@ def read(request: Request) -> Dataset:
     opened = [open_tables(file, [*given.named, *EXPECTED], keys) for file in files]
     tables = [table for own, _ in opened for table in own]
     # Without a path, a video's name must say which file is meant, and a patient's does not.
-    videos = [name for name in VIDEO_COLUMNS if name != "patient"]  # which may be a class
-    usual = {**USUAL, "video": videos} if any(map(tables[0].has, keys)) else USUAL
+    usual = {**USUAL, "video": VIDEO_COLUMNS} if any(map(tables[0].has, keys)) else USUAL
+    names_classes = given.labels or given.classes or any(map(tables[0].has, USUAL["labels"]))
+    taken = given.named if names_classes else [*given.named, "patient"]  # which is then a class
+    settled = {"labels": given.classes, "patient": given.video}
     found: dict[str, Any] = {
-        role: next((name for name in names if tables[0].has(name) and name not in given.named), None)
+        role: next((name for name in names if tables[0].has(name) and name not in taken), None)
         for role, names in usual.items()
-        if not getattr(given, role) and not (role == "labels" and given.classes)
+        if not getattr(given, role) and not settled.get(role)
     }
     columns = _with_interval(replace(given, **found), tables[0])
     if name_key(columns.path or "") == "path":

@@ -18,6 +18,10 @@ NO_CLASS = {"nolabel", "unlabeled", "unlabelled"}
 
 def read(request: Request) -> Dataset:
     """An image that lies in several classes' folders, with one name and content, is one frame that shows them all."""
+    if request.images not in (None, request.source):
+        raise InputError(
+            "--images is not for folders, whose images are their labels; give their folder as the source"
+        )
     found = class_folders(request.source)
     labelled = {image: (split, folders) for image, (split, folders) in found.items() if folders}
     if not labelled:

@@ -50,9 +50,9 @@ class ImagesByName:
             self._dataset.problems.append(f"{where}: {could_be(name, paths)}")
         else:
             row.path = paths[0]
-            row.video = (
-                row.video or operation_of_image(row.path.relative_to(self._root)) or _named_in(written)
-            )
+            if not row.video and row.path in self._images.files:
+                row.video = operation_of_image(row.path.relative_to(self._root))
+            row.video = row.video or _named_in(written)
             self._join(row, where)
 
     def _join(self, row: Row, where: str) -> None:
@@ -76,7 +76,7 @@ class ImagesByName:
             dataset.notes.append("--every leaves all images that the labels name")
         dataset.notes.append(
             f"joined by file name: {len(dataset.rows):,} frames; without a partner: "
-            f"{len(self.absent):,} label rows, {len(self._images.files) - len(self.joined):,} images"
+            f"{len(self.absent):,} label rows, {len(self._images.files.keys() - self.joined):,} images"
         )
         hint = ""
         if self._elsewhere:

@@ -150,9 +150,9 @@ class FramesByNumber:
         if counting.is_dense:
             video.fit(count)
         if self.request.numbering != "frame":  # by which the user vouches for the video's frames
-            if abs(fps - FPS) > 0.1 and not counting.is_native:
+            if abs(fps - (counted := self.request.fps or (fps if counting.is_native else FPS))) > 0.1:
                 raise InputError(
-                    f"{path}: runs at {fps:.4g} fps, but {video.file.name} counts frames at {FPS} fps. "
+                    f"{path}: runs at {fps:.4g} fps, but {video.file.name} counts frames at {counted:g} fps. "
                     "Use the original video, or give --numbering frame if it still has the same frames"
                 )
             if count + FPS < video.end or (counting.is_dense and count > video.end + SPARE * fps):
@@ -208,6 +208,7 @@ def _placed(video: LabelledVideo, found: Found, split: str) -> dict[int, Row]:
     rows = {frame: row for frame, row in video.rows.items() if frame in found.frames}
     for frame, row in rows.items():
         row.path, row.video, row.split = found.frames[frame], video.name, row.split or split
+        row.has_own_video = False  # it is only the name of a file
         row.number = frame if naming.is_video(row.path) else None
     return rows
 

@@ -10,12 +10,13 @@ from endoshot.loaders.importers.columns import LabelRow
 from endoshot.loaders.importers.reading import Columns
 from endoshot.loaders.tables.csv_io import Table, parse_whole_number
 
-UNIT = r"(?:in)?(?:time(?:stamp|code)?)?(?:frames?|s|secs?|seconds|ms|msec|milliseconds|min|minutes|h+mmss\w*|mmss\w*)?"
+SECONDS_IN = dict.fromkeys(("ms", "msec", "msecs", "millis", "millisecond", "milliseconds"), 1e-3)
+SECONDS_IN |= dict.fromkeys(("min", "mins", "minute", "minutes"), 60.0)
+UNIT = rf"(?:in)?(?:time(?:stamp|code)?)?(?:frames?|s|secs?|seconds|{'|'.join(SECONDS_IN)}|h*mmss\w*)?"
 STARTS = re.compile(rf"{UNIT}t?(?:start|begin|onset|from){UNIT}")
 ENDS = re.compile(rf"{UNIT}t?(?:end|stop|finish|offset|to){UNIT}")
 MOMENTS = re.compile(rf"(?:time(?:stamp|code)?|seconds?){UNIT}")
 CLOCK = re.compile(r"(?:(?:([0-9]{1,3}):)?([0-9]{1,4}):)?([0-9]{1,12}(?:[.,][0-9]+)?)")
-SECONDS_IN = {"ms": 1e-3, "msec": 1e-3, "milliseconds": 1e-3, "min": 60.0, "minutes": 60.0}
 
 
 class Interval(NamedTuple):

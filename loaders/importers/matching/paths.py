@@ -1,6 +1,7 @@
 """Whether a file with a label's name lies where that label points, or in another video's or split's folder."""
 
 import functools
+import os
 import re
 import unicodedata
 from collections import defaultdict
@@ -59,6 +60,7 @@ class PathMatcher:
     def __init__(self, request: Request, suffixes: Collection[str]) -> None:
         root, source, self._suffixes = request.image_root, request.source, suffixes
         self._root, self._source = (path if path.is_dir() else path.parent for path in (root, source))
+        self._has_images = request.images is not None
         self.files = dict.fromkeys(files_below(root, suffixes))
         self._by_stem: dict[str, list[Path]] = defaultdict(list)
         for path in self.files:
@@ -94,6 +96,8 @@ class PathMatcher:
     def choose(self, name: str, label_file: Path, video: str = "") -> list[Path]:
         """Of the files `alike`, those that can be what `label_file` calls `name`, in a row of `video`."""
         alike, written = self.alike(name), as_path(self.original(name))
+        if written.is_absolute() and not self._has_images and os.path.isfile(written):
+            return [Path(os.path.normpath(written))]
         is_own = label_file.stem.casefold() == written.stem.casefold()  # a label file for each image
         title = label_file.name.partition(".")[0]
         hints = tuple(filter(None, (video, "" if is_own or split_named(title) else title)))

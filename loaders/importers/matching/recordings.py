@@ -1,10 +1,13 @@
 """Which operation a file belongs to, where no label says: by the names of the file and its folders."""
 
+import functools
+import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path, PurePath
 
+from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.importers.matching.naming import (
     PLAIN,
     VIDEO,
@@ -14,6 +17,7 @@ from endoshot.loaders.importers.matching.naming import (
     video_in,
     without_hash,
 )
+from endoshot.loaders.importers.reading import Dataset, Row
 from endoshot.loaders.tables.csv_io import name_key
 from endoshot.loaders.tables.video_names import operation_key, without_part
 
@@ -22,6 +26,7 @@ CASE = re.compile(
     r"(?!(?:19|20)[0-9]{2}[_.-][0-9])([0-9]{1,12})(?![0-9a-z]*[0-9])",  # but no date, and no hash
     re.IGNORECASE,
 )
+LEAST_OPERATIONS = 3  # that can fill the splits
 VIEW = re.compile(r"(left|right|cam|camera|view|ch|channel|hd|sd|part|clips?|recordings?)[0-9]*")
 
 
@@ -37,9 +42,10 @@ def operation_of_image(path: PurePath) -> str:
     return case_in(path.with_stem("_") if video and is_hash(path.stem) else path) or video
 
 
-def operations_of_videos(files: Iterable[Path], root: Path) -> dict[Path, str]:
+def operations_of_videos(files: Collection[Path], root: Path) -> dict[Path, str]:
     """A file's case; or else its folder, if folders repeat each other's file names; or else its name."""
-    below = {file: file.relative_to(root if root.is_dir() else root.parent) for file in files}
+    within = _within_dataset({file.parent for file in files}, root)
+    below = {file: within[file.parent] / file.name for file in files}
     folders = {file: "/".join(filter(_tells_apart, path.parts[:-1])) for file, path in below.items()}
     homes = defaultdict(set)
     for file, folder in folders.items():
@@ -50,6 +56,55 @@ def operations_of_videos(files: Iterable[Path], root: Path) -> dict[Path, str]:
         file: case_in(path) or (folders[file] if by_folder else "") or _own_name(path)
         for file, path in below.items()
     }
+
+
+def keep_patients_together(dataset: Dataset, root: Path) -> None:
+    """Where a patient has several videos, by a column or by the paths, name all frames by their patient."""
+    within = _within_dataset({row.path.parent for row in dataset.rows}, root)
+    stated = {row.video: row.patient for row in dataset.rows if row.video and row.patient}
+    in_path = functools.cache(lambda folder, video: case_in(within[folder] / f"{video}._"))
+    patients, videos = [], defaultdict(set)
+    for row in dataset.rows:
+        found = "" if row.has_own_video else in_path(row.path.parent, row.video)
+        patients.append(row.patient or stated.get(row.video) or found)
+        videos[operation_key(patients[-1])].add(operation_key(row.video))
+    videos.pop(operation_key(""), None)
+    # One case for all the frames is only the name of their folder.
+    if len(videos) > 1 and any(len(own) > 1 or operation_key("") in own for own in videos.values()):
+        dataset.notes.append(
+            f"the videos of one patient or case count as one: {listed(dict.fromkeys(filter(None, patients)), 5)}"
+        )
+        for row, patient in zip(dataset.rows, patients, strict=True):
+            row.video = patient or row.video
+    unclaimed = [row for row, patient in zip(dataset.rows, patients, strict=True) if not patient]
+    _refuse_repeated_videos(unclaimed, within, set(map(name_key, set(dataset.names))))
+
+
+def _refuse_repeated_videos(rows: list[Row], within: dict[Path, PurePath], classes: set[str]) -> None:
+    """A recorder counts from video_01 in each operation's folder. One video's images may lie in many folders too."""
+    homes = defaultdict(set)
+    for row in rows:
+        parts = (*within[row.path.parent].parts, row.path.name)
+        at = next((at for at, part in enumerate(parts) if row.video in part), 0)
+        if at and not row.has_own_video:
+            homes[parts[at]].add(parts[:at])
+    for name, above in homes.items():
+        telling = (
+            (one for one in own if _tells_apart(one) and name_key(one) not in classes) for own in above
+        )
+        if len(folders := sorted(set(map("/".join, telling)))) >= LEAST_OPERATIONS:
+            raise InputError(
+                f"{name} lies in {listed(folders, 3)}, so each folder may be an operation of its own. If so, "
+                r"give --video-pattern '^[^/]+' for the first folder; if not, a pattern such as 'video_?\d+'"
+            )
+
+
+def _within_dataset(folders: Collection[Path], root: Path) -> dict[Path, PurePath]:
+    """Each from the `root` on. Those that absolute paths name elsewhere start at the folder that holds them all."""
+    root = root if root.is_dir() else root.parent
+    outside = {folder for folder in folders if not folder.is_relative_to(root)}
+    shared = os.path.commonpath(outside or [root])
+    return {folder: folder.relative_to(shared if folder in outside else root) for folder in folders}
 
 
 def _tells_apart(folder: str) -> bool:

@@ -394,6 +394,7 @@ def test_the_missing_cells_of_a_short_row_are_no_blanks(tmp_path, out):
         "file;labels;From;To\nop;hook;0,5;00:02,5\nop;bag;0:00:02;0:00:03\nop;hook;3,9;5",
         "video,startFrame,endFrame,hook,bag\nop,5,20,1,0\nop,20,29,0,1\nop,40,40,1,0",
         "file,labels,start_ms,end_ms\nop.mp4,hook,500,2500\nop.mp4,bag,2000,3000\nop.mp4,hook,3900,5000",
+        "file,labels,Start (mins),End (mins)\nop,hook,0.01,0.04\nop,bag,0.03,0.05\nop,hook,0.065,0.08",
         "video,startframe,endframe,hook,bag\nop,5,20,1,0\nop,20,29,0,1\nop,40,40,1,0",
         "file,labels,Begin Time - hh:mm:ss.ms,End Time - hh:mm:ss.ms\n"  # ELAN's
         "op,hook,00:00:00.500,00:00:02.500\nop,bag,00:00:02.000,00:00:03.000\nop,hook,00:00:03.900,00:00:05.000",
@@ -523,3 +524,77 @@ def test_a_single_name_is_a_list_of_one_and_an_unknown_split_is_refused(tmp_path
     assert list(splits_of(rows).values()) == ["train", "train", "val", "test"]
     with pytest.raises(InputError, match="unknown split 'valid'"):
         import_dataset("table", source, out, lists={"valid": [3]})
+
+
+def by_patient(rows, patient_of):
+    """Whether the videos are exactly the patients."""
+    patients = {}
+    for path in rows:
+        patients.setdefault(patient_of(path), set()).add(path.partition("#")[0])
+    return len(patients) == 4 and grouped(rows) == sorted(map(sorted, patients.values()))
+
+
+RECORDINGS = [f"P00{case}/video{case}{part}" for case in range(1, 5) for part in (1, 2)]
+
+
+def test_a_table_for_each_recording_keeps_a_case_together(tmp_path, out):
+    touch(tmp_path, [f"{name}/{frame}.png" for name in RECORDINGS for frame in (0, 1)])
+    put(tmp_path, {f"{name}.csv": "frame,labels\n0,Hook\n1,Grasper" for name in RECORDINGS})
+    rows, _, _ = imported("table", tmp_path, out, numbering="frame")
+    assert by_patient(rows, lambda path: path[:4])
+
+
+@pytest.mark.parametrize("header", ["patient", "video,patient", "video,patient_id"])
+def test_a_column_of_patients_keeps_their_videos_together(tmp_path, out, header):
+    touch(tmp_path, paths := [f"video0{n}/1.png" for n in range(8)])
+    cells = ([path[:7], "ABCD"[n // 2]][-1 - header.count(",") :] for n, path in enumerate(paths))
+    lines = (",".join([path, "Hook|Grasper", *own]) for path, own in zip(paths, cells, strict=True))
+    put(tmp_path, {"labels.csv": "\n".join([f"file,labels,{header}", *lines])})
+    rows, _, _ = imported("table", tmp_path / "labels.csv", out)
+    assert by_patient(rows, lambda path: int(path[6]) // 2)
+
+
+def test_absolute_paths_outside_the_table_s_folder_are_found_with_their_cases(tmp_path, out):
+    touch(tmp_path, paths := [f"disk/{name}/frames/0.png" for name in RECORDINGS])
+    touch(tmp_path, ["labels/video99/0.png"])
+    table = table_of(tmp_path / "labels", [*(tmp_path / path for path in paths), "video99/0.png"])
+    rows, _, _ = imported("table", table, out)
+    assert rows.pop("labels/video99/0.png")[1] == "video99"
+    assert sorted(rows) == paths and by_patient(rows, lambda path: path[:9])
+
+
+@pytest.mark.parametrize("layout", ["{}/ch1_video_0{}/1.png", "{}/video{}_1.png"])
+def test_videos_whose_names_recur_in_many_folders_need_a_pattern(tmp_path, out, layout):
+    touch(tmp_path, paths := [layout.format(f"2024-03-0{day}", n) for day in range(1, 5) for n in (1, 2, 3)])
+    with pytest.raises(InputError, match=r"lies in 2024-03-01, 2024-03-02.*--video-pattern"):
+        imported("table", table_of(tmp_path, paths), out)
+    rows, _, _ = imported("table", table_of(tmp_path, paths), out, video_pattern="^[^/]+")
+    assert by_patient(rows, lambda path: path[:10])
+
+
+def test_a_video_may_recur_in_the_folders_of_classes(tmp_path, out):
+    paths = [f"{name}/video0{n}/{name}.png" for name in ("Hook", "Grasper", "Clipper") for n in range(4)]
+    touch(tmp_path / "source", paths)
+    rows, _, _ = imported("folders", tmp_path / "source", out)
+    assert by_patient(rows, lambda path: path.split("/")[2])
+    with pytest.raises(InputError, match="--images is not for folders"):
+        imported("folders", tmp_path / "source", out, images=tmp_path)
+
+
+def test_blank_lists_are_skipped_on_request(tmp_path, out):
+    touch(tmp_path, ["a.png", "b.png", "c.png"])
+    put(tmp_path, {"labels.csv": "file,labels\na.png,\nb.png,\nb.png,Hook\nc.png,Grasper"})
+    rows, _, _ = imported("table", tmp_path / "labels.csv", out, columns=Columns(blank="skip"))
+    assert sorted(rows) == ["b.png", "c.png"]
+
+
+@needs_av
+@pytest.mark.parametrize(
+    "option, message",
+    [({"fps": 50}, "counts frames at 50 fps"), ({"numbering": "frame-from-1"}, "--first-frame 1")],
+)
+def test_an_option_that_contradicts_a_video_file_is_refused(tmp_path, out, option, message):
+    save_video(tmp_path / "video01.mp4", 4)
+    put(tmp_path, {"labels.csv": "video,frame,labels\nvideo01,1,Hook\nvideo01,2,Grasper"})
+    with pytest.raises(InputError, match=message):
+        imported("table", tmp_path / "labels.csv", out, **option)

@@ -38,6 +38,14 @@ def test_cells_read_as_the_spreadsheet_shows_them(tmp_path, out):
     assert "sheets not read, as they lack columns of the others: notes\n" in said
 
 
+def test_a_sheet_that_is_called_as_a_split_gives_it(tmp_path, out):
+    videos = {"Train": (1, 2), "val": (3,), "test": (4, 5, 6)}
+    sheets = {name: [["image", "Hook"], *([f"v0{n}_1.png", 1] for n in own)] for name, own in videos.items()}
+    touch(tmp_path, [f"v0{n}_1.png" for n in range(1, 7)])
+    rows, _, _ = imported("table", save_workbook(tmp_path / "l.xlsx", **sheets), out)
+    assert [split for *_, split in rows.values()] == ["train", "train", "val", "test", "test", "test"]
+
+
 @needs_av
 def test_a_sheet_of_intervals_for_each_video(tmp_path, out):
     header = ["Instrument", "Start", "End"]
