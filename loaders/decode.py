@@ -15,13 +15,13 @@ from endoshot.loaders.common.log import Note
 from endoshot.loaders.media import dali_decoder, pillow_decoder
 from endoshot.loaders.media.crop import Crop
 from endoshot.loaders.media.resize import resize
-from endoshot.loaders.media.video import past_the_end, probe_video, read_pictures
+from endoshot.loaders.media.video import intact_frames, past_the_end, read_pictures
 from endoshot.loaders.pretrained import library_versions
 from endoshot.loaders.source import Pixels, Source, UnreadableError
 
 T = TypeVar("T")
 PROBE_SIZE = 32
-COUNT_FORMAT = 1  # raise it when the number of frames that a video gives changes
+COUNT_FORMAT = 2  # raise it when the number of frames that a video gives changes
 
 
 def choose_decoder(name: str) -> str:
@@ -100,10 +100,8 @@ def readable(decoded: Iterable[tuple[int, T | str]], causes: dict[int, str]) -> 
 def unreadable_reason(source: Source) -> str | None:
     """Why a source is unreadable, as far as that shows without decoding it; None if nothing shows."""
     if source.frame is not None:
-        frames = count_frames(source.path)
-        if isinstance(frames, str):
-            return frames
-        return None if 0 <= source.frame < frames else past_the_end(frames)
+        frames, damage = count_frames(source.path)
+        return None if 0 <= source.frame < frames else damage or past_the_end(frames)
     try:
         pillow_decoder.check_file(source.path)
         with (
@@ -131,15 +129,15 @@ def _decode_video(
             yield index, error.cause
 
 
-def count_frames(video: Path) -> int | str:
-    """Or why it is unreadable. The number is cached, as some formats must be decoded whole for it."""
+def count_frames(video: Path) -> tuple[int, str]:
+    """Those that can be read, and why no more, if it is damaged. Cached, as that can take decoding them all."""
     return _count_frames(video.absolute(), file_state(video).decode())
 
 
 @functools.lru_cache(maxsize=4096)
-def _count_frames(video: Path, state: str) -> int | str:
+def _count_frames(video: Path, state: str) -> tuple[int, str]:
     question = ["frames", COUNT_FORMAT, str(video), state, library_versions("av")]
     try:
-        return int(cached_fact(question, lambda: probe_video(video).frames))
+        return tuple(cached_fact(question, lambda: intact_frames(video)))
     except UnreadableError as error:
-        return error.cause
+        return 0, error.cause

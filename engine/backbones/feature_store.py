@@ -99,4 +99,4 @@ def _prepare(files: RowFile, missing: np.ndarray) -> None:
         log.warning(f"{len(outdated):,} stored feature vectors are damaged, or their files have changed")
         with whole_file(files.path) as copy:  # a run that has the old ones mapped keeps them
             shutil.copyfile(files.path, copy)
-        files.write((row, None) for row in outdated)  # or one whose file is now unreadable would stay
+        files.clear(outdated)  # or one whose file is now unreadable would stay

@@ -143,8 +143,8 @@ class Inputs:
         """Unless it was given before."""
         if not self.step(file):
             sources, self.steps[os.path.abspath(file)] = list_sources(file, every), every
-            if cause := unreadable_reason(sources[0]):
-                self.unreadable[len(self.sources)] = cause
+            if cause := unreadable_reason(sources[-1]):
+                self.unreadable[len(self.sources) + len(sources) - 1] = cause
             self._append(sources, self.crop)
 
     def _add_features(self, path: Path | Picture, every: int, model: Pretrained) -> None:
@@ -154,6 +154,8 @@ class Inputs:
                 f"{path if isinstance(path, Path) else 'a picture'}: the run was trained on the features in "
                 f"{model.name} and has no model to look at frames with; give a .npy file of their features"
             )
+        if self.options.crop is not None and parse_crop(self.options.crop) != self.crop:
+            raise InputError(f"--crop needs frames, and {path} holds only features")
         if self.step(path):
             return
         self.steps[os.path.abspath(path)] = every
@@ -242,14 +244,15 @@ def list_files(path: Path) -> list[Path]:
 
 
 def list_sources(file: Path, every: int) -> list[Source]:
-    """An image, or every `every`-th frame of a video. An unreadable file has one source.
+    """An image, or every `every`-th frame of a video. All that is unreadable has one source, the last.
 
     A file with an unknown ending is a video if it is no image and PyAV reads it.
     """
     suffix = file.suffix.lower()
     if suffix in IMAGE_SUFFIXES or (suffix not in VIDEO_SUFFIXES and not unreadable_reason(Source(file))):
         return [Source(file)]
-    frames = count_frames(file)
-    if isinstance(frames, str):
-        return [Source(file, 0 if suffix in VIDEO_SUFFIXES else None)]
-    return [Source(file, number) for number in range(0, max(1, frames), every)]
+    frames, damage = count_frames(file)
+    if damage and not frames and suffix not in VIDEO_SUFFIXES:
+        return [Source(file)]
+    unreadable = [frames] if damage or not frames else []
+    return [Source(file, number) for number in (*range(0, frames, every), *unreadable)]

@@ -175,9 +175,9 @@ def load_inputs(
     unreadable = dict(stores.unreadable)
     if earlier and earlier.record.skipped and options.skip_unreadable:  # though a later decoder may read them
         began = earlier.record.skipped
-        unreadable |= {
-            row: began[name] for row in range(len(frames)) if (name := _frame_name(frames, row)) in began
-        }
+        healed = began.keys() - {_frame_name(frames, row) for row in unreadable}
+        names = (_frame_name(frames, row) for row in range(len(frames)))
+        unreadable |= {row: began[name] for row, name in enumerate(names) if name in healed}
     problems = [
         f"{frames.where(row)}: {_frame_name(frames, row)}: {cause}"
         for row, cause in sorted(unreadable.items())

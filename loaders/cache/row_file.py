@@ -108,6 +108,14 @@ class RowFile:
     def note(self, notice: str) -> None:
         write_json(self._notices, list(dict.fromkeys([*self.notices(), notice])))
 
+    def clear(self, rows: list[int]) -> None:
+        """Also what was noted of the files that then have no row left."""
+        self.write((row, None) for row in rows)
+        paths = np.resize(np.array([source.path for source in self._sources]), len(written := self.written()))
+        gone = set(paths[rows]) - set(paths[written])
+        starts = tuple(f"{path}: " for path in gone)
+        write_json(self._notices, [notice for notice in self.notices() if not notice.startswith(starts)])
+
     def notices(self) -> list[str]:
         return json.loads(self._notices.read_bytes()) if self._notices.exists() else []
 

@@ -17,7 +17,7 @@ FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 def cache_dir(kind: str) -> Path:
     """The folder for one kind of cache, under $ENDOSHOT_CACHE or else ~/.cache/endoshot."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "endoshot"
-    folder = Path(os.environ.get("ENDOSHOT_CACHE") or default) / kind
+    folder = Path(os.environ.get("ENDOSHOT_CACHE") or default).expanduser() / kind
     with contextlib.suppress(OSError):  # whoever must write there will say so
         folder.mkdir(parents=True, exist_ok=True)
     return folder

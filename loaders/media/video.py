@@ -44,21 +44,39 @@ class VideoInfo(NamedTuple):
     fps: float
 
 
+class Probed(NamedTuple):
+    """Of the frames before the first damage."""
+
+    info: VideoInfo
+    notices: list[str]
+    stamps: np.ndarray | None = None
+    """If the frames were decoded."""
+    damage: str = ""
+
+
 def probe_video(path: Path, note: Note = lambda notice: None) -> VideoInfo:
     """Count the frames that the decoder gives. Raises InputError for an unreadable file.
 
     That takes decoding them all, unless the format has a packet for each frame and the first packets bear that out.
     `note` hears of leading frames that cannot be decoded.
     """
-    info, notices, _ = _probe(path, file_state(path))
+    info, notices, _, damage = _probe(path, file_state(path))
+    if damage:
+        raise UnreadableError(damage, path)
     for notice in notices:
         note(notice)
     return info
 
 
+def intact_frames(path: Path) -> tuple[int, str]:
+    """How many frames `read_pictures` gives, and the damage that ends them, if any. Raises InputError if none."""
+    probed = _probe(path, file_state(path))
+    return probed.info.frames, probed.damage
+
+
 def frame_times(path: Path) -> np.ndarray:
-    """Each frame's second, as a player shows it."""
-    info, _, stamps = _probe(path, file_state(path))
+    """Each frame's second, as a player shows it, up to the first damage."""
+    info, _, stamps, _ = _probe(path, file_state(path))
     with _open(path) as (container, stream):
         if stamps is None:
             shown = (one for one in container.demux(stream) if one.size and not one.is_discard)
@@ -94,26 +112,35 @@ def past_the_end(frames: int) -> str:
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def _probe(path: Path, state: bytes) -> tuple[VideoInfo, list[str], np.ndarray | None]:
-    """With the frames' timestamps, if it has decoded them."""
+def _probe(path: Path, state: bytes) -> Probed:
     notices: list[str] = []
-    with _open(path) as (container, stream):
+    with contextlib.suppress(UnreadableError), _open(path) as (container, stream):
         is_framed = stream.codec_context.codec.canonical_name in FRAMED_CODECS
         if is_framed and FRAMED_CONTAINERS.intersection(container.format.name.split(",")):
-            packets = (one for one in whole_packets(path, container, stream, notices.append) if one.size)
+            packets: Iterator[Packet] = (
+                one for one in whole_packets(path, container, stream, notices.append) if one.size
+            )
             first = list(itertools.islice(packets, TRIED_PACKETS))
             shown = sum(not packet.is_discard for packet in first)
             if sum(1 for _ in _frames(path, stream, [*first, None], notices.append)) == shown:
                 shown += sum(not packet.is_discard for packet in packets)
-                return VideoInfo(shown, _rate(stream)), notices, None
+                return Probed(VideoInfo(shown, _rate(stream)), notices)
     notices.clear()
-    with _open(path) as (container, stream):
-        frames = _frames(path, stream, whole_packets(path, container, stream, notices.append), notices.append)
-        stamps = np.array([frame.time for frame in frames], float)
-        rate = true_rate(stamps, _rate(stream), may_end_anywhere(container))
-        if may_end_anywhere(container) and (np.diff(stamps) > JOINT_AHEAD).any():
-            notices.append(f"{path}: its clock skips over {JOINT_AHEAD:g} s, which its seconds leave out")
-        return VideoInfo(len(stamps), rate), notices, stamps
+    times, damage = list[float | None](), ""
+    try:
+        with _open(path) as (container, stream):
+            rate, is_stream = _rate(stream), may_end_anywhere(container)
+            packets = whole_packets(path, container, stream, notices.append)
+            for frame in _frames(path, stream, packets, notices.append):
+                times.append(frame.time)
+    except UnreadableError as error:
+        if not times:
+            raise
+        damage = error.cause
+    stamps = np.array(times, float)
+    if is_stream and (np.diff(stamps) > JOINT_AHEAD).any():
+        notices.append(f"{path}: its clock skips over {JOINT_AHEAD:g} s, which its seconds leave out")
+    return Probed(VideoInfo(len(stamps), true_rate(stamps, rate, is_stream)), notices, stamps, damage)
 
 
 def _prominence(stream: "VideoStream") -> tuple[bool, int]:

@@ -35,8 +35,7 @@ def stored_features(
         for row, (index, source) in enumerate(zip(indices, held, strict=True)):
             places[row if source.frame is None else source.frame].append(index)
         if held[0].frame is not None:
-            count = count_frames(held[0].path)
-            frames = max(0 if isinstance(count, str) else count, max(places) + 1)
+            frames = max(count_frames(held[0].path)[0], max(places) + 1)
             held = [held[0]._replace(frame=number) for number in range(frames)]
         for row, found in _rows(held, list(places), extractor, keep, notices):
             yield from ((index, found) for index in places[row])

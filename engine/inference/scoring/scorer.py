@@ -97,7 +97,7 @@ class Scorer:
         if not self._options.skip_unreadable or len(causes) == len(inputs.sources):
             refuse(problems())
         if skipped := problems():
-            log.warning(f"Skipped {len(skipped):,} file(s): {listed(skipped)}")
+            log.warning(f"Skipped {len(skipped):,} file(s) or row(s): {listed(skipped)}")
 
     def of_features(self, features: np.ndarray) -> np.ndarray:
         """`[replicates, frames, classes]`, behind a frozen backbone."""

@@ -54,7 +54,7 @@ def counts(monkeypatch):
     count(transformers.AutoModel, "from_pretrained", "loads")
     count(CpuEmbedder, "__call__", "frames", lambda embedder, frames: len(frames))
     count(decode, "read_pictures", "decoded")
-    count(decode, "probe_video", "probed")
+    count(decode, "intact_frames", "probed")
     return with_counts
 
 
@@ -107,6 +107,32 @@ def test_a_video_is_seen_once_whatever_is_asked_of_it(run, tiny, reworded, tmp_p
     assert (store.kind, store.state) == ("features", "ready")
     endoshot.prune_stores([store.folder.name])
     assert counts(endoshot.predict, run, other)[1]["frames"] == 7
+
+
+def test_a_cut_video_is_scored_up_to_the_cut_and_only_on_request(run, tiny, tmp_path):
+    pytest.importorskip("av")
+    video = save_video(tmp_path / "a.mkv", 60)
+    whole = endoshot.predict(run, video).mean
+    video.write_bytes(video.read_bytes()[: video.stat().st_size * 7 // 10])
+    with pytest.raises(endoshot.InputError, match=r"a.mkv, from frame \d\d: the video is truncated"):
+        endoshot.predict(run, video)
+    model = endoshot.load(run, options=tiny.options(skip_unreadable=True))
+    first = model.predict(video).mean
+    assert 20 < len(first) < 50 and len(model.predict(video, context="video").mean) == len(first)
+    np.testing.assert_allclose(first, whole[: len(first)], atol=1e-6)
+    write_csv(tmp_path / "early.csv", [{"path": "a.mkv", "frame": number} for number in (0, 15)])
+    np.testing.assert_allclose(endoshot.predict(run, tmp_path / "early.csv").mean, whole[[0, 15]], atol=1e-6)
+
+
+def test_a_file_s_notices_go_with_its_last_row(tmp_path):
+    sources = [Source(tmp_path / name, frame) for name in ("a.ts", "b.ts") for frame in (0, 1)]
+    rows = RowFile(tmp_path / "features.bin", sources, 4, views=2)
+    for source in sources:
+        source.path.write_text("a video")
+        rows.note(f"{source.path}: was cut")
+    rows.write((row, b"read") for row in (0, 1, 2, 7))
+    rows.clear([0, 1, 2])
+    assert rows.notices() == [f"{tmp_path / 'b.ts'}: was cut"]
 
 
 def test_features_outlast_a_restored_file_but_not_an_edited_one(run, tiny, tmp_path, counts):
