@@ -282,7 +282,7 @@ class Settings:
             return f"--head {self.head}"
         if name == "margin" and self.loss != "ranking":
             return f"--loss {self.loss}"
-        if name == ("phrase_encoder" if self.embedding == "labels" else "label_encoder"):
+        if name in (("phrase_encoder", "phrases") if self.embedding == "labels" else ("label_encoder",)):
             return f"--embedding {self.embedding}"
         return None
 
@@ -375,7 +375,7 @@ class Options:
         "cut this off each frame, as in 'top=5% bottom=15%' or none, whatever the table or the run says",
         metavar="SIDES",
     )
-    skip_unreadable: bool = declare(False, "go on without frames that cannot be read, and record which")
+    skip_unreadable: bool = declare(False, "go on without frames that cannot be read; a run records which")
     tensorboard: bool = declare(False, "also write the curves for TensorBoard")
 
     def __post_init__(self) -> None:

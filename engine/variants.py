@@ -55,11 +55,11 @@ def _paper_axes(head: object) -> dict[str, dict[str, Any]]:
 
 def idle_settings(variants: Mapping[str, Settings]) -> Iterator[str]:
     """Warnings of what was set but changes no variant, and of weights that no loss trains."""
-    for declared in fields(Settings):
-        is_set = any(getattr(one, declared.name) != declared.default for one in variants.values())
-        causes = [one.why_idle(declared.name) for one in variants.values()]
-        if is_set and all(causes):
-            yield f"{flag(declared.name)} changes nothing with {causes[0]}"
+    for key, default in vars(Settings()).items():
+        values = [(getattr(one, key), one.why_idle(key)) for one in variants.values()]
+        in_use = [default, *(value for value, cause in values if not cause)]
+        for cause in dict.fromkeys(cause for value, cause in values if value not in in_use):
+            yield f"{flag(key)} changes nothing with {cause}"
     for name, one in variants.items():
         sides = {LOSS_SIDES[term] for term, weight in zip(LOSSES, one.loss_weights, strict=True) if weight}
         if one.trained_epochs and "visual" not in sides:
@@ -91,6 +91,8 @@ def read_variants(path: Path | str, base: Settings | None = None, **given: Any) 
     path = Path(path)
     try:
         content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        raise InputError(f"{path}: no such file") from None
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{path}: not a UTF-8 TOML file: {error}") from None
     if not content:
@@ -144,8 +146,13 @@ def _combinations(
 
 
 def _beside(path: Path, name: str) -> str:
-    """The file or folder of that name beside `path`, if there is one; for `A+B`, of each name."""
-    if (beside := path.parent / os.path.expanduser(name)).exists() and not (beside / "run.json").exists():
+    """The file or folder of that name beside `path`, if there is one; for `A+B`, of each name.
+
+    A run or its variant may be called after its model.
+    """
+    beside = path.parent / os.path.expanduser(name)
+    is_of_run = beside.is_dir() and any((one / "run.json").exists() for one in (beside, beside.parent))
+    if beside.exists() and not (is_of_run and not any(beside.glob("*config*.json"))):
         return str(beside)
     names = model_names(name)
     if len(names) > 1 and all(names) and (found := [_beside(path, one) for one in names]) != names:

@@ -94,6 +94,7 @@ def class_vectors(
     if notify:
         with diverted(notify):
             return class_vectors(names, phrases, embedding, encoder, as_released=as_released)
+    encoder = os.fspath(encoder) if isinstance(encoder, os.PathLike) else encoder
     if embedding not in ("labels", "phrases"):
         raise InputError(f"--embedding {embedding}: choose labels or phrases")
     if not encoder:

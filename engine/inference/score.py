@@ -47,10 +47,12 @@ def score(
         raise InputError(
             "--into and --name go together, and take all the run's test frames, so no --split or --allow-missing"
         )
+    if replicate and into is None:
+        raise InputError("--replicate numbers the scores that --into adds to a run")
     run, known = None if into is None else open_run(into), read_classes(classes_file)
     if run is not None:
         known = _classes_of(run, known, classes_file)
-    owner = run or _pool_that_holds(scores_file, split)
+    owner = run or _run_that_holds(scores_file, split, known)
     is_split = owner is None and (split != "all" or has_splits(frames_file, known))
     table = read_frames(frames_file, known, None if root is None else Path(root), is_split)
     given = read_scores(scores_file, known)
@@ -77,15 +79,26 @@ def score(
     return {(EVERY_GROUP[g], EVERY_METRIC[m]): float(value) for (g, m), value in np.ndenumerate(values)}
 
 
-def _pool_that_holds(scores: Path, split: str | None) -> Run | None:
-    """The run whose folds' or rotations' scores this file joins. They come from several models."""
+def _run_that_holds(scores: Path, split: str | None, classes: Classes) -> Run | None:
+    """If it has folds or rotations, or is one of them, so that the frames table does not tell what it tested."""
     replicate = scores.resolve().parent
     folder = replicate.parent.parent
-    is_in_run = replicate.name.isdigit() and (folder / RECORD).is_file()
-    if not is_in_run or (run := open_run(folder)).record.parts is None:
+    if not replicate.name.isdigit() or not (folder / RECORD).is_file():
+        return None
+    run, groups = open_run(folder), dict(zip(map(class_key, classes.names), classes.groups, strict=True))
+    record = run.record.variants.get(replicate.parent.name)
+    if record and set(record.classes.groups) != {"s2"}:  # a pool of rotations keeps its own groups
+        own = zip(record.classes.names, record.classes.groups, strict=True)
+        if others := [
+            f"{name} {group}" for name, group in own if groups.get(class_key(name), group) != group
+        ]:
+            log.warning(
+                f"These figures go by the groups of --classes, but {replicate.parent} had {listed(others)}"
+            )
+    if run.record.parts is None and not (folder.parent / RECORD).is_file():
         return None
     if split not in (None, "all", "test"):
-        raise InputError(f"--split {split}: {scores} holds only frames that the parts of {folder} tested")
+        raise InputError(f"--split {split}: {scores} holds only frames that {folder} tested")
     return run
 
 

@@ -17,6 +17,8 @@ from endoshot.loaders.common.log import log
 from endoshot.loaders.pretrained import NPY, Pretrained, is_feature_file, model_names
 from endoshot.loaders.pretrained.feature_file import describe_features
 from endoshot.loaders.pretrained.model import describe
+from endoshot.loaders.tables.classes import BETWEEN_SENTENCES, sentences
+from endoshot.loaders.text.vector_files import is_vector_file
 from endoshot.loaders.user_code.source_digest import is_comparable
 
 ENCODERS = ("label_encoder", "phrase_encoder")
@@ -46,6 +48,12 @@ def resolve_designs(
             if name not in recorded:
                 model = _like_neighbours(name, model, recorded)
             settings = _completed(settings, model)
+            if name not in recorded:
+                _require_own_tower(name, settings, model)
+        if name not in recorded or recorded[name].settings.phrases != settings.phrases:  # else as it began
+            settings = replace(
+                settings, phrases={k: _on_one_line(text) for k, text in settings.phrases.items()}
+            )
         designs[name] = design = design_of(settings, model)
         if name in recorded and not all(map(is_comparable, recorded[name].sources.values())):
             log.warning(
@@ -57,6 +65,21 @@ def resolve_designs(
             )
         resolved[name] = replace(settings, head=str(settings.head), loss=str(settings.loss))
     return resolved, designs
+
+
+def _on_one_line(phrase: str) -> str:
+    """As the classes table reads it. A line break or an indent can change a text's vector."""
+    return BETWEEN_SENTENCES.join(" ".join(one.split()) for one in sentences(phrase))
+
+
+def _require_own_tower(name: str, settings: Settings, model: Pretrained) -> None:
+    is_foreign = settings.encoder != settings.backbone and not is_vector_file(settings.encoder)
+    if settings.compares_directly and model.has_text and is_foreign:
+        raise InputError(
+            f"variant {name!r}: --head {settings.head} compares the features of {settings.backbone} with class vectors "
+            f"from its own text tower, not from {settings.encoder}. Set that encoder only for other heads, or give "
+            "a .npy file of vectors that lie in the same space"
+        )
 
 
 def _pinned(recorded: Mapping[str, VariantRecord], name: str) -> Pretrained | None:

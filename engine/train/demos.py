@@ -5,16 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from endoshot.engine.settings import Options, Settings
+from endoshot.engine.settings import DefaultSize, Options, Settings
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.log import log
 
 if TYPE_CHECKING:
     from endoshot.engine.run.folder import Run
 
-DEMO = Settings(image_size=64, epochs=15, lr=1e-3, augment="flip", backbone="densenet21")
+DEMO = Settings(image_size=DefaultSize(64), epochs=15, lr=1e-3, augment="flip", backbone="densenet21")
 DEMO_OPTIONS = Options(replicates=4)
-CONTROL = Settings(image_size=64, epochs=12, lr=1e-3, augment="flip", backbone="densenet21")
+CONTROL = Settings(image_size=DefaultSize(64), epochs=12, lr=1e-3, augment="flip", backbone="densenet21")
 CONTROL_OPTIONS = Options(replicates=3)
 
 

@@ -12,6 +12,9 @@ FROZEN = {"backbone": "features.npy"}
         ([{}], None),
         ([{"loss": "bce", "margin": 0.1}, {"loss": "bce"}], "--margin changes nothing with --loss bce"),
         ([{"loss": "bce", "margin": 0.1}, {"margin": 0.1}], None),
+        ([{"loss": "asl", "margin": 0.1}, {}], "--margin changes nothing with --loss asl"),
+        ([{"label_encoder": "names.npy"}, {"embedding": "labels"}], "--label-encoder changes nothing"),
+        ([{"embedding": "labels", "phrases": {"Hook": "A hook."}}], "--phrases changes nothing"),
         ([FROZEN | {"head": "ridge", "lr": 0.1}], "--lr changes nothing with --head ridge"),
         ([FROZEN | {"head": "adapter", "optimizer": "split"}], "--optimizer changes nothing"),
         ([FROZEN | {"head": "adapter", "lr": 0.1}], None),
@@ -36,3 +39,12 @@ def test_the_paper_s_variants_are_those_that_the_head_allows(tmp_path, head, cou
     (tmp_path / "study.toml").write_text(f'head = "{head}"')
     variants = paper_variants(Settings(**FROZEN, head=head))
     assert len(variants) == count and read_variants(tmp_path / "study.toml", **FROZEN) == variants
+
+
+def test_a_variant_s_folder_is_not_taken_for_the_model_whose_name_it_has(tmp_path):
+    (tmp_path / "run.json").touch()
+    (tmp_path / "resnet18").mkdir()
+    (tmp_path / "repeat.toml").write_text('[variants.resnet18]\nbackbone = "resnet18"')
+    assert read_variants(tmp_path / "repeat.toml")["resnet18"].backbone == "resnet18"
+    (tmp_path / "resnet18" / "config.json").touch()
+    assert read_variants(tmp_path / "repeat.toml")["resnet18"].backbone == str(tmp_path / "resnet18")

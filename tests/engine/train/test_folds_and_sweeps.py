@@ -1,6 +1,7 @@
 """Folds, rotations, sweeps and decisions, on a file of features."""
 
 import json
+import shutil
 from collections import Counter
 from dataclasses import replace
 from itertools import compress
@@ -521,3 +522,16 @@ def test_a_sweep_is_ranked_on_validation_and_only_its_winner_is_tested(data, tmp
     assert float(read_csv(run.folder / "report/decisions.csv")[-1]["mean"]) == pytest.approx(np.mean(f1))
     assert main(["report", str(run.folder), "--all-variants"]) == 0
     assert loser in (run.folder / "report/means.csv").read_text()
+
+
+def test_one_fold_s_scores_are_scored_on_its_frames_and_other_groups_are_named(
+    tiny, tmp_path, heard, no_report
+):
+    run = tiny.train(tmp_path / "run", folds=3, replicates=1, batch_size=2, groups={"Bipolar": "s2"})
+    fold = endoshot.open_run(run.folder / "fold-1")
+    found = endoshot.score(fold.replicate("phrases-zscore", 0).scores, tiny.frames, tiny.classes)
+    assert any("phrases-zscore had Bipolar s2" in line for line in heard)
+    copy = shutil.copy(fold.replicate("phrases-zscore", 0).scores, tmp_path)
+    assert found == pytest.approx(
+        endoshot.score(copy, fold.folder / "test-frames.csv", tiny.classes), nan_ok=True
+    )

@@ -451,3 +451,37 @@ def test_int8_is_refused_where_it_would_not_be_used(tiny, models, tmp_path):
         with pytest.raises(InputError, match=cause):
             tiny.train(tmp_path / "run", precision="int8", **changes)
         assert not (tmp_path / "run").exists()
+
+
+def test_a_head_that_compares_directly_refuses_another_model_s_texts(tiny, tmp_path, models):
+    with pytest.raises(InputError, match="from its own text tower, not from"):
+        train(tiny, tmp_path / "run", models.siglip, head="ridge", phrase_encoder="someone/bert")
+
+
+def test_a_wrapped_sentence_is_read_as_one_line_unless_the_run_began_otherwise(
+    tiny, tmp_path, models, monkeypatch, no_report
+):
+    asked = {"head": "none", "phrases": {"Hook": "a thin\n    hook"}}
+    assert "a thin hook" in train(tiny, tmp_path / "new", models.siglip, **asked).classes(VARIANT).phrases
+    with monkeypatch.context() as patch:
+        patch.setattr("endoshot.engine.plan.designs._on_one_line", str)
+        train(tiny, tmp_path / "old", models.siglip, **asked)
+    for name, phrase in (("new", "a thin hook"), ("old", "a thin\n    hook")):
+        assert phrase in train(tiny, tmp_path / name, models.siglip, **asked).classes(VARIANT).phrases
+
+
+def test_features_take_no_crop_when_they_are_scored(tiny, tmp_path, features, no_report):
+    run = tiny.train(tmp_path / "run", backbone=str(features), replicates=1)
+    with pytest.raises(InputError, match="--crop needs frames"):
+        endoshot.predict(run.folder, features, options=tiny.options(crop="bottom=40%"))
+
+
+def test_a_repeat_skips_only_the_bad_row_of_a_frame_that_is_listed_twice(tiny, tmp_path, no_report):
+    tiny.edit(lambda rows: rows.append(rows[10]))
+    values = np.load(file := tiny.random_features(24))
+    values[10] = np.nan
+    np.save(file, values)
+    first, again = (
+        tiny.train(tmp_path / "run", backbone=str(file), skip_unreadable=True, replicates=n) for n in (1, 2)
+    )
+    assert again.record.fingerprints == first.record.fingerprints and len(again.finished(VARIANT)) == 2
