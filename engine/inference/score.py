@@ -10,6 +10,7 @@ from endoshot.engine.metrics import EVERY_GROUP, EVERY_METRIC, ONE_MODEL, Ground
 from endoshot.engine.run.folder import MEAN, RECORD, Run, lock_run, open_run
 from endoshot.engine.run.measured import score_doubts
 from endoshot.engine.run.pooling import find_pooling
+from endoshot.engine.run.replicate import ReplicateFolder
 from endoshot.engine.settings import builtin
 from endoshot.engine.variants import check_names
 from endoshot.loaders.common.errors import InputError, expect, listed
@@ -95,7 +96,8 @@ def _run_that_holds(scores: Path, split: str | None, classes: Classes) -> Run | 
             log.warning(
                 f"These figures go by the groups of --classes, but {replicate.parent} had {listed(others)}"
             )
-    if run.record.parts is None and not (folder.parent / RECORD).is_file():
+    is_part = (folder.parent / RECORD).is_file() and open_run(folder.parent).record.parts is not None
+    if run.record.parts is None and not (is_part and scores.name == ReplicateFolder(replicate).scores.name):
         return None
     if split not in (None, "all", "test"):
         raise InputError(f"--split {split}: {scores} holds only frames that {folder} tested")

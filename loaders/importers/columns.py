@@ -16,6 +16,7 @@ from endoshot.loaders.tables.csv_io import Table, name_key, parse_flag, parse_wh
 EXPONENT = re.compile(r"[0-9]\.?([0-9]*)e\+?([0-9]{1,2})", re.IGNORECASE)  # as NumPy saves whole numbers
 FLAG = re.compile(r"-?[01](?:\.[0-9]*)?|true|false", re.IGNORECASE)
 VECTOR = re.compile(rf"(?:{FLAG.pattern})(?:\s+(?:{FLAG.pattern}))+|[01]{{3,}}", re.IGNORECASE)
+NOBODY = {"", "na", "n/a", "nan", "none", "null", "unknown", "?"}
 ANNOTATOR = re.compile(r"(annotator|rater|reader|observer|labell?er|expert|user|worker)(id|name|email)?")
 
 
@@ -52,7 +53,7 @@ class LabelRow:
             self.video,
             self.split,
             self.fold,
-            patient=self.patient,
+            patient="" if name_key(self.patient) in NOBODY else self.patient,
             has_own_video=bool(self.video),
         )
 

@@ -21,7 +21,13 @@ from endoshot.loaders.importers.matching.naming import is_image
 from endoshot.loaders.importers.matching.numbering import NUMBERINGS
 from endoshot.loaders.importers.matching.recordings import keep_patients_together
 from endoshot.loaders.importers.reading import CLASSES, Columns, Dataset, Request
-from endoshot.loaders.importers.splits import check_copies, judge_source_split, video_lists, with_splits
+from endoshot.loaders.importers.splits import (
+    check_copies,
+    judge_source_split,
+    renamed_lists,
+    video_lists,
+    with_splits,
+)
 from endoshot.loaders.media.crop import parse_crop
 from endoshot.loaders.tables.classes import MAX_CLASSES, Classes, class_key, read_classes, write_classes
 from endoshot.loaders.tables.csv_io import check_table_name
@@ -103,7 +109,9 @@ def import_dataset(
         raise InputError(f"{source}: holds no labelled frames")
     dataset.split_by_folders(request.image_root, least=2)
     if video_pattern is None:
+        before = [row.video for row in dataset.rows]
         keep_patients_together(dataset, request.image_root)
+        named = renamed_lists(named, before, [row.video for row in dataset.rows])
     else:
         _name_videos(dataset, video_pattern, request.image_root)
     is_unheeded = numbering == "frame-from-1" and chosen == "table" and not columns.first_frame

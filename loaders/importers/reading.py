@@ -1,7 +1,6 @@
 """What a format's reader is given, a `Request`, and what it gives back, a `Dataset`."""
 
 import json
-import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +12,7 @@ from xml.etree.ElementTree import ParseError
 
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.folders import files_below
-from endoshot.loaders.importers.matching.naming import split_in, split_named
+from endoshot.loaders.importers.matching.naming import split_in, split_named, within_dataset
 from endoshot.loaders.media.crop import WHOLE, Crop
 from endoshot.loaders.tables.classes import Classes
 from endoshot.loaders.tables.csv_io import plain_name, text_lines
@@ -160,8 +159,8 @@ class Dataset:
     def split_by_folders(self, root: Path, least: int) -> None:
         """Where the labels give no split, the folder of every file does, and these name `least` different ones."""
         if not any(row.split for row in self.rows):
-            folders = [os.path.dirname(row.path) for row in self.rows]
-            splits = {one: split_in(os.path.relpath(one, root)) for one in set(folders)}
+            folders = [row.path.parent for row in self.rows]
+            splits = {one: split_in(str(own)) for one, own in within_dataset(set(folders), root).items()}
             if all(splits.values()) and len(set(splits.values())) >= least:
                 for row, folder in zip(self.rows, folders, strict=True):
                     row.split = splits[folder]

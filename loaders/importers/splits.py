@@ -1,5 +1,6 @@
 """Splits that keep each video whole: from lists, or drawn so that each split has the classes it needs."""
 
+import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -27,6 +28,15 @@ def video_lists(given: Mapping[str, Sequence[str | int]]) -> VideoLists:
     refuse([f"lists: unknown split {key!r}; use train, val or test" for key in given if key not in SPLITS])
     lists = {split: [own] if isinstance(own, str | int) else own for split, own in given.items()}
     return {split: list(map(str, own)) for split, own in lists.items() if len(own)}
+
+
+def renamed_lists(lists: VideoLists, before: Sequence[str], after: Sequence[str]) -> VideoLists:
+    """If they name the rows' videos as those were `before`, the lists with the new names."""
+    with contextlib.suppress(InputError):
+        if lists and before != after:
+            rows = list(dict.fromkeys(zip(after, listed_splits(before, lists), strict=True)))
+            return {split: [name for name, own in rows if name and own == split] for split in lists}
+    return lists
 
 
 def check_copies(frames: Frames, dataset: Dataset) -> None:

@@ -3,8 +3,8 @@
 import functools
 import os
 import re
-from collections.abc import Sequence
-from pathlib import PurePath, PurePosixPath
+from collections.abc import Collection, Sequence
+from pathlib import Path, PurePath, PurePosixPath
 from urllib.parse import unquote
 
 from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES
@@ -46,6 +46,14 @@ def is_image(name: str | PurePath) -> bool:
 
 def is_video(name: str | PurePath) -> bool:
     return os.path.splitext(name)[1].lower() in VIDEO_SUFFIXES
+
+
+def within_dataset(folders: Collection[Path], root: Path) -> dict[Path, PurePath]:
+    """Each from the `root` on. Those that absolute paths name elsewhere start at the folder that holds them all."""
+    root = root if root.is_dir() else root.parent
+    outside = {folder for folder in folders if not folder.is_relative_to(root)}
+    shared = os.path.commonpath(outside or [root])
+    return {folder: folder.relative_to(shared if folder in outside else root) for folder in folders}
 
 
 def without_address(name: str) -> str:

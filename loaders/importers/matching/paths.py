@@ -96,8 +96,6 @@ class PathMatcher:
     def choose(self, name: str, label_file: Path, video: str = "") -> list[Path]:
         """Of the files `alike`, those that can be what `label_file` calls `name`, in a row of `video`."""
         alike, written = self.alike(name), as_path(self.original(name))
-        if written.is_absolute() and not self._has_images and os.path.isfile(written):
-            return [Path(os.path.normpath(written))]
         is_own = label_file.stem.casefold() == written.stem.casefold()  # a label file for each image
         title = label_file.name.partition(".")[0]
         hints = tuple(filter(None, (video, "" if is_own or split_named(title) else title)))
@@ -107,7 +105,11 @@ class PathMatcher:
         if len(alike) > 1:
             alike = self._narrow(alike, (*written.parts[:-1], *hints, *self._beside(label_file.parent)))
         facts = written.parent, label_file.parent, label_file.suffix, hints, is_own
-        return [path for path in alike if not self._is_elsewhere(path.parent, *facts)]
+        found = [path for path in alike if not self._is_elsewhere(path.parent, *facts)]
+        # A copy below the root comes first, as the labels may have been copied with it.
+        if len(found) != 1 and written.is_absolute() and not self._has_images and os.path.isfile(written):
+            return [Path(os.path.normpath(written))]
+        return found
 
     def _stem(self, path: PurePath) -> str:
         stem = path.stem if path.suffix.lower() in self._suffixes else path.name

@@ -1,7 +1,6 @@
 """Which operation a file belongs to, where no label says: by the names of the file and its folders."""
 
 import functools
-import os
 import re
 from collections import defaultdict
 from collections.abc import Collection
@@ -15,6 +14,7 @@ from endoshot.loaders.importers.matching.naming import (
     is_video_name,
     split_named,
     video_in,
+    within_dataset,
     without_hash,
 )
 from endoshot.loaders.importers.reading import Dataset, Row
@@ -44,7 +44,7 @@ def operation_of_image(path: PurePath) -> str:
 
 def operations_of_videos(files: Collection[Path], root: Path) -> dict[Path, str]:
     """A file's case; or else its folder, if folders repeat each other's file names; or else its name."""
-    within = _within_dataset({file.parent for file in files}, root)
+    within = within_dataset({file.parent for file in files}, root)
     below = {file: within[file.parent] / file.name for file in files}
     folders = {file: "/".join(filter(_tells_apart, path.parts[:-1])) for file, path in below.items()}
     homes = defaultdict(set)
@@ -60,24 +60,37 @@ def operations_of_videos(files: Collection[Path], root: Path) -> dict[Path, str]
 
 def keep_patients_together(dataset: Dataset, root: Path) -> None:
     """Where a patient has several videos, by a column or by the paths, name all frames by their patient."""
-    within = _within_dataset({row.path.parent for row in dataset.rows}, root)
+    within = within_dataset({row.path.parent for row in dataset.rows}, root)
+    _fill_blank_videos(dataset.rows, within)
     stated = {row.video: row.patient for row in dataset.rows if row.video and row.patient}
     in_path = functools.cache(lambda folder, video: case_in(within[folder] / f"{video}._"))
-    patients, videos = [], defaultdict(set)
+    patients, videos, key = [], defaultdict(set), functools.cache(operation_key)
     for row in dataset.rows:
         found = "" if row.has_own_video else in_path(row.path.parent, row.video)
         patients.append(row.patient or stated.get(row.video) or found)
-        videos[operation_key(patients[-1])].add(operation_key(row.video))
-    videos.pop(operation_key(""), None)
+        if patients[-1]:
+            videos[key(patients[-1])].add(row.video and key(row.video))
     # One case for all the frames is only the name of their folder.
-    if len(videos) > 1 and any(len(own) > 1 or operation_key("") in own for own in videos.values()):
+    if len(videos) > 1 and any(len(own) > 1 or "" in own for own in videos.values()):
         dataset.notes.append(
             f"the videos of one patient or case count as one: {listed(dict.fromkeys(filter(None, patients)), 5)}"
         )
         for row, patient in zip(dataset.rows, patients, strict=True):
             row.video = patient or row.video
-    unclaimed = [row for row, patient in zip(dataset.rows, patients, strict=True) if not patient]
+    unclaimed = [
+        row for row, one in zip(dataset.rows, patients, strict=True) if not (one or row.has_own_video)
+    ]
     _refuse_repeated_videos(unclaimed, within, set(map(name_key, set(dataset.names))))
+
+
+def _fill_blank_videos(rows: list[Row], within: dict[Path, PurePath]) -> None:
+    """A table may name a video only in its first row. The paths tell which rows go with that."""
+    if blank := [row for row in rows if row.video and not row.has_own_video]:
+        named = (row for row in rows if row.has_own_video and row.number is None)
+        given = {operation_of_image(within[row.path.parent] / row.path.name): row.video for row in named}
+        for row in blank:
+            if row.video in given:
+                row.video, row.has_own_video = given[row.video], True
 
 
 def _refuse_repeated_videos(rows: list[Row], within: dict[Path, PurePath], classes: set[str]) -> None:
@@ -85,26 +98,17 @@ def _refuse_repeated_videos(rows: list[Row], within: dict[Path, PurePath], class
     homes = defaultdict(set)
     for row in rows:
         parts = (*within[row.path.parent].parts, row.path.name)
-        at = next((at for at, part in enumerate(parts) if row.video in part), 0)
-        if at and not row.has_own_video:
-            homes[parts[at]].add(parts[:at])
-    for name, above in homes.items():
+        if at := next((at for at, part in enumerate(parts) if row.video in part), 0):
+            homes[parts[at], row.video].add(parts[:at])
+    for (name, _), above in homes.items():
         telling = (
             (one for one in own if _tells_apart(one) and name_key(one) not in classes) for own in above
         )
-        if len(folders := sorted(set(map("/".join, telling)))) >= LEAST_OPERATIONS:
+        if len(folders := sorted(set(map("/".join, telling)) - {""})) >= LEAST_OPERATIONS:
             raise InputError(
                 f"{name} lies in {listed(folders, 3)}, so each folder may be an operation of its own. If so, "
                 r"give --video-pattern '^[^/]+' for the first folder; if not, a pattern such as 'video_?\d+'"
             )
-
-
-def _within_dataset(folders: Collection[Path], root: Path) -> dict[Path, PurePath]:
-    """Each from the `root` on. Those that absolute paths name elsewhere start at the folder that holds them all."""
-    root = root if root.is_dir() else root.parent
-    outside = {folder for folder in folders if not folder.is_relative_to(root)}
-    shared = os.path.commonpath(outside or [root])
-    return {folder: folder.relative_to(shared if folder in outside else root) for folder in folders}
 
 
 def _tells_apart(folder: str) -> bool:

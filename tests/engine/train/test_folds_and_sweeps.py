@@ -531,6 +531,9 @@ def test_one_fold_s_scores_are_scored_on_its_frames_and_other_groups_are_named(
     fold = endoshot.open_run(run.folder / "fold-1")
     found = endoshot.score(fold.replicate("phrases-zscore", 0).scores, tiny.frames, tiny.classes)
     assert any("phrases-zscore had Bipolar s2" in line for line in heard)
+    variant = fold.folder / "phrases-zscore"
+    endoshot.score(variant / "00/validation-scores.csv", variant / "validation-frames.csv", tiny.classes)
+    assert any(line.endswith(" val frames") for line in heard)
     copy = shutil.copy(fold.replicate("phrases-zscore", 0).scores, tmp_path)
     assert found == pytest.approx(
         endoshot.score(copy, fold.folder / "test-frames.csv", tiny.classes), nan_ok=True

@@ -598,3 +598,29 @@ def test_an_option_that_contradicts_a_video_file_is_refused(tmp_path, out, optio
     put(tmp_path, {"labels.csv": "video,frame,labels\nvideo01,1,Hook\nvideo01,2,Grasper"})
     with pytest.raises(InputError, match=message):
         imported("table", tmp_path / "labels.csv", out, **option)
+
+
+@pytest.mark.parametrize("column", ["video", "patient"])
+def test_a_name_in_a_video_s_first_row_holds_for_all_its_rows(tmp_path, out, column):
+    touch(tmp_path, paths := [f"video0{n}/{frame}.png" for n in range(4) for frame in (1, 2)])
+    lines = (f"{path},Hook|Grasper,{'' if at % 2 else 'ABCD'[at // 2]}" for at, path in enumerate(paths))
+    put(tmp_path, {"labels.csv": "\n".join([f"file,labels,{column}", *lines])})
+    assert by_patient(imported("table", tmp_path / "labels.csv", out)[0], lambda path: path[:7])
+
+
+def test_listed_numbers_mean_videos_which_take_their_patient_s_others_along(tmp_path, out):
+    touch(tmp_path, [f"{n}.png" for n in range(1, 7)])
+    patients = enumerate(["1", "1", "2", "3", "NA", "NA"], 1)
+    lines = (f"{n}.png,Hook|Grasper,video0{n},{patient}" for n, patient in patients)
+    put(tmp_path, {"labels.csv": "\n".join(["file,labels,video,patient_id", *lines])})
+    rows, _, _ = imported("table", tmp_path / "labels.csv", out, lists={"val": ["2"], "test": ["4-5"]})
+    assert [split for *_, split in rows.values()] == ["val", "val", "train", "test", "test", "train"]
+
+
+def test_a_copy_beside_the_table_comes_before_its_absolute_path(tmp_path, out):
+    names = [f"video0{n}/1.png" for n in range(4)]
+    touch(tmp_path, [f"{folder}/{name}" for folder in ("test_data", "copy") for name in names])
+    paths = [tmp_path / "test_data" / name for name in names]
+    assert list(imported("table", table_of(tmp_path / "copy", paths), out)[0]) == [f"copy/{n}" for n in names]
+    rows, _, _ = imported("table", table_of(tmp_path / "alone", paths), out)
+    assert set(splits_of(rows).values()) == {"train", "val", "test"}
