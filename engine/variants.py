@@ -152,7 +152,7 @@ def _beside(path: Path, name: str) -> str:
     """
     beside = path.parent / os.path.expanduser(name)
     is_of_run = beside.is_dir() and any((one / "run.json").exists() for one in (beside, beside.parent))
-    if beside.exists() and not (is_of_run and not any(beside.glob("*config*.json"))):
+    if beside.exists() and (not is_of_run or any(beside.glob("*config*.json"))):
         return str(beside)
     names = model_names(name)
     if len(names) > 1 and all(names) and (found := [_beside(path, one) for one in names]) != names:

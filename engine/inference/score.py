@@ -86,22 +86,32 @@ def _run_that_holds(scores: Path, split: str | None, classes: Classes) -> Run | 
     folder = replicate.parent.parent
     if not replicate.name.isdigit() or not (folder / RECORD).is_file():
         return None
-    run, groups = open_run(folder), dict(zip(map(class_key, classes.names), classes.groups, strict=True))
-    record = run.record.variants.get(replicate.parent.name)
-    if record and set(record.classes.groups) != {"s2"}:  # a pool of rotations keeps its own groups
-        own = zip(record.classes.names, record.classes.groups, strict=True)
-        if others := [
-            f"{name} {group}" for name, group in own if groups.get(class_key(name), group) != group
-        ]:
-            log.warning(
-                f"These figures go by the groups of --classes, but {replicate.parent} had {listed(others)}"
-            )
-    is_part = (folder.parent / RECORD).is_file() and open_run(folder.parent).record.parts is not None
-    if run.record.parts is None and not (is_part and scores.name == ReplicateFolder(replicate).scores.name):
+    run = open_run(folder)
+    _warn_of_other_groups(run, replicate.parent.name, classes)
+    if run.record.parts is None and not (
+        scores.name == ReplicateFolder(replicate).scores.name and _is_part(run)
+    ):
         return None
     if split not in (None, "all", "test"):
         raise InputError(f"--split {split}: {scores} holds only frames that {folder} tested")
     return run
+
+
+def _is_part(run: Run) -> bool:
+    above = run.folder.parent
+    return (above / RECORD).is_file() and open_run(above).record.parts is not None
+
+
+def _warn_of_other_groups(run: Run, variant: str, classes: Classes) -> None:
+    record = run.record.variants.get(variant)
+    if record is None or set(record.classes.groups) == {"s2"}:  # a pool of rotations keeps its own groups
+        return
+    given = dict(zip(map(class_key, classes.names), classes.groups, strict=True))
+    own = zip(record.classes.names, record.classes.groups, strict=True)
+    if others := [f"{name} {group}" for name, group in own if given.get(class_key(name), group) != group]:
+        log.warning(
+            f"These figures go by the groups of --classes, but {run.folder / variant} had {listed(others)}"
+        )
 
 
 def in_order(values: np.ndarray) -> np.ndarray:

@@ -150,18 +150,19 @@ class LabelReader:
         for kind, cause in causes.items():
             row.complain(cause, kind)
         if unclear:
-            self._unclear.update(unclear)
-            row.is_skipped = any(self._meanings[kind] == "skip" for kind in unclear)
-            self._skipped += row.is_skipped
+            self._count_unclear(row, unclear)
+
+    def _count_unclear(self, row: LabelRow, kinds: list[str]) -> None:
+        self._unclear.update(kinds)
+        row.is_skipped = any(self._meanings[kind] == "skip" for kind in kinds)
+        self._skipped += row.is_skipped
 
     def _label_by_list(self, row: LabelRow, cell: str) -> None:
         if (labels := self._from_list(cell)) is None:
             return row.complain(f"{cell[:60]!r} is not a list of class names", "list")
         row.labels = labels
         if not cell and self._meanings["blank"] == "skip":
-            row.is_skipped = True
-            self._skipped += 1
-            self._unclear["blank"] += 1
+            self._count_unclear(row, ["blank"])
         if not self._first_vector and VECTOR.fullmatch(" ".join(labels)):
             self._first_vector = f"{row.where}: {cell[:60]!r}"
 

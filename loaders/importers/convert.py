@@ -114,9 +114,6 @@ def import_dataset(
         named = renamed_lists(named, before, [row.video for row in dataset.rows])
     else:
         _name_videos(dataset, video_pattern, request.image_root)
-    is_unheeded = numbering == "frame-from-1" and chosen == "table" and not columns.first_frame
-    if is_unheeded and all(row.number is not None for row in dataset.rows):
-        raise InputError("--numbering is for images. If the labels count from 1, give --first-frame 1")
     dataset.crop = dataset.crop if given_crop is None else given_crop
     if dataset.crop:
         dataset.notes.append(f"crop: {dataset.crop} is cut off each frame (--crop changes that)")

@@ -159,8 +159,8 @@ class Dataset:
     def split_by_folders(self, root: Path, least: int) -> None:
         """Where the labels give no split, the folder of every file does, and these name `least` different ones."""
         if not any(row.split for row in self.rows):
-            folders = [row.path.parent for row in self.rows]
-            splits = {one: split_in(str(own)) for one, own in within_dataset(set(folders), root).items()}
+            folders = [parts[:-1] for parts in within_dataset([row.path for row in self.rows], root)]
+            splits = {one: split_in("/".join(one)) for one in set(folders)}
             if all(splits.values()) and len(set(splits.values())) >= least:
                 for row, folder in zip(self.rows, folders, strict=True):
                     row.split = splits[folder]

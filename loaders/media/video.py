@@ -117,9 +117,7 @@ def _probe(path: Path, state: bytes) -> Probed:
     with contextlib.suppress(UnreadableError), _open(path) as (container, stream):
         is_framed = stream.codec_context.codec.canonical_name in FRAMED_CODECS
         if is_framed and FRAMED_CONTAINERS.intersection(container.format.name.split(",")):
-            packets: Iterator[Packet] = (
-                one for one in whole_packets(path, container, stream, notices.append) if one.size
-            )
+            packets = (one for one in whole_packets(path, container, stream, notices.append) if one.size)
             first = list(itertools.islice(packets, TRIED_PACKETS))
             shown = sum(not packet.is_discard for packet in first)
             if sum(1 for _ in _frames(path, stream, [*first, None], notices.append)) == shown:
@@ -130,8 +128,8 @@ def _probe(path: Path, state: bytes) -> Probed:
     try:
         with _open(path) as (container, stream):
             rate, is_stream = _rate(stream), may_end_anywhere(container)
-            packets = whole_packets(path, container, stream, notices.append)
-            for frame in _frames(path, stream, packets, notices.append):
+            every = whole_packets(path, container, stream, notices.append)
+            for frame in _frames(path, stream, every, notices.append):
                 times.append(frame.time)
     except UnreadableError as error:
         if not times:

@@ -66,6 +66,9 @@ def read(request: Request) -> Dataset:
         raise InputError(
             f"{tables[0].path}: say which column names the frames, with --path-column or --frame-column"
         )
+    is_unheeded = request.numbering == "frame-from-1" and not given.first_frame and not dataset.problems
+    if is_unheeded and dataset.rows and all(row.number is not None for row in dataset.rows):
+        raise InputError("--numbering is for images. If the labels count from 1, give --first-frame 1")
     if sheets := [sheet for _, others in opened for sheet in others]:
         dataset.warnings.append(f"sheets not read, as they lack columns of the others: {listed(sheets)}")
     if columns.start:

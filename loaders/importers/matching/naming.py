@@ -48,12 +48,12 @@ def is_video(name: str | PurePath) -> bool:
     return os.path.splitext(name)[1].lower() in VIDEO_SUFFIXES
 
 
-def within_dataset(folders: Collection[Path], root: Path) -> dict[Path, PurePath]:
-    """Each from the `root` on. Those that absolute paths name elsewhere start at the folder that holds them all."""
-    root = root if root.is_dir() else root.parent
-    outside = {folder for folder in folders if not folder.is_relative_to(root)}
-    shared = os.path.commonpath(outside or [root])
-    return {folder: folder.relative_to(shared if folder in outside else root) for folder in folders}
+def within_dataset(files: Collection[Path], root: Path) -> list[tuple[str, ...]]:
+    """Each file's parts from the `root` on. Those that lie elsewhere start at the folder that holds them all."""
+    top = (root if root.is_dir() else root.parent).parts
+    outside = {file.parent for file in files if file.parts[: len(top)] != top}
+    shared = Path(os.path.commonpath(outside or [root])).parts
+    return [file.parts[len(top if file.parts[: len(top)] == top else shared) :] for file in files]
 
 
 def without_address(name: str) -> str:

@@ -26,6 +26,7 @@ CASE = re.compile(
     r"(?!(?:19|20)[0-9]{2}[_.-][0-9])([0-9]{1,12})(?![0-9a-z]*[0-9])",  # but no date, and no hash
     re.IGNORECASE,
 )
+Placed = list[tuple[Row, tuple[str, ...]]]  # rows, each with its path within the dataset
 LEAST_OPERATIONS = 3  # that can fill the splits
 VIEW = re.compile(r"(left|right|cam|camera|view|ch|channel|hd|sd|part|clips?|recordings?)[0-9]*")
 
@@ -44,8 +45,7 @@ def operation_of_image(path: PurePath) -> str:
 
 def operations_of_videos(files: Collection[Path], root: Path) -> dict[Path, str]:
     """A file's case; or else its folder, if folders repeat each other's file names; or else its name."""
-    within = within_dataset({file.parent for file in files}, root)
-    below = {file: within[file.parent] / file.name for file in files}
+    below = {file: PurePath(*parts) for file, parts in zip(files, within_dataset(files, root), strict=True)}
     folders = {file: "/".join(filter(_tells_apart, path.parts[:-1])) for file, path in below.items()}
     homes = defaultdict(set)
     for file, folder in folders.items():
@@ -60,16 +60,19 @@ def operations_of_videos(files: Collection[Path], root: Path) -> dict[Path, str]
 
 def keep_patients_together(dataset: Dataset, root: Path) -> None:
     """Where a patient has several videos, by a column or by the paths, name all frames by their patient."""
-    within = within_dataset({row.path.parent for row in dataset.rows}, root)
-    _fill_blank_videos(dataset.rows, within)
+    placed = list(zip(dataset.rows, within_dataset([row.path for row in dataset.rows], root), strict=True))
+    _fill_blank_videos(placed)
     stated = {row.video: row.patient for row in dataset.rows if row.video and row.patient}
-    in_path = functools.cache(lambda folder, video: case_in(within[folder] / f"{video}._"))
+    in_path = functools.cache(lambda folders, video: case_in(PurePath(*folders, f"{video}._")))
     patients, videos, key = [], defaultdict(set), functools.cache(operation_key)
-    for row in dataset.rows:
-        found = "" if row.has_own_video else in_path(row.path.parent, row.video)
-        patients.append(row.patient or stated.get(row.video) or found)
-        if patients[-1]:
-            videos[key(patients[-1])].add(row.video and key(row.video))
+    unclaimed: Placed = []
+    for row, parts in placed:
+        found = "" if row.has_own_video else in_path(parts[:-1], row.video)
+        patients.append(patient := row.patient or stated.get(row.video) or found)
+        if patient:
+            videos[key(patient)].add(row.video and key(row.video))
+        elif not row.has_own_video:
+            unclaimed.append((row, parts))
     # One case for all the frames is only the name of their folder.
     if len(videos) > 1 and any(len(own) > 1 or "" in own for own in videos.values()):
         dataset.notes.append(
@@ -77,27 +80,23 @@ def keep_patients_together(dataset: Dataset, root: Path) -> None:
         )
         for row, patient in zip(dataset.rows, patients, strict=True):
             row.video = patient or row.video
-    unclaimed = [
-        row for row, one in zip(dataset.rows, patients, strict=True) if not (one or row.has_own_video)
-    ]
-    _refuse_repeated_videos(unclaimed, within, set(map(name_key, set(dataset.names))))
+    _refuse_repeated_videos(unclaimed, set(map(name_key, set(dataset.names))))
 
 
-def _fill_blank_videos(rows: list[Row], within: dict[Path, PurePath]) -> None:
+def _fill_blank_videos(rows: Placed) -> None:
     """A table may name a video only in its first row. The paths tell which rows go with that."""
-    if blank := [row for row in rows if row.video and not row.has_own_video]:
-        named = (row for row in rows if row.has_own_video and row.number is None)
-        given = {operation_of_image(within[row.path.parent] / row.path.name): row.video for row in named}
+    if blank := [row for row, _ in rows if row.video and not row.has_own_video]:
+        named = ((row, parts) for row, parts in rows if row.has_own_video and row.number is None)
+        given = {operation_of_image(PurePath(*parts)): row.video for row, parts in named}
         for row in blank:
             if row.video in given:
                 row.video, row.has_own_video = given[row.video], True
 
 
-def _refuse_repeated_videos(rows: list[Row], within: dict[Path, PurePath], classes: set[str]) -> None:
+def _refuse_repeated_videos(rows: Placed, classes: set[str]) -> None:
     """A recorder counts from video_01 in each operation's folder. One video's images may lie in many folders too."""
     homes = defaultdict(set)
-    for row in rows:
-        parts = (*within[row.path.parent].parts, row.path.name)
+    for row, parts in rows:
         if at := next((at for at, part in enumerate(parts) if row.video in part), 0):
             homes[parts[at], row.video].add(parts[:at])
     for (name, _), above in homes.items():
