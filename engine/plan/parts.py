@@ -13,7 +13,7 @@ from endoshot.engine.run.folder import RECORD, Parts, open_run
 from endoshot.engine.settings import Options, Settings
 from endoshot.loaders.common.errors import InputError, refuse
 from endoshot.loaders.tables.classes import Classes
-from endoshot.loaders.tables.frames import Frames, repeated_frames, video_name
+from endoshot.loaders.tables.frames import Frames, by_patient, repeated_frames
 
 VALIDATED = 1 / 5  # of the videos that a fold does not test
 
@@ -68,7 +68,7 @@ def fold_tables(
     table: Frames, count: int, independent_frames: bool, first_rules: bool = False
 ) -> list[Frames]:
     """The table with each fold's splits. For `first_rules`, see `Record.has_first_rules`."""
-    videos = [video_name(table, row) for row in range(len(table))]
+    videos = by_patient(table)
     if "" in videos and not independent_frames:
         raise InputError(
             f"{table.where(videos.index(''))}: --folds divides by video, and this row names none. Fill the column "

@@ -18,8 +18,8 @@ WITHOUT_IT = {
     "test": "its AUROC is undefined",
 }
 ALLOW_SHARED = (
-    "Near-identical frames flatter the results. Keep each video under one name and in one split, as --folds and "
-    "`endoshot import` then do, or give --allow-shared-videos"
+    "Near-identical frames flatter the results. Keep each video and patient under one name and in one split, as "
+    "--folds and `endoshot import` then do, or give --allow-shared-videos"
 )
 LISTED_VIDEOS = 10
 LISTED_CLASSES = 5  # with more of one kind, a warning counts them
@@ -191,4 +191,5 @@ def shared_video_problems(frames: Frames) -> list[str]:
     (video, rows), *others = shared.items()
     places = " and ".join(f"{split} in row {frames.lines[row]}" for split, row in rows.items())
     more = f", and so do {listed((name for name, _ in others), LISTED_VIDEOS)}" if others else ""
-    return [f"{frames.table}: video {video} {SHARED}: {places}{more}. {ALLOW_SHARED}"]
+    kind = "video or patient" if any(frames.patients) else "video"
+    return [f"{frames.table}: {kind} {video} {SHARED}: {places}{more}. {ALLOW_SHARED}"]

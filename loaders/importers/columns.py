@@ -12,11 +12,11 @@ from endoshot.loaders.importers.label_lists import Attributes, names_in
 from endoshot.loaders.importers.matching.naming import is_image, split_named
 from endoshot.loaders.importers.reading import MEANINGS, ROLES, UNCLEAR, Columns, Dataset, Row
 from endoshot.loaders.tables.csv_io import Table, name_key, parse_flag, parse_whole_number
+from endoshot.loaders.tables.video_names import patient_name
 
 EXPONENT = re.compile(r"[0-9]\.?([0-9]*)e\+?([0-9]{1,2})", re.IGNORECASE)  # as NumPy saves whole numbers
 FLAG = re.compile(r"-?[01](?:\.[0-9]*)?|true|false", re.IGNORECASE)
 VECTOR = re.compile(rf"(?:{FLAG.pattern})(?:\s+(?:{FLAG.pattern}))+|[01]{{3,}}", re.IGNORECASE)
-NOBODY = {"", "na", "n/a", "nan", "none", "null", "unknown", "?"}
 ANNOTATOR = re.compile(r"(annotator|rater|reader|observer|labell?er|expert|user|worker)(id|name|email)?")
 
 
@@ -53,7 +53,7 @@ class LabelRow:
             self.video,
             self.split,
             self.fold,
-            patient="" if name_key(self.patient) in NOBODY else self.patient,
+            patient=patient_name(self.patient),
             has_own_video=bool(self.video),
         )
 

@@ -25,11 +25,12 @@ from endoshot.loaders.tables.csv_io import (
     write_table,
 )
 from endoshot.loaders.tables.data_frames import table_root
-from endoshot.loaders.tables.video_names import common_names, operation_key
+from endoshot.loaders.tables.video_names import common_names, operation_key, patient_name
 
 SPLITS = ("train", "val", "test")
 OTHER_FLAGS = "`endoshot import table` can be told what blank, -1 and 0.5 mean"
 COLUMNS = ("path", "frame", "labels", "video", "split", "crop")
+PATIENT_COLUMNS = ("patient_id", "patient")
 VIDEO_COLUMNS = ("video", "video_id", "video_name", "patient", "patient_id")
 ONE_CROP = "all frames of a run have one crop"
 
@@ -51,6 +52,7 @@ class Frames:
     names_crop: bool = False  # whether the table says so, if only with `none`
     warnings: tuple[str, ...] = ()  # of the import that wrote the table
     origins: list[str] = field(default_factory=list)  # the `frame` cells, if the table has that column
+    patients: list[str] = field(default_factory=list)  # likewise
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -69,6 +71,7 @@ class Frames:
             lines=[self.lines[i] for i in rows],
             folds=[self.folds[i] for i in rows] if self.folds else [],
             origins=[self.origins[i] for i in rows] if self.origins else [],
+            patients=[self.patients[i] for i in rows] if self.patients else [],
         )
 
     def source(self, i: int) -> Source:
@@ -110,10 +113,21 @@ def named_by_files(frames: Frames, known: Iterable[str]) -> Frames:
     )
 
 
+def by_patient(frames: Frames) -> list[str]:
+    """Each row's patient, whom one row may name for the whole video; or else its `video_name`."""
+    videos, common = video_names(frames), common_names(frames.patients)
+    patients = [common.get(patient, patient) for patient in frames.patients]
+    if len(set(patients) - {""}) < 2:  # one name for all rows tells nobody apart
+        return videos
+    rows = list(zip(videos, patients, strict=True))
+    stated = {video: patient for video, patient in rows if patient}
+    return [patient or stated.get(video, video) for video, patient in rows]
+
+
 def shared_videos(frames: Frames) -> dict[str, dict[str, int]]:
     """The videos that lie in more than one split, each with its first row in those splits.
 
-    If there are none, those video files that do, under several names.
+    If there are none, those video files that do, under several names, or else those patients.
     """
     spellings = dict[str, str]()
 
@@ -124,7 +138,7 @@ def shared_videos(frames: Frames) -> dict[str, dict[str, int]]:
     rows = zip(frames.paths, frames.numbers, strict=True)
     files = ("" if number is None else first_spelling(path) for path, number in rows)
     by_name = _in_several_splits(video_names(with_common_names(frames)), frames)
-    return by_name or _in_several_splits(files, frames)
+    return by_name or _in_several_splits(files, frames) or _in_several_splits(by_patient(frames), frames)
 
 
 def _in_several_splits(videos: Iterable[str], frames: Frames) -> dict[str, dict[str, int]]:
@@ -152,6 +166,7 @@ def join_frames(tables: Sequence[Frames]) -> Frames:
         [line for table in tables for line in table.lines],
         crop=tables[0].crop,
         origins=[cell for table in tables for cell in frame_cells(table)],
+        patients=[patient for table in tables for patient in table.patients or [""] * len(table)],
     )
 
 
@@ -236,7 +251,8 @@ def read_valid_frames(
     fold_at = table.column("fold") if table.has("fold") and not with_splits else None
     frame_at, video_at = table.column("frame", False), table.column("video", False)
     others = (name for name in VIDEO_COLUMNS[1:] if class_key(name) not in map(class_key, classes.names))
-    instead_at = [table.column(name) for name in others if table.has(name) and not as_written]
+    instead_at = {name: table.column(name) for name in others if table.has(name) and not as_written}
+    patient_at = next((instead_at[name] for name in PATIENT_COLUMNS if name in instead_at), None)
     has_frame = table.has("frame")
     crop_at = table.column("crop") if table.has("crop") and not as_written else None
     refuse(table.problems)
@@ -246,6 +262,7 @@ def read_valid_frames(
     labels, splits = bytearray(), bytearray()
     split_codes = {split: code for code, split in enumerate(SPLITS)}
     videos: dict[str, str] = {}  # one string per video rather than one per row
+    patient_of = functools.cache(patient_name)
     crops: dict[str, int] = {}  # the first row with each cell
     for row, cells in table.rows(may_end_early=as_written):
         complaints = table.complaints
@@ -264,11 +281,13 @@ def read_valid_frames(
             continue
         frames.paths.append(cells[path_at])
         frames.numbers.append(number)
-        video = cells[video_at] or next((cells[at] for at in instead_at if cells[at]), "")
+        video = cells[video_at] or next((cells[at] for at in instead_at.values() if cells[at]), "")
         frames.videos.append(videos.setdefault(video, video))
         frames.lines.append(row)
         if has_frame:
             frames.origins.append(cells[frame_at])
+        if patient_at is not None:
+            frames.patients.append(patient_of(cells[patient_at]))
         if fold_at is not None:
             numbered = parse_whole_number(cells[fold_at])
             frames.folds.append(cells[fold_at].casefold() if numbered is None else str(numbered))
@@ -361,6 +380,8 @@ def write_frames(path: Path, frames: Frames, classes: Classes) -> None:
     }
     if not any(columns["frame"]):
         del columns["frame"]
+    if any(frames.patients):
+        columns["patient"] = frames.patients
     if any(frames.folds):
         columns["fold"] = frames.folds
     if frames.crop:

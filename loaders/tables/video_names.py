@@ -16,6 +16,7 @@ PART = re.compile(
     re.IGNORECASE,
 )
 SUBSET = r"(?:cholec)?(?:seg8k|t45|t50|t80)|cholec80|full|sparse"  # the sets that were cut from Cholec80
+NOBODY = {"", "na", "n/a", "nan", "none", "null", "unknown", "?"}
 NUMBERED = re.compile(rf"(?:(?:{SUBSET})[ _-])*vid(?:eo)?[ _-]?([0-9]+)(?:[ _-](?:{SUBSET}))*")
 
 
@@ -35,6 +36,11 @@ def operation_key(name: str) -> str:
     if numbered := NUMBERED.fullmatch(name):
         name = f"video{numbered[1]}"
     return name_key(re.sub(r"[0-9]+", lambda digits: f"<{digits[0].lstrip('0')}>", name))
+
+
+def patient_name(cell: str) -> str:
+    """Empty for what tables write in place of an unknown patient."""
+    return "" if name_key(cell) in NOBODY else cell
 
 
 def common_names(names: Iterable[str]) -> dict[str, str]:

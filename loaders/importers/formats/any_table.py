@@ -20,14 +20,14 @@ from endoshot.loaders.importers.matching.numbering import FPS, Counting
 from endoshot.loaders.importers.reading import CLASSES, Columns, Dataset, Request
 from endoshot.loaders.tables.classes import Classes, class_key, read_classes
 from endoshot.loaders.tables.csv_io import Table, name_key, open_table, open_tables, parse_whole_number
-from endoshot.loaders.tables.frames import VIDEO_COLUMNS, common_crop, read_warnings
+from endoshot.loaders.tables.frames import PATIENT_COLUMNS, VIDEO_COLUMNS, common_crop, read_warnings
 
 PATHS = ("filename", "file", "image", "image_path", "file_path", "image_name", "clip_name", "#filename")
 USUAL = {  # for what the options leave open
     "path": ("path", *PATHS),
     "frame": ("frame",),
     "video": ("video",),
-    "patient": ("patient_id", "patient"),
+    "patient": PATIENT_COLUMNS,
     "split": ("split",),
     "fold": ("fold",),
     "labels": ("labels", "region_attributes"),  # the second is VIA's

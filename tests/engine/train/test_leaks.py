@@ -112,6 +112,30 @@ def test_folds_keep_the_spellings_of_a_video_together(tiny, features, tmp_path):
     assert not first & second and len(first | second) == 5
 
 
+def test_a_patient_s_videos_stay_in_one_split_and_one_fold(tiny, features, tmp_path):
+    def with_patients(name):
+        tiny.edit(
+            lambda rows: [
+                row.update(video=f"{row['split']}{i % 6}", patient=name(i)) for i, row in enumerate(rows)
+            ]
+        )
+
+    with_patients(lambda i: ("P0{}", "p{}")[i % 5 == 0].format(i % 6) if i % 7 else "NA")
+    asked = {"backbone": features, "batch_size": 2, "replicates": 1}
+    with pytest.raises(InputError, match="patient P00 lies in more than one split: train in row 2"):
+        tiny.train(tmp_path / "run", **asked)
+    run = tiny.train(tmp_path / "run", folds=2, **asked)
+    patients = {row["path"]: row["video"][-1] for row in read_csv(tiny.frames)}
+    for k in (0, 1):
+        tested, validated = (
+            {patients[row["path"]] for row in read_csv(run.folder / f"fold-{k}" / name)}
+            for name in ("test-frames.csv", f"{VARIANT}/validation-frames.csv")
+        )
+        assert len(tested) == 3 and len(validated) == 1 and not tested & validated
+    with_patients(lambda i: "anonymous")
+    assert not endoshot.check(tiny.frames, tiny.classes).problems
+
+
 def test_folds_divide_frames_without_a_video_only_if_they_are_independent(tiny, features, tmp_path):
     tiny.edit(lambda rows: [row.pop("video") for row in rows])
     asked = {"backbone": features, "folds": 3, "batch_size": 2, "replicates": 1}
