@@ -26,7 +26,9 @@ CASE = re.compile(
     r"(?!(?:19|20)[0-9]{2}[_.-][0-9])([0-9]{1,12})(?![0-9a-z]*[0-9])",  # but no date, and no hash
     re.IGNORECASE,
 )
+SHORT_CASE = re.compile(r"p[ _-]?[0-9]", re.IGNORECASE)
 Placed = list[tuple[Row, tuple[str, ...]]]  # rows, each with its path within the dataset
+Places = set[tuple[tuple[str, ...], str]]  # folders within the dataset, each with a video or case there
 LEAST_OPERATIONS = 3  # that can fill the splits
 VIEW = re.compile(r"(left|right|cam|camera|view|ch|channel|hd|sd|part|clips?|recordings?)[0-9]*")
 
@@ -62,8 +64,13 @@ def keep_patients_together(dataset: Dataset, root: Path) -> None:
     """Where a patient has several videos, by a column or by the paths, name all frames by their patient."""
     placed = list(zip(dataset.rows, within_dataset([row.path for row in dataset.rows], root), strict=True))
     _fill_blank_videos(placed)
-    stated = {row.video: row.patient for row in dataset.rows if row.video and row.patient}
+    classes = set(map(name_key, set(dataset.names)))
+    guessed = {(parts[:-1], row.video) for row, parts in placed if not (row.has_own_video or row.patient)}
+    stated = _short_cases(guessed, classes) | {
+        row.video: row.patient for row in dataset.rows if row.video and row.patient
+    }
     in_path = functools.cache(lambda folders, video: case_in(PurePath(*folders, f"{video}._")))
+    _refuse_cases_within_videos({(folders, in_path(folders, video)) for folders, video in guessed})
     patients, videos, key = [], defaultdict(set), functools.cache(operation_key)
     unclaimed: Placed = []
     for row, parts in placed:
@@ -80,7 +87,7 @@ def keep_patients_together(dataset: Dataset, root: Path) -> None:
         )
         for row, patient in zip(dataset.rows, patients, strict=True):
             row.video = patient or row.video
-    _refuse_repeated_videos(unclaimed, set(map(name_key, set(dataset.names))))
+    _refuse_repeated_videos(unclaimed, classes)
 
 
 def _fill_blank_videos(rows: Placed) -> None:
@@ -91,6 +98,30 @@ def _fill_blank_videos(rows: Placed) -> None:
         for row in blank:
             if row.video in given:
                 row.video, row.has_own_video = given[row.video], True
+
+
+def _short_cases(places: Places, classes: set[str]) -> dict[str, str]:
+    """Each video's folder such as P7. A phase has such a name too, but then videos recur in those folders."""
+    homes = {(video, one) for folders, video in places for one in folders if SHORT_CASE.fullmatch(one)}
+    pairs = {(video, one) for video, one in homes if video and name_key(one) not in classes}
+    cases = dict(pairs)
+    return cases if len(cases) == len(pairs) and len(set(cases.values())) >= LEAST_OPERATIONS else {}
+
+
+def _refuse_cases_within_videos(places: Places) -> None:
+    """video01/P02 may be a patient's first video, or a video's second phase."""
+    pairs = {
+        (one, case)
+        for folders, case in places
+        for at, one in enumerate(folders)
+        if case and is_video_name(one) and not case_in(PurePath(*folders[:at], "_"))
+    }
+    if pairs and all(len(set(names)) < len(pairs) for names in zip(*pairs, strict=True)):
+        video, case = min(pairs)
+        raise InputError(
+            f"{case} lies within {video}, and both names recur, so either may be the operation. "
+            r"Say which, with a --video-pattern such as 'video_?\d+'"
+        )
 
 
 def _refuse_repeated_videos(rows: Placed, classes: set[str]) -> None:

@@ -42,6 +42,9 @@ def grouped(rows):
         ["left/{1}.mp4", "right/{1}.mp4"],
         ["video0{0}_a.mp4", "video0{0}_b.mp4"],
         ["P00{0}/video01/1.png", "P00{0}/video02/1.png"],
+        ["P{0}/video{0}1/1.png", "P{0}/video{0}2/1.png"],
+        ["P1/video0{0}/1.png", "P2/video0{0}/2.png"],
+        ["video{0}1/patient{0}/1.png", "video{0}2/patient{0}/1.png"],
         ["batch1/patient{0}_0001.png", "batch2/Patient_0{0}_0002.png"],
         ["seg8k_video0{0}_000001.png", "t50_VID0{0}_000002.png"],
         ["video0{0}/v1/1.png", "video0{0}/v2/2.png"],
@@ -77,6 +80,16 @@ def test_an_operation_s_files_are_one_video(tmp_path, out, layout):
     rows, _, _ = imported("table", table_of(tmp_path, paths), out)
     assert grouped(rows) == operations
     assert set(splits_of(rows).values()) == {"train", "val", "test"}
+
+
+@pytest.mark.parametrize("layout", ["video0{}/P0{}/1.png", "all/video0{}/op{}_1.png"])
+def test_a_case_that_recurs_within_videos_may_be_a_phase(tmp_path, out, layout):
+    paths = [layout.format(video, phase) for video in range(4) for phase in range(3)]
+    touch(tmp_path, paths)
+    with pytest.raises(InputError, match=r"lies within video00, and both names recur.*--video-pattern"):
+        imported("table", table_of(tmp_path, paths), out)
+    rows, _, _ = imported("table", table_of(tmp_path, paths), out, video_pattern=r"video_?\d+")
+    assert grouped(rows) == [paths[at : at + 3] for at in range(0, 12, 3)]
 
 
 def test_a_source_s_split_that_parts_two_spellings_is_drawn_anew(tmp_path, out):
