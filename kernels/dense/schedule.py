@@ -50,10 +50,9 @@ class Map(NamedTuple):
 class Schedule:
     """One backbone at one input shape.
 
-    `parameters` and `gradients` are flat buffers that begin with the backbone's parameters, and `statistics` holds
-    its running statistics, each as `Layout` places `backbone_shapes(layers)`. `images` is `[N, H, W, 3]`, and its
-    dtype is that of all maps. Fill it, call `forward`, fill `feature_gradient`, call `backward`.
-    `passes[training]` lists the calls of those two.
+    `parameters`, `gradients` and `statistics` are flat buffers that begin with the backbone's tensors, as `Layout`
+    places `backbone_shapes(layers)`; the rest is the head's. `images` is `[N, H, W, 3]`, and its dtype is that of all
+    maps. Fill it, call `forward`, fill `feature_gradient`, call `backward`. `passes[training]` lists those two's calls.
     """
 
     def __init__(
@@ -65,9 +64,9 @@ class Schedule:
         gradients: Tensor,
         statistics: Tensor,
     ) -> None:
-        self.images, self.primitives, self._running = images, primitives, statistics
+        self.images, self.primitives = images, primitives
         layout, self._running_layout = map(Layout, backbone_shapes(layers))
-        self._master = parameters[: layout.size]
+        self._master, self._running = parameters[: layout.size], statistics[: self._running_layout.size]
         self._rounded = self._master.to(images.dtype)
         self._parameters, self._weights = layout.views(self._master), layout.views(self._rounded)
         self._gradients = layout.views(gradients)
@@ -83,8 +82,8 @@ class Schedule:
 
         # Running statistics stay one set per reader, as torchvision has them, so any state dict loads exactly.
         # `_source` says which batch statistic each follows, and `_unbias` corrects the variances.
-        self._source = torch.zeros_like(statistics, dtype=torch.int64)
-        self._unbias = torch.ones_like(statistics)
+        self._source = torch.zeros_like(self._running, dtype=torch.int64)
+        self._unbias = torch.ones_like(self._running)
         self.passes = {training: self._plan(blocks, training) for training in (True, False)}
         self._training = True
 

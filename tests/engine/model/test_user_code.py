@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 from tiny import numbers_of
 from torch import nn
 
@@ -115,6 +116,25 @@ def test_callables_run_on_every_lane_as_on_the_reference(tiny, features, tmp_pat
     )
     with pytest.raises(InputError, match="cannot be imported"):
         endoshot.predict(run.folder, features)
+
+
+def test_a_backbone_that_trains_leaves_the_head_s_buffers_and_frozen_weights_alone(tiny, tmp_path):
+    class Kept(nn.Module):
+        def __init__(self, features, vectors):
+            super().__init__()
+            self.image = nn.Sequential(nn.Linear(features, 6, bias=False), nn.BatchNorm1d(6))
+            self.text = nn.Linear(vectors, 6).requires_grad_(False)
+
+        def forward(self, features, vectors):
+            return self.image(features), self.text(vectors)
+
+    asked = {"head": Kept, "replicates": 1, "epochs": 1, "lr": 1e-6}
+    runs = [tiny.train(tmp_path / name, backend=name, **asked) for name in ("fused", "reference")]
+    fused, stock = (load_file(run.replicate(VARIANT, 0).weights) for run in runs)
+    assert torch.equal(fused["head.text.weight"], stock["head.text.weight"])
+    for name in ("running_mean", "running_var"):
+        np.testing.assert_allclose(fused[f"head.image.1.{name}"], stock[f"head.image.1.{name}"], atol=1e-3)
+    np.testing.assert_allclose(*(run.scores(VARIANT, 0) for run in runs), atol=1e-2)
 
 
 class Faulty(nn.Module):
