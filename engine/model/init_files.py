@@ -31,6 +31,7 @@ DICTIONARIES = (  # of settings, as Lightning saves them. Each is built as a pla
 USUAL_PLACES = ("state_dict.", "state_dict.module.", "", "module.")
 DEEPEST = 6
 PLACE = re.compile(r"(?<=\.)[0-9]+(?=\.)")  # of a block among its like
+TRAINED = re.compile(r"\.(weight|bias|gamma\w*|lora_\w+)$")  # and so no saved mask, index or count
 
 
 class _Nothing:
@@ -88,9 +89,13 @@ def _obstacle(found: Tensors, prefix: str, shapes: dict[str, tuple[int, ...]], n
         if not tensor.isfinite().all():
             return f"{prefix}{name} holds values that are not finite"
     kinds = {PLACE.sub("", prefix + name) for name in shapes if "classifier." not in name}
+    blocks = tuple({prefix + name[: place.end() + 1] for name in shapes if (place := PLACE.search(name))})
     for key in found:
-        if key.startswith(prefix) and key.removeprefix(prefix) not in shapes and PLACE.sub("", key) in kinds:
-            return f"also has {key}, so it is deeper than a {network} (see --backbone)"
+        if key.startswith(prefix) and key.removeprefix(prefix) not in shapes:
+            if PLACE.sub("", key) in kinds:
+                return f"also has {key}, so it is deeper than a {network} (see --backbone)"
+            if key.startswith(blocks) and TRAINED.search(key):
+                return f"also has {key}, which a {network} would drop (see --backbone). Merge a LoRA first"
     return None
 
 

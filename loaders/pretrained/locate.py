@@ -63,7 +63,7 @@ def hub_name(name: str) -> str:
 
 def locate(name: str, revision: str | None = None) -> Location:
     """A folder as it is now; a hub model at `revision`, or else at its newest. It is fetched once."""
-    folder = Path(os.path.expanduser(name))
+    folder, is_new = Path(os.path.expanduser(name)), revision is None
     if folder.is_dir() and not (folder / "run.json").exists():  # a run may be named after its model
         name, folder = str(folder.absolute()), _image_module(folder)
         revision = _folder_revision(folder, revision)
@@ -85,7 +85,7 @@ def locate(name: str, revision: str | None = None) -> Location:
         raise InputError(f"it has no config.json (transformers, timm) and no {OPEN_CLIP_CONFIG}")
     stems = [file.stem for file in weights]
     is_named = any(LOADED.fullmatch(stem.removeprefix("open_clip_")) for stem in stems)
-    if library == OPEN_CLIP and len(stems) > 1 and not is_named:  # it would take the first
+    if is_new and library != "transformers" and len(stems) > 1 and not is_named:  # it would take the first
         raise InputError(f"it has several checkpoints ({listed(stems)}). Keep only one there.")
     return Location(name, folder, revision, library)
 
@@ -123,12 +123,17 @@ def modules_of(folder: Path) -> list[str]:
 
 
 def _image_module(folder: Path) -> Path:
-    first, *others = modules_of(folder)
+    first = modules_of(folder)[0]
     if not first or (folder / "config.json").is_file():
         return folder
-    if steps := [other for other in others if not other.endswith("Normalize")]:
-        raise InputError(f"its modules.json adds {listed(steps)} to the network, which is not applied")
+    refuse_steps(folder)
     return folder / first
+
+
+def refuse_steps(folder: Path) -> None:
+    """Those that sentence-transformers runs after an image model or a tower."""
+    if steps := [step for step in modules_of(folder)[1:] if not step.endswith("Normalize")]:
+        raise InputError(f"its modules.json adds {listed(steps)} to the network, which is not applied")
 
 
 def refuse_adapter(folder: Path) -> None:

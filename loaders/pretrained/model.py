@@ -25,7 +25,7 @@ from endoshot.loaders.pretrained import (
 )
 from endoshot.loaders.pretrained.failures import explain
 from endoshot.loaders.pretrained.libraries import ImageModel, encode_with_tower, load_timm, load_transformers
-from endoshot.loaders.pretrained.locate import Location, is_code, locate, refuse_adapter
+from endoshot.loaders.pretrained.locate import Location, is_code, locate, refuse_adapter, refuse_steps
 from endoshot.loaders.pretrained.open_clip_models import encode_with_open_clip, load_open_clip
 from endoshot.loaders.pretrained.own import OwnModel, encode_with_own, load_own
 from endoshot.loaders.pretrained.side_by_side import SideBySide, joined, joined_vectors
@@ -35,6 +35,8 @@ from endoshot.loaders.user_code.probe import Probe
 FORMAT = 2  # raise it when what `_measure` finds or refuses changes
 LOADERS = {"transformers": load_transformers, "timm": load_timm, OPEN_CLIP: load_open_clip}
 WRONG_SIZE = (RuntimeError, ValueError, AssertionError, TypeError)  # what the libraries raise for one
+CHANGED = "are no longer those that the run was trained with"
+OTHER_FILES = f"its files {CHANGED}. A .json, .txt or weights file that was added to its folder counts too"
 
 
 def describe(
@@ -53,6 +55,7 @@ def describe(
             began = None
         if not began and location.library != OWN:
             refuse_adapter(location.folder)
+            refuse_steps(location.folder)
             if "_quickgelu_" in name and "_quickgelu_" not in location.name:
                 raise InputError(
                     f"timm keeps its weights in {location.name}, which would run them with another activation. "
@@ -78,9 +81,7 @@ def _describe_each(names: Sequence[str], size: int | None, revision: str | None)
 def _parts(model: Pretrained) -> list[Pretrained]:
     parts = _describe_each(model_names(model.name), model.size, model.revision)
     if joined(parts).revision != model.revision:
-        raise InputError(
-            f"--backbone {model.name}: its files are no longer those that the run was trained with"
-        )
+        raise InputError(f"--backbone {model.name}: {OTHER_FILES}")
     return parts
 
 
@@ -189,8 +190,7 @@ def _try(network: nn.Module, size: int) -> Tensor:
 def _located_again(model: Pretrained | Location) -> Location:
     location = _locate(model.name, model.revision)
     if location.revision != model.revision:
-        what = "code or weights" if model.library == OWN else "files"
-        raise InputError(f"its {what} are no longer those that the run was trained with")
+        raise InputError(f"its code or weights {CHANGED}" if model.library == OWN else OTHER_FILES)
     return location
 
 

@@ -18,7 +18,14 @@ import numpy as np
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.pretrained import OPEN_CLIP, OPEN_CLIP_CONFIG
 from endoshot.loaders.pretrained.failures import explain
-from endoshot.loaders.pretrained.locate import fetch, locate, modules_of, refuse_adapter, weights_variant
+from endoshot.loaders.pretrained.locate import (
+    fetch,
+    locate,
+    modules_of,
+    refuse_adapter,
+    refuse_steps,
+    weights_variant,
+)
 from endoshot.loaders.text.tokens import NO_TOKENIZER, check_texts, has_tokenizer
 
 LIBRARIES = ("transformers", "sentence_transformers", "huggingface_hub", "timm", "open_clip")  # their loggers
@@ -42,6 +49,7 @@ def encode(encoder: str, embedding: str, texts: Sequence[str], as_released: bool
             return encode_with_open_clip(location.folder, texts)
         if has_towers(_model_class(encoder, place)):
             folder = Path(encoder, place) if Path(encoder).is_dir() else fetch(encoder, None)
+            refuse_steps(Path(encoder) if Path(encoder).is_dir() else folder)
             return encode_with_tower(folder, texts)
         return by_text_model(encoder, texts, checked=True)
 
@@ -102,7 +110,8 @@ def _sentence_embeddings(encoder: str, texts: Sequence[str], checked: bool) -> n
         again = type(network).from_pretrained(encoder, subfolder=place, output_loading_info=True, **weights)
         _check_weights(again[1])
         if checked:
-            check_texts(model.tokenizer, texts, model.max_seq_length)
+            prompt = model.prompts.get(model.default_prompt_name or "", "")
+            check_texts(model.tokenizer, texts, model.max_seq_length, prompt)
     return np.stack([model.encode(phrase, show_progress_bar=False) for phrase in texts])
 
 

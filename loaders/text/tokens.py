@@ -14,16 +14,15 @@ def has_tokenizer(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in ("tokenizer.json", "vocab.*", "*.model"))
 
 
-def check_texts(tokenizer: Any, texts: Sequence[str], limit: int) -> None:
-    """Raise InputError if a text is longer than `limit` tokens, or has no word that the tokenizer knows."""
+def check_texts(tokenizer: Any, texts: Sequence[str], limit: int, prompt: str = "") -> None:
+    """Raise InputError if a text behind `prompt` has over `limit` tokens, or has no word that the tokenizer knows."""
     # Without its files, transformers makes a tokenizer of special tokens and at most a space.
     if len(tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)) <= 1:
         raise InputError(NO_TOKENIZER)
-    tokens = {text: tokenizer(text)["input_ids"] for text in texts}
-    check_lengths(tokens, limit)
+    check_lengths({text: tokenizer(prompt + text)["input_ids"] for text in texts}, limit)
     words = {text: tokenizer(text, add_special_tokens=False)["input_ids"] for text in texts}
     odd = [text for text in texts if tokenizer.unk_token_id in words[text]]
-    known = {text: tokenizer.decode(tokens[text], skip_special_tokens=True) for text in odd}
+    known = {text: tokenizer.decode(words[text], skip_special_tokens=True) for text in odd}
     if unread := [text for text in odd if not any(map(str.isalnum, known[text]))]:
         raise InputError(f"it knows no word of {_quoted(unread)}. Reword that, or choose another encoder.")
     if odd:

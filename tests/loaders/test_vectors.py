@@ -96,6 +96,15 @@ def test_a_phrase_is_the_sentence_embedding(tmp_path):
         encoded(tmp_path, "phrases", ["Hook"], ["hook " * 600])
 
 
+def test_an_encoder_s_own_prompt_counts_towards_its_length(tmp_path):
+    library = pytest.importorskip("sentence_transformers")
+    save_bert(tmp_path / "bert")
+    prompts = {"prompts": {"own": "hook " * 500}, "default_prompt_name": "own"}
+    library.SentenceTransformer(str(tmp_path / "bert"), **prompts).save(str(tmp_path / "prompted"))
+    with pytest.raises(InputError, match="reads only 512 tokens"):
+        encoded(tmp_path / "prompted", "phrases", ["Hook"], ["hook " * 20])
+
+
 @pytest.mark.parametrize("embedding", ["labels", "phrases"])
 def test_encoding_is_quiet_repeatable_and_leaves_torch_as_it_was(tmp_path, monkeypatch, capfd, embedding):
     pytest.importorskip("sentence_transformers")

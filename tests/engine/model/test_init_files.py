@@ -123,3 +123,7 @@ def test_a_deeper_network_of_the_family_is_refused(models, tmp_path):
     torch.save(state | {"layer1.2.conv1.weight": state["layer1.0.conv1.weight"]}, tmp_path / "a.pth")
     with pytest.raises(InputError, match=r"has \S*layer1.2.conv1.weight, so it is deeper"):
         read_backbone(tmp_path / "a.pth", network)
+    for extra in ("layer1.0.se.fc1.weight", "layer2.1.ls1.gamma", "layer1.0.conv1.lora_A"):
+        torch.save(state | {"layer1.0.attn_mask": torch.ones(2), extra: torch.ones(2)}, tmp_path / "a.pth")
+        with pytest.raises(InputError, match=rf"has \S*{extra}, which a resnet18 would drop"):
+            read_backbone(tmp_path / "a.pth", network)

@@ -185,8 +185,22 @@ def test_the_model_that_sentence_transformers_names_is_loaded(models, tmp_path, 
         np.testing.assert_array_equal(embed(model, frames), embed(plain, frames))
     np.testing.assert_array_equal(vectors(fetched), vectors(plain))
     (folder / "modules.json").write_text('[{"path": "0_CLIPModel"}, {"path": "1_Dense"}]')
-    with pytest.raises(InputError, match="adds 1_Dense"):
+    (shutil.copytree(models.siglip, flat := tmp_path / "flat") / "modules.json").write_text(
+        '[{"path": ""}, {"path": "1_Dense"}]'
+    )
+    for name in map(str, (folder, flat)):
+        with pytest.raises(InputError, match="adds 1_Dense"):
+            describe(name, None)
+        with pytest.raises(InputError, match="adds 1_Dense"):
+            vectors(name)
+
+
+def test_timm_guesses_no_checkpoint_but_a_stored_run_keeps_its_own(models, tmp_path):
+    folder = shutil.copytree(models.resnet18, tmp_path / "model")
+    shutil.copy((folder / "model.safetensors").rename(folder / "a1.safetensors"), folder / "a9.safetensors")
+    with pytest.raises(InputError, match=r"several checkpoints \(a1"):
         describe(str(folder), None)
+    assert describe(str(folder), None, revision="recorded").library == "timm"
 
 
 @pytest.mark.parametrize("shard", ["1GB", "10KB"])
