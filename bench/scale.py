@@ -107,8 +107,9 @@ def run(setup: Setup, scratch: Path) -> Results:
         results.measurements += found
         results.targets += growth(case, found)
     results.notes += [
-        "table: reading a synthetic table, and all of `endoshot check` but opening the images. scoring: every "
-        f"metric of {REPLICATES} replicates, with all rows as test frames. store: building it from small files.",
+        "table: reading a synthetic table, and all of `endoshot check` but opening the images. scoring: the "
+        f"paper's metrics of {REPLICATES} replicates, with all rows as test frames. store: building it from small "
+        "files.",
         f"Growth counts as linear up to {SLACK}, which leaves room for sorting and for caches.",
     ]
     return results

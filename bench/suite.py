@@ -13,7 +13,7 @@ from endoshot.bench.timing.results import Results
 from endoshot.engine.configure.auto import choose_precision
 from endoshot.engine.device.machine import find_device, hardware, versions
 from endoshot.engine.settings import suggestion
-from endoshot.loaders.common.errors import refuse
+from endoshot.loaders.common.errors import InputError, refuse
 from endoshot.loaders.common.files import write_text
 
 
@@ -26,7 +26,10 @@ def run_benchmarks(names: Sequence[str], setup: Setup) -> dict[str, Results]:
     modules = {name: import_module(f"endoshot.bench.{name}") for name in names if name != "traffic"}
     known = list(dict.fromkeys(choice for module in modules.values() for choice in module.CHOICES))
     refuse([f"--only: unknown name {n!r}; {suggestion(n, known)}" for n in setup.only if n not in known])
-    taken = (path for name in modules for path in _foreign_files(Path(setup.out), name))
+    if setup.only:
+        names = [name for name, module in modules.items() if set(module.CHOICES) & set(setup.only)]
+        modules = {name: modules[name] for name in names}
+    taken = (path for name in names for path in _foreign_files(Path(setup.out), name))
     refuse([f"{path} is no benchmark's; choose another --out" for path in taken])
     device, settings = find_device(setup.device), setup.settings()
     precision = choose_precision(setup.precision, device, "fused", settings.network)
@@ -44,6 +47,8 @@ def run_benchmarks(names: Sequence[str], setup: Setup) -> dict[str, Results]:
         # Not in the system's temporary folder, which may be memory and would make writes look free.
         with TemporaryDirectory(prefix=".scratch-", dir=setup.out) as scratch:
             found[name] = results = module.run(setup, Path(scratch))
+        if not results.measurements:
+            raise InputError(f"--only {','.join(setup.only)}: leaves {name} nothing to measure")
         conditions = machine | getattr(module, "CONDITIONS", {}) | versions()
         rows = table_rows(results.measurements, ceiling, conditions)
         heading = ", ".join(f"{key} {value}" for key, value in conditions.items())
@@ -65,7 +70,10 @@ def run_benchmarks(names: Sequence[str], setup: Setup) -> dict[str, Results]:
 
 def _foreign_files(out: Path, name: str) -> list[Path]:
     """Those that the benchmark would write over, unless its table shows that they are its own."""
-    table = out / f"{name}.txt"
-    if table.is_file() and table.read_bytes().startswith(f"== {name} ==".encode()):
+    start, kinds = (
+        ("| Kernel (", ["md"]) if name == "traffic" else (f"== {name} ==", ["txt", "csv", "png", "pdf"])
+    )
+    table = out / f"{name}.{kinds[0]}"
+    if table.is_file() and table.read_bytes().startswith(start.encode()):
         return []
-    return [path for kind in ("txt", "csv", "png", "pdf") if (path := out / f"{name}.{kind}").exists()]
+    return [path for kind in kinds if (path := out / f"{name}.{kind}").exists()]

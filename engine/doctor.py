@@ -1,4 +1,4 @@
-"""What this machine will use, and whether each fast path agrees with its reference on it."""
+"""What this machine will use, and whether its decoder and back ends agree with their references."""
 
 import math
 import tempfile
@@ -66,6 +66,10 @@ def examine(options: Options | None = None, rates: dict[str, Rates] | None = Non
     """
     options = options or Options()
     device = find_device(options.device, lambda notice: None)  # `describe` shows it
+    try:
+        tempfile.TemporaryFile(dir=cache_dir("")).close()
+    except OSError as error:
+        yield Check(f"cache: {error.strerror}", math.inf, 0, "another folder as ENDOSHOT_CACHE")
     if choose_decoder(options.decoder) == "dali":
         yield from _guarded("DALI", "--decoder pillow", partial(_check_dali, device.index))
     backbone = _checked(device).network

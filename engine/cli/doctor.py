@@ -1,4 +1,4 @@
-"""Show what this machine will use, and check each fast path against its reference."""
+"""Show what this machine will use, and check its decoder and back ends against their references."""
 
 from argparse import ArgumentParser, Namespace
 

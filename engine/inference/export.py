@@ -19,10 +19,8 @@ from endoshot.engine.run.trained_on import export_notes
 from endoshot.engine.run.validation import validation_metrics
 from endoshot.engine.settings import builtin
 from endoshot.loaders.common.errors import InputError, as_path, listed
-from endoshot.loaders.common.outputs import output_file
+from endoshot.loaders.common.outputs import is_stream, output_file
 from endoshot.loaders.pretrained import is_feature_file
-
-OTHER_FORMATS = ("pt", "pth", "ckpt", "pkl", "h5", "pb", "tflite", "engine", "mlmodel", "ort", "csv")
 
 
 def export(
@@ -42,8 +40,8 @@ def export(
         model = load(folder, lazy=True, variant=variant, replicate=replicate, **choices)
         model.export(out)
         return model.origin.variant, replicate
-    if out.suffix[1:].lower() in OTHER_FORMATS:
-        raise InputError(f"{out}: export writes .onnx or .safetensors, and no {out.suffix} file")
+    if out.suffix.lower() != ".safetensors" and not is_stream(out):
+        raise InputError(f"{out}: export needs the ending .onnx or .safetensors")
     if used := [key for key, value in choices.items() if value is not None and key != "options"]:
         raise InputError(
             f"a safetensors file holds a replicate as it was trained; with {listed(used)}, write a .onnx file"

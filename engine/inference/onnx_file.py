@@ -121,7 +121,8 @@ def write_onnx(model: Model, out: Path) -> None:
         )
     with output_file(out) as path, whole_file(path) as partial:
         partial.write_bytes(content)
-    log.info(f"On {len(frames)} synthetic frames, it is within {error:.1g} of `predict --precision fp32`")
+    like = "predict --precision fp32 --decoder pillow"
+    log.info(f"On {len(frames)} synthetic frames, it is within {error:.1g} of `{like}`")
 
 
 def _trace(whole: Whole, frames: Tensor, metadata: dict[str, str]) -> bytes:

@@ -187,6 +187,14 @@ def checked_truth(
     scores: Tensor, truth: Tensor, groups: Sequence[str], videos: np.ndarray | None = None
 ) -> GroundTruth:
     """From a user's arguments. An unknown group, or a score that is not finite, would drop classes from the means."""
+    if not (isinstance(scores, Tensor) and isinstance(truth, Tensor)):
+        raise InputError("the scores and the labels must be torch tensors")
+    sizes = len(truth if videos is None else videos), len(groups)
+    if not scores.shape[1:] == truth.shape == sizes:
+        raise InputError(
+            f"scores {[*scores.shape]} and labels {[*truth.shape]} must be [replicates, frames, classes] and "
+            "[frames, classes], with a group for each class and, if any, a video for each frame"
+        )
     named = [parse_group(group) or "" for group in groups]
     if not all(named):
         raise InputError(f"unknown group {groups[named.index('')]!r}; use seen, s1 or s2")

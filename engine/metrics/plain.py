@@ -11,7 +11,7 @@ import numpy as np
 
 def top_k(scores: np.ndarray, truth: np.ndarray) -> np.ndarray:
     """Each frame's k best-scored classes, k being its number of true ones. Ties go to the earlier class."""
-    ranks = np.argsort(-scores, axis=1, kind="stable").argsort(1)
+    ranks = np.argsort(-scores.astype(float), axis=1, kind="stable").argsort(1)
     return ranks < truth.sum(1, keepdims=True)
 
 

@@ -259,10 +259,17 @@ def test_bad_options_are_refused_before_anything_runs(words, message, tmp_path, 
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
 
 
-def test_a_user_s_file_of_a_benchmark_s_name_is_kept(tmp_path, capsys):
-    (tmp_path / "train.csv").write_text("mine")
-    assert main(["bench", "train", "--quick", "--out", str(tmp_path)]) == 2
-    assert "is no benchmark's" in capsys.readouterr().err and (tmp_path / "train.csv").read_text() == "mine"
+@pytest.mark.parametrize("name", ["train.csv", "traffic.md"])
+def test_a_user_s_file_of_a_benchmark_s_name_is_kept(tmp_path, capsys, name):
+    (mine := tmp_path / name).write_text("mine")
+    assert main(["bench", mine.stem, "--quick", "--out", str(tmp_path)]) == 2
+    assert "is no benchmark's" in capsys.readouterr().err and mine.read_text() == "mine"
+
+
+def test_only_runs_no_other_benchmark_and_writes_no_empty_table(tmp_path, capsys):
+    words = ["bench", "heads", "kernels", "--quick", "--device", "cpu", "--out", str(tmp_path)]
+    assert main([*words, "--only", "adam,scikit-learn"]) == 2
+    assert "leaves kernels nothing to measure" in capsys.readouterr().err and not any(tmp_path.iterdir())
 
 
 @pytest.mark.slow

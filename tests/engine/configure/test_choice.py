@@ -197,6 +197,12 @@ def test_the_doctor_passes_a_working_machine_and_fails_a_faulty_path(monkeypatch
     assert "fused: dense block: conv3x3" in failed
 
 
+def test_the_doctor_fails_a_cache_that_cannot_be_written(monkeypatch):
+    monkeypatch.setenv("ENDOSHOT_CACHE", __file__)
+    first = next(doctor.examine(Options(device="cpu")))
+    assert not first.passed and "ENDOSHOT_CACHE" in first.remedy
+
+
 @pytest.mark.gpu
 def test_the_doctor_passes_on_this_gpu():
     assert [check for check in doctor.examine(Options(device="cuda")) if not check.passed] == []

@@ -641,7 +641,7 @@ def test_input_is_checked_before_a_model_is_loaded_and_hints_name_real_options(
         ("explain", run, image, "--class", "Hok", "did you mean 'Hook'"),
         ("export", run, "mean of its folds"),
     ]:
-        assert command(name, *words, "--out", "out.png") == 2
+        assert command(name, *words, "--out", "out.safetensors" if name == "export" else "out.png") == 2
         said = capsys.readouterr().err
         assert cause in said and set(re.findall(r"--[a-z-]+", said)) <= set(
             commands[name]._option_string_actions

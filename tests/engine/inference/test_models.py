@@ -218,8 +218,12 @@ def test_predict_and_export_refuse_what_they_cannot_do(trained, tmp_path, capsys
         (["predict", run.folder, image, "--out", image], "is an input"),
         (["predict", run.folder, image, "--backbone", "other", "--out", out], "the run has densenet21"),
         (["predict", tmp_path, image, "--out", out], "not a run folder"),
-        (["export", run.folder, "--replicate", 3, "--out", out.with_suffix("")], "finished: 0, 1, 2"),
-        (["export", run.folder, "--out", tiny.frames], "no .csv file"),
+        (
+            ["export", run.folder, "--replicate", 3, "--out", out.with_suffix(".safetensors")],
+            "finished: 0, 1, 2",
+        ),
+        (["export", run.folder, "--out", tiny.frames], "needs the ending"),
+        (["export", run.folder, "--out", image], "needs the ending"),
         (["export", run.folder, "--out", run.replicate(VARIANT, 0).weights], "part of the run"),
     ]:
         assert command(*words) == 2

@@ -25,6 +25,12 @@ EXPECTED = [
 ]
 
 
+def test_the_reference_ranks_unsigned_scores_as_it_does_floats():
+    truth, groups = torch.tensor(TRUTH, dtype=torch.uint8), ["seen", "s1", "s2"] * 2
+    unsigned, floats = (reference.evaluate(one[None], truth, groups) for one in (truth, truth.float()))
+    np.testing.assert_array_equal(unsigned, floats)
+
+
 @pytest.mark.parametrize("module", [metrics, reference])
 def test_worked_example(module, triton_device):
     scores = torch.tensor([SCORES], device=triton_device)
@@ -43,6 +49,9 @@ def test_a_user_s_arguments_are_read_as_meant_or_refused(module):
     for call in (module.evaluate, module.evaluate_all):
         for message, arguments in [
             ("unknown group 'unseen'", (scores, truth, ["seen"] * 5 + ["unseen"])),
+            ("torch tensors", (scores.numpy(), truth, groups)),
+            ("replicates, frames", (scores[0], truth, groups)),
+            ("a group for each", (scores, truth, groups[1:])),
             ("finite", (scores.log(), truth, groups)),
             ("finite", (scores / scores, truth, groups)),
             ("0 or 1", (scores, 2 * truth - 1, groups)),
