@@ -1,6 +1,6 @@
 import pytest
 
-from endoshot import Settings, paper_variants, read_variants
+from endoshot import InputError, Settings, paper_variants, read_variants
 from endoshot.engine.variants import idle_settings
 
 FROZEN = {"backbone": "features.npy"}
@@ -48,3 +48,8 @@ def test_a_variant_s_folder_is_not_taken_for_the_model_whose_name_it_has(tmp_pat
     assert read_variants(tmp_path / "repeat.toml")["resnet18"].backbone == "resnet18"
     (tmp_path / "resnet18" / "config.json").touch()
     assert read_variants(tmp_path / "repeat.toml")["resnet18"].backbone == str(tmp_path / "resnet18")
+
+
+def test_a_missing_file_of_variants_is_bad_input(tmp_path):
+    with pytest.raises(InputError, match=r"gone\.toml: no such file"):
+        read_variants(tmp_path / "gone.toml")

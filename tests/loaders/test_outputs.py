@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from endoshot import InputError
+from endoshot.loaders.common.files import cache_dir
 from endoshot.loaders.common.outputs import check_writable
 
 PROGRAM = """import sys
@@ -31,3 +32,9 @@ def test_a_read_only_file_is_not_replaced(tmp_path, monkeypatch):
         check_writable(kept)
     kept.chmod(0o644)
     check_writable(kept)
+
+
+def test_a_tilde_in_the_cache_s_path_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("ENDOSHOT_CACHE", "~/kept")
+    assert cache_dir("vectors") == tmp_path / "kept/vectors"

@@ -373,3 +373,8 @@ def test_a_vector_that_is_not_finite_equals_none(value):
 def test_a_vector_of_nan_is_not_normalised_into_zeros():
     vectors = np.array([[1, 2], [3, 5], [np.nan, np.nan]])
     assert np.isnan(fit_normalization(vectors, "zscore").apply(vectors)).all()
+
+
+def test_an_encoder_may_be_a_path_object(tmp_path):
+    np.save(tmp_path / "v.npy", vectors := np.eye(len(NAMES), dtype=np.float32))
+    np.testing.assert_array_equal(class_vectors(NAMES, PHRASES, "labels", tmp_path / "v.npy"), vectors)

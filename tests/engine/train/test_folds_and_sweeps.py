@@ -538,3 +538,5 @@ def test_one_fold_s_scores_are_scored_on_its_frames_and_other_groups_are_named(
     assert found == pytest.approx(
         endoshot.score(copy, fold.folder / "test-frames.csv", tiny.classes), nan_ok=True
     )
+    with pytest.raises(InputError, match="--replicate numbers the scores that --into adds"):
+        endoshot.score(copy, fold.folder / "test-frames.csv", tiny.classes, replicate=1)

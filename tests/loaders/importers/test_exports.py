@@ -393,3 +393,9 @@ def test_auto_lists_the_candidates(tmp_path, out, files, cause):
     put(tmp_path, files)
     with pytest.raises(InputError, match=cause):
         imported("auto", tmp_path, out)
+
+
+def test_auto_takes_no_patients_folders_for_classes(tmp_path, out):
+    touch(tmp_path, ["patient1/a.png", "patient2/b.png"])
+    with pytest.raises(InputError, match="format"):
+        imported("auto", tmp_path, out)
