@@ -21,7 +21,8 @@ class Backend(ABC):
         """`losses` is `Head.losses`, perhaps compiled."""
         self._buffers, self._formula, self._main = buffers, losses, main
         views = buffers.named(buffers.parameters, buffers.statistics)
-        own = {name: view for name, view in views.items() if not in_backbone(name)}
+        # As views, they would share one version count, and autograd would take a write to one for a write to all.
+        own = {name: view.data for name, view in views.items() if not in_backbone(name)}
         self._head_parameters = {
             name: nn.Parameter(own[name]) for name in own if name in buffers.layout.shapes
         }

@@ -105,8 +105,8 @@ class Head(ABC):
         """The head that computes on one lane's tensors."""
         return self
 
-    def check(self, widths: Widths, batch: int, classes: int) -> None:
-        """Raise InputError if it cannot work on these sizes."""
+    def check(self, widths: Widths, batch: int, classes: int, hides_text: bool = False) -> None:
+        """Raise InputError if it cannot work on these sizes. `hides_text` is --no-s2-text."""
         if head_choice(self.name).compares_directly and widths.features != widths.vectors:
             raise InputError(
                 f"--head {self.name} compares features with class vectors directly, but the backbone gives "

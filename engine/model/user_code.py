@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import operator
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -18,7 +19,7 @@ from endoshot.engine.model.criteria import CRITERIA, Criterion, MainLoss
 from endoshot.engine.model.heads import HEADS, CosineHead, Generators, Head, Widths
 from endoshot.engine.model.method import Heads, Terms, cosines
 from endoshot.engine.settings import Code
-from endoshot.kernels.layout import Shapes
+from endoshot.kernels.layout import Layout, Shapes
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.user_code import find_code
 from endoshot.loaders.user_code.probe import Probe, noise, probe_of
@@ -45,7 +46,9 @@ class OwnHead(CosineHead):
         fill_from(self.module(widths, random["visual"].initial_seed()), OWN, tensors)
 
     def for_lane(self, tensors: Heads, widths: Widths) -> Head:
-        return replace(self, placed=place(self.module(widths), OWN, tensors))
+        placed = place(self.module(widths), OWN, tensors)
+        placed.train()  # which it may override, to keep a part in evaluation mode
+        return replace(self, placed=placed)
 
     def embed(self, tensors: Heads, features: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
         assert self.placed is not None
@@ -77,13 +80,13 @@ class OwnHead(CosineHead):
         for (name, shape), value in zip(stored.items(), values, strict=True):
             may_be_variance = name in others and len(shape) < 2
             tensors[name] = value.abs() + 0.5 if may_be_variance else value / math.sqrt(math.prod(shape[1:]))
-        module = place(self.module(widths), OWN, tensors).eval()
+        (module := place(self.module(widths), OWN, tensors)).eval()
         try:
             return probe_of([cosines(*module(features.abs(), vectors))])
         except Exception:  # as where a buffer must be positive definite
             return []
 
-    def check(self, widths: Widths, batch: int, classes: int) -> None:
+    def check(self, widths: Widths, batch: int, classes: int, hides_text: bool = False) -> None:
         with _dry_run(self.name, "--head"):
             module = self.module(widths)
             if not isinstance(module, nn.Module) or not self.shapes(widths)[0]:
@@ -101,25 +104,31 @@ class OwnHead(CosineHead):
                     f"--head {self.name}: forward(features, vectors) must return the mapped frames [{batch}, E] and "
                     f"the mapped classes [{classes}, E], not {sizes or type(mapped).__name__}"
                 )
-            if fault := self._fault(widths, max(batch, 4), classes):
+            if fault := self._fault(widths, max(batch, 4), classes, hides_text):
                 raise InputError(f"--head {self.name}: {fault}")
 
     @torch.enable_grad()
-    def _fault(self, widths: Widths, batch: int, classes: int) -> str | None:
+    def _fault(self, widths: Widths, batch: int, classes: int, hides_text: bool) -> str | None:
         """What a few steps show. A lane resets and stores only the tensors, and scores any frames together."""
         random = torch.Generator().manual_seed(0)
         features = torch.rand(batch, widths.features, generator=random)
         vectors = torch.randn(classes, widths.vectors, generator=random)
 
-        def scores(module: nn.Module, training: bool, frames: int = batch) -> Tensor:
-            return cosines(*module.train(training)(features[:frames].clone(), vectors.clone()))
+        def scores(module: nn.Module, training: bool, frames: int = batch, given: Tensor = vectors) -> Tensor:
+            module.train(training)
+            return cosines(*module(features[:frames].clone(), given.clone()))
 
         def copied(module: nn.Module) -> dict[str, Tensor]:
-            learned, others = stored_tensors(module, OWN)
-            return {name: tensor.detach().clone() for name, tensor in (learned | others).items()}
+            layout = Layout(operator.or_(*self.shapes(widths)))  # with a lane's strides
+            fill_from(module, OWN, views := layout.views(layout.zeros()))
+            return {name: view.data for name, view in views.items()}
 
         untouched = self.module(widths)
         tensors = copied(untouched)
+        if endless := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+            return (
+                f"{endless[0]} is not finite, as if training had diverged. Give a constant persistent=False"
+            )
         used = self.module(widths)
         if not all(map(_same, tensors.values(), copied(used).values())):
             return "its first weights do not follow from the seed. Draw them with torch.nn.init"
@@ -157,6 +166,10 @@ class OwnHead(CosineHead):
             before.sum().backward()  # which may reach parts that training has not yet, such as other experts
         if not _same(scores(used, False, 2), before[:2], 1e-4):
             return "outside training, a frame's scores must depend on that frame alone, not on its batch"
+        if not _same(scores(used, False, given=vectors.roll(1, 0)), before.roll(1, 1), 1e-5):
+            return "it knows a class by its row, but training lists the seen classes first. Go by the vectors alone"
+        if hides_text and not _same(scores(used, False, given=vectors[:-1]), before[:, :-1], 1e-5):
+            return "it mixes the classes' vectors, so under --no-s2-text the s2 text would still reach validation"
         for name, parameter in used.named_parameters(OWN):
             if parameter.requires_grad and parameter.grad is None:
                 tensors[name] /= 2

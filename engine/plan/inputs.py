@@ -143,7 +143,8 @@ def load_inputs(
         encoder = encoder_of(settings, design.backbone.pretrained)
         encode = functools.partial(class_vectors, table.names, table.phrases, settings.embedding, encoder)
         found = continued_vectors(drafts[name], encode, earlier)
-        design.head.check(Widths(design.backbone.width, found.shape[1]), settings.batch_size, len(found))
+        widths = Widths(design.backbone.width, found.shape[1])
+        design.head.check(widths, settings.batch_size, len(found), settings.no_s2_text)
         return found
 
     needs = {}

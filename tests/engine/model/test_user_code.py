@@ -256,9 +256,65 @@ def test_a_head_may_change_its_buffers_and_its_inputs_in_place(tiny, features, t
     np.testing.assert_allclose(predicted.mean[-21:], run.scores(VARIANT, 1), atol=1e-5)
 
 
+@pytest.mark.parametrize("backend", ["fused", "reference"])
+def test_a_head_may_write_to_one_buffer_while_autograd_holds_another(tiny, tmp_path, backend):
+    def head(features, vectors):
+        own = Faulty(features, vectors, lambda x, t: (x, t))
+        own.image = nn.Sequential(
+            nn.BatchNorm1d(features), nn.utils.parametrizations.spectral_norm(own.image)
+        )
+        return own
+
+    run = tiny.train(tmp_path / "run", head=head, backend=backend, replicates=1, epochs=1)
+    assert np.isfinite(run.scores(VARIANT, 0)).all()
+
+
+class Convolved(nn.Module):
+    def __init__(self, features, vectors, masked=False):
+        super().__init__()
+        self.up, self.conv = nn.Linear(features, 32), nn.Conv2d(2, vectors // 4, 3)
+        self.register_buffer("mask", torch.tensor(-torch.inf if masked else 0.0))
+
+    def forward(self, features, vectors):
+        return self.conv(self.up(features).view(-1, 2, 4, 4)).view(len(features), -1), vectors
+
+
+class ByRow(Convolved):
+    def __init__(self, features, vectors):
+        super().__init__(features, vectors)
+        self.offsets = nn.Parameter(torch.zeros(7, 32))
+
+    def forward(self, features, vectors):
+        return self.up(features), F.pad(vectors, (0, 8)) + self.offsets
+
+
+def test_a_head_that_mixes_the_classes_is_refused_only_if_text_is_withheld(tiny, features, tmp_path):
+    head = functools.partial(Faulty, forward=lambda x, t: (x, t - t.mean(0)))
+    with pytest.raises(InputError, match="s2 text would still reach validation"):
+        tiny.train(tmp_path / "run", backbone=features, head=head, no_s2_text=True)
+    assert tiny.train(tmp_path / "run", backbone=features, head=head).finished(VARIANT) == [0, 1]
+
+
+def test_a_batch_norm_that_a_head_keeps_in_evaluation_mode_never_moves(tiny, features, tmp_path):
+    class Frozen(Faulty):
+        def __init__(self, features, vectors):
+            super().__init__(features, vectors, lambda x, t: (x, t))
+            self.image = nn.Sequential(self.image, nn.BatchNorm1d(vectors))
+
+        def train(self, mode=True):
+            super().train(mode)
+            self.image[1].eval()
+
+    run = tiny.train(tmp_path / "run", backbone=features, head=Frozen, replicates=1)
+    assert not load_file(run.replicate(VARIANT, 0).weights)["head.image.1.running_mean"].any()
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
+        ({"head": ByRow}, "knows a class by its row"),
+        ({"head": Convolved}, r"fails in a dry run.*Use \.reshape"),
+        ({"head": functools.partial(Convolved, masked=True)}, "head.mask is not finite"),
         *(
             ({"head": functools.partial(Stateful, step=step)}, "keeps state that a run would lose")
             for step in ("assigned", "new_data", "counted", "warmed_up", "cumulative", "noisy")
