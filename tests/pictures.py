@@ -60,7 +60,7 @@ def save_video(
     with av.open(str(path), "w", options=container_options) as container:
         options = {"x264-params": "bframes=3:b-adapt=0:keyint=12:scenecut=0"} if codec == "libx264" else {}
         stream = container.add_stream(codec, rate=rate, options={"bf": str(b_frames), **options})
-        stream.width, stream.height, stream.pix_fmt = 128, 64, "yuv420p"
+        stream.cctx.width, stream.cctx.height, stream.cctx.pix_fmt = 128, 64, "yuv420p"
         if rotation:
             stream.set_display_rotation(rotation)
         if sound_seconds:

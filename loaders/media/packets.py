@@ -59,8 +59,8 @@ def _streamed_packets(
     places = defaultdict(list)  # in the file, by track
     for packet in container.demux(container.streams.video):
         if packet.pos is not None:
-            places[packet.stream.index].append(packet.pos)
-        if packet.stream.index != stream.index:
+            places[packet.stream_index].append(packet.pos)
+        if packet.stream_index != stream.index:
             continue
         watched = WATCHED_PACKETS if packet.is_corrupt else watched - 1
         if packet.dts is not None and packet.time_base and rate:
@@ -102,7 +102,7 @@ def _matroska_packets(
     position = None
     stepped = False
     for packet in container.demux():  # every stream, since the sound lies between the frames
-        is_video = packet.stream.index == stream.index
+        is_video = packet.stream_index == stream.index
         if packet.size and packet.pos is not None:
             stepped |= position is not None and packet.pos > position + MATROSKA_BLOCK_HEADER
             position = max(packet.pos, position or 0) + packet.size

@@ -82,8 +82,8 @@ def frame_times(path: Path) -> np.ndarray:
             shown = (one for one in container.demux(stream) if one.size and not one.is_discard)
             stamps = np.array([one.pts for one in shown], float) * float(stream.time_base or math.nan)
         # AVI's stamps run a frame late where it has B-frames.
-        has_start = container.start_time is not None and container.format.name != "avi"
-        start = container.start_time / 1e6 if has_start else None
+        micros = None if container.format.name == "avi" else container.start_time
+        start = None if micros is None else micros / 1e6
         return frame_seconds(stamps, info.fps, may_end_anywhere(container), start)
 
 
@@ -115,7 +115,7 @@ def past_the_end(frames: int) -> str:
 def _probe(path: Path, state: bytes) -> Probed:
     notices: list[str] = []
     with contextlib.suppress(UnreadableError), _open(path) as (container, stream):
-        is_framed = stream.codec_context.codec.canonical_name in FRAMED_CODECS
+        is_framed = stream.cctx.codec.canonical_name in FRAMED_CODECS
         if is_framed and FRAMED_CONTAINERS.intersection(container.format.name.split(",")):
             packets = (one for one in whole_packets(path, container, stream, notices.append) if one.size)
             first = list(itertools.islice(packets, TRIED_PACKETS))
@@ -142,7 +142,7 @@ def _probe(path: Path, state: bytes) -> Probed:
 
 
 def _prominence(stream: "VideoStream") -> tuple[bool, int]:
-    area = stream.width * stream.height if stream.codec_context else -1
+    area = stream.cctx.width * stream.cctx.height if stream.cctx else -1
     return bool(stream.disposition & stream.disposition.default) and area >= 0, area
 
 
@@ -167,9 +167,9 @@ def _frames(
         if is_last and packet is not None and packet.size:
             last_time = packet.pts
         if not number and packet is not None and packet.size:
-            if not stream.codec_context.is_open:
+            if not stream.cctx.is_open:
                 # With a thread for each frame, an error at a cut would also cost the packets around it.
-                stream.thread_type = "AUTO" if packet.is_keyframe and not open_end else "SLICE"
+                stream.cctx.thread_type = "AUTO" if packet.is_keyframe and not open_end else "SLICE"
             leading += [] if packet.is_discard else [packet]
         try:
             frames = stream.decode(packet)
@@ -222,16 +222,13 @@ def _open(path: Path) -> Iterator[tuple["InputContainer", "VideoStream"]]:
     import av
 
     try:
-        with (
-            path.open("rb") as file,
-            av.open(file, "r", container_options=OPTIONS, metadata_errors="ignore") as container,
-        ):
+        with path.open("rb") as file, av.open(file, "r", container_options=OPTIONS) as container:
             moving = (s for s in container.streams.video if not s.disposition & s.disposition.attached_pic)
             # As FFmpeg chooses. The first may be a preview.
             stream = max(moving, key=_prominence, default=None)
-            if stream is None or stream.codec_context is None:
+            if stream is None or stream.cctx is None:
                 raise UnreadableError("the file holds no video that FFmpeg can decode", path)
-            check_pixels(path, stream.width, stream.height)
+            check_pixels(path, stream.cctx.width, stream.cctx.height)
             yield container, stream
     except av.FFmpegError as error:
         raise UnreadableError(

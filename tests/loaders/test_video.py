@@ -72,6 +72,13 @@ def test_frames_that_an_edit_list_hides_have_no_number(tmp_path):
     assert probe_video(path).frames == 15
 
 
+def test_tags_that_are_not_utf_8_do_no_harm(tmp_path):
+    path = save_video(tmp_path / "a.avi", 5, "mpeg4")
+    assert b"Lavf" in (content := path.read_bytes())
+    path.write_bytes(content.replace(b"Lavf", "Göße".encode("latin-1")))
+    assert numbers(path) == [(number, number) for number in range(5)]
+
+
 def test_a_rotated_video_is_read_upright(tmp_path):
     [(_, plain)] = read_video(save_video(tmp_path / "a.mp4", 3), 32, [2])
     [(_, turned)] = read_video(save_video(tmp_path / "b.mp4", 3, rotation=90), 32, [2])
