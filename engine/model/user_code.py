@@ -125,10 +125,6 @@ class OwnHead(CosineHead):
 
         untouched = self.module(widths)
         tensors = copied(untouched)
-        if endless := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
-            return (
-                f"{endless[0]} is not finite, as if training had diverged. Give a constant persistent=False"
-            )
         used = self.module(widths)
         if not all(map(_same, tensors.values(), copied(used).values())):
             return "its first weights do not follow from the seed. Draw them with torch.nn.init"
@@ -148,6 +144,10 @@ class OwnHead(CosineHead):
             for name, parameter in used.named_parameters(OWN):
                 if parameter.grad is not None:
                     tensors[name] -= 1e-3 * parameter.grad.sign()
+        if endless := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+            return (
+                f"{endless[0]} is not finite, as if training had diverged. Give a constant persistent=False"
+            )
         fresh = place(self.module(widths), OWN, {name: tensor.clone() for name, tensor in tensors.items()})
         pairs = [(scores(used, training), scores(fresh, training)) for training in (True, False)]
         pairs += zip(used.buffers(), fresh.buffers(), strict=True)
@@ -166,16 +166,30 @@ class OwnHead(CosineHead):
             before.sum().backward()  # which may reach parts that training has not yet, such as other experts
         if not _same(scores(used, False, 2), before[:2], 1e-4):
             return "outside training, a frame's scores must depend on that frame alone, not on its batch"
-        if not _same(scores(used, False, given=vectors.roll(1, 0)), before.roll(1, 1), 1e-5):
-            return "it knows a class by its row, but training lists the seen classes first. Go by the vectors alone"
-        if hides_text and not _same(scores(used, False, given=vectors[:-1]), before[:, :-1], 1e-5):
-            return "it mixes the classes' vectors, so under --no-s2-text the s2 text would still reach validation"
+        if fault := _class_fault(lambda given: scores(used, False, given=given), vectors, hides_text):
+            return fault
         for name, parameter in used.named_parameters(OWN):
             if parameter.requires_grad and parameter.grad is None:
                 tensors[name] /= 2
                 if not _same(scores(used, False), before):
                     return f"{name} gets no gradient, so weight decay would erase it. Give it requires_grad=False"
         return None
+
+
+@torch.no_grad()
+def _class_fault(scores: Callable[[Tensor], Tensor], vectors: Tensor, hides_text: bool) -> str | None:
+    """Whether a class's scores depend on the classes' order, or on another class where text is withheld."""
+    before = scores(vectors)
+    nudged = scores(vectors * (1 + 2**-22))  # which shows how far this head amplifies rounding
+    tolerance = 1e-5 + 10 * (nudged - before).abs().max().item()
+    if not _same(scores(vectors.roll(1, 0)), before.roll(1, 1), tolerance):
+        return (
+            "it knows a class by its row, but training lists the seen classes first. Go by the vectors alone"
+        )
+    alike = torch.cat([vectors[:-1], vectors[:1] + 0.3 * vectors[-1:]])  # attention would mix no unlike ones
+    if hides_text and not _same(scores(alike)[:, :-1], before[:, :-1], tolerance):
+        return "it mixes the classes' vectors, so under --no-s2-text the s2 text would still reach validation"
+    return None
 
 
 def _same(a: Tensor, b: Tensor, tolerance: float = 1e-6) -> bool:

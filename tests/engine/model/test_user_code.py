@@ -270,13 +270,18 @@ def test_a_head_may_write_to_one_buffer_while_autograd_holds_another(tiny, tmp_p
 
 
 class Convolved(nn.Module):
-    def __init__(self, features, vectors, masked=False):
+    def __init__(self, features, vectors):
         super().__init__()
         self.up, self.conv = nn.Linear(features, 32), nn.Conv2d(2, vectors // 4, 3)
-        self.register_buffer("mask", torch.tensor(-torch.inf if masked else 0.0))
 
     def forward(self, features, vectors):
         return self.conv(self.up(features).view(-1, 2, 4, 4)).view(len(features), -1), vectors
+
+
+class Masked(Faulty):
+    def __init__(self, features, vectors):
+        super().__init__(features, vectors, lambda x, t: (x, t))
+        self.register_buffer("mask", torch.tensor(-torch.inf))
 
 
 class ByRow(Convolved):
@@ -288,11 +293,34 @@ class ByRow(Convolved):
         return self.up(features), F.pad(vectors, (0, 8)) + self.offsets
 
 
-def test_a_head_that_mixes_the_classes_is_refused_only_if_text_is_withheld(tiny, features, tmp_path):
-    head = functools.partial(Faulty, forward=lambda x, t: (x, t - t.mean(0)))
+MIXERS = {
+    "centred": lambda t: t - t.mean(0),
+    "whitened": lambda t: torch.linalg.solve(t.T @ t + 1e-3 * torch.eye(t.shape[1]), t.T).T,
+    "neighbours": lambda t: (F.cosine_similarity(t[:, None], t, dim=-1) > 0.9).float() @ t,
+}
+
+
+@pytest.mark.parametrize("mix", MIXERS)
+def test_a_head_that_mixes_the_classes_is_refused_only_if_text_is_withheld(tiny, features, tmp_path, mix):
+    head = functools.partial(Faulty, forward=lambda x, t: (x, MIXERS[mix](t)))
     with pytest.raises(InputError, match="s2 text would still reach validation"):
         tiny.train(tmp_path / "run", backbone=features, head=head, no_s2_text=True)
     assert tiny.train(tmp_path / "run", backbone=features, head=head).finished(VARIANT) == [0, 1]
+
+
+def test_a_buffer_may_be_infinite_until_the_first_step(tiny, features, tmp_path):
+    class Shifted(Faulty):
+        def __init__(self, features, vectors):
+            super().__init__(features, vectors, lambda x, t: (x, t))
+            self.register_buffer("least", torch.tensor(torch.inf))
+
+        def forward(self, features, vectors):
+            if self.training:
+                self.least.copy_(self.least.minimum(features.detach().min()))
+            return super().forward(features - self.least, vectors)
+
+    run = tiny.train(tmp_path / "run", backbone=features, head=Shifted, replicates=1)
+    assert np.isfinite(run.scores(VARIANT, 0)).all()
 
 
 def test_a_batch_norm_that_a_head_keeps_in_evaluation_mode_never_moves(tiny, features, tmp_path):
@@ -314,7 +342,7 @@ def test_a_batch_norm_that_a_head_keeps_in_evaluation_mode_never_moves(tiny, fea
     [
         ({"head": ByRow}, "knows a class by its row"),
         ({"head": Convolved}, r"fails in a dry run.*Use \.reshape"),
-        ({"head": functools.partial(Convolved, masked=True)}, "head.mask is not finite"),
+        ({"head": Masked}, "head.mask is not finite"),
         *(
             ({"head": functools.partial(Stateful, step=step)}, "keeps state that a run would lose")
             for step in ("assigned", "new_data", "counted", "warmed_up", "cumulative", "noisy")
