@@ -120,9 +120,8 @@ def _given_folds(table: Frames, videos: list[str], count: int) -> list[list[str]
         if not fold:
             raise InputError(f"{table.where(row)}: no fold, though other rows have one")
         if homes.setdefault(video, fold) != fold:
-            raise InputError(
-                f"{table.where(row)}: video {video} is in fold {fold} here, and in {homes[video]} above"
-            )
+            who = f"video {video} or its patient" if any(table.patients) else f"video {video}"
+            raise InputError(f"{table.where(row)}: {who} is in fold {fold} here, and in {homes[video]} above")
     names = sorted(set(homes.values()), key=lambda name: (len(name), name))
     if len(names) != count:
         raise InputError(

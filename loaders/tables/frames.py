@@ -113,15 +113,29 @@ def named_by_files(frames: Frames, known: Iterable[str]) -> Frames:
     )
 
 
-def by_patient(frames: Frames) -> list[str]:
-    """Each row's patient, whom one row may name for the whole video; or else its `video_name`."""
-    videos, common = video_names(frames), common_names(frames.patients)
+def _patient_names(frames: Frames) -> list[str]:
+    """Each row's patient in one spelling. One name for all rows tells nobody apart, and counts as none."""
+    common = common_names(frames.patients)
     patients = [common.get(patient, patient) for patient in frames.patients]
-    if len(set(patients) - {""}) < 2:  # one name for all rows tells nobody apart
-        return videos
-    rows = list(zip(videos, patients, strict=True))
-    stated = {video: patient for video, patient in rows if patient}
-    return [patient or stated.get(video, video) for video, patient in rows]
+    return patients if len(set(patients) - {""}) > 1 else [""] * len(frames)
+
+
+def by_patient(frames: Frames) -> list[str]:
+    """Each row's `video_name`, except that videos which patients connect all take the first of their names."""
+    videos, by_name, joined = video_names(frames), defaultdict(set), dict[str, str]()
+    for video, patient in zip(videos, _patient_names(frames), strict=True):
+        if patient:
+            by_name[patient].add(video)
+
+    def first_name(video: str) -> str:
+        while video in joined:
+            video = joined[video]
+        return video
+
+    for own in by_name.values():
+        first, *others = sorted(set(map(first_name, own)))
+        joined |= dict.fromkeys(others, first)
+    return list(map(first_name, videos))
 
 
 def shared_videos(frames: Frames) -> dict[str, dict[str, int]]:
@@ -138,7 +152,7 @@ def shared_videos(frames: Frames) -> dict[str, dict[str, int]]:
     rows = zip(frames.paths, frames.numbers, strict=True)
     files = ("" if number is None else first_spelling(path) for path, number in rows)
     by_name = _in_several_splits(video_names(with_common_names(frames)), frames)
-    return by_name or _in_several_splits(files, frames) or _in_several_splits(by_patient(frames), frames)
+    return by_name or _in_several_splits(files, frames) or _in_several_splits(_patient_names(frames), frames)
 
 
 def _in_several_splits(videos: Iterable[str], frames: Frames) -> dict[str, dict[str, int]]:

@@ -19,8 +19,8 @@ from endoshot.engine.run.folder import REPEATS
 from endoshot.engine.run.trained_on import read_trained_on, videos_among
 from endoshot.engine.train.pool import Pool
 from endoshot.loaders.media.video import read_pictures
-from endoshot.loaders.tables.classes import Classes
-from endoshot.loaders.tables.frames import read_frames, shared_videos
+from endoshot.loaders.tables.classes import Classes, read_classes
+from endoshot.loaders.tables.frames import by_patient, read_frames, shared_videos
 
 pytestmark = pytest.mark.usefixtures("no_report")
 VARIANT = "phrases-zscore"
@@ -122,7 +122,7 @@ def test_a_patient_s_videos_stay_in_one_split_and_one_fold(tiny, features, tmp_p
 
     with_patients(lambda i: ("P0{}", "p{}")[i % 5 == 0].format(i % 6) if i % 7 else "NA")
     asked = {"backbone": features, "batch_size": 2, "replicates": 1}
-    with pytest.raises(InputError, match="patient P00 lies in more than one split: train in row 2"):
+    with pytest.raises(InputError, match="patient P00 lies in more than one split: train in row 8"):
         tiny.train(tmp_path / "run", **asked)
     run = tiny.train(tmp_path / "run", folds=2, **asked)
     patients = {row["path"]: row["video"][-1] for row in read_csv(tiny.frames)}
@@ -134,6 +134,16 @@ def test_a_patient_s_videos_stay_in_one_split_and_one_fold(tiny, features, tmp_p
         assert len(tested) == 3 and len(validated) == 1 and not tested & validated
     with_patients(lambda i: "anonymous")
     assert not endoshot.check(tiny.frames, tiny.classes).problems
+
+
+@pytest.mark.parametrize(
+    ("videos", "patients", "groups"),
+    [("abc", "312", "abc"), ("12", "2 ", "12"), ("aabc", "1223", "aaac"), ("dcbaab", "12 211", "aaaaaa")],
+)
+def test_videos_are_joined_by_their_patients_and_by_nothing_else(tiny, videos, patients, groups):
+    frames = read_frames(tiny.frames, read_classes(tiny.classes)).take(range(len(videos)))
+    frames = replace(frames, videos=list(videos), patients=[patient.strip() for patient in patients])
+    assert by_patient(frames) == list(groups)
 
 
 def test_folds_divide_frames_without_a_video_only_if_they_are_independent(tiny, features, tmp_path):
