@@ -37,7 +37,8 @@ def resolve_designs(
         pinned = _pinned(recorded, name)
         if began and pinned and (began.revision, began.size) == (pinned.revision, size):
             return began
-        return describe(name, size, pinned.revision if pinned else None, began)
+        known = pinned or _from_folder(recorded, name, began)
+        return describe(name, size, known.revision if known else None, began)
 
     resolved, designs = {}, {}
     for name, settings in variants.items():
@@ -88,6 +89,15 @@ def _pinned(recorded: Mapping[str, VariantRecord], name: str) -> Pretrained | No
         one.pretrained for one in recorded.values() if model_names(one.settings.backbone) == model_names(name)
     )
     return next((model for model in same if model and not _is_local(model)), None)
+
+
+def _from_folder(
+    recorded: Mapping[str, VariantRecord], name: str, began: Pretrained | None
+) -> Pretrained | None:
+    """What the run has of this folder, whose digest then keeps the recorded form."""
+    folder = Path(os.path.expanduser(name)).absolute()
+    same = (one.pretrained for one in recorded.values() if one.settings.backbone == str(folder))
+    return began if began and folder.is_dir() else next(same, None)
 
 
 def _is_local(model: Pretrained) -> bool:

@@ -21,6 +21,7 @@ OPEN_CLIP_WEIGHTS = ("open_clip*.safetensors", "open_clip*.bin")
 WEIGHTS = ("*.safetensors", "*.bin", "*.pth")
 LOADED = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?")  # the names of weights that the libraries take
 VARIANT = re.compile(r"(?:pytorch_)?model\.(\w+)(-\d+-of-\d+)?")  # as in model.fp16.safetensors
+TRAINER_FILES = {"training_args", "rng_state"}  # which end like weights
 ADAPTER_FILES = ("adapter_model.*", "adapter_config.json")
 
 
@@ -63,7 +64,7 @@ def hub_name(name: str) -> str:
 
 def locate(name: str, revision: str | None = None) -> Location:
     """A folder as it is now; a hub model at `revision`, or else at its newest. It is fetched once."""
-    folder, is_new = Path(os.path.expanduser(name)), revision is None
+    folder = Path(os.path.expanduser(name))
     if folder.is_dir() and not (folder / "run.json").exists():  # a run may be named after its model
         name, folder = str(folder.absolute()), _image_module(folder)
         revision = _folder_revision(folder, revision)
@@ -77,16 +78,12 @@ def locate(name: str, revision: str | None = None) -> Location:
         name = hub_name(name)
         snapshot = fetch(name, revision)
         folder, revision = _image_module(snapshot), snapshot.name
-    library, weights = library_of(folder), _weights(folder)
-    if not library or not weights:
+    library = library_of(folder)
+    if not library or not _weights(folder):
         refuse_adapter(folder)
         if library:
             raise InputError(f"its weights are missing: {library} reads a .safetensors or .bin file")
         raise InputError(f"it has no config.json (transformers, timm) and no {OPEN_CLIP_CONFIG}")
-    stems = [file.stem for file in weights]
-    is_named = any(LOADED.fullmatch(stem.removeprefix("open_clip_")) for stem in stems)
-    if is_new and library != "transformers" and len(stems) > 1 and not is_named:  # it would take the first
-        raise InputError(f"it has several checkpoints ({listed(stems)}). Keep only one there.")
     return Location(name, folder, revision, library)
 
 
@@ -134,6 +131,14 @@ def refuse_steps(folder: Path) -> None:
     """Those that sentence-transformers runs after an image model or a tower."""
     if steps := [step for step in modules_of(folder)[1:] if not step.endswith("Normalize")]:
         raise InputError(f"its modules.json adds {listed(steps)} to the network, which is not applied")
+
+
+def refuse_checkpoints(location: Location) -> None:
+    """Of several without a usual name, timm and open_clip would take the first."""
+    stems = sorted({file.stem for file in _weights(location.folder)} - TRAINER_FILES)
+    is_named = any(LOADED.fullmatch(stem.removeprefix("open_clip_")) for stem in stems)
+    if location.library != "transformers" and len(stems) > 1 and not is_named:
+        raise InputError(f"it has several checkpoints ({listed(stems)}). Keep only one there.")
 
 
 def refuse_adapter(folder: Path) -> None:

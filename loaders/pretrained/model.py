@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,14 @@ from endoshot.loaders.pretrained import (
 )
 from endoshot.loaders.pretrained.failures import explain
 from endoshot.loaders.pretrained.libraries import ImageModel, encode_with_tower, load_timm, load_transformers
-from endoshot.loaders.pretrained.locate import Location, is_code, locate, refuse_adapter, refuse_steps
+from endoshot.loaders.pretrained.locate import (
+    Location,
+    is_code,
+    locate,
+    refuse_adapter,
+    refuse_checkpoints,
+    refuse_steps,
+)
 from endoshot.loaders.pretrained.open_clip_models import encode_with_open_clip, load_open_clip
 from endoshot.loaders.pretrained.own import OwnModel, encode_with_own, load_own
 from endoshot.loaders.pretrained.side_by_side import SideBySide, joined, joined_vectors
@@ -47,15 +55,23 @@ def describe(
     Raises InputError if that fails.
     `began` is what a variant that is being resumed has recorded. The same files then mean what they meant to it.
     """
+    stored = began.revision if began else ""
     if len(names := model_names(name)) > 1:
-        return joined(_describe_each(names, size, revision))
+        return joined(_describe_each(names, size, revision, stored))
+    model = _describe(name, size, revision, stored)
+    if began and began.revision == model.revision:
+        return replace(model, mean=began.mean, deviation=began.deviation)
+    return model
+
+
+def _describe(name: str, size: int | None, revision: str | None, stored: str) -> Pretrained:
+    """A model that would load in part, or by a guess, is refused unless a run has `stored` its revision."""
     with _using(name, "hub"):
         location = _locate(name, revision)
-        if began and began.revision != location.revision:
-            began = None
-        if not began and location.library != OWN:
+        if location.revision not in stored.split("+") and location.library != OWN:
             refuse_adapter(location.folder)
             refuse_steps(location.folder)
+            refuse_checkpoints(location)
             if "_quickgelu_" in name and "_quickgelu_" not in location.name:
                 raise InputError(
                     f"timm keeps its weights in {location.name}, which would run them with another activation. "
@@ -64,22 +80,24 @@ def describe(
     versions = library_versions(location.library)
     question: list[object] = [FORMAT, location.revision, size, versions, *behaviour(location)]
     width, side, mean, std, has_text = cached_fact(question, lambda: _measure(location, size))
-    mean, std = (began.mean, began.deviation) if began else (tuple(mean), tuple(std))
+    mean, std = tuple(mean), tuple(std)
     return Pretrained(location.name, location.library, location.revision, width, side, mean, std, has_text)
 
 
-def _describe_each(names: Sequence[str], size: int | None, revision: str | None) -> list[Pretrained]:
+def _describe_each(
+    names: Sequence[str], size: int | None, revision: str | None, stored: str
+) -> list[Pretrained]:
     if any(not name or is_code(name) or is_feature_file(name) for name in names):
         raise InputError(f"--backbone {JOINER.join(names)}: a plus joins hub names and model folders")
     parts, revisions = list[Pretrained](), iter(revision.split("+") if revision else ())
     for name in names:
-        parts.append(describe(name, parts[0].size if parts else size, next(revisions, None)))
+        parts.append(_describe(name, parts[0].size if parts else size, next(revisions, None), stored))
     return parts
 
 
 @once
 def _parts(model: Pretrained) -> list[Pretrained]:
-    parts = _describe_each(model_names(model.name), model.size, model.revision)
+    parts = _describe_each(model_names(model.name), model.size, model.revision, stored=model.revision)
     if joined(parts).revision != model.revision:
         raise InputError(f"--backbone {model.name}: {OTHER_FILES}")
     return parts

@@ -23,6 +23,7 @@ from endoshot.loaders.pretrained.locate import (
     locate,
     modules_of,
     refuse_adapter,
+    refuse_checkpoints,
     refuse_steps,
     weights_variant,
 )
@@ -46,6 +47,7 @@ def encode(encoder: str, embedding: str, texts: Sequence[str], as_released: bool
         if adapter := find_adapter_config_file(encoder, subfolder=place):
             refuse_adapter(Path(adapter).parent)
         if _has_open_clip_config(encoder) and (location := locate(encoder)).library == OPEN_CLIP:
+            refuse_checkpoints(location)
             return encode_with_open_clip(location.folder, texts)
         if has_towers(_model_class(encoder, place)):
             folder = Path(encoder, place) if Path(encoder).is_dir() else fetch(encoder, None)

@@ -74,7 +74,8 @@ def test_frames_that_an_edit_list_hides_have_no_number(tmp_path):
 
 def test_tags_that_are_not_utf_8_do_no_harm(tmp_path):
     path = save_video(tmp_path / "a.avi", 5, "mpeg4")
-    assert b"Lavf" in (content := path.read_bytes())
+    content = path.read_bytes()
+    assert b"Lavf" in content
     path.write_bytes(content.replace(b"Lavf", "Göße".encode("latin-1")))
     assert numbers(path) == [(number, number) for number in range(5)]
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -30,6 +31,7 @@ from endoshot.engine.report.comparisons import find_gains
 from endoshot.engine.report.method_notes import summary
 from endoshot.engine.verify.steps import check_step, stock_step
 from endoshot.loaders.media.pillow_decoder import decode_image
+from endoshot.loaders.pretrained import locate
 from endoshot.loaders.pretrained.model import describe
 
 VARIANT, CPU = "phrases-zscore", torch.device("cpu")
@@ -485,3 +487,44 @@ def test_a_repeat_skips_only_the_bad_row_of_a_frame_that_is_listed_twice(tiny, t
         tiny.train(tmp_path / "run", backbone=str(file), skip_unreadable=True, replicates=n) for n in (1, 2)
     )
     assert again.record.fingerprints == first.record.fingerprints and len(again.finished(VARIANT)) == 2
+
+
+def test_a_stored_run_keeps_the_digest_and_the_checkpoint_that_it_began_with(
+    tiny, models, tmp_path, monkeypatch
+):
+    folder = shutil.copytree(models.resnet18, tmp_path / "model")
+    shutil.copy((folder / "model.safetensors").rename(folder / "a1.safetensors"), folder / "a9.safetensors")
+    with monkeypatch.context() as released:
+        released.setattr(locate, "LOADED", re.compile(".*"))  # no file's name counted
+        first = train(tiny, tmp_path / "run", folder, {"replicates": 1}, image_size=64)
+    run = train(tiny, tmp_path / "run", folder.rename(tmp_path / "moved"), image_size=64)
+    assert run.finished(VARIANT) == [0, 1]
+    assert (
+        run.record.variants[VARIANT].pretrained.revision == first.record.variants[VARIANT].pretrained.revision
+    )
+
+
+def test_a_variant_is_added_to_a_stored_run_whose_model_has_a_trainer_s_files(
+    tiny, models, tmp_path, monkeypatch
+):
+    folder = shutil.copytree(models.vit, tmp_path / "model")
+    (folder / "training_args.bin").write_text("settings")
+    with monkeypatch.context() as released:
+        released.setattr(locate, "LOADED", re.compile(".*"))
+        train(tiny, tmp_path / "run", folder)
+    run = train(tiny, tmp_path / "run", folder, normalize="raw")
+    assert len(run.record.variants) == 2
+    assert len({one.pretrained.revision for one in run.record.variants.values()}) == 1
+
+
+def test_a_stored_run_of_joined_models_is_not_refused_as_a_new_one_is(tiny, models, tmp_path, monkeypatch):
+    folder = shutil.copytree(models.vit, tmp_path / "model")
+    (folder / "modules.json").write_text('[{"path": ""}, {"path": "1_Pooling"}]')
+    with monkeypatch.context() as earlier:
+        earlier.setattr("endoshot.loaders.pretrained.model.refuse_steps", lambda folder: None)
+        train(tiny, tmp_path / "run", f"{folder}+{models.siglip}", {"replicates": 1})
+    run = train(tiny, tmp_path / "run", f"{folder}+{models.siglip}")
+    predicted = endoshot.predict(run.folder, frames_of(tiny, "test"), replicate=1)
+    np.testing.assert_allclose(predicted.mean, run.scores(VARIANT, 1), atol=1e-5)
+    with pytest.raises(InputError, match="adds 1_Pooling"):
+        train(tiny, tmp_path / "new", f"{folder}+{models.siglip}")

@@ -195,12 +195,14 @@ def test_the_model_that_sentence_transformers_names_is_loaded(models, tmp_path, 
             vectors(name)
 
 
-def test_timm_guesses_no_checkpoint_but_a_stored_run_keeps_its_own(models, tmp_path):
+def test_timm_guesses_no_checkpoint(models, tmp_path):
     folder = shutil.copytree(models.resnet18, tmp_path / "model")
-    shutil.copy((folder / "model.safetensors").rename(folder / "a1.safetensors"), folder / "a9.safetensors")
-    with pytest.raises(InputError, match=r"several checkpoints \(a1"):
+    (folder / "model.safetensors").rename(folder / "a1.safetensors")
+    (folder / "training_args.bin").write_text("settings")
+    assert describe(str(folder), None).library == "timm"
+    shutil.copy(folder / "a1.safetensors", folder / "a9.safetensors")
+    with pytest.raises(InputError, match=r"several checkpoints \(a1, a9\)"):
         describe(str(folder), None)
-    assert describe(str(folder), None, revision="recorded").library == "timm"
 
 
 @pytest.mark.parametrize("shard", ["1GB", "10KB"])
