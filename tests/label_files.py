@@ -6,7 +6,7 @@ import numpy as np
 
 from endoshot.loaders.importers import import_dataset
 from endoshot.loaders.tables.classes import read_classes
-from endoshot.loaders.tables.frames import read_frames
+from endoshot.loaders.tables.frames import by_patient, read_frames
 
 SECONDS = 12
 
@@ -44,14 +44,18 @@ def tool_file(seconds=SECONDS):
 
 
 def imported(format, source, out, **options):
-    """(rows, all that was said, class names). A row is `path[#frame]` -> (labels, video, split)."""
+    """(rows, all that was said, class names). A row is `path[#frame]` -> (labels, video, split).
+
+    The videos of one patient have one name here.
+    """
     result = import_dataset(format, source, out, **options)
     classes = read_classes(out.with_name("classes.csv"))
     frames, names = read_frames(out, classes), np.array(classes.names)
+    videos = by_patient(frames) if any(frames.patients) else frames.videos
     rows = {
         path + ("" if number is None else f"#{number}"): (set(names[labels]), video, split)
         for path, number, labels, video, split in zip(
-            frames.paths, frames.numbers, frames.labels, frames.videos, frames.splits, strict=True
+            frames.paths, frames.numbers, frames.labels, videos, frames.splits, strict=True
         )
     }
     return rows, "\n".join(result.notes + result.warnings), list(classes.names)

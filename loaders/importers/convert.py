@@ -5,7 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -22,11 +22,12 @@ from endoshot.loaders.importers.matching.numbering import NUMBERINGS
 from endoshot.loaders.importers.matching.recordings import keep_patients_together
 from endoshot.loaders.importers.reading import CLASSES, Columns, Dataset, Request
 from endoshot.loaders.importers.splits import (
+    assign_splits,
     check_copies,
     judge_source_split,
     renamed_lists,
     video_lists,
-    with_splits,
+    without_unlisted,
 )
 from endoshot.loaders.media.crop import parse_crop
 from endoshot.loaders.tables.classes import MAX_CLASSES, Classes, class_key, read_classes, write_classes
@@ -108,12 +109,11 @@ def import_dataset(
     if not dataset.rows:
         raise InputError(f"{source}: holds no labelled frames")
     dataset.split_by_folders(request.image_root, least=2)
-    if video_pattern is None:
-        before = [row.video for row in dataset.rows]
-        keep_patients_together(dataset, request.image_root)
-        named = renamed_lists(named, before, [row.video for row in dataset.rows])
-    else:
+    if video_pattern is not None:
         _name_videos(dataset, video_pattern, request.image_root)
+    before = [row.video for row in dataset.rows]
+    videos = keep_patients_together(dataset, request.image_root)
+    named = renamed_lists(named, before, [row.video for row in dataset.rows])
     dataset.crop = dataset.crop if given_crop is None else given_crop
     if dataset.crop:
         dataset.notes.append(f"crop: {dataset.crop} is cut off each frame (--crop changes that)")
@@ -122,7 +122,8 @@ def import_dataset(
     frames = _with_one_name_each(_frames(dataset, classes, out), dataset)
     if not named:
         judge_source_split(frames, dataset, resplit, keep_split)
-    frames = with_splits(frames, classes, dataset, named, independent_frames, int(seed))
+    assign_splits(frames, classes, dataset, named, independent_frames, int(seed))
+    frames = without_unlisted(with_common_names(replace(frames, videos=videos)), dataset)
     check_copies(frames, dataset)
 
     earlier = out.read_bytes() if out.is_file() else None
@@ -204,7 +205,7 @@ def _name_videos(dataset: Dataset, pattern: str, root: Path) -> None:
     for row in dataset.rows:
         path = str(row.path)
         match = expression.search(path.removeprefix(f"{root}/")) or expression.search(path)
-        row.video = (match[min(expression.groups, 1)] if match else "") or ""
+        row.video, row.has_own_video = (match[min(expression.groups, 1)] if match else "") or "", True
         if not row.video:
             raise InputError(f"--video-pattern {pattern}: finds nothing in {row.path}")
 
@@ -263,5 +264,6 @@ def _frames(dataset: Dataset, classes: Classes, out: Path) -> Frames:
         lines=list(range(2, len(rows) + 2)),
         folds=[row.fold for row in rows],
         origins=["" if number is None else str(number) for number in in_video],
+        patients=[row.patient for row in rows],
         crop=dataset.crop,
     )

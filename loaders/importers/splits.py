@@ -74,9 +74,9 @@ def judge_source_split(frames: Frames, dataset: Dataset, resplit: bool, keep_spl
         )
 
 
-def with_splits(
+def assign_splits(
     frames: Frames, classes: Classes, dataset: Dataset, lists: VideoLists, independent_frames: bool, seed: int
-) -> Frames:
+) -> None:
     """Take the splits from `lists`, if there are any, and draw the missing ones from the training videos."""
     unknown = np.array([not (video or independent_frames) for video in frames.videos], bool)
     if lists:
@@ -100,6 +100,9 @@ def with_splits(
             f"{unknown.sum():,} frames name no video, so {outcome}. Find their videos with --video-pattern, "
             "or give --independent-frames if no two come from one video or patient"
         )
+
+
+def without_unlisted(frames: Frames, dataset: Dataset) -> Frames:
     if unlisted := int((frames.splits == "").sum()):
         dataset.warnings.append(f"left out {unlisted:,} frames that are in no split")
         frames = frames.take(frames.splits != "")

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path, PurePath
 
 from endoshot.loaders.common.errors import InputError, listed
@@ -60,8 +60,11 @@ def operations_of_videos(files: Collection[Path], root: Path) -> dict[Path, str]
     }
 
 
-def keep_patients_together(dataset: Dataset, root: Path) -> None:
-    """Where a patient has several videos, by a column or by the paths, name all frames by their patient."""
+def keep_patients_together(dataset: Dataset, root: Path) -> list[str]:
+    """Where a patient has several videos, by a column or by the paths, name all frames by their patient.
+
+    The splits are then made of patients. Returns each row's own video, which the frames table gets.
+    """
     placed = list(zip(dataset.rows, within_dataset([row.path for row in dataset.rows], root), strict=True))
     _fill_blank_videos(placed)
     classes = set(map(name_key, set(dataset.names)))
@@ -73,6 +76,7 @@ def keep_patients_together(dataset: Dataset, root: Path) -> None:
     _refuse_cases_within_videos({(folders, in_path(folders, video)) for folders, video in guessed})
     patients, videos, key = [], defaultdict(set), functools.cache(operation_key)
     unclaimed: Placed = []
+    own_videos = [row.video for row in dataset.rows]
     for row, parts in placed:
         found = "" if row.has_own_video else in_path(parts[:-1], row.video)
         patients.append(patient := row.patient or stated.get(row.video) or found)
@@ -82,12 +86,23 @@ def keep_patients_together(dataset: Dataset, root: Path) -> None:
             unclaimed.append((row, parts))
     # One case for all the frames is only the name of their folder.
     if len(videos) > 1 and any(len(own) > 1 or "" in own for own in videos.values()):
-        dataset.notes.append(
-            f"the videos of one patient or case count as one: {listed(dict.fromkeys(filter(None, patients)), 5)}"
-        )
+        examples = listed(dict.fromkeys(filter(None, patients)), 5)
+        dataset.notes.append(f"the videos of one patient or case stay in one split: {examples}")
+        own_videos = _unique_names(own_videos, patients)
         for row, patient in zip(dataset.rows, patients, strict=True):
-            row.video = patient or row.video
+            row.video, row.patient = patient or row.video, patient
     _refuse_repeated_videos(unclaimed, classes)
+    return own_videos
+
+
+def _unique_names(videos: Sequence[str], patients: Sequence[str]) -> list[str]:
+    """Each row's video, or else its patient. A name that recurs among patients becomes PATIENT/VIDEO."""
+    pairs = [(video or patient, patient) for video, patient in zip(videos, patients, strict=True)]
+    owners = defaultdict(set)
+    for video, patient in set(pairs):
+        owners[operation_key(video)].add(operation_key(patient))
+    recurs = functools.cache(lambda video: len(owners[operation_key(video)]) > 1)
+    return [f"{who}/{video}" if who not in ("", video) and recurs(video) else video for video, who in pairs]
 
 
 def _fill_blank_videos(rows: Placed) -> None:

@@ -567,6 +567,31 @@ def test_a_column_of_patients_keeps_their_videos_together(tmp_path, out, header)
     assert by_patient(rows, lambda path: int(path[6]) // 2)
 
 
+@pytest.mark.parametrize(
+    ("cells", "right"),
+    [("abcdefgh", list("abcdefgh")), ("12121212", [f"{p}/{n}" for p in "ABCD" for n in (1, 2)])],
+)
+def test_a_patient_s_videos_stay_apart_in_the_table(tmp_path, out, cells, right):
+    touch(tmp_path, [f"{n}.png" for n in range(8)])
+    lines = (f"{n}.png,7,Hook|Grasper,{video},{'ABCD'[n // 2]}" for n, video in enumerate(cells))
+    put(tmp_path, {"labels.csv": "\n".join(["file,frame,labels,video,patient", *lines])})
+    for source in (tmp_path / "labels.csv", out):
+        import_dataset("table", source, written := out.with_name("again.csv") if source == out else out)
+        rows = read_csv(written)
+        assert [row["video"] for row in rows] == right
+        assert [row["patient"] for row in rows] == list("AABBCCDD")
+        assert len({(row["patient"], row["split"]) for row in rows}) == 4
+
+
+def test_a_pattern_for_the_videos_leaves_a_column_of_patients_in_force(tmp_path, out):
+    touch(tmp_path, paths := [f"tape{n}/1.png" for n in range(8)])
+    lines = (f"{path},Hook|Grasper,{'ABCD'[n // 2]}" for n, path in enumerate(paths))
+    put(tmp_path, {"labels.csv": "\n".join(["file,labels,patient", *lines])})
+    rows, _, _ = imported("table", tmp_path / "labels.csv", out, video_pattern=r"tape\d")
+    assert by_patient(rows, lambda path: int(path[4]) // 2)
+    assert [row["video"] for row in read_csv(out)] == [path[:5] for path in paths]
+
+
 def test_absolute_paths_outside_the_table_s_folder_are_found_with_their_cases(tmp_path, out):
     touch(tmp_path, paths := [f"disk/{name}/frames/0.png" for name in RECORDINGS])
     touch(tmp_path, ["labels/video99/0.png"])
