@@ -49,6 +49,8 @@ from endoshot.loaders.tables.frames import (
     frame_name,
     read_valid_frames,
     repeated_frames,
+    video_or_patient,
+    without_lone_patient,
 )
 from endoshot.loaders.tables.scores import write_scores
 
@@ -261,7 +263,7 @@ def _read_site(
     if any("unknown class" in problem for problem in problems):
         problems[-1] += f"\n{UNKNOWN}"
     refuse(problems)
-    if with_splits and not len(frames := frames.take(frames.splits == split)):
+    if with_splits and not len(frames := without_lone_patient(frames).take(frames.splits == split)):
         raise InputError(f"{path}: no row has the split {split!r}")
 
     shown = [key for key, column in zip(labels, frames.labels.T, strict=True) if column.any()]
@@ -311,11 +313,11 @@ def _refuse_trained_on(model: Model, frames: Frames, inputs: Inputs) -> list[str
 
 
 def _refuse_known(frames: Frames, inputs: Inputs, videos: list[str], digests: set[bytes], start: str) -> None:
-    """By a video's name, and by a file's content."""
+    """By a video's or a patient's name, and by a file's content."""
     if used := videos_among(frames, range(len(frames)), videos):
         raise InputError(
-            f"{frames.where(min(used.values()))}: {start} the video {listed(used)}. Leave those rows out, or choose "
-            "--split test. If these are other recordings of the same name, give them other names in the column `video`."
+            f"{frames.where(min(used.values()))}: {start} the {video_or_patient(frames)} {listed(used)}. Leave those "
+            "rows out, or choose --split test. If these are others of the same name, rename them in the table."
         )
     if not digests:
         return

@@ -16,16 +16,19 @@ def without_each_block(
 ) -> tuple[np.ndarray, np.ndarray]:
     """`[blocks, EVERY_GROUP, EVERY_METRIC]`, and `[blocks, CLASS_METRICS, classes]`.
 
-    `blocks` has each frame's; video v is in block v modulo their number. `video_ap` is `[videos, classes]`.
+    `blocks` has each frame's, and keeps videos whole. `video_ap` is `[videos, classes]`.
     """
     truth, groups = known.labels, known.groups
     count, members = int(blocks.max()) + 1, every_membership(groups)
+    video_blocks = np.zeros(len(video_ap), int)
+    if known.videos is not None:
+        video_blocks[known.videos] = blocks
     with np.errstate(divide="ignore", invalid="ignore"):
         in_folds = ranking.left_out_areas(truth, known.folds, blocks)
         auroc, ap = np.nansum(in_folds, 2) / (~np.isnan(in_folds)).sum(2)
         occurs = ~np.isnan(video_ap)
         sums, videos = (
-            _others(np.stack([table[block::count].sum(0) for block in range(count)]))
+            _others(np.stack([table[video_blocks == block].sum(0) for block in range(count)]))
             for table in (np.where(occurs, video_ap, 0), occurs)
         )
         per_class = {"auroc": auroc, "map": ap, "video_map": sums / videos}

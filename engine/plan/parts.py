@@ -13,7 +13,7 @@ from endoshot.engine.run.folder import RECORD, Parts, open_run
 from endoshot.engine.settings import Options, Settings
 from endoshot.loaders.common.errors import InputError, refuse
 from endoshot.loaders.tables.classes import Classes
-from endoshot.loaders.tables.frames import Frames, by_patient, repeated_frames
+from endoshot.loaders.tables.frames import Frames, by_patient, repeated_frames, video_names
 
 VALIDATED = 1 / 5  # of the videos that a fold does not test
 
@@ -68,7 +68,7 @@ def fold_tables(
     table: Frames, count: int, independent_frames: bool, first_rules: bool = False
 ) -> list[Frames]:
     """The table with each fold's splits. For `first_rules`, see `Record.has_first_rules`."""
-    videos = by_patient(table)
+    videos = video_names(table) if first_rules else by_patient(table)
     if "" in videos and not independent_frames:
         raise InputError(
             f"{table.where(videos.index(''))}: --folds divides by video, and this row names none. Fill the column "

@@ -9,7 +9,7 @@ import numpy as np
 from endoshot.engine.run.folder import REPEATS, SHARED
 from endoshot.loaders.common.errors import listed
 from endoshot.loaders.tables.classes import GROUPS, Classes
-from endoshot.loaders.tables.frames import SPLITS, Frames, shared_videos, video_name
+from endoshot.loaders.tables.frames import SPLITS, Frames, shared_videos, video_name, video_or_patient
 
 NEEDED_IN = {"seen": ("train", "val", "test"), "s1": ("val", "test"), "s2": ("test",)}
 WITHOUT_IT = {
@@ -191,5 +191,4 @@ def shared_video_problems(frames: Frames) -> list[str]:
     (video, rows), *others = shared.items()
     places = " and ".join(f"{split} in row {frames.lines[row]}" for split, row in rows.items())
     more = f", and so do {listed((name for name, _ in others), LISTED_VIDEOS)}" if others else ""
-    kind = "video or patient" if any(frames.patients) else "video"
-    return [f"{frames.table}: {kind} {video} {SHARED}: {places}{more}. {ALLOW_SHARED}"]
+    return [f"{frames.table}: {video_or_patient(frames)} {video} {SHARED}: {places}{more}. {ALLOW_SHARED}"]

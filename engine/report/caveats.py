@@ -180,12 +180,10 @@ def _few_videos(data: ReportData) -> list[str]:
     showing = {
         (g, n) for v in data.scored for g in GROUPS if v.has(g) and (n := v.support(g).showing) < FEW_VIDEOS
     }
-    if data.videos.max() >= MOST_BLOCKS:
-        return [
-            f"{group} is in {count} of the {MOST_BLOCKS} blocks of test videos"
-            for group, count in sorted(showing)
-        ]
-    return [f"{group} is in {counted(count, 'test video')}" for group, count in sorted(showing)]
+    unit = "test patient" if data.patients else "test video"
+    if (data.patients or data.videos.max() + 1) > MOST_BLOCKS:
+        return [f"{group} is in {n} of the {MOST_BLOCKS} blocks of {unit}s" for group, n in sorted(showing)]
+    return [f"{group} is in {counted(n, unit)}" for group, n in sorted(showing)]
 
 
 def _forced(variant: Results) -> Iterator[str]:

@@ -38,6 +38,7 @@ from endoshot.engine.variants import paper_variants
 from endoshot.loaders.common.errors import InputError, with_holders
 from endoshot.loaders.common.log import log, progress
 from endoshot.loaders.tables.classes import GROUPS
+from endoshot.loaders.tables.frame_order import patient_numbers
 from endoshot.loaders.tables.frames import Frames
 
 BASELINE, BEST = "labels-raw", "phrases-zscore"
@@ -198,6 +199,14 @@ class ReportData:
         """The groups that have classes in some variant, and `harmonic` if there is more than one."""
         used = [group for group in GROUPS if any(variant.has(group) for variant in self.variants)]
         return [*used, "harmonic"] if len(used) > 1 else used
+
+    @functools.cached_property
+    def patients(self) -> int | None:
+        """How many the test videos come from, if some patient has several."""
+        numbers = patient_numbers(self.frames)
+        if numbers is None or self.videos is None or numbers.max() == self.videos.max():
+            return None
+        return int(numbers.max()) + 1
 
     @functools.cached_property
     def fold_rows(self) -> list[np.ndarray]:

@@ -82,7 +82,8 @@ def basis(data: ReportData) -> str:
 
 def _tested(data: ReportData) -> str:
     videos = "" if data.videos is None else f" from {counted(data.videos.max() + 1, 'video')}"
-    return counted(len(data.frames), "frame") + videos
+    patients = f" of {counted(data.patients, 'patient')}" if data.patients else ""
+    return counted(len(data.frames), "frame") + videos + patients
 
 
 def method_notes(data: ReportData) -> dict[str, list[str]]:

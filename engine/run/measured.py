@@ -27,11 +27,11 @@ from endoshot.engine.run.folder import TEST_FRAMES, Run, digest
 from endoshot.engine.run.pooling import find_pooling, open_parts
 from endoshot.engine.run.replicate import Metrics, Outcome
 from endoshot.loaders.common.files import file_state, whole_file
-from endoshot.loaders.tables.frame_order import time_order, video_numbers
+from endoshot.loaders.tables.frame_order import patient_numbers, time_order, video_numbers
 from endoshot.loaders.tables.frames import Frames
 
 FOLDER = ".measured"
-VERSION = 3  # raise it when a figure that is kept changes
+VERSION = 4  # raise it when a figure that is kept changes
 SAME, ROUNDING = 1e-12, 1e-6
 FLAT = 1e-6  # of the largest score: less than this is rounding
 CONSTANT = "gives all frames, or all classes, the same scores, so its figures say nothing"
@@ -127,7 +127,9 @@ class Measurer:
 
     @functools.cached_property
     def blocks(self) -> np.ndarray:
-        return np.zeros(len(self.frames), int) if self.videos is None else self.videos % MOST_BLOCKS
+        """What an interval leaves out in turn. A patient's videos are alike, so they go together."""
+        patients = patient_numbers(self.frames)
+        return np.zeros(len(self.frames), int) if patients is None else patients % MOST_BLOCKS
 
     @functools.cached_property
     def pooling(self) -> Pooling:

@@ -14,12 +14,13 @@ from endoshot.loaders.cache.row_file import DIGEST_BYTES, digest_keys
 from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.common.files import whole_file
 from endoshot.loaders.source import VIDEO_SUFFIXES
-from endoshot.loaders.tables.frames import Frames, named_by_files, video_name
+from endoshot.loaders.tables.frames import Frames, named_by_files, video_name, video_or_patient
 from endoshot.loaders.tables.video_names import operation_key
 
 FILE = "trained-on.npz"
 SAMPLE = 256  # the most training frames whose features are kept
 NOTE, EXPORTED = "trained_on", 2048  # an export's key for the digests, and the most that it holds
+NUMBER = re.compile(r"[0-9.]+")  # patient 7 is kept as #7, apart from video 7
 
 
 class TrainedOn(NamedTuple):
@@ -35,8 +36,10 @@ def _path(run: Run, variant: str) -> Path:
 
 
 def videos_of(frames: Frames, rows: Sequence[int]) -> dict[str, int]:
-    """The names of these rows' videos and the paths of their video files, each with one of its rows."""
-    found = {video_name(frames, row): row for row in rows}
+    """The names of these rows' videos and patients, and the paths of their video files, each with one of its rows."""
+    patients = {frames.patients[row]: row for row in rows} if frames.patients else {}
+    found = {f"#{name}" if NUMBER.fullmatch(name) else name: row for name, row in patients.items()}
+    found |= {video_name(frames, row): row for row in rows}
     in_files = {frames.paths[row]: row for row in rows if frames.numbers[row] is not None}
     files = {str(frames.source(row).path.resolve()): row for row in in_files.values()}
     return {name: row for name, row in (found | files).items() if name}
@@ -65,7 +68,9 @@ def init_leak(
     if known and digests is not None and (leaked := len(known.intersection(map(bytes, digests[test])))):
         return f"{start} {leaked:,} or more of the test frames"
     if videos and not may_share and (used := videos_among(frames, test.tolist(), videos)):
-        return f"{start} the test video {listed(used)} (if that is another recording, rename it)"
+        return (
+            f"{start} the test {video_or_patient(frames)} {listed(used)} (if that is another one, rename it)"
+        )
     return None
 
 

@@ -48,7 +48,7 @@ from endoshot.loaders.media.crop import parse_crop
 from endoshot.loaders.media.dali_decoder import DaliStartError
 from endoshot.loaders.pretrained import is_feature_file
 from endoshot.loaders.tables.classes import Classes, read_classes
-from endoshot.loaders.tables.frames import read_frames
+from endoshot.loaders.tables.frames import read_frames, without_lone_patient
 
 
 class Request:
@@ -70,6 +70,7 @@ class Request:
         self._first_rules = began is not None and began.has_first_rules
         root = None if options.root is None else Path(options.root)
         table = read_frames(frames, self._listed, root, not options.folds, as_written=self._first_rules)
+        table = without_lone_patient(table)
         if options.crop is not None:
             table.crop = parse_crop(options.crop)
             if table.crop and any(is_feature_file(settings.backbone) for settings in variants.values()):

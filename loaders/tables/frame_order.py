@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from endoshot.loaders.tables.csv_io import parse_whole_number
-from endoshot.loaders.tables.frames import Frames, video_names
+from endoshot.loaders.tables.frames import Frames, by_patient, video_names
 
 ZEROS = str.maketrans("123456789", "0" * 9)
 
@@ -17,7 +17,15 @@ def in_number_order(name: str) -> str:
 
 def video_numbers(frames: Frames) -> np.ndarray | None:
     """Each row's video, counted from 0 by name; the rows that name none count as one. None if no row names one."""
-    names = video_names(frames)
+    return _numbered(video_names(frames))
+
+
+def patient_numbers(frames: Frames) -> np.ndarray | None:
+    """As `video_numbers`, with the videos of one patient as one."""
+    return _numbered(by_patient(frames))
+
+
+def _numbered(names: list[str]) -> np.ndarray | None:
     numbers = {name: number for number, name in enumerate(sorted(set(names)))}
     return np.array([numbers[name] for name in names]) if any(numbers) else None
 

@@ -93,12 +93,18 @@ def video_names(frames: Frames) -> list[str]:
     return frames.videos if all(frames.videos) else [video_name(frames, row) for row in range(len(frames))]
 
 
+def video_or_patient(frames: Frames) -> str:
+    """What a message calls a name that must not lie in two splits."""
+    return "video or patient" if any(frames.patients) else "video"
+
+
 def with_common_names(frames: Frames) -> Frames:
-    """With one name for each operation, however its rows spell it."""
+    """With one name for each operation and each patient, however their rows spell it."""
     frames = named_by_files(frames, frames.videos)
     names = video_names(frames)
-    common = common_names(names)
-    return replace(frames, videos=list(map(common.get, names, frames.videos)))
+    videos = map(common_names(names).get, names, frames.videos)
+    patients = map(common_names(frames.patients).get, frames.patients, frames.patients)
+    return replace(frames, videos=list(videos), patients=list(patients))
 
 
 def named_by_files(frames: Frames, known: Iterable[str]) -> Frames:
@@ -113,17 +119,15 @@ def named_by_files(frames: Frames, known: Iterable[str]) -> Frames:
     )
 
 
-def _patient_names(frames: Frames) -> list[str]:
-    """Each row's patient in one spelling. One name for all rows tells nobody apart, and counts as none."""
-    common = common_names(frames.patients)
-    patients = [common.get(patient, patient) for patient in frames.patients]
-    return patients if len(set(patients) - {""}) > 1 else [""] * len(frames)
+def without_lone_patient(table: Frames) -> Frames:
+    """One name for all splits tells nobody apart, and counts as none. A single split may well have one patient."""
+    return table if len(set(table.patients) - {""}) > 1 else replace(table, patients=[])
 
 
 def by_patient(frames: Frames) -> list[str]:
     """Each row's `video_name`, except that videos which patients connect all take the first of their names."""
     videos, by_name, joined = video_names(frames), defaultdict(set), dict[str, str]()
-    for video, patient in zip(videos, _patient_names(frames), strict=True):
+    for video, patient in zip(videos, frames.patients, strict=False):
         if patient:
             by_name[patient].add(video)
 
@@ -151,13 +155,14 @@ def shared_videos(frames: Frames) -> dict[str, dict[str, int]]:
 
     rows = zip(frames.paths, frames.numbers, strict=True)
     files = ("" if number is None else first_spelling(path) for path, number in rows)
-    by_name = _in_several_splits(video_names(with_common_names(frames)), frames)
-    return by_name or _in_several_splits(files, frames) or _in_several_splits(_patient_names(frames), frames)
+    named = without_lone_patient(with_common_names(frames))
+    by_name = _in_several_splits(video_names(named), frames)
+    return by_name or _in_several_splits(files, frames) or _in_several_splits(named.patients, frames)
 
 
 def _in_several_splits(videos: Iterable[str], frames: Frames) -> dict[str, dict[str, int]]:
     first_rows: dict[str, dict[str, int]] = defaultdict(dict)
-    for row, (video, split) in enumerate(zip(videos, frames.splits.tolist(), strict=True)):
+    for row, (video, split) in enumerate(zip(videos, frames.splits.tolist(), strict=False)):
         if video and split:
             first_rows[video].setdefault(split, row)
     return {video: rows for video, rows in sorted(first_rows.items()) if len(rows) > 1}
@@ -247,8 +252,8 @@ def read_frames(
     """Read a frames table, or list all its problems. The files that it names need not exist.
 
     Unless `with_splits`, every row counts as a training frame, and a column `fold` is read. `as_written` is for the
-    tables of a stored run: each spelling of a video stays, a row may end early, and neither `crop` nor the other
-    `VIDEO_COLUMNS` are read.
+    tables of a stored run: each spelling of a video stays, a row may end early, `crop` is not read, and only the
+    column `video` names videos.
     """
     frames, problems = read_valid_frames(path, classes, root, with_splits, as_written)
     refuse(problems)
@@ -264,9 +269,10 @@ def read_valid_frames(
     path_at, split_at = table.column("path"), table.column("split") if with_splits else None
     fold_at = table.column("fold") if table.has("fold") and not with_splits else None
     frame_at, video_at = table.column("frame", False), table.column("video", False)
-    others = (name for name in VIDEO_COLUMNS[1:] if class_key(name) not in map(class_key, classes.names))
-    instead_at = {name: table.column(name) for name in others if table.has(name) and not as_written}
-    patient_at = next((instead_at[name] for name in PATIENT_COLUMNS if name in instead_at), None)
+    class_keys = set(map(class_key, classes.names))
+    others = [name for name in VIDEO_COLUMNS[1:] if table.has(name) and class_key(name) not in class_keys]
+    patient_at = next((table.column(name) for name in PATIENT_COLUMNS if name in others), None)
+    instead_at = [] if as_written else list(map(table.column, others))
     has_frame = table.has("frame")
     crop_at = table.column("crop") if table.has("crop") and not as_written else None
     refuse(table.problems)
@@ -295,7 +301,7 @@ def read_valid_frames(
             continue
         frames.paths.append(cells[path_at])
         frames.numbers.append(number)
-        video = cells[video_at] or next((cells[at] for at in instead_at.values() if cells[at]), "")
+        video = cells[video_at] or next((cells[at] for at in instead_at if cells[at]), "")
         frames.videos.append(videos.setdefault(video, video))
         frames.lines.append(row)
         if has_frame:

@@ -65,11 +65,12 @@ def test_the_chance_level_of_map_is_the_mean_over_every_order():
 def test_leaving_a_block_out_equals_scoring_the_rest(data, count):
     scores, truth, videos = data
     table = average_precision(*operands(scores, truth), torch.from_numpy(videos))[0].numpy()
+    blocks = np.minimum(videos, count - 1)
     found, _ = without_each_block(
-        scores[0], rank(scores[0]), GroundTruth(truth, GROUPS), videos % count, table
+        scores[0], rank(scores[0]), GroundTruth(truth, GROUPS, videos), blocks, table
     )
     for block in range(count):
-        rest = videos % count != block
+        rest = blocks != block
         numbers = np.unique(videos[rest], return_inverse=True)[1]
         want = reference.evaluate_all(*operands(scores[:1, rest], truth[rest]), GROUPS, numbers)[0]
         np.testing.assert_allclose(found[block], want, atol=1e-12)

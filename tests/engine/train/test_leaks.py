@@ -15,7 +15,10 @@ import endoshot
 from endoshot import InputError
 from endoshot.engine.cli import main
 from endoshot.engine.plan import stores
-from endoshot.engine.run.folder import REPEATS
+from endoshot.engine.report.caveats import find_warnings
+from endoshot.engine.report.data import gather, measurer_for_report
+from endoshot.engine.report.method_notes import basis
+from endoshot.engine.run.folder import REPEATS, _read_table
 from endoshot.engine.run.trained_on import read_trained_on, videos_among
 from endoshot.engine.train.pool import Pool
 from endoshot.loaders.media.video import read_pictures
@@ -134,6 +137,42 @@ def test_a_patient_s_videos_stay_in_one_split_and_one_fold(tiny, features, tmp_p
         assert len(tested) == 3 and len(validated) == 1 and not tested & validated
     with_patients(lambda i: "anonymous")
     assert not endoshot.check(tiny.frames, tiny.classes).problems
+
+
+def test_intervals_leave_out_a_patient_s_videos_together(tiny, features, tmp_path):
+    def intervals(name, cells):
+        rows = [{key: row[key] for key in ("path", "labels", "split")} for row in read_csv(tiny.frames)]
+        write_csv(tiny.frames, [row | cells(row["split"], i) for i, row in enumerate(rows)])
+        tiny.train(tmp_path / name, backbone=features)
+        _read_table.cache_clear()  # as in a later process
+        data = gather(measurer_for_report(endoshot.open_run(tmp_path / name)))
+        [one] = data.scored
+        return data, [one.estimate("all", metric).low for metric in ("auroc", "map", "strict_accuracy")]
+
+    _, by_video = intervals("videos", lambda split, i: {"video": f"{split}{i % 14}"})
+    _, as_one = intervals("joined", lambda split, i: {"video": f"{split}{i % 7}"})
+    data, found = intervals("patients", lambda s, i: {"video": f"{s}{i % 14}", "patient": f"{s} p{i % 7}"})
+    assert None not in found and found == pytest.approx(as_one) and found != pytest.approx(by_video)
+    assert "21 frames from 14 videos of 7 patients" in basis(data)
+    data, found = intervals("lone", lambda split, i: {"video": f"{split}{i % 14}", "patient": split})
+    assert found == [None] * 3 and "s2 is in 1 test patient" in str(find_warnings(data, []))
+    _, found = intervals("none", lambda split, i: {"video": f"{split}{i % 14}", "patient": "anonymous"})
+    assert found == by_video
+
+
+def test_another_video_of_a_patient_in_training_is_no_test(tiny, tmp_path):
+    numbers = {"train": 1, "val": 2, "test": 3}
+    tiny.edit(lambda rows: [row.update(video=(n := numbers[row["split"]]), patient=4 - n) for row in rows])
+    few, rows = {"replicates": 1, "epochs": 1}, read_csv(tiny.frames)
+    run = tiny.train(tmp_path / "run", **few)
+    assert endoshot.evaluate(run.folder, tiny.frames, tmp_path / "own", split="test").finished(VARIANT)
+
+    write_csv(tiny.frames, [row | {"patient": "03"} for row in rows if row["split"] == "test"])
+    with pytest.raises(InputError, match="trained or validated on the video or patient #03"):
+        endoshot.evaluate(run.folder, tiny.frames, tmp_path / "site")
+    write_csv(tiny.frames, [row | {"patient": int(row["video"])} for row in rows])
+    with pytest.raises(InputError, match="the test video or patient #3"):
+        tiny.train(tmp_path / "leaky", init=run.replicate(VARIANT, 0).weights, **few)
 
 
 @pytest.mark.parametrize(
