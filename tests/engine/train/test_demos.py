@@ -1,10 +1,14 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import endoshot
 from endoshot.engine.cli import main
+from endoshot.engine.plan.designs import resolve_designs
 from endoshot.engine.synthetic import CONTROL_CLASSES, draw_control
 from endoshot.engine.synthetic.parts import SHAFTS, TIPS
+from endoshot.engine.train.demos import CONTROL, DEMO
 
 
 def mean_auroc(run, variant, group):
@@ -27,6 +31,13 @@ def test_the_demo_leaves_another_run_alone(tiny, tmp_path, no_report):
     tiny.train(tmp_path / "run", replicates=1, epochs=1)
     assert main(["demo", "--out", str(tmp_path / "run")]) == 2
     assert not (tmp_path / "run" / "synthetic-demo").exists()
+
+
+@pytest.mark.parametrize("own", [DEMO, CONTROL], ids=["demo", "control"])
+def test_a_pretrained_backbone_brings_its_size_unless_one_is_given(models, own):
+    pretrained = replace(own, backbone=str(models.vit))
+    asked = {"built-in": own, "pretrained": pretrained, "given": replace(pretrained, image_size=64)}
+    assert [one.image_size for one in resolve_designs(asked, None)[0].values()] == [64, 32, 64]
 
 
 def test_a_small_control_transfers_with_true_class_vectors_only(tmp_path, no_report):

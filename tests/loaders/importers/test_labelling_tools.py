@@ -243,6 +243,34 @@ def test_coco_s_video_ids_hold_within_one_file(tmp_path, out):
     assert {row[1:] for row in rows} == {("left", "train"), ("middle", "val"), ("right", "test")}
 
 
+def test_coco_s_ids_may_be_whole_numbers_floats_or_text(tmp_path, out):
+    content = {
+        "images": [
+            {"id": 1, "file_name": "a.png", "video_id": 7.0},
+            {"id": "2", "file_name": "b.png", "video_id": "7"},
+        ],
+        "categories": [{"id": "1", "name": "hook"}, {"id": 2.0, "name": "snare"}],
+        "annotations": [{"image_id": 1.0, "category_id": 2}, {"image_id": 2, "category_id": 1}],
+    }
+    put(tmp_path, {"train.json": json.dumps(content), "a.png": "x", "b.png": "x"})
+    rows = imported("coco", tmp_path, out)[0]
+    assert rows == {"a.png": ({"snare"}, "7", "train"), "b.png": ({"hook"}, "7", "train")}
+
+
+def test_each_image_of_a_cvat_project_has_its_task_s_video(tmp_path, out):
+    tasks = video_task("left.mp4") + video_task("right.mp4").replace("<id>4<", "<id>5<")
+    images = '<image name="a.png" task_id="5"><tag label="hook"/></image><image name="b.png" task_id="4"/>'
+    put(tmp_path, {"annotations.xml": cvat(f"<project><tasks>{tasks}</tasks></project>", images)})
+    with pytest.raises(InputError, match="export each task alone"):
+        imported("cvat", tmp_path, out)
+    touch(tmp_path, ["a.png", "b.png"])
+    rows = imported("cvat", tmp_path, out)[0]
+    assert {path: row[:2] for path, row in rows.items()} == {
+        "a.png": ({"hook"}, "right.mp4"),
+        "b.png": (set(), "left.mp4"),
+    }
+
+
 def test_tasks_that_nobody_labelled_are_left_out_of_label_studio_s_csv(tmp_path, out):
     put(tmp_path, {"l.csv": "annotation_id,choice,image,lead_time\n1,hook,a.png,2\n,,b.png,\n2,,c.png,1\n"})
     touch(tmp_path, ["a.png", "b.png", "c.png"])
