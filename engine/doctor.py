@@ -3,6 +3,7 @@
 import math
 import tempfile
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -20,16 +21,20 @@ from endoshot.engine.device.child import cause
 from endoshot.engine.device.driver import find_driver
 from endoshot.engine.device.machine import Compute, computing, find_device, hardware, usable_cores, versions
 from endoshot.engine.lanes.dry_run import random_task
+from endoshot.engine.lanes.kinds import make_lane
 from endoshot.engine.lanes.lane import Lane
+from endoshot.engine.model.design import design_of
 from endoshot.engine.settings import Options, Settings
 from endoshot.engine.verify.kernels import Check, check_kernels
 from endoshot.engine.verify.steps import check_concurrency, check_replay, check_step, stock_step
 from endoshot.loaders.common.files import cache_dir
 from endoshot.loaders.common.log import log, quiet
 from endoshot.loaders.decode import choose_decoder, decode
+from endoshot.loaders.pretrained import NPY, Pretrained
 from endoshot.loaders.source import Source
 
 SMALL = Settings(backbone="densenet21", image_size=64, batch_size=16, augment="crop", epochs=1)
+FEATURES = Pretrained("synthetic.npy", NPY, revision="", width=96)
 LANES = 3
 CPU_STEPS = 4  # of the concurrency check, where one step is long enough for the lanes to overlap
 DECODER_LEVELS = 1.0  # mean difference from Pillow, of 255
@@ -118,6 +123,9 @@ def _check_backend(compute: Compute, settings: Settings, timed: bool) -> Iterato
         yield from check_step(lanes[0], variant, *stock)
         yield from check_replay(lanes[0], variant)
         yield from check_concurrency(lanes, variant, CPU_STEPS if compute.device.type == "cpu" else None)
+        if compute.backend == "fused" and compute.device.type == "cpu":  # on a GPU, each run checks its heads
+            for head in ("mlp", "adapter"):
+                yield from _check_head(replace(compute, precision="fp32"), head)
 
     with computing(compute.threads):
         passed = True
@@ -127,6 +135,17 @@ def _check_backend(compute: Compute, settings: Settings, timed: bool) -> Iterato
         if passed and timed:
             del lanes[1:]
             yield time_lanes(lanes, variant, data, MOST_LANES)
+
+
+def _check_head(compute: Compute, head: str) -> Iterator[Check]:
+    """The C++ that trains a head on stored features."""
+    settings = Settings(backbone=FEATURES.name, head=head)
+    variant, data = random_task(
+        settings, compute.device, 16, 16, FEATURES.width, design=design_of(settings, FEATURES)
+    )
+    lane = make_lane(variant.shape, compute, data)
+    for check in check_step(lane, variant, *stock_step(variant, compute, data)):
+        yield check._replace(name=f"{head} on features, {check.name}", remedy="--backend reference")
 
 
 def _check_dali(gpu: int | None) -> Iterator[Check]:

@@ -15,6 +15,7 @@ from endoshot.engine.configure.capacity import quickest_lanes, threads_per_repli
 from endoshot.engine.device import tuning_cache
 from endoshot.engine.device.machine import Compute
 from endoshot.engine.errors import FaultyPathError
+from endoshot.engine.lanes import features
 from endoshot.engine.lanes.dry_run import random_task
 from endoshot.engine.lanes.lane import Lane
 from endoshot.engine.plan.jobs import Job
@@ -195,6 +196,17 @@ def test_the_doctor_passes_a_working_machine_and_fails_a_faulty_path(monkeypatch
     )  # bf16 rounds by as much as this fault
     failed = [check.name for check in doctor.examine(options) if not check.passed]
     assert "fused: dense block: conv3x3" in failed
+
+
+def test_the_doctor_fails_a_head_trainer_that_pairs_frames_with_other_labels(monkeypatch, few_layers):
+    right = features.head_steps
+    monkeypatch.setattr(features, "head_steps", lambda x, truth, *rest: right(x, truth.flip(1), *rest))
+    failed = [one for one in doctor.examine(Options(device="cpu", decoder="pillow")) if not one.passed]
+    assert {one.name.partition(",")[0] for one in failed} == {
+        "fused: mlp on features",
+        "fused: adapter on features",
+    }
+    assert {one.remedy for one in failed} == {"--backend reference"}
 
 
 def test_the_doctor_fails_a_cache_that_cannot_be_written(monkeypatch):
