@@ -1,6 +1,6 @@
 """Join frames tables that name the same classes: python scripts/join_tables.py CLASSES OUT FRAMES...
 
-Paths become absolute. Videos of one name count as one, so they must differ between the tables.
+Paths become absolute. Videos or patients of one name count as one, so their names must differ between the tables.
 """
 
 import sys

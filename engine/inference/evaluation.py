@@ -50,7 +50,6 @@ from endoshot.loaders.tables.frames import (
     read_valid_frames,
     repeated_frames,
     video_or_patient,
-    without_lone_patient,
 )
 from endoshot.loaders.tables.scores import write_scores
 
@@ -263,7 +262,7 @@ def _read_site(
     if any("unknown class" in problem for problem in problems):
         problems[-1] += f"\n{UNKNOWN}"
     refuse(problems)
-    if with_splits and not len(frames := without_lone_patient(frames).take(frames.splits == split)):
+    if with_splits and not len(frames := frames.take(frames.splits == split)):
         raise InputError(f"{path}: no row has the split {split!r}")
 
     shown = [key for key, column in zip(labels, frames.labels.T, strict=True) if column.any()]

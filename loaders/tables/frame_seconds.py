@@ -15,7 +15,7 @@ from endoshot.loaders.tables.video_names import PART_WORDS, SUBSET
 NUMBER = re.compile(r"[0-9]+")
 LAST_NUMBER = re.compile(r"(?<![0-9])([0-9]+)[^0-9/]*$")
 CLIP = re.compile(rf"(?:{PART_WORDS})[ _.-]?[0-9]+|(?:{SUBSET})(?=[ _-]vid)", re.IGNORECASE)
-VIDEO = re.compile(r"(?<![a-z])vid(?:eo)?[ _.-]?0*([0-9]+)", re.IGNORECASE)  # a patient may have several
+VIDEO = re.compile(r"(?<![a-z])vid(?:eo)?[ _.-]?0*([0-9]+)", re.IGNORECASE)
 # What Label Studio puts before a file's name, unless that is a date, and what Roboflow puts after it.
 HASHES = re.compile(r"(?<![^/])(?!(?:19|20)[0-9]{6})[0-9a-f]{8}-(?=[^/]*$)|\.rf\.\w+$")
 MOST_RATE = 60  # frames a second
@@ -57,29 +57,44 @@ def _in_clips(frames: Frames, rows: list[int]) -> list[tuple[str, int]]:
     A path may hold the name or the number of the frame's class, and a run for each class would give the labels away.
     So only a number that is called a video's or a clip's tells runs apart.
     """
-    places, stems, first = [], dict[tuple[str, int], str](), None
+    stems = {row: _stem(frames.paths[row]) for row in rows if frames.numbers[row] is None}
+    videos, places, taken, first = _videos_named(stems), [], dict[tuple[str, int], str](), None
     for row in rows:
-        if (number := frames.numbers[row]) is not None:
-            places.append((frames.paths[row], number))
-            continue
-        stem = HASHES.sub("", str(PurePath(frames.paths[row].replace("\\", "/")).with_suffix("")))
-        before = stem[: last.start()] if (last := LAST_NUMBER.search(stem)) else stem
-        videos = VIDEO.findall(before)
-        if frames.origins and (number := parse_whole_number(frames.origins[row])) is not None:
-            places.append(("/".join(videos), number))
-            continue
-        if not last:
-            raise _without_time(frames, row, f"{frames.paths[row]} has no number in its name")
-        clip = "/".join(videos + NUMBER.findall(" ".join(CLIP.findall(before))))
-        rest = VIDEO.sub("", CLIP.sub("", before)).rpartition("/")[2]
-        others = [digits.lstrip("0") for digits in NUMBER.findall(rest)]
-        first = first or (stem, others)
-        if others != first[1]:
-            raise _without_time(frames, row, f"{stem} and {first[0]} differ in a number before their last")
-        places.append(place := (clip, int(last[1][-15:])))
-        if stems.setdefault(place, stem) != stem:
-            raise _without_time(frames, row, f"{stem} has the same number as {stems[place]}")
+        if not (place := _given(frames, row, video := videos.get(row, ""))):
+            if not (last := LAST_NUMBER.search(stem := stems[row])):
+                raise _without_time(frames, row, f"{frames.paths[row]} has no number in its name")
+            before = stem[: last.start()]
+            place = "/".join([video, *NUMBER.findall(" ".join(CLIP.findall(before)))]), int(last[1][-15:])
+            rest = CLIP.sub("", before).rpartition("/")[2]
+            others = [number.lstrip("0") for number in NUMBER.findall(VIDEO.sub("", rest) if video else rest)]
+            first = first or (stem, others)
+            if others != first[1]:
+                raise _without_time(
+                    frames, row, f"{stem} and {first[0]} differ in a number before their last"
+                )
+            if taken.setdefault(place, stem) != stem:
+                raise _without_time(frames, row, f"{stem} has the same number as {taken[place]}")
+        places.append(place)
     return places
+
+
+def _stem(path: str) -> str:
+    return HASHES.sub("", str(PurePath(path.replace("\\", "/")).with_suffix("")))
+
+
+def _videos_named(stems: dict[int, str]) -> dict[int, str]:
+    """Each image's video among a patient's, if all name one. A number that no two images share is the frame's."""
+    starts = {row: LAST_NUMBER.sub("", stem) for row, stem in stems.items()}
+    found = {row: numbers[-1] for row, start in starts.items() if (numbers := VIDEO.findall(start))}
+    return found if 1 < len(set(found.values())) < len(found) == len(stems) else {}
+
+
+def _given(frames: Frames, row: int, video: str) -> tuple[str, int] | None:
+    if (number := frames.numbers[row]) is not None:
+        return frames.paths[row], number
+    if frames.origins and (number := parse_whole_number(frames.origins[row])) is not None:
+        return video, number
+    return None
 
 
 def _without_time(frames: Frames, row: int, cause: str) -> InputError:

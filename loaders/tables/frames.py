@@ -3,7 +3,7 @@
 import functools
 import operator
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
@@ -120,8 +120,8 @@ def named_by_files(frames: Frames, known: Iterable[str]) -> Frames:
 
 
 def without_lone_patient(table: Frames) -> Frames:
-    """One name for all splits tells nobody apart, and counts as none. A single split may well have one patient."""
-    return table if len(set(table.patients) - {""}) > 1 else replace(table, patients=[])
+    """One name in all rows of a training table tells nobody apart. Its test split may well have one patient."""
+    return table if len(set(table.patients)) > 1 else replace(table, patients=[])
 
 
 def by_patient(frames: Frames) -> list[str]:
@@ -319,7 +319,24 @@ def read_valid_frames(
     frames.warnings = read_warnings(path)
     if not frames.paths and not table.problems:
         raise InputError(f"{path}: the table lists no frames")
-    return frames if as_written else with_common_names(frames), table.problems + repeated_frames(frames)
+    if as_written:
+        return frames, table.problems + repeated_frames(frames)
+    frames = with_common_names(frames)
+    return frames, table.problems + repeated_frames(frames) + _recurring_videos(frames)
+
+
+def _recurring_videos(frames: Frames) -> list[str]:
+    """One problem, if patients seem to number their own videos. Those would be measured and smoothed as one."""
+    rows = {
+        pair: row for row, pair in enumerate(zip(frames.videos, frames.patients, strict=False)) if all(pair)
+    }
+    patients_of, videos_of = (Counter(pair[side] for pair in rows) for side in (0, 1))
+    return [
+        f"{frames.where(row)}: video {video} has {patients_of[video]:,} patients. If each numbers their own videos, "
+        f"call it {patient}/{video}, as `endoshot import table` does"
+        for (video, patient), row in rows.items()
+        if patients_of[video] > 1 and videos_of[patient] > 1
+    ][:1]
 
 
 def common_crop(path: Path, first_rows: dict[str, int]) -> Crop:
@@ -401,7 +418,8 @@ def write_frames(path: Path, frames: Frames, classes: Classes) -> None:
     if not any(columns["frame"]):
         del columns["frame"]
     if any(frames.patients):
-        columns["patient"] = frames.patients
+        is_a_class = "patient" in map(class_key, classes.names)
+        columns["patient_id" if is_a_class else "patient"] = frames.patients
     if any(frames.folds):
         columns["fold"] = frames.folds
     if frames.crop:

@@ -16,7 +16,7 @@ PART = re.compile(
     re.IGNORECASE,
 )
 SUBSET = r"(?:cholec)?(?:seg8k|t45|t50|t80)|cholec80|full|sparse"  # the sets that were cut from Cholec80
-NOBODY = {"", "na", "n/a", "nan", "none", "null", "unknown", "?"}
+NOBODY = {"", "na", "n/a", "nan", "none", "null", "unknown", "?", "anonymous", "anonymized", "anonymised"}
 NUMBERED = re.compile(rf"(?:(?:{SUBSET})[ _-])*vid(?:eo)?[ _-]?([0-9]+)(?:[ _-](?:{SUBSET}))*")
 
 

@@ -85,7 +85,9 @@ def keep_patients_together(dataset: Dataset, root: Path) -> list[str]:
         elif not row.has_own_video:
             unclaimed.append((row, parts))
     # One case for all the frames is only the name of their folder.
-    if len(videos) > 1 and any(len(own) > 1 or "" in own for own in videos.values()):
+    tells_apart = len(videos) > 1 or (not all(patients) and any(row.patient for row in dataset.rows))
+    if tells_apart and any(len(own) > 1 or "" in own for own in videos.values()):
+        _refuse_unclear_patients(dataset.rows)
         examples = listed(dict.fromkeys(filter(None, patients)), 5)
         dataset.notes.append(f"the videos of one patient or case stay in one split: {examples}")
         own_videos = _unique_names(own_videos, patients)
@@ -95,14 +97,24 @@ def keep_patients_together(dataset: Dataset, root: Path) -> list[str]:
     return own_videos
 
 
+def _refuse_unclear_patients(rows: Sequence[Row]) -> None:
+    owners = defaultdict(set)
+    for row in rows:
+        owners[row.video].add(row.patient)
+    for video, own in owners.items():
+        if video and "" in own and len({operation_key(patient) for patient in own if patient}) > 1:
+            raise InputError(
+                f"video {video} has several patients, and some of its rows name none. Fill those in"
+            )
+
+
 def _unique_names(videos: Sequence[str], patients: Sequence[str]) -> list[str]:
     """Each row's video, or else its patient. A name that recurs among patients becomes PATIENT/VIDEO."""
-    pairs = [(video or patient, patient) for video, patient in zip(videos, patients, strict=True)]
-    owners = defaultdict(set)
+    pairs, owners = list(zip(videos, patients, strict=True)), defaultdict(set)
     for video, patient in set(pairs):
-        owners[operation_key(video)].add(operation_key(patient))
+        owners[operation_key(video or patient)].add(operation_key(patient))
     recurs = functools.cache(lambda video: len(owners[operation_key(video)]) > 1)
-    return [f"{who}/{video}" if who not in ("", video) and recurs(video) else video for video, who in pairs]
+    return [f"{who}/{video}" if who and video and recurs(video) else video or who for video, who in pairs]
 
 
 def _fill_blank_videos(rows: Placed) -> None:

@@ -135,8 +135,11 @@ def test_a_patient_s_videos_stay_in_one_split_and_one_fold(tiny, features, tmp_p
             for name in ("test-frames.csv", f"{VARIANT}/validation-frames.csv")
         )
         assert len(tested) == 3 and len(validated) == 1 and not tested & validated
-    with_patients(lambda i: "anonymous")
-    assert not endoshot.check(tiny.frames, tiny.classes).problems
+    for name in (lambda i: "phantom", lambda i: "Anonymous" if i else "P1"):
+        with_patients(name)
+        assert not endoshot.check(tiny.frames, tiny.classes).problems
+    with_patients(lambda i: "" if i % 6 else "P1")
+    assert "patient P1 lies in more than one split" in endoshot.check(tiny.frames, tiny.classes).problems[0]
 
 
 def test_intervals_leave_out_a_patient_s_videos_together(tiny, features, tmp_path):
@@ -156,8 +159,16 @@ def test_intervals_leave_out_a_patient_s_videos_together(tiny, features, tmp_pat
     assert "21 frames from 14 videos of 7 patients" in basis(data)
     data, found = intervals("lone", lambda split, i: {"video": f"{split}{i % 14}", "patient": split})
     assert found == [None] * 3 and "s2 is in 1 test patient" in str(find_warnings(data, []))
-    _, found = intervals("none", lambda split, i: {"video": f"{split}{i % 14}", "patient": "anonymous"})
+    _, found = intervals("none", lambda split, i: {"video": f"{split}{i % 14}", "patient": "phantom"})
     assert found == by_video
+
+
+def test_videos_that_each_patient_numbers_are_refused_and_a_site_of_several_patients_is_not(tiny):
+    tiny.edit(lambda rows: [row.update(patient=f"{row['video']}p{i % 3}") for i, row in enumerate(rows)])
+    assert not endoshot.check(tiny.frames, tiny.classes).problems
+    tiny.edit(lambda rows: [row.update(video=i % 2 + 1, patient=row["split"]) for i, row in enumerate(rows)])
+    with pytest.raises(InputError, match=r"video 1 has 3 patients.* call it train/1"):
+        read_frames(tiny.frames, read_classes(tiny.classes))
 
 
 def test_another_video_of_a_patient_in_training_is_no_test(tiny, tmp_path):
@@ -168,8 +179,9 @@ def test_another_video_of_a_patient_in_training_is_no_test(tiny, tmp_path):
     assert endoshot.evaluate(run.folder, tiny.frames, tmp_path / "own", split="test").finished(VARIANT)
 
     write_csv(tiny.frames, [row | {"patient": "03"} for row in rows if row["split"] == "test"])
-    with pytest.raises(InputError, match="trained or validated on the video or patient #03"):
-        endoshot.evaluate(run.folder, tiny.frames, tmp_path / "site")
+    for split in (None, "test"):
+        with pytest.raises(InputError, match="trained or validated on the video or patient #03"):
+            endoshot.evaluate(run.folder, tiny.frames, tmp_path / "site", split=split)
     write_csv(tiny.frames, [row | {"patient": int(row["video"])} for row in rows])
     with pytest.raises(InputError, match="the test video or patient #3"):
         tiny.train(tmp_path / "leaky", init=run.replicate(VARIANT, 0).weights, **few)

@@ -583,6 +583,30 @@ def test_a_patient_s_videos_stay_apart_in_the_table(tmp_path, out, cells, right)
         assert len({(row["patient"], row["split"]) for row in rows}) == 4
 
 
+def patients_table(folder, cells, labels="Hook|Grasper"):
+    touch(folder, [f"{n}.png" for n in range(len(cells))])
+    lines = (f"{n}.png,{labels},{own}" for n, own in enumerate(cells))
+    put(folder, {"labels.csv": "\n".join(["file,labels,video,patient_id", *lines])})
+    return folder / "labels.csv"
+
+
+def test_patients_stay_whole_beside_a_class_of_that_name(tmp_path, out):
+    table = patients_table(tmp_path, [f"{n % 2 + 1},{n // 2 + 1}" for n in range(8)], "Hook|Patient")
+    assert by_patient(imported("table", table, out)[0], lambda path: int(path[0]) // 2)
+    assert [row["video"] for row in read_csv(out)][:3] == ["1/1", "1/2", "2/1"]
+
+
+def test_the_only_known_patient_stays_whole(tmp_path, out):
+    rows = imported("table", patients_table(tmp_path, [f"v{n},{'A' * (n < 4)}" for n in range(8)]), out)[0]
+    assert grouped(rows)[0] == ["0.png", "1.png", "2.png", "3.png"] and len(grouped(rows)) == 5
+
+
+def test_a_recurring_video_needs_its_patient_in_each_row(tmp_path, out):
+    table = patients_table(tmp_path, [f"{n},{patient}" for patient in ("A", "B", "NA") for n in (1, 2)])
+    with pytest.raises(InputError, match="video 1 has several patients, and some of its rows name none"):
+        imported("table", table, out)
+
+
 def test_a_pattern_for_the_videos_leaves_a_column_of_patients_in_force(tmp_path, out):
     touch(tmp_path, paths := [f"tape{n}/1.png" for n in range(8)])
     lines = (f"{path},Hook|Grasper,{'ABCD'[n // 2]}" for n, path in enumerate(paths))
