@@ -6,7 +6,8 @@ import numpy as np
 
 from endoshot.loaders.importers import import_dataset
 from endoshot.loaders.tables.classes import read_classes
-from endoshot.loaders.tables.frames import by_patient, read_frames
+from endoshot.loaders.tables.frames import read_frames
+from endoshot.loaders.tables.patients import by_patient
 
 SECONDS = 12
 

@@ -43,14 +43,8 @@ from endoshot.loaders.common.outputs import check_writable
 from endoshot.loaders.decode import choose_decoder
 from endoshot.loaders.tables.classes import Classes, class_key
 from endoshot.loaders.tables.csv_io import open_table
-from endoshot.loaders.tables.frames import (
-    COLUMNS,
-    Frames,
-    frame_name,
-    read_valid_frames,
-    repeated_frames,
-    video_or_patient,
-)
+from endoshot.loaders.tables.frames import COLUMNS, Frames, frame_name, read_valid_frames, repeated_frames
+from endoshot.loaders.tables.patients import video_or_patient
 from endoshot.loaders.tables.scores import write_scores
 
 PICTURES = f"report/examples/{16 * '[0-9a-f]'}.jpg"

@@ -13,7 +13,8 @@ from endoshot.engine.run.folder import RECORD, Parts, open_run
 from endoshot.engine.settings import Options, Settings
 from endoshot.loaders.common.errors import InputError, refuse
 from endoshot.loaders.tables.classes import Classes
-from endoshot.loaders.tables.frames import Frames, by_patient, repeated_frames, video_names
+from endoshot.loaders.tables.frames import Frames, repeated_frames, video_names
+from endoshot.loaders.tables.patients import by_patient
 
 VALIDATED = 1 / 5  # of the videos that a fold does not test
 

@@ -9,7 +9,8 @@ import numpy as np
 from endoshot.engine.run.folder import REPEATS, SHARED
 from endoshot.loaders.common.errors import listed
 from endoshot.loaders.tables.classes import GROUPS, Classes
-from endoshot.loaders.tables.frames import SPLITS, Frames, shared_videos, video_name, video_or_patient
+from endoshot.loaders.tables.frames import SPLITS, Frames, video_name
+from endoshot.loaders.tables.patients import shared_videos, video_or_patient
 
 NEEDED_IN = {"seen": ("train", "val", "test"), "s1": ("val", "test"), "s2": ("test",)}
 WITHOUT_IT = {

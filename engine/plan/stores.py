@@ -21,7 +21,8 @@ from endoshot.loaders.pretrained.feature_file import copy_features, rows_not_fin
 from endoshot.loaders.source import Source, file_problem
 from endoshot.loaders.store import Store, open_store
 from endoshot.loaders.tables.frame_seconds import recordings
-from endoshot.loaders.tables.frames import Frames, shared_videos
+from endoshot.loaders.tables.frames import Frames
+from endoshot.loaders.tables.patients import shared_videos
 
 
 class Need(NamedTuple):

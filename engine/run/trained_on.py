@@ -14,7 +14,8 @@ from endoshot.loaders.cache.row_file import DIGEST_BYTES, digest_keys
 from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.common.files import whole_file
 from endoshot.loaders.source import VIDEO_SUFFIXES
-from endoshot.loaders.tables.frames import Frames, named_by_files, video_name, video_or_patient
+from endoshot.loaders.tables.frames import Frames, named_by_files, video_name
+from endoshot.loaders.tables.patients import video_or_patient
 from endoshot.loaders.tables.video_names import operation_key
 
 FILE = "trained-on.npz"

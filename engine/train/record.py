@@ -29,7 +29,8 @@ from endoshot.engine.run.untrained import REPORTED
 from endoshot.engine.run.validation import measure_again, replaced_variants
 from endoshot.engine.settings import Options
 from endoshot.loaders.common.files import remove_partials, write_text
-from endoshot.loaders.tables.frames import shared_videos, write_frames
+from endoshot.loaders.tables.frames import write_frames
+from endoshot.loaders.tables.patients import shared_videos
 
 
 def record_run(

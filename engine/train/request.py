@@ -48,7 +48,8 @@ from endoshot.loaders.media.crop import parse_crop
 from endoshot.loaders.media.dali_decoder import DaliStartError
 from endoshot.loaders.pretrained import is_feature_file
 from endoshot.loaders.tables.classes import Classes, read_classes
-from endoshot.loaders.tables.frames import read_frames, without_lone_patient
+from endoshot.loaders.tables.frames import read_frames
+from endoshot.loaders.tables.patients import without_lone_patient
 
 
 class Request:

@@ -12,7 +12,8 @@ from endoshot.loaders.importers.matching.naming import video_number
 from endoshot.loaders.importers.reading import Dataset
 from endoshot.loaders.tables.classes import Classes
 from endoshot.loaders.tables.csv_io import name_key
-from endoshot.loaders.tables.frames import SPLITS, Frames, shared_videos
+from endoshot.loaders.tables.frames import SPLITS, Frames
+from endoshot.loaders.tables.patients import shared_videos
 from endoshot.loaders.tables.video_names import operation_key
 
 SHARES = np.array([0.6, 0.15, 0.25])  # of the frames, for train, val and test

@@ -5,7 +5,8 @@ import re
 import numpy as np
 
 from endoshot.loaders.tables.csv_io import parse_whole_number
-from endoshot.loaders.tables.frames import Frames, by_patient, video_names
+from endoshot.loaders.tables.frames import Frames, video_names
+from endoshot.loaders.tables.patients import by_patient
 
 ZEROS = str.maketrans("123456789", "0" * 9)
 

@@ -3,7 +3,7 @@
 import functools
 import operator
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
@@ -93,11 +93,6 @@ def video_names(frames: Frames) -> list[str]:
     return frames.videos if all(frames.videos) else [video_name(frames, row) for row in range(len(frames))]
 
 
-def video_or_patient(frames: Frames) -> str:
-    """What a message calls a name that must not lie in two splits."""
-    return "video or patient" if any(frames.patients) else "video"
-
-
 def with_common_names(frames: Frames) -> Frames:
     """With one name for each operation and each patient, however their rows spell it."""
     frames = named_by_files(frames, frames.videos)
@@ -117,55 +112,6 @@ def named_by_files(frames: Frames, known: Iterable[str]) -> Frames:
     return replace(
         frames, videos=[video if video or at is None else name_of(path) for video, path, at in rows]
     )
-
-
-def without_lone_patient(table: Frames) -> Frames:
-    """One name in all rows of a training table tells nobody apart. Its test split may well have one patient."""
-    return table if len(set(table.patients)) > 1 else replace(table, patients=[])
-
-
-def by_patient(frames: Frames) -> list[str]:
-    """Each row's `video_name`, except that videos which patients connect all take the first of their names."""
-    videos, by_name, joined = video_names(frames), defaultdict(set), dict[str, str]()
-    for video, patient in zip(videos, frames.patients, strict=False):
-        if patient:
-            by_name[patient].add(video)
-
-    def first_name(video: str) -> str:
-        while video in joined:
-            video = joined[video]
-        return video
-
-    for own in by_name.values():
-        first, *others = sorted(set(map(first_name, own)))
-        joined |= dict.fromkeys(others, first)
-    return list(map(first_name, videos))
-
-
-def shared_videos(frames: Frames) -> dict[str, dict[str, int]]:
-    """The videos that lie in more than one split, each with its first row in those splits.
-
-    If there are none, those video files that do, under several names, or else those patients.
-    """
-    spellings = dict[str, str]()
-
-    @functools.cache
-    def first_spelling(path: str) -> str:
-        return spellings.setdefault(os.path.realpath(frames.root / path.replace("\\", "/")), path)
-
-    rows = zip(frames.paths, frames.numbers, strict=True)
-    files = ("" if number is None else first_spelling(path) for path, number in rows)
-    named = without_lone_patient(with_common_names(frames))
-    by_name = _in_several_splits(video_names(named), frames)
-    return by_name or _in_several_splits(files, frames) or _in_several_splits(named.patients, frames)
-
-
-def _in_several_splits(videos: Iterable[str], frames: Frames) -> dict[str, dict[str, int]]:
-    first_rows: dict[str, dict[str, int]] = defaultdict(dict)
-    for row, (video, split) in enumerate(zip(videos, frames.splits.tolist(), strict=False)):
-        if video and split:
-            first_rows[video].setdefault(split, row)
-    return {video: rows for video, rows in sorted(first_rows.items()) if len(rows) > 1}
 
 
 def join_frames(tables: Sequence[Frames]) -> Frames:

@@ -23,7 +23,8 @@ from endoshot.engine.run.trained_on import read_trained_on, videos_among
 from endoshot.engine.train.pool import Pool
 from endoshot.loaders.media.video import read_pictures
 from endoshot.loaders.tables.classes import Classes, read_classes
-from endoshot.loaders.tables.frames import by_patient, read_frames, shared_videos
+from endoshot.loaders.tables.frames import read_frames
+from endoshot.loaders.tables.patients import by_patient, shared_videos
 
 pytestmark = pytest.mark.usefixtures("no_report")
 VARIANT = "phrases-zscore"
