@@ -44,15 +44,15 @@ def tool_file(seconds=SECONDS):
     return "\n".join(["Frame\tGrasper\tHook\tClipper\tScissors", *rows]) + "\n"
 
 
-def imported(format, source, out, **options):
+def imported(format, source, out, *, as_patients=False, **options):
     """(rows, all that was said, class names). A row is `path[#frame]` -> (labels, video, split).
 
-    The videos of one patient have one name here.
+    With `as_patients`, the videos of one patient have one name.
     """
     result = import_dataset(format, source, out, **options)
     classes = read_classes(out.with_name("classes.csv"))
     frames, names = read_frames(out, classes), np.array(classes.names)
-    videos = by_patient(frames) if any(frames.patients) else frames.videos
+    videos = by_patient(frames) if as_patients else frames.videos
     rows = {
         path + ("" if number is None else f"#{number}"): (set(names[labels]), video, split)
         for path, number, labels, video, split in zip(

@@ -61,11 +61,11 @@ def test_the_chance_level_of_map_is_the_mean_over_every_order():
     )
 
 
-@pytest.mark.parametrize("count", [7, 3])
-def test_leaving_a_block_out_equals_scoring_the_rest(data, count):
+@pytest.mark.parametrize(("count", "in_turn"), [(7, True), (3, True), (3, False)])
+def test_leaving_a_block_out_equals_scoring_the_rest(data, count, in_turn):
     scores, truth, videos = data
     table = average_precision(*operands(scores, truth), torch.from_numpy(videos))[0].numpy()
-    blocks = np.minimum(videos, count - 1)
+    blocks = videos % count if in_turn else np.minimum(videos, count - 1)
     found, _ = without_each_block(
         scores[0], rank(scores[0]), GroundTruth(truth, GROUPS, videos), blocks, table
     )

@@ -77,7 +77,8 @@ def test_an_operation_s_files_are_one_video(tmp_path, out, layout):
         if path.endswith(".mp4"):
             pytest.importorskip("av")
             save_video(tmp_path / path, 1)
-    rows, _, _ = imported("table", table_of(tmp_path, paths), out)
+    has_two_videos = layout[0] == "P{0}/video{0}1/1.png"  # which keep their names, beside their patient
+    rows, _, _ = imported("table", table_of(tmp_path, paths), out, as_patients=has_two_videos)
     assert grouped(rows) == operations
     assert set(splits_of(rows).values()) == {"train", "val", "test"}
 
@@ -553,7 +554,7 @@ RECORDINGS = [f"P00{case}/video{case}{part}" for case in range(1, 5) for part in
 def test_a_table_for_each_recording_keeps_a_case_together(tmp_path, out):
     touch(tmp_path, [f"{name}/{frame}.png" for name in RECORDINGS for frame in (0, 1)])
     put(tmp_path, {f"{name}.csv": "frame,labels\n0,Hook\n1,Grasper" for name in RECORDINGS})
-    rows, _, _ = imported("table", tmp_path, out, numbering="frame")
+    rows, _, _ = imported("table", tmp_path, out, numbering="frame", as_patients=True)
     assert by_patient(rows, lambda path: path[:4])
 
 
@@ -563,7 +564,7 @@ def test_a_column_of_patients_keeps_their_videos_together(tmp_path, out, header)
     cells = ([path[:7], "ABCD"[n // 2]][-1 - header.count(",") :] for n, path in enumerate(paths))
     lines = (",".join([path, "Hook|Grasper", *own]) for path, own in zip(paths, cells, strict=True))
     put(tmp_path, {"labels.csv": "\n".join([f"file,labels,{header}", *lines])})
-    rows, _, _ = imported("table", tmp_path / "labels.csv", out)
+    rows, _, _ = imported("table", tmp_path / "labels.csv", out, as_patients="video" in header)
     assert by_patient(rows, lambda path: int(path[6]) // 2)
 
 
@@ -592,12 +593,13 @@ def patients_table(folder, cells, labels="Hook|Grasper"):
 
 def test_patients_stay_whole_beside_a_class_of_that_name(tmp_path, out):
     table = patients_table(tmp_path, [f"{n % 2 + 1},{n // 2 + 1}" for n in range(8)], "Hook|Patient")
-    assert by_patient(imported("table", table, out)[0], lambda path: int(path[0]) // 2)
+    assert by_patient(imported("table", table, out, as_patients=True)[0], lambda path: int(path[0]) // 2)
     assert [row["video"] for row in read_csv(out)][:3] == ["1/1", "1/2", "2/1"]
 
 
 def test_the_only_known_patient_stays_whole(tmp_path, out):
-    rows = imported("table", patients_table(tmp_path, [f"v{n},{'A' * (n < 4)}" for n in range(8)]), out)[0]
+    table = patients_table(tmp_path, [f"v{n},{'A' * (n < 4)}" for n in range(8)])
+    rows = imported("table", table, out, as_patients=True)[0]
     assert grouped(rows)[0] == ["0.png", "1.png", "2.png", "3.png"] and len(grouped(rows)) == 5
 
 
@@ -611,7 +613,7 @@ def test_a_pattern_for_the_videos_leaves_a_column_of_patients_in_force(tmp_path,
     touch(tmp_path, paths := [f"tape{n}/1.png" for n in range(8)])
     lines = (f"{path},Hook|Grasper,{'ABCD'[n // 2]}" for n, path in enumerate(paths))
     put(tmp_path, {"labels.csv": "\n".join(["file,labels,patient", *lines])})
-    rows, _, _ = imported("table", tmp_path / "labels.csv", out, video_pattern=r"tape\d")
+    rows, _, _ = imported("table", tmp_path / "labels.csv", out, video_pattern=r"tape\d", as_patients=True)
     assert by_patient(rows, lambda path: int(path[4]) // 2)
     assert [row["video"] for row in read_csv(out)] == [path[:5] for path in paths]
 
