@@ -38,7 +38,6 @@ from endoshot.engine.variants import paper_variants
 from endoshot.loaders.common.errors import InputError, with_holders
 from endoshot.loaders.common.log import log, progress
 from endoshot.loaders.tables.classes import GROUPS
-from endoshot.loaders.tables.frame_order import patient_numbers
 from endoshot.loaders.tables.frames import Frames
 
 BASELINE, BEST = "labels-raw", "phrases-zscore"
@@ -164,6 +163,8 @@ class ReportData:
     """Each part's `chosen_variants`."""
     frames: Frames
     videos: np.ndarray | None
+    patients: int | None
+    """How many the test videos come from, if some patient has several."""
     pooling: Pooling
     methods: list[Method]
     withheld: set[str]
@@ -199,14 +200,6 @@ class ReportData:
         """The groups that have classes in some variant, and `harmonic` if there is more than one."""
         used = [group for group in GROUPS if any(variant.has(group) for variant in self.variants)]
         return [*used, "harmonic"] if len(used) > 1 else used
-
-    @functools.cached_property
-    def patients(self) -> int | None:
-        """How many the test videos come from, if some patient has several."""
-        numbers = patient_numbers(self.frames)
-        if numbers is None or self.videos is None or numbers.max() == self.videos.max():
-            return None
-        return int(numbers.max()) + 1
 
     @functools.cached_property
     def fold_rows(self) -> list[np.ndarray]:
@@ -318,9 +311,17 @@ def gather(measurer: Measurer) -> ReportData:
             measured = {0: measure(kept, truth, measurer.blocks)}
             shifted = measurer.shifted(name, kept, "untrained")
             methods.append(_with_results(method, measurer, measured, kept, chance_of(truth), shifted))
+    patients = _patient_count(measurer)
     return ReportData(
-        run, parts, chosen, measurer.frames, measurer.videos, measurer.pooling, methods, withheld
+        run, parts, chosen, measurer.frames, measurer.videos, patients, measurer.pooling, methods, withheld
     )
+
+
+def _patient_count(measurer: Measurer) -> int | None:
+    patients, videos = measurer.patients, measurer.videos
+    if patients is None or videos is None or patients.max() == videos.max():
+        return None
+    return int(patients.max()) + 1
 
 
 def _titles(run: Run, parts: list[Run], withheld: set[str]) -> dict[str, str]:

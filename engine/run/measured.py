@@ -126,10 +126,13 @@ class Measurer:
         return video_numbers(self.frames)
 
     @functools.cached_property
+    def patients(self) -> np.ndarray | None:
+        return patient_numbers(self.frames) if self.frames.patients else self.videos
+
+    @functools.cached_property
     def blocks(self) -> np.ndarray:
         """What an interval leaves out in turn. A patient's videos are alike, so they go together."""
-        patients = patient_numbers(self.frames)
-        return np.zeros(len(self.frames), int) if patients is None else patients % MOST_BLOCKS
+        return np.zeros(len(self.frames), int) if self.patients is None else self.patients % MOST_BLOCKS
 
     @functools.cached_property
     def pooling(self) -> Pooling:

@@ -205,7 +205,8 @@ def _name_videos(dataset: Dataset, pattern: str, root: Path) -> None:
     for row in dataset.rows:
         path = str(row.path)
         match = expression.search(path.removeprefix(f"{root}/")) or expression.search(path)
-        row.video, row.has_own_video = (match[min(expression.groups, 1)] if match else "") or "", True
+        row.video = (match[min(expression.groups, 1)] if match else "") or ""
+        row.has_own_video = True
         if not row.video:
             raise InputError(f"--video-pattern {pattern}: finds nothing in {row.path}")
 

@@ -131,13 +131,18 @@ def join_frames(tables: Sequence[Frames]) -> Frames:
         [line for table in tables for line in table.lines],
         crop=tables[0].crop,
         origins=[cell for table in tables for cell in frame_cells(table)],
-        patients=[patient for table in tables for patient in table.patients or [""] * len(table)],
+        patients=[patient for table in tables for patient in patient_cells(table)],
     )
 
 
 def frame_cells(frames: Frames) -> list[str]:
     """The column `frame`. Beside an image it gives the time for `--context video`."""
     return frames.origins or ["" if number is None else str(number) for number in frames.numbers]
+
+
+def patient_cells(frames: Frames) -> list[str]:
+    """The column `patient`, empty if the table has none."""
+    return frames.patients or [""] * len(frames)
 
 
 def frame_key(root: str, path: str, number: int | None) -> str:
@@ -273,16 +278,18 @@ def read_valid_frames(
 
 def _recurring_videos(frames: Frames) -> list[str]:
     """One problem, if patients seem to number their own videos. Those would be measured and smoothed as one."""
-    rows = {
-        pair: row for row, pair in enumerate(zip(frames.videos, frames.patients, strict=False)) if all(pair)
-    }
-    patients_of, videos_of = (Counter(pair[side] for pair in rows) for side in (0, 1))
-    return [
-        f"{frames.where(row)}: video {video} has {patients_of[video]:,} patients. If each numbers their own videos, "
-        f"call it {patient}/{video}, as `endoshot import table` does"
-        for (video, patient), row in rows.items()
-        if patients_of[video] > 1 and videos_of[patient] > 1
-    ][:1]
+    if not frames.patients:
+        return []
+    pairs = zip(frames.videos, frames.patients, strict=True)
+    rows = {pair: row for row, pair in enumerate(pairs) if all(pair)}
+    patients_of, videos_of = Counter(video for video, _ in rows), Counter(patient for _, patient in rows)
+    for (video, patient), row in rows.items():
+        if patients_of[video] > 1 and videos_of[patient] > 1:
+            return [
+                f"{frames.where(row)}: video {video} has {patients_of[video]:,} patients. If each numbers their own "
+                f"videos, call it {patient}/{video}, as `endoshot import table` does"
+            ]
+    return []
 
 
 def common_crop(path: Path, first_rows: dict[str, int]) -> Crop:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from endoshot.loaders.tables.frames import Frames, video_names, with_common_names
+from endoshot.loaders.tables.frames import Frames, patient_cells, video_names, with_common_names
 
 
 def video_or_patient(frames: Frames) -> str:
@@ -22,7 +22,7 @@ def without_lone_patient(table: Frames) -> Frames:
 def by_patient(frames: Frames) -> list[str]:
     """Each row's `video_name`, except that videos which patients connect all take the first of their names."""
     videos, by_name, joined = video_names(frames), defaultdict(set), dict[str, str]()
-    for video, patient in zip(videos, frames.patients, strict=False):
+    for video, patient in zip(videos, patient_cells(frames), strict=True):
         if patient:
             by_name[patient].add(video)
 
@@ -52,12 +52,12 @@ def shared_videos(frames: Frames) -> dict[str, dict[str, int]]:
     files = ("" if number is None else first_spelling(path) for path, number in rows)
     named = without_lone_patient(with_common_names(frames))
     by_name = _in_several_splits(video_names(named), frames)
-    return by_name or _in_several_splits(files, frames) or _in_several_splits(named.patients, frames)
+    return by_name or _in_several_splits(files, frames) or _in_several_splits(patient_cells(named), frames)
 
 
 def _in_several_splits(videos: Iterable[str], frames: Frames) -> dict[str, dict[str, int]]:
     first_rows: dict[str, dict[str, int]] = defaultdict(dict)
-    for row, (video, split) in enumerate(zip(videos, frames.splits.tolist(), strict=False)):
+    for row, (video, split) in enumerate(zip(videos, frames.splits.tolist(), strict=True)):
         if video and split:
             first_rows[video].setdefault(split, row)
     return {video: rows for video, rows in sorted(first_rows.items()) if len(rows) > 1}
