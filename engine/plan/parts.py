@@ -107,7 +107,8 @@ def _even_folds(table: Frames, sizes: Mapping[str, int], count: int) -> list[lis
     """The longest video first, each into the fold with the fewest frames. No label has a say."""
     folds = [list[str]() for _ in range(count)]
     if len(sizes) < count:
-        raise InputError(f"--folds {count}: {table.table} has only {len(sizes)} videos")
+        units = "videos or patients" if any(table.patients) else "videos"
+        raise InputError(f"--folds {count}: {table.table} has only {len(sizes)} {units}")
     frames = np.zeros(count, int)
     for video in sorted(sizes, key=lambda video: (-sizes[video], video)):
         folds[k := int(frames.argmin())].append(video)

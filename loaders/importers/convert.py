@@ -25,7 +25,7 @@ from endoshot.loaders.importers.splits import (
     assign_splits,
     check_copies,
     judge_source_split,
-    renamed_lists,
+    lists_of_patients,
     video_lists,
     without_unlisted,
 )
@@ -111,9 +111,10 @@ def import_dataset(
     dataset.split_by_folders(request.image_root, least=2)
     if video_pattern is not None:
         _name_videos(dataset, video_pattern, request.image_root)
-    before = [row.video for row in dataset.rows]
+    given = {row.video for row in dataset.rows}
     videos = keep_patients_together(dataset, request.image_root)
-    named = renamed_lists(named, before, [row.video for row in dataset.rows])
+    # The number in PATIENT/VIDEO recurs, so a listed number is rather the patient's.
+    named = lists_of_patients(named, videos, [row.video for row in dataset.rows], set(videos) - given)
     dataset.crop = dataset.crop if given_crop is None else given_crop
     if dataset.crop:
         dataset.notes.append(f"crop: {dataset.crop} is cut off each frame (--crop changes that)")

@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -31,11 +31,13 @@ def video_lists(given: Mapping[str, Sequence[str | int]]) -> VideoLists:
     return {split: list(map(str, own)) for split, own in lists.items() if len(own)}
 
 
-def renamed_lists(lists: VideoLists, before: Sequence[str], after: Sequence[str]) -> VideoLists:
-    """If they name the rows' videos as those were `before`, the lists with the new names."""
+def lists_of_patients(
+    lists: VideoLists, videos: Sequence[str], patients: Sequence[str], unnumbered: Collection[str]
+) -> VideoLists:
+    """If they name the rows' `videos`, the lists of those rows' `patients`."""
     with contextlib.suppress(InputError):
-        if lists and before != after:
-            rows = list(dict.fromkeys(zip(after, listed_splits(before, lists), strict=True)))
+        if lists and videos != patients:
+            rows = list(dict.fromkeys(zip(patients, listed_splits(videos, lists, unnumbered), strict=True)))
             return {split: [name for name, own in rows if name and own == split] for split in lists}
     return lists
 
@@ -111,12 +113,13 @@ def without_unlisted(frames: Frames, dataset: Dataset) -> Frames:
     return frames
 
 
-def listed_splits(videos: Sequence[str], lists: VideoLists) -> list[str]:
-    """Each row's split, from video names, numbers and ranges like 41-80.
+def listed_splits(videos: Sequence[str], lists: VideoLists, unnumbered: Collection[str] = ()) -> list[str]:
+    """Each row's split, from video names, numbers and ranges like 41-80. No number means one of `unnumbered`.
 
     Videos in no list train, unless there is a list for `train`; then their split is "".
     """
     numbers = _numbers([video for video in dict.fromkeys(videos) if video])
+    numbers |= dict.fromkeys(unnumbered)
     names = {video: (operation_key(video), number) for video, number in numbers.items()}
     splits: dict[str, str] = {}
     problems = []

@@ -25,7 +25,7 @@ from endoshot.loaders.tables.csv_io import (
     write_table,
 )
 from endoshot.loaders.tables.data_frames import table_root
-from endoshot.loaders.tables.video_names import common_names, operation_key, patient_name
+from endoshot.loaders.tables.video_names import common_names, common_patients, operation_key, patient_name
 
 SPLITS = ("train", "val", "test")
 OTHER_FLAGS = "`endoshot import table` can be told what blank, -1 and 0.5 mean"
@@ -98,7 +98,7 @@ def with_common_names(frames: Frames) -> Frames:
     frames = named_by_files(frames, frames.videos)
     names = video_names(frames)
     videos = map(common_names(names).get, names, frames.videos)
-    patients = map(common_names(frames.patients).get, frames.patients, frames.patients)
+    patients = map(common_patients(frames.patients).get, frames.patients, frames.patients)
     return replace(frames, videos=list(videos), patients=list(patients))
 
 
@@ -223,7 +223,8 @@ def read_valid_frames(
     class_keys = set(map(class_key, classes.names))
     others = [name for name in VIDEO_COLUMNS[1:] if table.has(name) and class_key(name) not in class_keys]
     patient_at = next((table.column(name) for name in PATIENT_COLUMNS if name in others), None)
-    instead_at = [] if as_written else list(map(table.column, others))
+    patient_of = functools.cache(patient_name)
+    instead_at = {table.column(name): patient_of if name in PATIENT_COLUMNS else str for name in others}
     has_frame = table.has("frame")
     crop_at = table.column("crop") if table.has("crop") and not as_written else None
     refuse(table.problems)
@@ -233,7 +234,6 @@ def read_valid_frames(
     labels, splits = bytearray(), bytearray()
     split_codes = {split: code for code, split in enumerate(SPLITS)}
     videos: dict[str, str] = {}  # one string per video rather than one per row
-    patient_of = functools.cache(patient_name)
     crops: dict[str, int] = {}  # the first row with each cell
     for row, cells in table.rows(may_end_early=as_written):
         complaints = table.complaints
@@ -252,7 +252,8 @@ def read_valid_frames(
             continue
         frames.paths.append(cells[path_at])
         frames.numbers.append(number)
-        video = cells[video_at] or next((cells[at] for at in instead_at if cells[at]), "")
+        if not (video := cells[video_at]) and not as_written:
+            video = next(filter(None, (name_in(cells[at]) for at, name_in in instead_at.items())), "")
         frames.videos.append(videos.setdefault(video, video))
         frames.lines.append(row)
         if has_frame:
@@ -284,7 +285,7 @@ def _recurring_videos(frames: Frames) -> list[str]:
     rows = {pair: row for row, pair in enumerate(pairs) if all(pair)}
     patients_of, videos_of = Counter(video for video, _ in rows), Counter(patient for _, patient in rows)
     for (video, patient), row in rows.items():
-        if patients_of[video] > 1 and videos_of[patient] > 1:
+        if patients_of[video] > 1 and (videos_of[patient] > 1 or len(patients_of) == 1):
             return [
                 f"{frames.where(row)}: video {video} has {patients_of[video]:,} patients. If each numbers their own "
                 f"videos, call it {patient}/{video}, as `endoshot import table` does"

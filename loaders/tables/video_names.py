@@ -1,4 +1,4 @@
-"""Which names of videos stand for one operation."""
+"""Which names of videos stand for one operation, and which names of patients for one patient."""
 
 import os
 import re
@@ -15,6 +15,8 @@ PART = re.compile(
     rf"(?:(?<=[^\W_])[ _.-]+\(?part|(?<=[0-9])[ _.-]*(?:{PART_WORDS}))[ _.-]?[0-9]+\)?$",
     re.IGNORECASE,
 )
+# H1_PT001 is a centre's patient, whereas case1_pt01 is a part.
+CENTRE_PATIENT = re.compile(r"(?!.*(?:case|vid|op|surg|pat|proc)).*pt[ _.-]?[0-9]{2,}", re.IGNORECASE)
 SUBSET = r"(?:cholec)?(?:seg8k|t45|t50|t80)|cholec80|full|sparse"  # the sets that were cut from Cholec80
 NOBODY = {"", "na", "n/a", "nan", "none", "null", "unknown", "?", "anonymous", "anonymized", "anonymised"}
 NUMBERED = re.compile(rf"(?:(?:{SUBSET})[ _-])*vid(?:eo)?[ _-]?([0-9]+)(?:[ _-](?:{SUBSET}))*")
@@ -23,7 +25,8 @@ NUMBERED = re.compile(rf"(?:(?:{SUBSET})[ _-])*vid(?:eo)?[ _-]?([0-9]+)(?:[ _-](
 def without_part(name: str) -> str:
     """`case1` for case1_part2.mp4."""
     stem, suffix = os.path.splitext(name)
-    return PART.sub("", stem if suffix.lower() in VIDEO_SUFFIXES else name)
+    name = stem if suffix.lower() in VIDEO_SUFFIXES else name
+    return name if CENTRE_PATIENT.fullmatch(name) else PART.sub("", name)
 
 
 def operation_key(name: str) -> str:
@@ -31,11 +34,18 @@ def operation_key(name: str) -> str:
 
     v01 is another operation, as m2cai16 numbers Cholec80's videos anew under such names.
     """
-    name = os.path.normpath(unicodedata.normalize("NFKC", name).casefold().replace("\\", "/"))
-    name = without_part(name).removesuffix(".0")
-    if numbered := NUMBERED.fullmatch(name):
-        name = f"video{numbered[1]}"
+    name = without_part(_plain(name)).removesuffix(".0")
+    return patient_key(f"video{numbered[1]}" if (numbered := NUMBERED.fullmatch(name)) else name)
+
+
+def patient_key(name: str) -> str:
+    """Equal for P01 and p_1. A patient has no parts, so 2023_pt1 and 2023_pt2 differ."""
+    name = _plain(name).removesuffix(".0")
     return name_key(re.sub(r"[0-9]+", lambda digits: f"<{digits[0].lstrip('0')}>", name))
+
+
+def _plain(name: str) -> str:
+    return os.path.normpath(unicodedata.normalize("NFKC", name).casefold().replace("\\", "/"))
 
 
 def patient_name(cell: str) -> str:
@@ -53,3 +63,9 @@ def common_names(names: Iterable[str]) -> dict[str, str]:
         if len(alike) > 1:
             common |= dict.fromkeys(alike, min(map(without_part, alike)))
     return common
+
+
+def common_patients(names: Iterable[str]) -> dict[str, str]:
+    """For each name of a patient, the first of its spellings."""
+    first: dict[str, str] = {}
+    return {name: first.setdefault(patient_key(name), name) for name in sorted(set(names) - {""})}

@@ -339,6 +339,8 @@ def test_other_usual_names_of_the_optional_columns(save):
         assert read_frames(path, CLASSES, as_written=True).videos == [""] * 3
     both = save("path,labels,video,patient,split\na.png,,,p1,val\nb.png,,v2,p1,val\n")
     assert read_frames(both, CLASSES).videos == ["p1", "v2"]
+    unknown = save("path,labels,patient,split\na.png,,NA,val\nb.png,,Anonymous,val\nc.png,,p1,val\n")
+    assert read_frames(unknown, CLASSES).videos == ["", "", "p1"]
     assert read_frames(save("path,patient,split\na.png,1,val\n"), named("Patient")).videos == [""]
     for name in ("phrases", "Sentence"):
         assert read_classes(save(f"name,group,{name}\nHook,seen,One.\n")).phrases == ("One.",)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from endoshot.loaders.common.errors import InputError, listed
-from endoshot.loaders.importers.columns import LabelReader
+from endoshot.loaders.importers.columns import FLAG, LabelReader
 from endoshot.loaders.importers.known_classes import in_known_order
 from endoshot.loaders.importers.matching.by_name import ImagesByName
 from endoshot.loaders.importers.matching.by_number import FramesByNumber, LabelledVideo
@@ -19,8 +19,16 @@ from endoshot.loaders.importers.matching.naming import is_image, is_video
 from endoshot.loaders.importers.matching.numbering import FPS, Counting
 from endoshot.loaders.importers.reading import CLASSES, Columns, Dataset, Request
 from endoshot.loaders.tables.classes import Classes, class_key, read_classes
-from endoshot.loaders.tables.csv_io import Table, name_key, open_table, open_tables, parse_whole_number
+from endoshot.loaders.tables.csv_io import (
+    Table,
+    name_key,
+    open_table,
+    open_tables,
+    parse_flag,
+    parse_whole_number,
+)
 from endoshot.loaders.tables.frames import PATIENT_COLUMNS, VIDEO_COLUMNS, common_crop, read_warnings
+from endoshot.loaders.tables.video_names import patient_name
 
 PATHS = ("filename", "file", "image", "image_path", "file_path", "image_name", "clip_name", "#filename")
 USUAL = {  # for what the options leave open
@@ -47,12 +55,11 @@ def read(request: Request) -> Dataset:
     # Without a path, a video's name must say which file is meant, and a patient's does not.
     usual = {**USUAL, "video": VIDEO_COLUMNS} if any(map(tables[0].has, keys)) else USUAL
     names_classes = given.labels or given.classes or any(map(tables[0].has, USUAL["labels"]))
-    taken = given.named if names_classes else [*given.named, "patient"]  # which is then a class
-    settled = {"labels": given.classes, "patient": given.video}
+    taken = given.named if names_classes or _lists_patients(tables) else [*given.named, "patient"]
     found: dict[str, Any] = {
         role: next((name for name in names if tables[0].has(name) and name not in taken), None)
         for role, names in usual.items()
-        if not getattr(given, role) and not settled.get(role)
+        if not getattr(given, role) and not (role == "labels" and given.classes)
     }
     columns = _with_interval(replace(given, **found), tables[0])
     if name_key(columns.path or "") == "path":
@@ -78,6 +85,14 @@ def read(request: Request) -> Dataset:
     if columns.labels:
         dataset.names = in_known_order(dataset.names)
     return dataset
+
+
+def _lists_patients(tables: list[Table]) -> bool:
+    """Whether the column `patient` names several. Among 0/1 columns it may be a class instead."""
+    cells = {cell for table in tables if table.has("patient") for _, cell in table.cells_of("patient")}
+    return (
+        sum(not FLAG.fullmatch(cell) and parse_flag(cell) is None for cell in filter(patient_name, cells)) > 1
+    )
 
 
 def needs_no_options(file: Path) -> bool:

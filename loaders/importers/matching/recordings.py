@@ -19,7 +19,7 @@ from endoshot.loaders.importers.matching.naming import (
 )
 from endoshot.loaders.importers.reading import Dataset, Row
 from endoshot.loaders.tables.csv_io import name_key
-from endoshot.loaders.tables.video_names import operation_key, without_part
+from endoshot.loaders.tables.video_names import operation_key, patient_key, without_part
 
 CASE = re.compile(
     r"(?:(?<![a-z])(?:case|patient|pat|subject|operation|op|surgery|procedure)|^p(?=[ _-]?[0-9]{2}))[ _-]?"
@@ -74,19 +74,23 @@ def keep_patients_together(dataset: Dataset, root: Path) -> list[str]:
     }
     in_path = functools.cache(lambda folders, video: case_in(PurePath(*folders, f"{video}._")))
     _refuse_cases_within_videos({(folders, in_path(folders, video)) for folders, video in guessed})
-    patients, videos, key = [], defaultdict(set), functools.cache(operation_key)
+    patients, pairs = [], set()
     unclaimed: Placed = []
     own_videos = [row.video for row in dataset.rows]
     for row, parts in placed:
         found = "" if row.has_own_video else in_path(parts[:-1], row.video)
         patients.append(patient := row.patient or stated.get(row.video) or found)
         if patient:
-            videos[key(patient)].add(row.video and key(row.video))
+            pairs.add((patient, row.video))
         elif not row.has_own_video:
             unclaimed.append((row, parts))
+    videos = defaultdict(set)
+    for patient, video in pairs:
+        videos[patient_key(patient)].add(video and operation_key(video))
+    have_one_name = len(videos) > 1 and len(set.union(*videos.values())) == 1
     # One case for all the frames is only the name of their folder.
     tells_apart = len(videos) > 1 or (not all(patients) and any(row.patient for row in dataset.rows))
-    if tells_apart and any(len(own) > 1 or "" in own for own in videos.values()):
+    if tells_apart and (have_one_name or any(len(own) > 1 or "" in own for own in videos.values())):
         _refuse_unclear_patients(dataset.rows)
         examples = listed(dict.fromkeys(filter(None, patients)), 5)
         dataset.notes.append(f"the videos of one patient or case stay in one split: {examples}")
@@ -102,19 +106,20 @@ def _refuse_unclear_patients(rows: Sequence[Row]) -> None:
     for row in rows:
         owners[row.video].add(row.patient)
     for video, own in owners.items():
-        if video and "" in own and len({operation_key(patient) for patient in own if patient}) > 1:
+        if video and "" in own and len({patient_key(patient) for patient in own if patient}) > 1:
             raise InputError(
                 f"video {video} has several patients, and some of its rows name none. Fill those in"
             )
 
 
 def _unique_names(videos: Sequence[str], patients: Sequence[str]) -> list[str]:
-    """Each row's video, or else its patient. A name that recurs among patients becomes PATIENT/VIDEO."""
+    """Each row's video, or else its patient. If a name recurs among patients, all their videos become PATIENT/VIDEO."""
     pairs, owners = list(zip(videos, patients, strict=True)), defaultdict(set)
     for video, patient in set(pairs):
-        owners[operation_key(video or patient)].add(operation_key(patient))
-    recurs = functools.cache(lambda video: len(owners[operation_key(video)]) > 1)
-    return [f"{who}/{video}" if who and video and recurs(video) else video or who for video, who in pairs]
+        owners[operation_key(video or patient)].add(patient_key(patient))
+    sharing = {key for own in owners.values() if len(own) > 1 for key in own}
+    prefixed = {who for who in set(patients) if who and patient_key(who) in sharing}
+    return [f"{who}/{video}" if video and who in prefixed else video or who for video, who in pairs]
 
 
 def _fill_blank_videos(rows: Placed) -> None:

@@ -172,6 +172,18 @@ def test_videos_that_each_patient_numbers_are_refused_and_a_site_of_several_pati
         read_frames(tiny.frames, read_classes(tiny.classes))
 
 
+def test_one_name_for_all_patients_videos_is_refused(tiny):
+    tiny.edit(lambda rows: [row.update(video=1, patient=row["split"]) for row in rows])
+    with pytest.raises(InputError, match=r"video 1 has 3 patients.* call it train/1"):
+        read_frames(tiny.frames, read_classes(tiny.classes))
+
+
+@pytest.mark.parametrize("name", ["H1_PT00{}", "2023_pt{}"])
+def test_patients_whose_names_end_like_a_part_are_not_one(tiny, name):
+    tiny.edit(lambda rows: [row.update(video=i, patient=name.format(i % 3)) for i, row in enumerate(rows)])
+    assert f"patient {name.format(0)} lies in more" in endoshot.check(tiny.frames, tiny.classes).problems[0]
+
+
 def test_another_video_of_a_patient_in_training_is_no_test(tiny, tmp_path):
     numbers = {"train": 1, "val": 2, "test": 3}
     tiny.edit(lambda rows: [row.update(video=(n := numbers[row["split"]]), patient=4 - n) for row in rows])

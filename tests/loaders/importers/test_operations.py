@@ -570,7 +570,11 @@ def test_a_column_of_patients_keeps_their_videos_together(tmp_path, out, header)
 
 @pytest.mark.parametrize(
     ("cells", "right"),
-    [("abcdefgh", list("abcdefgh")), ("12121212", [f"{p}/{n}" for p in "ABCD" for n in (1, 2)])],
+    [
+        ("abcdefgh", list("abcdefgh")),
+        ("12121212", [f"{p}/{n}" for p in "ABCD" for n in (1, 2)]),
+        ("121345ab", ["A/1", "A/2", "B/1", "B/3", "4", "5", "a", "b"]),
+    ],
 )
 def test_a_patient_s_videos_stay_apart_in_the_table(tmp_path, out, cells, right):
     touch(tmp_path, [f"{n}.png" for n in range(8)])
@@ -589,6 +593,59 @@ def patients_table(folder, cells, labels="Hook|Grasper"):
     lines = (f"{n}.png,{labels},{own}" for n, own in enumerate(cells))
     put(folder, {"labels.csv": "\n".join(["file,labels,video,patient_id", *lines])})
     return folder / "labels.csv"
+
+
+@pytest.mark.parametrize("name", ["H1_PT{:03}", "01-PT-{:02}", "2023_pt{}"])
+def test_patients_whose_names_end_like_a_part_keep_their_names(tmp_path, out, name):
+    patients = [name.format(8 + n // 2) for n in range(8)]
+    import_dataset("table", patients_table(tmp_path, [f"v{n},{one}" for n, one in enumerate(patients)]), out)
+    rows = read_csv(out)
+    assert [row["patient"] for row in rows] == patients
+    assert len({(row["patient"], row["split"]) for row in rows}) == 4
+    assert {row["split"] for row in rows} == {"train", "val", "test"}
+
+
+def test_patients_whose_only_videos_have_one_name_are_split(tmp_path, out):
+    rows, _, _ = imported("table", patients_table(tmp_path, [f"1,{one}" for one in "ABCD"]), out)
+    assert [video for _, video, _ in rows.values()] == ["A/1", "B/1", "C/1", "D/1"]
+    assert set(splits_of(rows).values()) == {"train", "val", "test"}
+
+
+@pytest.mark.parametrize("column", ["patient", "Patient ID"])
+def test_an_unknown_patient_names_no_video(tmp_path, out, column):
+    touch(tmp_path, paths := [f"video0{n}/1.png" for n in range(4)])
+    lines = (f"{path},Hook,{cell}" for path, cell in zip(paths, ["NA", "NA", "anonymous", "A"], strict=True))
+    put(tmp_path, {"labels.csv": "\n".join([f"file,labels,{column}", *lines])})
+    rows, _, _ = imported("table", tmp_path / "labels.csv", out)
+    assert [video for _, video, _ in rows.values()] == ["video00", "video01", "video02", "A"]
+
+
+@pytest.mark.parametrize("video", ["{}", "video{}"])
+@pytest.mark.parametrize("listed", [["1-2"], ["P1", "P2"], ["P1/@", "P2/@"]])
+def test_a_listed_number_is_the_patient_s_if_each_numbers_their_videos(tmp_path, out, video, listed):
+    table = patients_table(tmp_path, [f"{video.format(n % 2 + 1)},P{n // 2 + 1}" for n in range(8)])
+    lists = {"test": [one.replace("@", video.format(2)) for one in listed]}
+    splits = splits_of(imported("table", table, out, lists=lists)[0])
+    assert [split == "test" for split in splits.values()] == [True] * 4 + [False] * 4
+
+
+@pytest.mark.parametrize(("header", "columns"), [("video", Columns()), ("tape", Columns(video="tape"))])
+def test_patients_are_found_among_0_1_columns_and_beside_a_named_video_column(tmp_path, out, header, columns):
+    touch(tmp_path, [f"{n}.png" for n in range(8)])
+    lines = (f"{n}.png,v{n},{n // 2},1,1" for n in range(8))
+    put(tmp_path, {"labels.csv": "\n".join([f"file,{header},patient,Grasper,Hook", *lines])})
+    rows, _, names = imported("table", tmp_path / "labels.csv", out, columns=columns, as_patients=True)
+    assert names == ["Grasper", "Hook"] and by_patient(rows, lambda path: int(path[0]) // 2)
+
+
+def test_a_column_patient_of_0_and_1_is_a_class(tmp_path, out):
+    touch(tmp_path, [f"{n}.png" for n in range(4)])
+    lines = (f"{n}.png,v{n},{cell},1" for n, cell in enumerate(["yes", "0", "-1", "0.5"]))
+    put(tmp_path, {"labels.csv": "\n".join(["file,video,Patient,Hook", *lines])})
+    rows, _, _ = imported(
+        "table", tmp_path / "labels.csv", out, columns=Columns(minus_one="absent", half="absent")
+    )
+    assert [labels for labels, *_ in rows.values()] == [{"Patient", "Hook"}, *[{"Hook"}] * 3]
 
 
 def test_patients_stay_whole_beside_a_class_of_that_name(tmp_path, out):
