@@ -26,6 +26,7 @@ from endoshot.engine.run.folder import Record, Run
 from endoshot.engine.train.loop import train_replicate
 from endoshot.engine.train.progress import Progress
 from endoshot.engine.train.writer import ReplicateWriter
+from endoshot.loaders.tables.frames import no_frames
 
 LANES, FRAMES, WARM_UP, STEPS = 25, 2000, 20, 100
 SETTINGS = Settings(backbone="densenet21")  # a graph's replay costs Python the same for any network
@@ -46,7 +47,8 @@ def step_seconds(folder: Path, streamed: bool) -> list[float]:
     variant = replace(variant, selection=replace(variant.selection, train=np.tile(np.arange(FRAMES), 10)))
     run = Run(folder, Record("", "", "", "", {}, {}, {}, {}, {}, [], {}))
     jobs = [Job(variant, number) for number in range(LANES)]
-    writer, progress = ReplicateWriter(run, False), Progress(run, jobs, shown=False)
+    writer = ReplicateWriter(run, no_frames(folder, folder), tensorboard=False)
+    progress = Progress(run, jobs, shown=False)
     data = replace(data, streamed=streamed)
     lanes = [Lane(variant.shape, compute, data, stream=CudaStream(compute)) for _ in jobs]
     times, untrained = [], progress.frames_left(jobs[-1])

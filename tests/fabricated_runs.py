@@ -8,6 +8,7 @@ from PIL import Image
 from scipy import signal
 
 from endoshot.engine.report.data import gather, measurer_for_report
+from endoshot.engine.run.baseline import read_baseline
 from endoshot.engine.run.folder import TEST_FRAMES, Parts, Record, Run, VariantRecord, open_run
 from endoshot.engine.run.pooling import pool_scores, record_pool
 from endoshot.engine.run.replicate import Epoch
@@ -149,6 +150,10 @@ def finished_run(folder, variants=None, truth=None, pictures=True, **options):
             noise = np.random.default_rng([v, i]).normal(size=truth.shape)
             finish(run, name, i, truth * skill + 0.7 * (shared + noise))
     return run
+
+
+def untrained_scores(run, variant):
+    return read_baseline(run, variant, run.test_frames())
 
 
 def gathered(folder, all_variants=False):

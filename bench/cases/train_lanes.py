@@ -18,13 +18,13 @@ from endoshot.engine.lanes.lane import Lane
 from endoshot.engine.lanes.streams import Work, Yield, interleave
 from endoshot.engine.plan.jobs import Job, Variant
 from endoshot.engine.plan.sampling import training_plan
-from endoshot.engine.run.folder import TEST_FRAMES, Record, Run, VariantRecord
+from endoshot.engine.run.folder import Record, Run, VariantRecord
 from endoshot.engine.train.loop import train_replicate
 from endoshot.engine.train.progress import Progress, frames_per_epoch
 from endoshot.engine.train.writer import ReplicateWriter
 from endoshot.engine.verify.steps import check_concurrency, check_step
 from endoshot.loaders.common.log import log
-from endoshot.loaders.tables.csv_io import write_table
+from endoshot.loaders.tables.frames import no_frames
 
 STEPS_AT_ONCE = {"cpu": 1, "cuda": 16}
 
@@ -36,8 +36,7 @@ class Replicate:
         self._lane, self._job = lane, Job(variant, 0)
         variants = {variant.name: VariantRecord(variant.settings, variant.classes, 1, {}, {}, [], None)}
         run = Run(folder, Record("", "", "", str(folder), {}, {}, {}, {}, {}, [], variants))
-        write_table(folder / TEST_FRAMES, ("path", "labels", "split"), [("unused.png", "", "test")])
-        self._writer = ReplicateWriter(run, False)
+        self._writer = ReplicateWriter(run, no_frames(folder, folder), tensorboard=False)
         self._progress = Progress(run, [self._job], shown=False)
         self._work = train_replicate(lane, self._job, self._writer, self._progress, checkpoint_every=0)
 

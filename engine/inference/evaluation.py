@@ -15,6 +15,7 @@ from endoshot.engine.inference.origins import require_frames
 from endoshot.engine.inference.sources import Inputs, list_sources, root_of
 from endoshot.engine.plan.baseline import baseline_scores, baseline_text
 from endoshot.engine.report.publish import publish
+from endoshot.engine.run.baseline import write_baseline
 from endoshot.engine.run.folder import (
     MEAN,
     OTHER_METHOD,
@@ -31,7 +32,6 @@ from endoshot.engine.run.folder import (
     open_run,
     rows_fingerprint,
 )
-from endoshot.engine.run.tensor_files import write_array
 from endoshot.engine.run.trained_on import read_trained_on, videos_among, videos_of
 from endoshot.engine.run.validation import write_decisions
 from endoshot.engine.settings import suggestion
@@ -204,7 +204,7 @@ def _write(
         run.save()
         run.write_test_frames(frames)
         if untrained is not None:
-            write_array(run.baseline_path(variant), untrained)
+            write_baseline(run, variant, frames, untrained)
         folders = [run.replicate(variant, number) for number in range(record.replicates)]
         if len(scores) > 1:
             folders.append(run.replicate(MEAN, 0))

@@ -7,8 +7,8 @@ import numpy as np
 
 from endoshot.engine.model.moments import unit
 from endoshot.engine.plan.inputs import Inputs
+from endoshot.engine.run.baseline import write_baseline
 from endoshot.engine.run.folder import Run
-from endoshot.engine.run.tensor_files import write_array
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.log import log
 from endoshot.loaders.pretrained import Pretrained
@@ -36,7 +36,7 @@ def keep_baselines(runs: Sequence[Run], inputs: Inputs) -> None:
         chunks = (
             inputs.features[model][rows[i : i + ROWS_AT_ONCE]] for i in range(0, len(rows), ROWS_AT_ONCE)
         )
-        write_array(run.baseline_path(name), np.concatenate([baseline_scores(one, text) for one in chunks]))
+        write_baseline(run, name, frames, np.concatenate([baseline_scores(one, text) for one in chunks]))
 
 
 def baseline_text(

@@ -28,6 +28,7 @@ from endoshot.engine.report.statistics import (
 )
 from endoshot.engine.report.titles import method_titles
 from endoshot.engine.report.wording import counted, in_a_row
+from endoshot.engine.run.baseline import read_baseline
 from endoshot.engine.run.folder import MEAN, Run, VariantRecord
 from endoshot.engine.run.measured import Measured, Measurer, measure
 from endoshot.engine.run.pooling import trained_parts
@@ -340,15 +341,15 @@ def _titles(run: Run, parts: list[Run], withheld: set[str]) -> dict[str, str]:
 
 
 def _baseline_scores(run: Run, name: str, frames: Frames) -> np.ndarray | None:
-    if not (path := run.baseline_path(name)).exists():
+    if not run.baseline_path(name).exists():
         log.warning(
             f"The report has no untrained row for {name} until the command of {run.folder} runs to its end"
         )
         return None
-    with contextlib.suppress(ValueError, EOFError):
-        if (scores := np.load(path, allow_pickle=False)).shape == frames.labels.shape:
-            return np.asarray(scores, np.float32)
-    raise InputError(f"{path} is damaged: repeat the run's command")
+    try:
+        return read_baseline(run, name, frames)
+    except InputError as error:
+        raise InputError(f"{error}: repeat the run's command") from None
 
 
 def _read_method(

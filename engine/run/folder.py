@@ -322,7 +322,7 @@ class Run:
         """In a pooled run, a name may come to stand for another model or other sentences."""
         one = self.record.variants[variant]
         facts = one.pretrained and (one.pretrained.revision, one.pretrained.size), one.baseline.phrases
-        return self.folder / variant / f"untrained-{digest([json.dumps(facts).encode()])}.npy"
+        return self.folder / variant / f"untrained-{digest([json.dumps(facts).encode()])}.safetensors"
 
     def vectors_path(self, variant: str) -> Path:
         return self.folder / variant / "vectors.npy"

@@ -50,7 +50,7 @@ class Pool:
         A rank starts on its own share, then takes what nobody holds: also the jobs of a rank that has died.
         """
         self._jobs, self._noted, self._owes_estimate = jobs, set[str](), self.rank.number == 0
-        self._writer = ReplicateWriter(self.run, self.options.tensorboard)
+        self._writer = ReplicateWriter(self.run, self.inputs.frames, self.options.tensorboard)
         self._progress = Progress(
             self.run, jobs, shown=self.rank.number == 0, afterwards=results_seconds(jobs)
         )

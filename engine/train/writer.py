@@ -26,6 +26,7 @@ from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import remove_partials
 from endoshot.loaders.common.locks import Lock, try_lock
 from endoshot.loaders.common.log import log
+from endoshot.loaders.tables.frames import Frames
 from endoshot.loaders.tables.scores import write_scores
 
 BACKLOG_BYTES = 1 << 29  # of weights between the lanes and the disk, which a GPU needs pinned
@@ -38,16 +39,12 @@ def _layout(job: Job) -> str:
 
 
 class ReplicateWriter:
-    def __init__(self, run: Run, tensorboard: bool) -> None:
-        self._run, self._tensorboard = run, tensorboard
-        self._part = functools.cache(lambda part: open_run(run.folder / part) if part else run)
-        self._test = functools.cache(lambda part: self._part(part).test_frames())
-        self._measurer = functools.cache(lambda part: Measurer(self._part(part)))
-        self._validated = functools.cache(lambda part, name: self._part(part).validation_frames(name))
+    def __init__(self, run: Run, frames: Frames, tensorboard: bool) -> None:
+        self._run, self._frames, self._tensorboard = run, frames, tensorboard
+        self._measurer = functools.cache(lambda part: Measurer(open_run(run.folder / part)))
         self._thread = ThreadPoolExecutor(1, "replicate writer")
         self._reserved, self._reserving = 0, threading.Lock()
         self._locks: dict[Job, Lock] = {}
-        self._ended: set[Job] = set()
         self._histories: dict[Job, list[Epoch]] = {}
         self._noted: dict[Job, float] = {}
         self.stopping = threading.Event()
@@ -76,7 +73,7 @@ class ReplicateWriter:
     def claim(self, job: Job) -> bool:
         """Take a job, unless it has ended or someone else has it."""
         files = self.folder(job)
-        if (job in self._ended and files.outcome()) or self.stopping.is_set():
+        if self.stopping.is_set():
             return False
         if (lock := try_lock(files.lock)) is None:
             return False
@@ -87,7 +84,6 @@ class ReplicateWriter:
             log.warning(f"{files.folder} has lost or damaged files; training that replicate again")
         elif outcome:
             files.checkpoint.unlink(missing_ok=True)
-            self._ended.add(job)
             self._locks.pop(job).close()
             return False
         files.reopen()
@@ -159,9 +155,9 @@ class ReplicateWriter:
             if job.variant.solutions:
                 text["class_rows"] = job.solution().rows
             tensors = weights | {name: torch.tensor(array) for name, array in text.items()}
-            part, name, classes = job.variant.part, job.variant.name, job.variant.classes
+            rows, classes = job.variant.selection, job.variant.classes
             write_tensors(files.weights, tensors, {"format": str(FORMAT)})
-            test, validated = self._test(part), self._validated(part, name)
+            test, validated = self._frames.take(rows.test), self._frames.take(rows.val)
             values = job.variant.in_context("test", scores.numpy())
             checked = job.variant.in_context("val", validation.numpy())
             write_scores(files.scores, test.paths, test.numbers, classes.names, values)
@@ -187,7 +183,6 @@ class ReplicateWriter:
 
     def _conclude(self, job: Job, best_epoch: int | None = None, failure: str | None = None) -> None:
         self.folder(job).conclude(best_epoch, failure)
-        self._ended.add(job)
         self._locks.pop(job).close()
 
     def _later(self, write: Callable[[], None]) -> Future[None]:

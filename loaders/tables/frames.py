@@ -83,6 +83,10 @@ class Frames:
         return f"{self.table}, row {self.lines[i]}"
 
 
+def no_frames(table: Path, root: Path) -> Frames:
+    return Frames(table, root, [], [], np.empty(0), np.empty(0), [], [])
+
+
 def video_name(frames: Frames, row: int) -> str:
     """The `video` cell, or else the video file; empty for an image that names none."""
     return frames.videos[row] or ("" if frames.numbers[row] is None else frames.paths[row])
@@ -129,6 +133,7 @@ def join_frames(tables: Sequence[Frames]) -> Frames:
         np.concatenate([table.splits for table in tables]),
         [video for table in tables for video in table.videos],
         [line for table in tables for line in table.lines],
+        folds=[fold for table in tables for fold in table.folds or [""] * len(table)],
         crop=tables[0].crop,
         origins=[cell for table in tables for cell in frame_cells(table)],
         patients=[patient for table in tables for patient in patient_cells(table)],
@@ -230,7 +235,7 @@ def read_valid_frames(
     refuse(table.problems)
 
     root = (table_root(path) if root is None else root).absolute()
-    frames = Frames(path, root, [], [], np.empty(0), np.empty(0), [], [])
+    frames = no_frames(path, root)
     labels, splits = bytearray(), bytearray()
     split_codes = {split: code for code, split in enumerate(SPLITS)}
     videos: dict[str, str] = {}  # one string per video rather than one per row

@@ -8,6 +8,7 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
+from fabricated_runs import untrained_scores
 from PIL import Image
 from scipy.stats import zscore
 from sklearn.linear_model import Ridge
@@ -231,7 +232,7 @@ def test_the_untrained_row_of_a_lone_class_is_what_it_is_among_others(runs, site
     def untrained(out, classes):
         given = {"classes": classes, "examples": site[0], "options": CPU}
         run = endoshot.evaluate(runs[kind], site[1], tmp_path / out, **given)
-        return np.load(run.baseline_path(*run.record.variants))[:, 0]
+        return untrained_scores(run, *run.record.variants)[:, 0]
 
     alone = untrained("alone", ["stapler"])
     np.testing.assert_allclose(alone, untrained("all", ["stapler", *NAMES]), atol=1e-5)
@@ -250,7 +251,7 @@ def test_a_class_without_a_sentence_leaves_the_others_theirs_in_the_untrained_ro
         run = endoshot.evaluate(
             runs["ridge"], site[1], tmp_path / out, classes=classes[["name", "phrase"]], options=CPU
         )
-        return np.load(run.baseline_path("phrases-zscore"))
+        return untrained_scores(run, "phrases-zscore")
 
     np.testing.assert_array_equal(untrained("blank", ""), untrained("named", "stapler"))
 

@@ -13,6 +13,7 @@ import onnxruntime
 import pandas as pd
 import pytest
 import torch
+from fabricated_runs import untrained_scores
 from pictures import save_video
 from PIL import Image
 from sklearn.metrics import roc_auc_score
@@ -131,7 +132,7 @@ def test_folds_whose_winners_have_different_sentences_each_keep_their_own(folds,
         endoshot.evaluate(run, site / "frames.csv", tmp_path / out, rename=rename, options=CPU)
         for run, out in ((tmp_path / "run", "mixed"), (folds[1].folder, "first"))
     )
-    assert np.array_equal(np.load(got.baseline_path(VARIANT)), np.load(want.baseline_path(VARIANT)))
+    assert np.array_equal(untrained_scores(got, VARIANT), untrained_scores(want, VARIANT))
 
 
 def test_a_name_is_enough_for_folds_of_which_only_some_read_sentences(
@@ -429,7 +430,7 @@ def test_evaluate_has_the_untrained_row_of_a_backbone_that_has_moved(
     given = {"classes": site / "classes.csv", "backbone": folder.rename(tmp_path / "moved")}
     given["rename"] = {"cautery": "Hook", "spatula": "Hook"}
     run = endoshot.evaluate(run.folder, site / "frames.csv", tmp_path / "site", options=CPU, **given)
-    assert np.load(run.baseline_path(VARIANT)).shape == run.scores(VARIANT, 0).shape
+    assert untrained_scores(run, VARIANT).shape == run.scores(VARIANT, 0).shape
 
 
 def test_evaluate_refuses_what_the_run_trained_on(folds, site, tmp_path):
@@ -502,7 +503,7 @@ def test_a_fold_evaluated_on_its_test_frames_has_its_own_results(folds, tmp_path
         fold.folder, fold.folder / "test-frames.csv", tmp_path, split="test", options=options
     )
     pd.testing.assert_frame_equal(run.to_frame().query("variant == @VARIANT"), fold.to_frame())
-    np.testing.assert_allclose(*(np.load(one.baseline_path(VARIANT)) for one in (run, fold)), atol=1e-5)
+    np.testing.assert_allclose(*(untrained_scores(one, VARIANT) for one in (run, fold)), atol=1e-5)
 
 
 def test_onnx_holds_the_backbone_the_folds_and_an_added_class(folds, site, tmp_path, monkeypatch):

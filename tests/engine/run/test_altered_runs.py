@@ -13,6 +13,7 @@ from endoshot.engine.cli import main
 from endoshot.engine.report.caveats import find_warnings
 from endoshot.engine.report.comparisons import compare
 from endoshot.engine.run.folder import _read_table
+from endoshot.engine.train.writer import ReplicateWriter
 
 pytestmark = pytest.mark.usefixtures("no_report")
 VARIANT, SETTINGS = "phrases-zscore", {"epochs": 3, "replicates": 3}
@@ -148,6 +149,19 @@ def test_a_damaged_replicate_is_trained_again(original, run, name, change):
         [e[:-1] for e in endoshot.open_run(one).replicate(VARIANT, 1).history()] for one in (run, folder)
     )
     np.testing.assert_array_equal(*losses)
+
+
+def test_frames_that_are_sorted_during_training_get_their_own_scores(original, tmp_path, monkeypatch):
+    tiny, folder = original
+    note = ReplicateWriter.note
+
+    def sort_and_note(*arguments):
+        alter(tmp_path / "run", "*-frames.csv", sort)
+        note(*arguments)
+
+    monkeypatch.setattr(ReplicateWriter, "note", sort_and_note)
+    tiny.train(tmp_path / "run", **SETTINGS | {"concurrency": 1})
+    assert contents(tmp_path / "run", "*scores.csv") == contents(folder, "*scores.csv")
 
 
 def test_a_replicate_without_its_outcome_has_not_ended(original, run):

@@ -123,9 +123,13 @@ class TestWithoutReport:
             np.testing.assert_allclose(untrained.mean_scores, want.mean_scores, atol=1e-5)
             assert [(one.first, one.second) for one in find_gains(report)] == [(untrained, trained)]
         assert {row["variant"] for row in read_csv(run.folder / "results.csv")} == {VARIANT}
-        run.baseline_path(VARIANT).write_bytes(b"")
-        with pytest.raises(endoshot.InputError, match="is damaged"):
-            gathered(run.folder)
+        before = gathered(run.folder).scored[1].mean_scores
+        write_csv(run.folder / "test-frames.csv", read_csv(run.folder / "test-frames.csv")[::-1])
+        np.testing.assert_array_equal(gathered(run.folder).scored[1].mean_scores, before[::-1])
+        for damaged in (run.baseline_path(VARIANT).read_bytes()[:-4] + bytes(4), b""):
+            run.baseline_path(VARIANT).write_bytes(damaged)
+            with pytest.raises(endoshot.InputError, match="is damaged"):
+                gathered(run.folder)
         run.baseline_path(VARIANT).unlink()
         assert len(gathered(run.folder).scored) == 1 and "has no untrained row" in capsys.readouterr().err
 
