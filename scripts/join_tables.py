@@ -15,7 +15,10 @@ from endoshot.loaders.tables.frames import join_frames, read_frames, write_frame
 classes_path, out, *paths = map(Path, sys.argv[1:])
 check_table_name(out)
 classes = read_classes(classes_path)
-tables = [read_frames(path, classes) for path in paths]
+tables = [
+    replace(read_frames(path, classes), folds=read_frames(path, classes, with_splits=False).folds)
+    for path in paths
+]
 placed = [replace(t, paths=[str(t.source(row).path) for row in range(len(t))]) for t in tables]
 with whole_file(out) as partial:
     write_frames(partial, join_frames(placed), classes)
