@@ -58,14 +58,8 @@ def shifted_values(scores: np.ndarray, truth: GroundTruth, order: np.ndarray) ->
 
 def _turned(rows: np.ndarray, sizes: np.ndarray, steps: np.ndarray) -> np.ndarray:
     """Each ring of consecutive rows, begun at its step."""
-    rings = zip(sizes.cumsum() - sizes, steps, sizes.cumsum(), strict=True)
-    return np.concatenate(
-        [
-            piece
-            for start, step, end in rings
-            for piece in (rows[start + step : end], rows[start : start + step])
-        ]
-    )
+    rings = np.split(rows, sizes.cumsum()[:-1])
+    return np.concatenate([np.roll(ring, -step, 0) for ring, step in zip(rings, steps, strict=True)])
 
 
 def reach(values: np.ndarray, level: np.ndarray) -> np.ndarray:

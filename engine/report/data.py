@@ -60,13 +60,13 @@ class Method:
     histories: dict[int, list[Epoch]]
     vectors: np.ndarray | None
     """The class vectors, unless their file is lost or damaged."""
-    won: list[tuple[str, VariantRecord]]
+    won: list[tuple[Run, str]]
     """The variant that it stands for in each fold or turn, where a sweep has a winner of its own."""
 
     @property
     def records(self) -> list[VariantRecord]:
         """Those of `won`. Without parts, its own."""
-        return [one for _, one in self.won] or [self.record]
+        return [part.record.variants[name] for part, name in self.won] or [self.record]
 
     @property
     def by_part(self) -> list[Settings]:
@@ -160,8 +160,6 @@ class ReportData:
     run: Run
     parts: list[Run]
     """Those that were trained, if the run is pooled."""
-    chosen: list[dict[str, str]]
-    """Each part's `chosen_variants`."""
     frames: Frames
     videos: np.ndarray | None
     patients: int | None
@@ -283,11 +281,10 @@ def gather(measurer: Measurer) -> ReportData:
     }
     methods, withheld = [], {name for name in records if name not in measurer.shown}
     parts, chance_of = list(trained_parts(run).values()), functools.cache(every_chance)
-    titles, chosen = _titles(run, parts, withheld), list(map(chosen_variants, parts))
-    winners = list(zip(parts, chosen, strict=True))
+    titles, winners = _titles(run, parts, withheld), [(part, chosen_variants(part)) for part in parts]
     with progress("Tested", len(records) - len(withheld), "methods against chance") as bar:
         for name, record in records.items():
-            won = [(own[name], part.record.variants[own[name]]) for part, own in winners if name in own]
+            won = [(part, own[name]) for part, own in winners if name in own]
             method = _read_method(run, name, titles.get(name, name), record, won)
             if method.finished and name not in withheld:
                 measured, scores = measurer.replicates(name, method.finished)
@@ -314,7 +311,7 @@ def gather(measurer: Measurer) -> ReportData:
             methods.append(_with_results(method, measurer, measured, kept, chance_of(truth), shifted))
     patients = _patient_count(measurer)
     return ReportData(
-        run, parts, chosen, measurer.frames, measurer.videos, patients, measurer.pooling, methods, withheld
+        run, parts, measurer.frames, measurer.videos, patients, measurer.pooling, methods, withheld
     )
 
 
@@ -353,7 +350,7 @@ def _baseline_scores(run: Run, name: str, frames: Frames) -> np.ndarray | None:
 
 
 def _read_method(
-    run: Run, name: str, title: str, record: VariantRecord, won: list[tuple[str, VariantRecord]]
+    run: Run, name: str, title: str, record: VariantRecord, won: list[tuple[Run, str]]
 ) -> Method:
     ended, folders = run.ended(name), {i: run.replicate(name, i) for i in range(record.replicates)}
     vectors = None

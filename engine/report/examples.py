@@ -1,7 +1,6 @@
 """The frames that the page shows: one for each way that the featured variants are right or wrong, and the worst."""
 
 import contextlib
-import functools
 import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -49,13 +48,13 @@ def find_examples(data: ReportData, folder: Path) -> list[Example]:
     """A variant is right on a frame if all its picks are. Pictures are kept in `folder` and reused."""
     if not data.featured or data.pooling.is_rotated:
         return []
-    frames, truth = data.frames, data.frames.labels
+    truth = data.frames.labels
     picks = [top_k(variant.mean_scores, truth) for variant in data.featured]
     right = np.stack([(own == truth).all(1) for own in picks], 1)
     open_question = truth.any(1) & ~truth.all(1)
     unseen = truth @ (np.array(data.featured[-1].record.classes.groups) != "seen")
 
-    examples, file_of = [], functools.partial(_kept_file, data, folder)
+    examples = []
     for case, pattern in CASES[len(picks)].items():
         rows = np.flatnonzero(open_question & (right == pattern).all(1))
         example = Example(case, len(rows))
@@ -63,16 +62,7 @@ def find_examples(data: ReportData, folder: Path) -> list[Example]:
             # A fixed rule that never looks at a picture or a margin, so that no example is hand-picked.
             preferred = rows[unseen[rows]] if unseen[rows].any() else rows
             row = int(preferred[len(preferred) // 2])
-            try:
-                example.picture = _kept_picture(frames.source(row), file_of(row))
-            except InputError as error:  # an earlier report may have kept another frame of this case
-                kept = set(folder.glob("*.jpg"))
-                row = next((other for other in rows.tolist() if file_of(other) in kept), row) if kept else row
-                with contextlib.suppress(InputError):
-                    example.picture = read_picture(Source(file_of(row)), LONGEST)
-                example.problem = "" if example.picture else getattr(error, "cause", str(error))
-            example.frame = frame_name(frames.paths[row], frames.numbers[row])
-            example.truth = np.flatnonzero(truth[row]).tolist()
+            example = _example(data, folder, row, case, len(rows))
             example.picks = [np.flatnonzero(own[row]).tolist() for own in picks]
         examples.append(example)
     return examples
@@ -80,26 +70,27 @@ def find_examples(data: ReportData, folder: Path) -> list[Example]:
 
 def find_worst(data: ReportData, calls: Calls, folder: Path) -> dict[int, list[Example]]:
     """Each class's worst misses and false alarms."""
-    frames, found = data.frames, dict[int, list[Example]]()
+    found = dict[int, list[Example]]()
     with progress("Read", len(data.pictured_classes), "classes' worst frames") as bar:
         for c in data.pictured_classes:
             for case, rows in worst_frames(data, calls, c).items():
                 for row in rows:
-                    name, truth = (
-                        frame_name(frames.paths[row], frames.numbers[row]),
-                        np.flatnonzero(frames.labels[row]),
-                    )
-                    found.setdefault(c, []).append(example := Example(case, 1, name, truth.tolist()))
-                    with contextlib.suppress(InputError):
-                        example.picture = _kept_picture(frames.source(row), _kept_file(data, folder, row))
+                    found.setdefault(c, []).append(_example(data, folder, row, case))
             bar.update()
     return found
 
 
-def _kept_file(data: ReportData, folder: Path, row: int) -> Path:
-    """With the run's start in the name, a later run in this folder takes over no picture."""
-    key = f"{data.run.record.created} {frame_name(data.frames.paths[row], data.frames.numbers[row])}"
-    return folder / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.jpg"
+def _example(data: ReportData, folder: Path, row: int, case: str, count: int = 1) -> Example:
+    """With the run's start in a picture's name, a later run in this folder takes over none."""
+    frames = data.frames
+    name = frame_name(frames.paths[row], frames.numbers[row])
+    example = Example(case, count, name, np.flatnonzero(frames.labels[row]).tolist())
+    key = hashlib.sha256(f"{data.run.record.created} {name}".encode()).hexdigest()[:16]
+    try:
+        example.picture = _kept_picture(frames.source(row), folder / f"{key}.jpg")
+    except InputError as error:
+        example.problem = getattr(error, "cause", str(error))
+    return example
 
 
 def _kept_picture(source: Source, path: Path) -> Image.Image:

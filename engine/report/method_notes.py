@@ -155,8 +155,7 @@ def _folds(data: ReportData) -> Iterator[str]:
 def _winners(data: ReportData) -> Iterator[str]:
     """A part has a winner once a replicate of it has finished."""
     for variant in data.variants:
-        winners = ((part, own.get(variant.name)) for part, own in zip(data.parts, data.chosen, strict=True))
-        counts = Counter(name for part, name in winners if name and part.finished(name))
+        counts = Counter(name for part, name in variant.won if part.finished(name))
         if counts.keys() - {variant.name}:
             won = ", ".join(
                 f"{own} in {count} of {len(data.parts)} parts" for own, count in counts.most_common()

@@ -3,10 +3,12 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
+from endoshot.engine.model import method
 from endoshot.engine.report.data import Method, ReportData
 from endoshot.engine.report.plots.drawing import INK, class_label, new_figure, variant_label
 from endoshot.engine.report.wording import MINUS, in_a_row
@@ -60,10 +62,8 @@ def cosine_figure(data: ReportData) -> Figure | None:
 
 
 def _cosines(vectors: np.ndarray) -> np.ndarray:
-    wide = vectors.astype(np.float64)
-    lengths = np.linalg.norm(wide, axis=1, keepdims=True)
-    units = np.divide(wide, lengths, out=np.zeros_like(wide), where=lengths > 0)
-    return np.asarray(units @ units.T)
+    wide = torch.tensor(vectors, dtype=torch.float64)
+    return method.cosines(wide, wide).numpy()
 
 
 def _matrix(axes: Axes, data: ReportData, cosines: np.ndarray, title: str) -> AxesImage:

@@ -85,17 +85,7 @@ def figure_with_legend(height: float, handles: Sequence[Artist], labels: Sequenc
     handles, labels = [*handles, Line2D([], [], **CHANCE_LINE)], [*labels, "chance"]
     columns = min(3, max(1, LEGEND_LENGTH // max(map(len, labels))))
     figure = new_figure(height + 0.22 * math.ceil(len(handles) / columns))
-    legend = figure.legend(
-        handles,
-        ["-"] * len(handles),
-        loc="outside upper center",
-        ncols=columns,
-        frameon=False,
-        fontsize=9,
-    )
-    # Set afterwards, because some releases of matplotlib drop a label that begins with an underscore.
-    for text, label in zip(legend.get_texts(), labels, strict=True):
-        text.set_text(label)
+    figure.legend(handles, labels, loc="outside upper center", ncols=columns, frameon=False, fontsize=9)
     return figure
 
 

@@ -249,9 +249,10 @@ def test_examples_and_their_kept_pictures(tmp_path):
     assert (only_b.frame, only_b.truth, only_b.picks) == ("2.png", [5], [[1], [5]])
 
     shutil.rmtree(tmp_path / "images")
-    finish(run, "b", 0, np.eye(7)[[0, 2, 5, 5]])
-    _, _, again, neither = find_examples(gathered(run.folder), kept)
+    _, _, again, _ = find_examples(gathered(run.folder), kept)
     assert (again.frame, again.picture.tobytes()) == ("2.png", only_b.picture.tobytes())
+    finish(run, "b", 0, np.eye(7)[[0, 2, 5, 5]])
+    *_, neither = find_examples(gathered(run.folder), kept)
     assert (neither.frame, neither.picture, neither.problem) == ("1.png", None, "the file is missing")
 
 
