@@ -12,7 +12,6 @@ from endoshot.loaders.common.cgroups import core_quota
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 MAX_THREADS = 32
-WORKER = "endoshot worker"  # the name of the threads of `map_ahead`
 
 
 def thread_count() -> int:
@@ -28,7 +27,7 @@ def map_ahead(
     Executor.map queues every item at once: its memory grows with them, and Ctrl-C waits for them all.
     """
     threads = threads or thread_count()
-    pool = ThreadPoolExecutor(threads, WORKER)
+    pool = ThreadPoolExecutor(threads)
     pending: deque[Future[Result]] = deque()
     try:
         for item in items:

@@ -2,11 +2,9 @@
 
 import gc
 import io
-import os
 import re
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +13,7 @@ from PIL import Image
 
 from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.common.log import Note
-from endoshot.loaders.common.threads import WORKER, map_ahead, thread_count
+from endoshot.loaders.common.threads import map_ahead, thread_count
 from endoshot.loaders.media import pillow_decoder
 from endoshot.loaders.media.crop import WHOLE, Crop
 from endoshot.loaders.media.pillow_decoder import check_file, decode_image, open_image, tiff_levels
@@ -69,8 +67,7 @@ def decode_images(
     compared, by_pillow = 0, []
     with closing(Pipeline(size, gpu, crop, take)) as pipeline:
         for batch in _batches(map_ahead(_read, images, ahead=BATCH)):
-            with _without_stderr():
-                offered = {file.row: file.content for file in batch if file.content and _parses(file.content)}
+            offered = {file.row: file.content for file in batch if file.content and _parses(file.content)}
             frames = dict(zip(offered, pipeline.decode(list(offered.values())), strict=True))
             left = {}
             for file in batch:
@@ -147,8 +144,7 @@ class Pipeline:
         if not files:
             return []
         try:
-            with _without_stderr():
-                return list(self._run(files))
+            return list(self._run(files))
         except (RuntimeError, ValueError, MemoryError) as error:
             self.built = None
             if len(files) == 1:
@@ -192,26 +188,6 @@ def _plain_jpeg() -> bytes:
 def _cause(error: Exception) -> str:
     """On one line. DALI gives the cause last, after a traceback."""
     return " ".join(str(error).rpartition("encountered:")[2].split())[:LONGEST_CAUSE]
-
-
-@contextmanager
-def _without_stderr() -> Iterator[None]:
-    """DALI's libraries print an error for each file that they reject, though Pillow may then read it.
-
-    The whole process has one standard error, so it is left alone while another thread might write to it.
-    """
-    others = set(threading.enumerate()) - {threading.current_thread()}
-    if any(not thread.name.startswith((WORKER, "tqdm_monitor")) for thread in others):
-        yield
-        return
-    kept = os.dup(2)
-    try:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        yield
-    finally:
-        os.dup2(kept, 2)
-        os.close(kept)
 
 
 def _read(image: tuple[int, Path]) -> Encoded:

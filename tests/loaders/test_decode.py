@@ -1,8 +1,6 @@
 import os
 import struct
-import threading
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -218,22 +216,12 @@ def test_a_tiff_that_would_be_misread_is_refused_for_its_layout(tmp_path, decode
 
 
 @needs_dali
-def test_dali_prints_nothing_for_a_file_that_pillow_then_reads(tmp_path, capfd, monkeypatch):
-    monkeypatch.setattr(threading, "enumerate", list)  # those of earlier tests
+def test_pillow_reads_the_files_that_dali_rejects(tmp_path):
     save_tiff(tmp_path / "a.tif", bytes(160 * 103), {258: 8, 262: 1, 284: 2})
     picture().save(tmp_path / "b.png")
     os.truncate(tmp_path / "b.png", (tmp_path / "b.png").stat().st_size - 12)
     frames, [notice] = decoded([Source(tmp_path / "a.tif"), Source(tmp_path / "b.png")], "dali")
     assert notice.startswith("Pillow") and not any(isinstance(frame, str) for frame in frames)
-    assert capfd.readouterr() == ("", "")
-
-
-def test_standard_error_is_left_to_another_thread_while_dali_decodes(capfd):
-    with ThreadPoolExecutor(1) as other:
-        other.submit(int).result()
-        with dali_decoder._without_stderr():
-            other.submit(os.write, 2, b"a line").result()
-    assert capfd.readouterr().err == "a line"
 
 
 @pytest.mark.parametrize("mode", ["L", "P", "RGB", "RGBA", "CMYK"])
