@@ -19,7 +19,6 @@ from endoshot.engine.run.replicate import LOCK
 from endoshot.loaders.common.files import PARTIAL
 from endoshot.loaders.common.locks import is_held, try_lock
 
-REPORTED = ".reported"
 BEFORE_TRAINING = (
     *(RECORD, TEST_FRAMES, "vectors.npy", "validation-frames.csv", "trained-on.npz"),
     "[0-9][0-9]*/history.csv",
@@ -46,7 +45,7 @@ def clear_if_untrained(out: Path) -> None:
             shutil.rmtree(folder, ignore_errors=True)
         if (stale := out / VALIDATION).exists() and stale.read_bytes().startswith(b"variant,replicate,"):
             stale.unlink()
-        for name in (RESULTS, REPORT, REPORTED, TEST_FRAMES, RECORD):
+        for name in (RESULTS, REPORT, TEST_FRAMES, RECORD):
             (out / name).unlink(missing_ok=True)
 
 

@@ -1,15 +1,12 @@
 """Opening and closing a run folder: the record before training, and the results after it."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 
-from endoshot.engine.device.machine import Compute, circumstances, find_rank
+from endoshot.engine.device.machine import Compute, circumstances
 from endoshot.engine.plan.inputs import Inputs, init_digest
 from endoshot.engine.plan.protocol import selection_warnings
 from endoshot.engine.run.folder import (
-    REPORT,
-    RESULTS,
     TEST_FRAMES,
     VAL_PATHS,
     Record,
@@ -22,13 +19,11 @@ from endoshot.engine.run.folder import (
     validation_key,
     vectors_key,
 )
-from endoshot.engine.run.status import status
 from endoshot.engine.run.tensor_files import write_array
 from endoshot.engine.run.trained_on import write_trained_on
-from endoshot.engine.run.untrained import REPORTED
 from endoshot.engine.run.validation import measure_again, replaced_variants
 from endoshot.engine.settings import Options
-from endoshot.loaders.common.files import remove_partials, write_text
+from endoshot.loaders.common.files import remove_partials
 from endoshot.loaders.tables.frames import write_frames
 from endoshot.loaders.tables.patients import shared_videos
 
@@ -130,23 +125,9 @@ def record_notice(out: Path, part: str, notice: str) -> None:
 
 
 def conclude_run(out: Path) -> Run:
-    """The first rank to get here writes the results and the report; the others find them up to date."""
+    """Write the results and the report."""
     from endoshot.engine.report.publish import publish  # matplotlib and scipy are slow to import
 
     with lock_run(out):
-        run = open_run(out)
-        ended: object = {
-            name: {i: vars(o) for i, o in run.ended(name).items()} for name in run.record.variants
-        }
-        if run.record.parts:
-            ended = [vars(one) for one in status(out)]
-        state, stamp = json.dumps(ended), out / REPORTED
-        files = (stamp, out / RESULTS, out / REPORT)
-        if (
-            find_rank().world == 1
-            or not all(map(Path.exists, files))
-            or stamp.read_text(errors="replace") != state
-        ):
-            publish(run)
-            write_text(stamp, state)
+        publish(open_run(out))
         return open_run(out)

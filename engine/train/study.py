@@ -20,7 +20,7 @@ from endoshot.engine.plan.solving import solve_ridges
 from endoshot.engine.run.command import STUDY_FILE, refuse_foreign_study_file, study_command, study_file
 from endoshot.engine.run.folder import ALIVE, Run, lock_run
 from endoshot.engine.run.pooling import record_pool
-from endoshot.engine.run.untrained import REPORTED, clear_if_untrained
+from endoshot.engine.run.untrained import clear_if_untrained
 from endoshot.engine.settings import Options, Settings
 from endoshot.engine.train.description import describe
 from endoshot.engine.train.estimate import disk_estimate
@@ -89,7 +89,6 @@ def study(
                 request.options, device, inputs, -(-len(jobs) // rank.world), request.note
             )
             repeat = command or study_command(frames, classes, out, options)
-            (request.out / REPORTED).unlink(missing_ok=True)  # the tables or a sweep may have changed
             runs = request.record(began, loaded, compute, lanes, repeat)
             if command is None:
                 write_text(request.out / STUDY_FILE, study_file(request.variants))
