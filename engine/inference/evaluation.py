@@ -43,7 +43,7 @@ from endoshot.loaders.common.outputs import check_writable
 from endoshot.loaders.decode import choose_decoder
 from endoshot.loaders.tables.classes import Classes, class_key
 from endoshot.loaders.tables.csv_io import open_table
-from endoshot.loaders.tables.frames import COLUMNS, Frames, frame_name, read_valid_frames, repeated_frames
+from endoshot.loaders.tables.frames import COLUMNS, Frames, read_valid_frames, repeated_frames
 from endoshot.loaders.tables.patients import video_or_patient
 from endoshot.loaders.tables.scores import write_scores
 
@@ -74,10 +74,7 @@ def evaluate_model(
 
     evaluated = _variant_record(model, classes, context)
     scores, untrained, is_scored = _score(model, inputs, evaluated)
-    skipped = {
-        frame_name(frames.paths[row], frames.numbers[row]): inputs.unreadable[row]
-        for row in np.flatnonzero(~is_scored).tolist()
-    }
+    skipped = {frames.name(row): inputs.unreadable[row] for row in np.flatnonzero(~is_scored).tolist()}
     frames = replace(frames.take(is_scored), crop=inputs.sources[0].crop)
 
     notices = [*_notices(model, classes, rename), *dict.fromkeys(inputs.notices)]
@@ -253,9 +250,7 @@ def _read_site(
         asked = [key for key in asked if key in labels or key in renamed.values()]
     root, with_splits = root_of(model.options), split is not None
     frames, problems = read_valid_frames(path, table_of(labels.values()), root, with_splits)
-    if any("unknown class" in problem for problem in problems):
-        problems[-1] += f"\n{UNKNOWN}"
-    refuse(problems)
+    refuse(problems, UNKNOWN if any("unknown class" in problem for problem in problems) else "")
     if with_splits and not len(frames := frames.take(frames.splits == split)):
         raise InputError(f"{path}: no row has the split {split!r}")
 

@@ -143,7 +143,7 @@ def _of_split(
     if split in ("test", "all") and len(missing := np.setdiff1d(tested, rows)):
         cause = f"{len(missing):,} of the {len(tested):,} test frames are missing from {scores}"
         if not allow_missing:
-            first = frame_name(table.paths[missing[0]], table.numbers[missing[0]])
+            first = table.name(missing[0])
             raise InputError(
                 f"{cause}, such as {first}. Add them, or score the others alone with --allow-missing."
             )

@@ -22,7 +22,7 @@ from endoshot.engine.plan.protocol import (
     strided,
     untrained_class_problems,
 )
-from endoshot.engine.plan.stores import Need, Opened, open_stores
+from endoshot.engine.plan.stores import Need, Stores
 from endoshot.engine.plan.vectors import compare_vectors, continued_vectors, unused_sentences
 from endoshot.engine.run.folder import (
     REPEATS,
@@ -39,7 +39,7 @@ from endoshot.loaders.common.errors import InputError, refuse
 from endoshot.loaders.pretrained import Pretrained, is_feature_file
 from endoshot.loaders.tables.classes import GROUPS, Classes, class_key, parse_group
 from endoshot.loaders.tables.frame_seconds import recordings
-from endoshot.loaders.tables.frames import SPLITS, Frames, frame_name
+from endoshot.loaders.tables.frames import SPLITS, Frames
 from endoshot.loaders.text.vector_files import is_vector_file
 from endoshot.loaders.vectors import class_texts, class_vectors, vector_warnings
 
@@ -118,14 +118,13 @@ def load_inputs(
     variants: Mapping[str, Settings],
     options: Options,
     *,
-    gpu: int | None,
     earlier: Run | None,
     designs: Mapping[str, Design],
-    opened: Opened,
+    stores: Stores,
     check_shape: Callable[[LaneShape], None],
     first_rules: bool,
 ) -> Inputs:
-    """`classes`, `variants` and `designs` are by variant name. See `open_stores` for the others.
+    """`classes`, `variants` and `designs` are by variant name.
 
     `check_shape` may refuse a variant before any frame is decoded. For `first_rules`, see `Record.has_first_rules`.
     """
@@ -172,22 +171,18 @@ def load_inputs(
     wanted = {(settings.init, designs[name].backbone) for name, settings in variants.items()}
     inits = {(path, backbone): read_backbone(Path(path), backbone) for path, backbone in wanted if path}
 
-    stores = open_stores(frames, list(needs.values()), options, gpu, opened)
+    contents = stores.open(frames, list(needs.values()))
     unreadable = dict(stores.unreadable)
     if earlier and earlier.record.skipped and options.skip_unreadable:  # though a later decoder may read them
         began = earlier.record.skipped
-        healed = began.keys() - {_frame_name(frames, row) for row in unreadable}
-        names = (_frame_name(frames, row) for row in range(len(frames)))
+        healed = began.keys() - {frames.name(row) for row in unreadable}
+        names = map(frames.name, range(len(frames)))
         unreadable |= {row: began[name] for row, name in enumerate(names) if name in healed}
     problems = [
-        f"{frames.where(row)}: {_frame_name(frames, row)}: {cause}"
-        for row, cause in sorted(unreadable.items())
+        f"{frames.where(row)}: {frames.name(row)}: {cause}" for row, cause in sorted(unreadable.items())
     ]
-    if problems and not options.skip_unreadable:
-        try:
-            refuse(problems)
-        except InputError as error:
-            raise InputError(f"{error}\n--skip-unreadable goes on without unreadable frames") from None
+    if not options.skip_unreadable:
+        refuse(problems, "--skip-unreadable goes on without unreadable frames")
     readable = np.ones(len(frames), bool)
     readable[list(unreadable)] = False
 
@@ -196,7 +191,7 @@ def load_inputs(
     for name, settings in variants.items():
         mask = kept[settings.stride][rows]
         # By its own store alone, so that the variants beside it have no say in its frames.
-        repeated = repeated_later(frames, stores.contents[needs[name].store], mask & readable)
+        repeated = repeated_later(frames, contents[needs[name].store], mask & readable)
         selection = select_frames(
             frames, classes[name].groups, mask & readable, None if first_rules else repeated
         )
@@ -208,7 +203,7 @@ def load_inputs(
         features = stores.features[model] if model else None
         fitted = None if features is None else design.head.fitted(features, selection.train)
         splits = {"val": selection.val, "test": selection.test} if settings.context == "video" else {}
-        contexts = {split: opened.contexts(frames, own, model, features) for split, own in splits.items()}
+        contexts = {split: stores.contexts(frames, own, model) for split, own in splits.items()}
         init = inits[settings.init, design.backbone] if settings.init else None
         warnings = [*vector_warnings(classes[name].names, vectors(name)), *unused_sentences(settings)]
         warnings += shot_warnings(frames, classes[name], selection, settings.shots)
@@ -242,7 +237,7 @@ def load_inputs(
             fingerprints[f"val {TIMES} in {name}"] = _times_fingerprint(contexts["val"])
         # All variants share the test frames, so one without context must not change them either.
         if contexts or (earlier and f"test {TIMES}" in earlier.record.fingerprints):
-            tested = contexts.get("test") or opened.contexts(frames, selection.test, None, None)
+            tested = contexts.get("test") or stores.contexts(frames, selection.test, None)
             fingerprints[f"test {TIMES}"] = _times_fingerprint(tested)
     compare_vectors(ready, earlier)
     return Inputs(
@@ -252,7 +247,7 @@ def load_inputs(
         digests=stores.digests,
         variants=ready,
         fingerprints=fingerprints,
-        skipped={_frame_name(frames, row): cause for row, cause in sorted(unreadable.items())},
+        skipped={frames.name(row): cause for row, cause in sorted(unreadable.items())},
         notices=stores.notices,
     )
 
@@ -293,10 +288,6 @@ def _require_an_effect(name: str, classes: Classes, settings: Settings) -> None:
             f"variant {name!r}: {classes.names[classes.groups.index('seen')]} is the only seen class, so every "
             "training frame shows it and nothing would be learned. Move another class into the group 'seen'"
         )
-
-
-def _frame_name(frames: Frames, row: int) -> str:
-    return frame_name(frames.paths[row], frames.numbers[row])
 
 
 def _times_fingerprint(videos: list[tuple[np.ndarray, Context]]) -> str:

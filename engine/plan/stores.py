@@ -38,98 +38,89 @@ class Need(NamedTuple):
 
 
 @dataclass
-class Opened:
-    """What one call of `open_stores` keeps for the next on the same frames."""
-
-    frames: dict[int, Store] = field(default_factory=dict)
-    feature_files: dict[Pretrained, np.ndarray] = field(default_factory=dict)
-    video_copies: list[np.ndarray] | None = None
-    _hashes: dict[Pretrained, np.ndarray] = field(default_factory=dict)
-    _contexts: dict[object, list[tuple[np.ndarray, Context]]] = field(default_factory=dict)
-
-    def contexts(
-        self, frames: Frames, rows: np.ndarray, model: Pretrained | None, features: np.ndarray | None
-    ) -> list[tuple[np.ndarray, Context]]:
-        """Of the videos among these rows. Only a frozen model's features say which frames look alike."""
-        if (key := (model, rows.tobytes())) not in self._contexts:
-            self._contexts[key] = [
-                (places, Context(seconds, None if features is None else features[rows[places]]))
-                for places, seconds in recordings(frames, rows)
-            ]
-        return self._contexts[key]
-
-    def hashes(self, model: Pretrained, features: np.ndarray) -> np.ndarray:
-        """Of each frame's features, which are the same for every fold and rotation."""
-        if model not in self._hashes:
-            self._hashes[model] = content_hashes(row.tobytes() for row in np.asarray(features))
-        return self._hashes[model]
-
-
-@dataclass
 class Stores:
+    """All folds and rotations have the same frames, and so share these.
+
+    `options.decoder` is no longer `auto`, nor is `options.precision` if a backbone is frozen.
+    """
+
+    options: Options
+    device: torch.device
     pixels: dict[int, np.ndarray] = field(default_factory=dict)
     features: dict[Pretrained, np.ndarray] = field(default_factory=dict)
     digests: np.ndarray | None = None
     """Of each frame's file; None if no variant opens them."""
-    contents: dict[int | Pretrained, list[np.ndarray]] = field(default_factory=dict)
-    """By store, hashes by which frames are the same: of their files, and of their pixels or features."""
     unreadable: dict[int, str] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
+    _hashes: dict[int | Pretrained, list[np.ndarray]] = field(default_factory=dict)
+    _copies: list[np.ndarray] | None = None
+    _contexts: dict[object, list[tuple[np.ndarray, Context]]] = field(default_factory=dict)
 
-    def note(self, key: int | Pretrained, store: Store | FeatureStore, *hashes: np.ndarray) -> None:
-        if self.digests is None:
-            self.digests = store.digests
-        self.contents[key] = [digest_keys(store.digests), *hashes]
-        self.unreadable |= store.unreadable
-        self.notices = list(dict.fromkeys(self.notices + store.notices))
+    def open(self, frames: Frames, needs: Sequence[Need]) -> dict[int | Pretrained, list[np.ndarray]]:
+        """By store, hashes by which frames are the same: of their files, and of their pixels or features."""
+        wanted, options = dict[Pretrained, np.ndarray](), self.options
+        for need in needs:
+            if isinstance(model := need.store, int):
+                continue
+            if model.library != NPY:
+                views = wanted.setdefault(model, np.repeat([[True], [False]], len(frames), 1))
+                views[1, need.flipped] = True
+            elif model not in self.features:
+                self._open_file(frames, model)
+        sizes = sorted({need.size for need in needs if not need.backbone.frozen})
+        sources = [frames.source(i) for i in range(len(frames))] if sizes or wanted else []
+        if self._copies is None:
+            self._copies = _video_copies(sources)
+        for size in sorted(set(sizes) - self.pixels.keys()):
+            store = open_store(sources, size, options.decoder, self.device.index)
+            self.pixels[size], self._hashes[size] = store.pixels, [digest_keys(store.digests), store.contents]
+            self._note(store)
+        engine = Engine(self.device, options.precision, options.backend)
+        for model, views in wanted.items():  # anew, as another fold trains on other flipped frames
+            stored = open_features(sources, views, Extractor(model, engine, options.decoder))
+            self.features[model] = stored.features
+            if model not in self._hashes:
+                self._hashes[model] = [
+                    digest_keys(stored.digests),
+                    _row_hashes(stored.features[: len(frames)]),
+                ]
+            self._note(stored)
+        # A run that was allowed to share videos keeps their copies too.
+        copies = [] if self._copies and shared_videos(frames) else self._copies
+        decoded = {*sizes, *wanted}
+        return {key: [*own, *copies] if key in decoded else own for key, own in self._hashes.items()}
 
+    def contexts(
+        self, frames: Frames, rows: np.ndarray, model: Pretrained | None
+    ) -> list[tuple[np.ndarray, Context]]:
+        """Of the videos among these rows. Only a frozen model's features say which frames look alike."""
+        if (key := (model, rows.tobytes())) not in self._contexts:
+            self._contexts[key] = [
+                (places, Context(seconds, self.features[model][rows[places]] if model else None))
+                for places, seconds in recordings(frames, rows)
+            ]
+        return self._contexts[key]
 
-def open_stores(
-    frames: Frames,
-    needs: Sequence[Need],
-    options: Options,
-    gpu: int | None,
-    opened: Opened,
-) -> Stores:
-    """`options.decoder` is no longer `auto`, nor is `options.precision` if a backbone is frozen."""
-    stores, wanted = Stores(), dict[Pretrained, np.ndarray]()
-    for need in needs:
-        if need.backbone.frozen and (model := need.backbone.pretrained):
-            views = wanted.setdefault(model, np.repeat([[True], [False]], len(frames), 1))
-            views[1, need.flipped] = True
-    for model in [model for model in wanted if model.library == NPY]:
-        if model not in opened.feature_files:
-            opened.feature_files[model] = copy_features(model)
-        stores.features[model] = features = opened.feature_files[model]
+    def _open_file(self, frames: Frames, model: Pretrained) -> None:
+        self.features[model] = features = copy_features(model)
         if len(features) != len(frames):
             raise InputError(
                 f"--backbone {model.name}: has {len(features):,} rows, but {frames.table} has {len(frames):,}; "
                 "it needs one for each, in the table's order"
             )
-        causes = {row: f"row {row + 1} of {model.name} is not finite" for row in rows_not_finite(features)}
-        stores.unreadable |= causes
-        stores.contents[model] = [opened.hashes(model, features)]
-        del wanted[model]
+        self.unreadable |= {
+            row: f"row {row + 1} of {model.name} is not finite" for row in rows_not_finite(features)
+        }
+        self._hashes[model] = [_row_hashes(features)]
 
-    sizes = sorted({need.size for need in needs if not need.backbone.frozen})
-    sources = [frames.source(i) for i in range(len(frames))] if sizes or wanted else []
-    if opened.video_copies is None:
-        opened.video_copies = _video_copies(sources)
-    # A run that was allowed to share videos keeps their copies too.
-    copies = [] if opened.video_copies and shared_videos(frames) else opened.video_copies
-    for size in sizes:
-        if size not in opened.frames:
-            opened.frames[size] = open_store(sources, size, options.decoder, gpu)
-        store = opened.frames[size]
-        stores.note(size, store, store.contents, *copies)
-        stores.pixels[size] = store.pixels
-    device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
-    engine = Engine(device, options.precision, options.backend)
-    for model, views in wanted.items():
-        stored = open_features(sources, views, Extractor(model, engine, options.decoder))
-        stores.note(model, stored, opened.hashes(model, stored.features[: len(frames)]), *copies)
-        stores.features[model] = stored.features
-    return stores
+    def _note(self, store: Store | FeatureStore) -> None:
+        self.digests = store.digests if self.digests is None else self.digests
+        self.unreadable |= store.unreadable
+        self.notices = list(dict.fromkeys(self.notices + store.notices))
+
+
+def _row_hashes(features: np.ndarray) -> np.ndarray:
+    return content_hashes(row.tobytes() for row in np.asarray(features))
 
 
 def _video_copies(sources: Sequence[Source]) -> list[np.ndarray]:

@@ -16,7 +16,6 @@ from endoshot.loaders.common.files import whole_file
 from endoshot.loaders.common.log import progress
 from endoshot.loaders.media.pillow_decoder import read_picture
 from endoshot.loaders.source import Source
-from endoshot.loaders.tables.frames import frame_name
 
 LONGEST = 480  # pixels
 CASES: dict[int, dict[str, tuple[bool, ...]]] = {
@@ -82,8 +81,7 @@ def find_worst(data: ReportData, calls: Calls, folder: Path) -> dict[int, list[E
 
 def _example(data: ReportData, folder: Path, row: int, case: str, count: int = 1) -> Example:
     """With the run's start in a picture's name, a later run in this folder takes over none."""
-    frames = data.frames
-    name = frame_name(frames.paths[row], frames.numbers[row])
+    frames, name = data.frames, data.frames.name(row)
     example = Example(case, count, name, np.flatnonzero(frames.labels[row]).tolist())
     key = hashlib.sha256(f"{data.run.record.created} {name}".encode()).hexdigest()[:16]
     try:

@@ -6,7 +6,7 @@ import torch
 from endoshot.engine.run.folder import Run
 from endoshot.engine.run.tensor_files import read_tensors, write_tensors
 from endoshot.loaders.common.errors import InputError
-from endoshot.loaders.tables.frames import Frames, frame_name
+from endoshot.loaders.tables.frames import Frames
 
 
 def write_baseline(run: Run, variant: str, frames: Frames, scores: np.ndarray) -> None:
@@ -23,5 +23,4 @@ def read_baseline(run: Run, variant: str, frames: Frames) -> np.ndarray:
 
 
 def _by_name(frames: Frames) -> list[int]:
-    names = list(map(frame_name, frames.paths, frames.numbers))
-    return sorted(range(len(names)), key=names.__getitem__)
+    return sorted(range(len(frames)), key=frames.name)

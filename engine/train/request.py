@@ -30,7 +30,7 @@ from endoshot.engine.plan.resume import (
     continued_options,
     earlier_run,
 )
-from endoshot.engine.plan.stores import Opened
+from endoshot.engine.plan.stores import Stores
 from endoshot.engine.run.folder import RECORD, Run, lock_run, open_run
 from endoshot.engine.run.pooling import record_pool
 from endoshot.engine.run.replicate import LOCK
@@ -148,16 +148,16 @@ class Request:
         fits = functools.partial(check_room, placed, device)
 
         def load(decoder: str) -> tuple[Options, list[Inputs]]:
-            chosen, opened, loaded = replace(placed, decoder=decoder), Opened(), []
+            chosen, loaded = replace(placed, decoder=decoder), []
+            stores = Stores(chosen, device)
             for part, earlier in zip(self._parts, began, strict=True):
                 asked = part.table, self._tables(part), part.variants, chosen
                 with computing(usable_cores()), _naming(part):
                     own = load_inputs(
                         *asked,
-                        gpu=device.index,
                         earlier=earlier,
                         designs=self._designs,
-                        opened=opened,
+                        stores=stores,
                         check_shape=fits,
                         first_rules=self._first_rules,
                     )

@@ -27,15 +27,16 @@ def as_path(value: Any, name: str) -> Path:
     return Path(value)
 
 
-def refuse(problems: Sequence[str]) -> None:
+def refuse(problems: Sequence[str], advice: str = "") -> None:
     """Raise one InputError for all the problems, if there are any. Of many, it shows the first few of each kind."""
+    ending = advice and f"\n{advice}"
     if len(problems) == 1:
-        raise InputError(problems[0])
+        raise InputError(problems[0] + ending)
     if problems:
         lines = list(problems) if len(problems) <= FEW_PROBLEMS else _by_kind(problems)
         if len(lines) > LISTED_PROBLEMS:
             lines[LISTED_PROBLEMS:] = ["and more"]
-        raise InputError("\n  ".join([f"{len(problems):,} problems:", *lines]))
+        raise InputError("\n  ".join([f"{len(problems):,} problems:", *lines]) + ending)
 
 
 def _by_kind(problems: Sequence[str]) -> list[str]:

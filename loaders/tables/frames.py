@@ -78,6 +78,9 @@ class Frames:
         """Row i's file, as an absolute path, and its frame in that file."""
         return Source(self.root.absolute() / self.paths[i].replace("\\", "/"), self.numbers[i], self.crop)
 
+    def name(self, i: int) -> str:
+        return frame_name(self.paths[i], self.numbers[i])
+
     def where(self, i: int) -> str:
         """Row i's place, to begin a message with."""
         return f"{self.table}, row {self.lines[i]}"
@@ -360,7 +363,7 @@ def repeated_frames(frames: Frames) -> list[str]:
             cause = "would be scored twice: it is also in"
         else:
             continue
-        problems.append(f"{frames.where(i)}: {frame_name(path, number)} {cause} row {frames.lines[first]}")
+        problems.append(f"{frames.where(i)}: {frames.name(i)} {cause} row {frames.lines[first]}")
     return problems
 
 
