@@ -1,6 +1,7 @@
 """Join frames tables that name the same classes: python scripts/join_tables.py CLASSES OUT FRAMES...
 
 Paths become absolute. Videos or patients of one name count as one, so their names must differ between the tables.
+The column `fold` stays if all tables have it.
 """
 
 import sys
@@ -19,6 +20,8 @@ tables = [
     replace(read_frames(path, classes), folds=read_frames(path, classes, with_splits=False).folds)
     for path in paths
 ]
+if len({bool(table.folds) for table in tables}) > 1:
+    print("Only some tables have the column 'fold', so it is left out.", file=sys.stderr)
 placed = [replace(t, paths=[str(t.source(row).path) for row in range(len(t))]) for t in tables]
 with whole_file(out) as partial:
     write_frames(partial, join_frames(placed), classes)

@@ -16,7 +16,7 @@ from endoshot.loaders.common.files import whole_file
 from endoshot.loaders.source import VIDEO_SUFFIXES
 from endoshot.loaders.tables.frames import Frames, named_by_files, video_name
 from endoshot.loaders.tables.patients import video_or_patient
-from endoshot.loaders.tables.video_names import operation_key
+from endoshot.loaders.tables.video_names import operation_key, patient_key, video_or_patient_key
 
 FILE = "trained-on.npz"
 SAMPLE = 256  # the most training frames whose features are kept
@@ -48,7 +48,7 @@ def videos_of(frames: Frames, rows: Sequence[int]) -> dict[str, int]:
 
 def videos_among(frames: Frames, rows: Sequence[int], known: Sequence[str]) -> dict[str, int]:
     """Those of `videos_of` that are `known`, under any spelling."""
-    keys = set(map(operation_key, known))
+    keys, patients = {*map(operation_key, known), *map(patient_key, known)}, set(frames.patients)
     own = videos_of(frames, rows) | videos_of(named_by_files(frames, known), rows)
     # A relative path is known only if its rows named no video. Its file name may spell one of ours.
     relative = (path for path in map(PureWindowsPath, known) if not path.root)
@@ -56,7 +56,8 @@ def videos_among(frames: Frames, rows: Sequence[int], known: Sequence[str]) -> d
     return {
         name: row
         for name, row in own.items()
-        if (key := operation_key(name)) in keys or (key in files and name == frames.videos[row])
+        if (key := video_or_patient_key(name, patients)) in keys
+        or (key in files and name == frames.videos[row])
     }
 
 

@@ -111,10 +111,9 @@ def import_dataset(
     dataset.split_by_folders(request.image_root, least=2)
     if video_pattern is not None:
         _name_videos(dataset, video_pattern, request.image_root)
-    given = {row.video for row in dataset.rows}
+    given = [row.video for row in dataset.rows]
     videos = keep_patients_together(dataset, request.image_root)
-    # The number in PATIENT/VIDEO recurs, so a listed number is rather the patient's.
-    named = lists_of_patients(named, videos, [row.video for row in dataset.rows], set(videos) - given)
+    named = lists_of_patients(named, given=given, videos=videos, patients=[row.video for row in dataset.rows])
     dataset.crop = dataset.crop if given_crop is None else given_crop
     if dataset.crop:
         dataset.notes.append(f"crop: {dataset.crop} is cut off each frame (--crop changes that)")

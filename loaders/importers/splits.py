@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from endoshot.loaders.tables.classes import Classes
 from endoshot.loaders.tables.csv_io import name_key
 from endoshot.loaders.tables.frames import SPLITS, Frames
 from endoshot.loaders.tables.patients import shared_videos
-from endoshot.loaders.tables.video_names import operation_key
+from endoshot.loaders.tables.video_names import operation_key, patient_key
 
 SHARES = np.array([0.6, 0.15, 0.25])  # of the frames, for train, val and test
 RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
@@ -32,12 +32,17 @@ def video_lists(given: Mapping[str, Sequence[str | int]]) -> VideoLists:
 
 
 def lists_of_patients(
-    lists: VideoLists, videos: Sequence[str], patients: Sequence[str], unnumbered: Collection[str]
+    lists: VideoLists, *, given: Sequence[str], videos: Sequence[str], patients: Sequence[str]
 ) -> VideoLists:
-    """If they name the rows' `videos`, the lists of those rows' `patients`."""
+    """If they name the rows' videos, as `given` by the source, the lists of those rows' `patients`.
+
+    Where most `videos` have become PATIENT/VIDEO, their own numbers recur, and a listed number is a patient's.
+    """
+    by_number = 2 * len(set(videos) - set(given)) <= len(set(videos))
     with contextlib.suppress(InputError):
-        if lists and videos != patients:
-            rows = list(dict.fromkeys(zip(patients, listed_splits(videos, lists, unnumbered), strict=True)))
+        if lists and given != patients:
+            splits = listed_splits(given if by_number else videos, lists, by_number=by_number)
+            rows = list(dict.fromkeys(zip(patients, splits, strict=True)))
             return {split: [name for name, own in rows if name and own == split] for split in lists}
     return lists
 
@@ -113,25 +118,25 @@ def without_unlisted(frames: Frames, dataset: Dataset) -> Frames:
     return frames
 
 
-def listed_splits(videos: Sequence[str], lists: VideoLists, unnumbered: Collection[str] = ()) -> list[str]:
-    """Each row's split, from video names, numbers and ranges like 41-80. No number means one of `unnumbered`.
+def listed_splits(videos: Sequence[str], lists: VideoLists, *, by_number: bool = True) -> list[str]:
+    """Each row's split, from video names, numbers and ranges like 41-80.
 
     Videos in no list train, unless there is a list for `train`; then their split is "".
     """
     numbers = _numbers([video for video in dict.fromkeys(videos) if video])
-    numbers |= dict.fromkeys(unnumbered)
-    names = {video: (operation_key(video), number) for video, number in numbers.items()}
+    keys = {video: (patient_key(video), operation_key(video)) for video in numbers}
     splits: dict[str, str] = {}
     problems = []
     for split, items in lists.items():
         for item in items:
-            key = operation_key(item)
-            found = [video for video, (own, _) in names.items() if own == key]
-            if not found and (span := RANGE.fullmatch(item)):
+            # A part names its operation and the other way round, but H1_PT1 does not name H1_PT2.
+            whole, operation = patient_key(item), operation_key(item)
+            found = [video for video, own in keys.items() if whole in own or operation == own[0]]
+            if not found and by_number and (span := RANGE.fullmatch(item)):
                 low, high = int(span[1]), int(span[2] or span[1])
-                found = [video for video, (_, n) in names.items() if n is not None and low <= n <= high]
+                found = [video for video, n in numbers.items() if n is not None and low <= n <= high]
             if not found:
-                known = ", ".join(list(names)[:10]) or "none; see --video-pattern"
+                known = ", ".join(list(numbers)[:10]) or "none; see --video-pattern"
                 problems.append(f"--{split} {item}: no such video (the videos begin: {known})")
             for video in found:
                 if splits.setdefault(video, split) != split:

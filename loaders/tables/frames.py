@@ -25,7 +25,7 @@ from endoshot.loaders.tables.csv_io import (
     write_table,
 )
 from endoshot.loaders.tables.data_frames import table_root
-from endoshot.loaders.tables.video_names import common_names, common_patients, operation_key, patient_name
+from endoshot.loaders.tables.video_names import common_names, operation_key, patient_name
 
 SPLITS = ("train", "val", "test")
 OTHER_FLAGS = "`endoshot import table` can be told what blank, -1 and 0.5 mean"
@@ -103,9 +103,9 @@ def video_names(frames: Frames) -> list[str]:
 def with_common_names(frames: Frames) -> Frames:
     """With one name for each operation and each patient, however their rows spell it."""
     frames = named_by_files(frames, frames.videos)
-    names = video_names(frames)
-    videos = map(common_names(names).get, names, frames.videos)
-    patients = map(common_patients(frames.patients).get, frames.patients, frames.patients)
+    names, stated = video_names(frames), set(frames.patients)
+    videos = map(common_names(names, stated).get, names, frames.videos)
+    patients = map(common_names(stated, stated).get, frames.patients, frames.patients)
     return replace(frames, videos=list(videos), patients=list(patients))
 
 
@@ -136,7 +136,7 @@ def join_frames(tables: Sequence[Frames]) -> Frames:
         np.concatenate([table.splits for table in tables]),
         [video for table in tables for video in table.videos],
         [line for table in tables for line in table.lines],
-        folds=[fold for table in tables for fold in table.folds or [""] * len(table)],
+        folds=[fold for table in tables for fold in table.folds] if all(t.folds for t in tables) else [],
         crop=tables[0].crop,
         origins=[cell for table in tables for cell in frame_cells(table)],
         patients=[patient for table in tables for patient in patient_cells(table)],

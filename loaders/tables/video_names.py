@@ -1,10 +1,10 @@
-"""Which names of videos stand for one operation, and which names of patients for one patient."""
+"""Which names of videos stand for one operation."""
 
 import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from endoshot.loaders.source import VIDEO_SUFFIXES
 from endoshot.loaders.tables.csv_io import name_key
@@ -15,8 +15,6 @@ PART = re.compile(
     rf"(?:(?<=[^\W_])[ _.-]+\(?part|(?<=[0-9])[ _.-]*(?:{PART_WORDS}))[ _.-]?[0-9]+\)?$",
     re.IGNORECASE,
 )
-# H1_PT001 is a centre's patient, whereas case1_pt01 is a part.
-CENTRE_PATIENT = re.compile(r"(?!.*(?:case|vid|op|surg|pat|proc)).*pt[ _.-]?[0-9]{2,}", re.IGNORECASE)
 SUBSET = r"(?:cholec)?(?:seg8k|t45|t50|t80)|cholec80|full|sparse"  # the sets that were cut from Cholec80
 NOBODY = {"", "na", "n/a", "nan", "none", "null", "unknown", "?", "anonymous", "anonymized", "anonymised"}
 NUMBERED = re.compile(rf"(?:(?:{SUBSET})[ _-])*vid(?:eo)?[ _-]?([0-9]+)(?:[ _-](?:{SUBSET}))*")
@@ -25,8 +23,7 @@ NUMBERED = re.compile(rf"(?:(?:{SUBSET})[ _-])*vid(?:eo)?[ _-]?([0-9]+)(?:[ _-](
 def without_part(name: str) -> str:
     """`case1` for case1_part2.mp4."""
     stem, suffix = os.path.splitext(name)
-    name = stem if suffix.lower() in VIDEO_SUFFIXES else name
-    return name if CENTRE_PATIENT.fullmatch(name) else PART.sub("", name)
+    return PART.sub("", stem if suffix.lower() in VIDEO_SUFFIXES else name)
 
 
 def operation_key(name: str) -> str:
@@ -34,13 +31,14 @@ def operation_key(name: str) -> str:
 
     v01 is another operation, as m2cai16 numbers Cholec80's videos anew under such names.
     """
-    name = without_part(_plain(name)).removesuffix(".0")
-    return patient_key(f"video{numbered[1]}" if (numbered := NUMBERED.fullmatch(name)) else name)
+    return patient_key(without_part(_plain(name)))
 
 
 def patient_key(name: str) -> str:
-    """Equal for P01 and p_1. A patient has no parts, so 2023_pt1 and 2023_pt2 differ."""
+    """As `operation_key`, but a patient has no parts: H1_PT1 and H1_PT2 are two."""
     name = _plain(name).removesuffix(".0")
+    if numbered := NUMBERED.fullmatch(name):
+        name = f"video{numbered[1]}"
     return name_key(re.sub(r"[0-9]+", lambda digits: f"<{digits[0].lstrip('0')}>", name))
 
 
@@ -48,24 +46,25 @@ def _plain(name: str) -> str:
     return os.path.normpath(unicodedata.normalize("NFKC", name).casefold().replace("\\", "/"))
 
 
+def video_or_patient_key(name: str, patients: Container[str]) -> str:
+    """A patient's name may stand in for a video's."""
+    return patient_key(name) if name in patients else operation_key(name)
+
+
 def patient_name(cell: str) -> str:
     """Empty for what tables write in place of an unknown patient."""
     return "" if name_key(cell) in NOBODY else cell
 
 
-def common_names(names: Iterable[str]) -> dict[str, str]:
+def common_names(names: Iterable[str], patients: Container[str]) -> dict[str, str]:
     """For each name of an operation that has several, the one that they all take. Their order has no say."""
     spellings = defaultdict(list)
     for name in set(names) - {""}:
-        spellings[operation_key(name)].append(name)
+        spellings[video_or_patient_key(name, patients)].append(name)
     common: dict[str, str] = {}
     for alike in spellings.values():
         if len(alike) > 1:
-            common |= dict.fromkeys(alike, min(map(without_part, alike)))
+            common |= dict.fromkeys(
+                alike, min(one if one in patients else without_part(one) for one in alike)
+            )
     return common
-
-
-def common_patients(names: Iterable[str]) -> dict[str, str]:
-    """For each name of a patient, the first of its spellings."""
-    first: dict[str, str] = {}
-    return {name: first.setdefault(patient_key(name), name) for name in sorted(set(names) - {""})}

@@ -208,7 +208,7 @@ def test_text_survives_writing_and_reading(tmp_path_factory, cells):
         assert not any(row[1].startswith(("=", "@")) for row in csv.reader(file))
 
 
-def test_joining_tables_keeps_their_folds_and_writes_over_no_other_table(tmp_path, monkeypatch):
+def test_joining_tables_keeps_their_folds_and_writes_over_no_other_table(tmp_path, monkeypatch, capsys):
     def join(*names):
         monkeypatch.setattr(
             sys, "argv", ["", *(str(tmp_path / f"{name}.csv") for name in ("classes", *names))]
@@ -216,7 +216,8 @@ def test_joining_tables_keeps_their_folds_and_writes_over_no_other_table(tmp_pat
         runpy.run_path(str(Path(__file__).parents[2] / "scripts/join_tables.py"))
 
     (tmp_path / "classes.csv").write_text("name,group\nGrasper,seen\n")
-    (tmp_path / "a.csv").write_text("path,labels,split\na.png,Grasper,train\n")
+    (tmp_path / "a.csv").write_text("path,labels,split,fold\na.png,Grasper,train,1\n")
+    (tmp_path / "c.csv").write_text("path,labels,split\nc.png,Grasper,train\n")
     (tmp_path / "b.csv").write_text("path,labels,split,fold\nb.png,Grasper,train,3\n")
     with pytest.raises(SystemExit, match="holds another table"):
         join("a", "b")
@@ -225,7 +226,10 @@ def test_joining_tables_keeps_their_folds_and_writes_over_no_other_table(tmp_pat
     assert read_frames(tmp_path / "both.csv", CLASSES).paths == [
         str(tmp_path / f"{name}.png") for name in "ab"
     ]
-    assert read_frames(tmp_path / "both.csv", CLASSES, with_splits=False).folds == ["", "3"]
+    assert read_frames(tmp_path / "both.csv", CLASSES, with_splits=False).folds == ["1", "3"]
+    join("mixed", "a", "c")
+    assert not read_frames(tmp_path / "mixed.csv", CLASSES, with_splits=False).folds
+    assert "Only some tables have the column 'fold'" in capsys.readouterr().err
 
 
 def test_scores_keep_every_float32(tmp_path):

@@ -19,7 +19,7 @@ from endoshot.loaders.importers.matching.naming import (
 )
 from endoshot.loaders.importers.reading import Dataset, Row
 from endoshot.loaders.tables.csv_io import name_key
-from endoshot.loaders.tables.video_names import operation_key, patient_key, without_part
+from endoshot.loaders.tables.video_names import operation_key, patient_key, video_or_patient_key, without_part
 
 CASE = re.compile(
     r"(?:(?<![a-z])(?:case|patient|pat|subject|operation|op|surgery|procedure)|^p(?=[ _-]?[0-9]{2}))[ _-]?"
@@ -86,7 +86,7 @@ def keep_patients_together(dataset: Dataset, root: Path) -> list[str]:
             unclaimed.append((row, parts))
     videos = defaultdict(set)
     for patient, video in pairs:
-        videos[patient_key(patient)].add(video and operation_key(video))
+        videos[patient_key(patient)].add(video and video_or_patient_key(video, [patient]))
     have_one_name = len(videos) > 1 and len(set.union(*videos.values())) == 1
     # One case for all the frames is only the name of their folder.
     tells_apart = len(videos) > 1 or (not all(patients) and any(row.patient for row in dataset.rows))
@@ -113,13 +113,17 @@ def _refuse_unclear_patients(rows: Sequence[Row]) -> None:
 
 
 def _unique_names(videos: Sequence[str], patients: Sequence[str]) -> list[str]:
-    """Each row's video, or else its patient. If a name recurs among patients, all their videos become PATIENT/VIDEO."""
+    """Each row's video, or else its patient. Names that recur among patients become PATIENT/VIDEO; all, if most do."""
     pairs, owners = list(zip(videos, patients, strict=True)), defaultdict(set)
-    for video, patient in set(pairs):
-        owners[operation_key(video or patient)].add(patient_key(patient))
-    sharing = {key for own in owners.values() if len(own) > 1 for key in own}
-    prefixed = {who for who in set(patients) if who and patient_key(who) in sharing}
-    return [f"{who}/{video}" if video and who in prefixed else video or who for video, who in pairs]
+    keys = {(video, who): video_or_patient_key(video or who, [who]) for video, who in set(pairs)}
+    for (_, who), key in keys.items():
+        owners[key].add(patient_key(who))
+    recurring = {pair for pair, key in keys.items() if len(owners[key]) > 1}
+    renamed = set(keys) if 2 * len(recurring) > len(keys) else recurring
+    return [
+        f"{who}/{video}" if who and video and (video, who) in renamed else video or who
+        for video, who in pairs
+    ]
 
 
 def _fill_blank_videos(rows: Placed) -> None:

@@ -72,7 +72,7 @@ def test_warnings(tmp_path):
         ("seg8k_video01", "t50_VID01"),
         ("VID01_t50_full", "video_01.mp4"),
         ("case_7_part_001", "Case 7 part 2"),
-        ("case7_pt01", "case7_pt02"),
+        ("LC001_pt01", "LC001_pt02"),
         ("0042_pt1", "0042_pt2"),
         ("Jos\xe9", "Jose\u0301"),
         ("007", "7.0"),
@@ -88,7 +88,6 @@ def test_one_operation_is_one_video_however_it_is_spelt(tmp_path, first, second)
 def test_other_operations_stay_apart(tmp_path):
     names = ["video01", "v01", "1", "video10", "a_video1", "b_video1", "1_11", "11_1", "part1", "part2"]
     names += ["video_clip_1", "video_clip_2", "1.10", "1.1", "site_pt_1", "site_pt_2", ""]
-    names += ["H1_PT001", "H1_PT002"]
     assert frames_of(tmp_path, [f"A,{name},train" for name in names]).videos == names
 
 

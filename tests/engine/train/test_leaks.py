@@ -184,6 +184,17 @@ def test_patients_whose_names_end_like_a_part_are_not_one(tiny, name):
     assert f"patient {name.format(0)} lies in more" in endoshot.check(tiny.frames, tiny.classes).problems[0]
 
 
+def test_a_centre_s_other_patients_are_a_test(tiny, tmp_path):
+    numbers = {"train": 1, "val": 2, "test": 3}
+    tiny.edit(lambda rows: [row.update(video="", patient=f"H1_PT{numbers[row['split']]}") for row in rows])
+    run, rows = tiny.train(tmp_path / "run", replicates=1, epochs=1), read_csv(tiny.frames)
+    write_csv(tiny.frames, tested := [row for row in rows if row["split"] == "test"])
+    assert endoshot.evaluate(run.folder, tiny.frames, tmp_path / "new").finished(VARIANT)
+    write_csv(tiny.frames, [row | {"patient": "h1_pt02"} for row in tested])
+    with pytest.raises(InputError, match="trained or validated on the video or patient h1_pt02"):
+        endoshot.evaluate(run.folder, tiny.frames, tmp_path / "known")
+
+
 def test_another_video_of_a_patient_in_training_is_no_test(tiny, tmp_path):
     numbers = {"train": 1, "val": 2, "test": 3}
     tiny.edit(lambda rows: [row.update(video=(n := numbers[row["split"]]), patient=4 - n) for row in rows])

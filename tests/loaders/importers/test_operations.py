@@ -573,7 +573,8 @@ def test_a_column_of_patients_keeps_their_videos_together(tmp_path, out, header)
     [
         ("abcdefgh", list("abcdefgh")),
         ("12121212", [f"{p}/{n}" for p in "ABCD" for n in (1, 2)]),
-        ("121345ab", ["A/1", "A/2", "B/1", "B/3", "4", "5", "a", "b"]),
+        ("12121213", ["A/1", "A/2", "B/1", "B/2", "C/1", "C/2", "D/1", "D/3"]),
+        ("1x2x3456", ["1", "A/x", "2", "B/x", "3", "4", "5", "6"]),
     ],
 )
 def test_a_patient_s_videos_stay_apart_in_the_table(tmp_path, out, cells, right):
@@ -603,6 +604,21 @@ def test_patients_whose_names_end_like_a_part_keep_their_names(tmp_path, out, na
     assert [row["patient"] for row in rows] == patients
     assert len({(row["patient"], row["split"]) for row in rows}) == 4
     assert {row["split"] for row in rows} == {"train", "val", "test"}
+
+
+@pytest.mark.parametrize("video", ["v{}", ""])
+def test_a_listed_patient_takes_no_other_of_its_centre_along(tmp_path, out, video):
+    table = patients_table(tmp_path, [f"{video.format(n)},H1_PT{n // 2}" for n in range(8)])
+    rows, _, _ = imported("table", table, out, lists={"val": ["H1_PT1"], "test": ["h1_pt03"]})
+    assert list(splits_of(rows).values()) == np.repeat(["train", "val", "train", "test"], 2).tolist()
+
+
+def test_numbers_stay_those_of_videos_if_few_names_recur(tmp_path, out):
+    cells = [f"{video},{n + 1}" for n in range(4) for video in (f"video0{4 - n}", "extra")]
+    rows, _, _ = imported(
+        "table", patients_table(tmp_path, cells), out, lists={"val": ["video03"], "test": ["1-2"]}
+    )
+    assert list(splits_of(rows).values()) == np.repeat(["train", "val", "test", "test"], 2).tolist()
 
 
 def test_patients_whose_only_videos_have_one_name_are_split(tmp_path, out):
