@@ -32,14 +32,26 @@ def _numbered(names: list[str]) -> np.ndarray | None:
 
 
 def time_order(frames: Frames, videos: np.ndarray | None) -> np.ndarray:
-    """The rows video by video: as listed, by file name or by `frame`, whichever changes the labels least often."""
+    """The rows video by video: by file name or by `frame`, whichever changes the labels less often.
+
+    The table's own order may be by label, so it is tried only for images whose names seem to tell no time.
+    """
+
+    def by_video(order: np.ndarray) -> np.ndarray:
+        return order if videos is None else order[np.argsort(videos[order], kind="stable")]
+
+    def changes(order: np.ndarray) -> int:
+        return int(np.count_nonzero(np.diff(frames.labels[order], axis=0)))
+
     # Names that differ only in their digits, as most do, are in number order as they are.
     is_padded = len(set("\0".join(frames.paths).translate(ZEROS).split("\0"))) == 1
     names = frames.paths if is_padded else map(in_number_order, frames.paths)
     places = [(name, number or 0) for name, number in zip(names, frames.numbers, strict=True)]
-    orders = [np.arange(len(frames)), np.array(sorted(range(len(frames)), key=places.__getitem__))]
+    orders = [np.array(sorted(range(len(frames)), key=places.__getitem__))]
     if None in frames.numbers and any(frames.origins):
         orders.append(np.argsort([parse_whole_number(cell) or 0 for cell in frames.origins], kind="stable"))
-    if videos is not None:
-        orders = [order[np.argsort(videos[order], kind="stable")] for order in orders]
-    return min(orders, key=lambda order: np.count_nonzero(np.diff(frames.labels[order], axis=0)))
+    best = min(map(by_video, orders), key=changes)
+    shuffled = by_video(np.random.default_rng(0).permutation(best))
+    if None not in frames.numbers or 2 * changes(best) <= changes(shuffled):
+        return best
+    return min(by_video(np.arange(len(frames))), best, key=changes)
