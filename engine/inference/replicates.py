@@ -12,7 +12,7 @@ from endoshot.engine.model.weights import flat_layouts
 from endoshot.engine.plan.inputs import encoder_of
 from endoshot.engine.run.folder import Run, VariantRecord
 from endoshot.engine.run.tensor_files import read_tensors
-from endoshot.engine.run.validation import choose_variant, thresholds_of
+from endoshot.engine.run.validation import choose_variant, sweep_doubts, thresholds_of
 from endoshot.loaders.common.errors import InputError, listed, refuse
 from endoshot.loaders.common.log import log
 from endoshot.loaders.tables.classes import Classes
@@ -89,6 +89,8 @@ class Replicates(NamedTuple):
 def choose_replicates(run: Run, variant: str | None, replicate: int | None) -> Replicates:
     """The one asked for, or all the finished ones that still have their weights."""
     variant = choose_variant(run, variant)
+    for doubt in sweep_doubts(run, variant):
+        log.warning(f"{run.folder}: {doubt}")
     record, finished = run.record.variants[variant], run.finished(variant)
     if parts := run.record.parts:
         raise InputError(
@@ -97,6 +99,9 @@ def choose_replicates(run: Run, variant: str | None, replicate: int | None) -> R
         )
     if run.record.is_evaluation:
         raise InputError(f"{run.folder} holds an evaluation and no model: give the run that was evaluated")
+    damaged = [number for number in range(record.replicates) if run.replicate(variant, number).is_damaged()]
+    if damaged and replicate is None:
+        log.warning(f"Leaving out replicate {listed(damaged)} of {variant}, which has lost or altered files")
     if not finished:
         raise InputError(f"{run.folder}: no replicate of {variant} has finished")
     if replicate is not None and (type(replicate) is not int or replicate not in finished):
@@ -112,7 +117,4 @@ def choose_replicates(run: Run, variant: str | None, replicate: int | None) -> R
         )
     if lost:
         log.warning(f"Leaving out replicate {listed(lost)} of {variant}, whose weights are missing")
-    damaged = [number for number in range(record.replicates) if run.replicate(variant, number).is_damaged()]
-    if damaged and replicate is None:
-        log.warning(f"Leaving out replicate {listed(damaged)} of {variant}, which has lost or altered files")
     return Replicates(run, variant, [number for number in asked if number not in lost])

@@ -11,6 +11,7 @@ from endoshot.engine.run.folder import REPORT, RESULTS, Run, lock_run, open_run
 from endoshot.engine.run.measured import FOLDER, Measurer
 from endoshot.engine.run.pooling import open_parts, pool_scores, trained_parts
 from endoshot.engine.run.results import write_results
+from endoshot.engine.run.validation import choose_variant
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import remove_partials
 from endoshot.loaders.common.log import progress
@@ -43,11 +44,10 @@ def _require_scores(run: Run) -> None:
         measured = {row[0] for row in csv.reader(file) if row and row[-1]}
     parts = trained_parts(run).values() or [run]
     for name, part in product(sorted(measured & run.record.variants.keys()), parts):
-        members = (own for own, one in part.record.variants.items() if name in (own, one.settings.sweep))
-        if not any(any((part.folder / own).glob("*/scores.csv")) for own in members):
+        if not part.finished(name if part is run else choose_variant(part, name)):
             raise InputError(
-                f"{part.folder} has lost all scores of {name}, so a new report would erase its results. "
-                "Put them back, or repeat the run's command"
+                f"{part.folder} has lost all scores of {name}, or their replicates' files were altered, so a new "
+                "report would erase its results. Put them back, or repeat the run's command"
             )
 
 

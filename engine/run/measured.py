@@ -23,7 +23,7 @@ from endoshot.engine.metrics import (
 from endoshot.engine.metrics.left_out import without_each_block
 from endoshot.engine.metrics.shifted import shifted_values
 from endoshot.engine.metrics.threads import side_by_side
-from endoshot.engine.run.folder import TEST_FRAMES, Run, digest
+from endoshot.engine.run.folder import TEST_FRAMES, Run, digest, paths_fingerprint
 from endoshot.engine.run.pooling import find_pooling, open_parts
 from endoshot.engine.run.replicate import Metrics, Outcome
 from endoshot.loaders.common.files import file_state, whole_file
@@ -31,7 +31,7 @@ from endoshot.loaders.tables.frame_order import patient_numbers, time_order, vid
 from endoshot.loaders.tables.frames import Frames
 
 FOLDER = ".measured"
-VERSION = 4  # raise it when a figure that is kept changes
+VERSION = 5  # raise it when a figure that is kept changes
 SAME, ROUNDING = 1e-12, 1e-6
 FLAT = 1e-6  # of the largest score: less than this is rounding
 CONSTANT = "gives all frames, or all classes, the same scores, so its figures say nothing"
@@ -139,6 +139,11 @@ class Measurer:
         return find_pooling(self.run, self.frames)
 
     @functools.cached_property
+    def _paths(self) -> str:
+        """The frames' order depends on the scores' files too."""
+        return paths_fingerprint(self.frames)
+
+    @functools.cached_property
     def _order(self) -> np.ndarray:
         return time_order(self.frames, self.videos)
 
@@ -158,7 +163,8 @@ class Measurer:
         """Those that have not failed, and if they are shown their mean scores. `done` is called after each."""
         keys = {i: self._key(name, i) for i, outcome in ended.items() if outcome.failure is None}
         summed, found, is_shown = self._load(name, "sum"), {}, name in self.shown
-        if not summed or not set(summed["keys"]) <= set(keys.values()):
+        order = self._paths if is_shown else ""
+        if summed.get("order") != order or not set(summed["keys"]) <= set(keys.values()):
             summed = {"keys": np.array([], str), "sum": np.zeros(self.frames.labels.shape if is_shown else 0)}
         known = {number: self._known(name, number) for number in keys}
         unsummed = {number for number, key in keys.items() if is_shown and key not in summed["keys"]}
@@ -177,7 +183,9 @@ class Measurer:
             found[number] = measured.with_digits_of(ended[number])
             done()
         if is_shown and len(summed["keys"]) < len(keys):
-            self._save(name, "sum", keys=np.array(list(keys.values())), sum=summed["sum"])
+            self._save(
+                name, "sum", order=np.array(order), keys=np.array(list(keys.values())), sum=summed["sum"]
+            )
         return found, (summed["sum"] / max(1, len(keys))).astype(np.float32)
 
     def shifted(self, name: str, mean: np.ndarray, kind: str = "shifted") -> np.ndarray:

@@ -16,7 +16,7 @@ import numpy as np
 from endoshot.engine.metrics import ONE_MODEL, Pooling
 from endoshot.engine.run.folder import ALTERED, TEST_FRAMES, Parts, Run, VariantRecord, open_run
 from endoshot.engine.run.replicate import ReplicateFolder
-from endoshot.engine.run.validation import choose_variant, decided
+from endoshot.engine.run.validation import choose_variant, decided, sweep_doubts
 from endoshot.loaders.common.errors import InputError, with_holders
 from endoshot.loaders.common.files import file_state, remove_files, write_json, write_text
 from endoshot.loaders.tables.frames import Frames, join_frames, write_frames
@@ -83,7 +83,7 @@ def pool_scores(run: Run, done: Callable[[], object] = lambda: None) -> Run:
     assert run.record.parts is not None
     pool, by_class = record_pool(run.folder, run.record.parts), run.record.parts.kind == "rotations"
     parts, frames = open_parts(pool), pool.test_frames()
-    tested = {part.folder: part.test_frames() for part in parts.values()}
+    tested = {part.folder: frames if by_class else part.test_frames() for part in parts.values()}
     for name, record in pool.record.variants.items():
         # A name may now stand for a variant with fewer replicates.
         for number in itertools.count(record.replicates):
@@ -138,6 +138,9 @@ def _variant(name: str, runs: dict[str, Run], parts: Parts, tested: int) -> Vari
         for folder, run in runs.items()
         for number in range(records[folder].replicates)
         if run.replicate(chosen[folder], number).is_damaged()
+    ]
+    warnings += [
+        f"{folder}: {doubt}" for folder, run in runs.items() for doubt in sweep_doubts(run, chosen[folder])
     ]
     settings, classes = first.settings, first.classes
     if parts.kind == "rotations":

@@ -106,6 +106,13 @@ class ReplicateFolder:
         outcome = self._read_outcome()
         return path.name in outcome.checksums and not outcome.covers(path)
 
+    def has_valid(self, path: Path) -> bool:
+        """Whether the replicate finished and left this file as it is, whatever has become of its others."""
+        try:
+            return self._read_outcome().failure is None and not self.has_changed(path)
+        except UNREADABLE:
+            return False
+
     def history(self) -> list[Epoch]:
         """The epochs so far; none if the replicate is damaged."""
         if self.is_damaged():

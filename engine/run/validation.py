@@ -1,7 +1,7 @@
 """What a replicate keeps of its validation frames, and what is chosen on them: thresholds, and a sweep's winner."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -161,10 +161,14 @@ def meanings(run: Run) -> dict[str, list[str]]:
 
 
 def ranked_sweeps(run: Run) -> dict[str, list[Candidate]]:
-    """Each sweep's variants, the best on validation first. The earlier wins a tie."""
+    """Each sweep's variants, the best on validation first. The earlier wins a tie.
+
+    Damage to a replicate's other files changes no winner.
+    """
 
     def candidate(name: str) -> Candidate:
-        found = (validation_metrics(run.replicate(name, i)) for i in run.finished(name))
+        folders = (run.replicate(name, i) for i in range(run.record.variants[name].replicates))
+        found = (validation_metrics(files) for files in folders if files.has_valid(files.validation))
         return Candidate(name, [one for one in found if one])
 
     def figure(candidate: Candidate) -> float:
@@ -175,6 +179,15 @@ def ranked_sweeps(run: Run) -> dict[str, list[Candidate]]:
         for sweep, members in meanings(run).items()
         if members != [sweep]
     }
+
+
+def sweep_doubts(run: Run, variant: str) -> Iterator[str]:
+    """Of the other members of its sweep, the replicates whose validation figures are lost."""
+    members = next((own for own in meanings(run).values() if variant in own), [])
+    for name in (other for other in members if other != variant):
+        for number in range(run.record.variants[name].replicates):
+            if not (files := run.replicate(name, number)).has_valid(files.validation) and files.is_damaged():
+                yield f"replicate {number} of {name} has lost or altered files, so the sweep is decided without it"
 
 
 def chosen_variants(run: Run) -> dict[str, str]:

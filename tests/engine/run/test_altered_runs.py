@@ -220,6 +220,22 @@ def test_another_method_s_damaged_scores_are_named(original, run):
     assert warnings_of(run)["Damaged replicates"] == ["other: replicate 0 has lost or altered files"]
 
 
+def test_another_method_s_mean_scores_follow_their_frames(original, run):
+    tiny = original[0]
+    endoshot.score(run / VARIANT / "00/scores.csv", tiny.frames, tiny.classes, into=run, name="other")
+    for pattern in ("test-frames.csv", f"{VARIANT}/*/scores.csv"):
+        alter(run, pattern, sort)
+        np.testing.assert_array_equal(
+            gathered(run).scored[1].mean_scores, endoshot.open_run(run).scores("other", 0)
+        )
+
+
+def test_a_report_does_not_erase_the_results_of_altered_scores(original, run):
+    alter(run, "scores.csv", flip_a_digit)
+    assert main(["report", str(run)]) == 2
+    assert read_csv(run / "results.csv") == read_csv(original[1] / "results.csv")
+
+
 def test_without_the_run_s_vectors_no_file_is_matched_by_position(original, run):
     tiny = original[0]
     (run / VARIANT / "vectors.npy").unlink()

@@ -19,6 +19,7 @@ from tiny import GROUPS, NAMES, numbers_of, read_csv, read_matrix, write_csv
 import endoshot
 from endoshot import InputError
 from endoshot.engine.cli import main
+from endoshot.engine.inference.replicates import choose_replicates
 from endoshot.engine.plan.parts import fold_tables
 from endoshot.engine.report import provenance
 from endoshot.engine.report.comparisons import compare
@@ -26,6 +27,7 @@ from endoshot.engine.report.examples import find_examples
 from endoshot.engine.report.method_notes import method_notes
 from endoshot.engine.report.tables.by_class import class_table
 from endoshot.engine.run.untrained import is_untrained
+from endoshot.engine.run.validation import choose_variant
 from endoshot.engine.train import pool
 from endoshot.loaders import store
 from endoshot.loaders.tables.frames import Frames
@@ -179,6 +181,31 @@ class TestWithoutReport:
         )
         report = gathered(run.folder)
         assert class_table("f1", report) is None and find_examples(report, tmp_path) == []
+
+        pooled = run.scores(VARIANT, 0)
+        for path in (turn.folder / "test-frames.csv", turn.replicate(VARIANT, 0).scores):
+            write_csv(path, read_csv(path)[::-1])
+        endoshot.write_report(run.folder)
+        assert np.array_equal(run.scores(VARIANT, 0), pooled)
+
+    def test_damage_gives_no_sweep_to_its_loser_unannounced(self, data, tmp_path, capsys):
+        base = data.settings(**data.more, sweep="tuned")
+        variants = {"ruined": replace(base, shuffle_text=True), "valid": base}
+        options = data.options(folds=2, replicates=1)
+        run = endoshot.study(data.frames, data.classes, tmp_path / "run", variants, options)
+        fold, results = endoshot.open_run(run.folder / "fold-0"), (run.folder / "results.csv").read_text()
+        files = fold.replicate("valid", 0)
+        (files.folder / "history.csv").write_text("saved anew")
+        assert choose_variant(fold, "tuned") == "valid"
+        with pytest.raises(InputError, match="fold-0 has lost all scores of tuned"):
+            endoshot.write_report(run.folder)
+        assert (run.folder / "results.csv").read_text() == results
+
+        files.validation.write_text("{}")
+        doubt = "replicate 0 of valid has lost or altered files, so the sweep is decided without it"
+        assert choose_replicates(fold, "tuned", None).variant == "ruined" and doubt in capsys.readouterr().err
+        endoshot.write_report(run.folder)
+        assert f"fold-0: {doubt}" in endoshot.open_run(run.folder).record.variants["tuned"].warnings
 
     def test_a_sweep_over_folds_and_rotations_is_decided_within_each(self, data, tmp_path):
         base = data.settings(**data.more, sweep="tuned", epochs=1)
