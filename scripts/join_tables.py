@@ -8,23 +8,32 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.common.files import whole_file
 from endoshot.loaders.tables.classes import read_classes
 from endoshot.loaders.tables.csv_io import check_table_name
 from endoshot.loaders.tables.frames import join_frames, read_frames, write_frames, write_warnings
 
-classes_path, out, *paths = map(Path, sys.argv[1:])
-check_table_name(out)
-classes = read_classes(classes_path)
-tables = [
-    replace(read_frames(path, classes), folds=read_frames(path, classes, with_splits=False).folds)
-    for path in paths
-]
-if len({bool(table.folds) for table in tables}) > 1:
-    print("Only some tables have the column 'fold', so it is left out.", file=sys.stderr)
-placed = [replace(t, paths=[str(t.source(row).path) for row in range(len(t))]) for t in tables]
-with whole_file(out) as partial:
-    write_frames(partial, join_frames(placed), classes)
-    if out.exists() and out.read_bytes() != partial.read_bytes():
-        sys.exit(f"{out} holds another table. Name a new file as OUT, or delete it.")
-write_warnings(out, [warning for table in tables for warning in table.warnings])
+
+def join(classes_path: Path, out: Path, *paths: Path) -> None:
+    check_table_name(out)
+    classes, tables = read_classes(classes_path), []
+    for path in paths:
+        table, folds = read_frames(path, classes), read_frames(path, classes, with_splits=False).folds
+        placed = [str(table.source(row).path) for row in range(len(table))]
+        tables.append(replace(table, paths=placed, folds=folds))
+    if len({bool(table.folds) for table in tables}) > 1:
+        print("Only some tables have the column 'fold', so it is left out.", file=sys.stderr)
+    with whole_file(out) as partial:
+        write_frames(partial, join_frames(tables), classes)
+        if out.exists() and out.read_bytes() != partial.read_bytes():
+            raise InputError(f"{out} holds another table. Name a new file as OUT, or delete it.")
+    write_warnings(out, [warning for table in tables for warning in table.warnings])
+
+
+if len(sys.argv) < 4:
+    sys.exit(__doc__)
+try:
+    join(*map(Path, sys.argv[1:]))
+except InputError as error:
+    sys.exit(str(error))

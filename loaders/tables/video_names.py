@@ -64,7 +64,6 @@ def common_names(names: Iterable[str], patients: Container[str]) -> dict[str, st
     common: dict[str, str] = {}
     for alike in spellings.values():
         if len(alike) > 1:
-            common |= dict.fromkeys(
-                alike, min(one if one in patients else without_part(one) for one in alike)
-            )
+            first = min(one if one in patients else without_part(one) for one in alike)
+            common |= dict.fromkeys(alike, first)
     return common

@@ -90,9 +90,8 @@ def read(request: Request) -> Dataset:
 def _lists_patients(tables: list[Table]) -> bool:
     """Whether the column `patient` names several. Among 0/1 columns it may be a class instead."""
     cells = {cell for table in tables if table.has("patient") for _, cell in table.cells_of("patient")}
-    return (
-        sum(not FLAG.fullmatch(cell) and parse_flag(cell) is None for cell in filter(patient_name, cells)) > 1
-    )
+    names = [cell for cell in filter(patient_name, cells) if not FLAG.fullmatch(cell)]
+    return sum(parse_flag(name) is None for name in names) > 1
 
 
 def needs_no_options(file: Path) -> bool:
