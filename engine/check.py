@@ -22,7 +22,7 @@ from endoshot.loaders.decode import unreadable_reason
 from endoshot.loaders.media.video import probe_video
 from endoshot.loaders.tables.classes import Classes, read_classes
 from endoshot.loaders.tables.data_frames import TableLike, table_file
-from endoshot.loaders.tables.frames import Frames, frame_name, has_splits, read_valid_frames, repeated_frames
+from endoshot.loaders.tables.frames import Frames, has_splits, read_valid_frames, repeated_frames
 
 SHOWN_CLASSES = 40
 
@@ -108,9 +108,9 @@ def _file_problems(frames: Frames) -> list[str]:
         if cause := unreadable_reason(frames.source(i)):
             rows[frames.paths[i], cause].append(i)
     return [
-        f"{frames.where(first)}: {frame_name(path, frames.numbers[first])}: {cause}"
+        f"{frames.where(first)}: {frames.name(first)}: {cause}"
         + (f" (and {len(others):,} more rows)" if others else "")
-        for (path, cause), (first, *others) in rows.items()
+        for (_, cause), (first, *others) in rows.items()
     ]
 
 

@@ -91,7 +91,7 @@ def choose_replicates(run: Run, variant: str | None, replicate: int | None) -> R
     variant = choose_variant(run, variant)
     for doubt in sweep_doubts(run, variant):
         log.warning(f"{run.folder}: {doubt}")
-    record, finished = run.record.variants[variant], run.finished(variant)
+    finished = run.finished(variant)
     if parts := run.record.parts:
         raise InputError(
             f"{run.folder} pools the scores of its {parts.kind} and has no weights of its own: "
@@ -99,7 +99,7 @@ def choose_replicates(run: Run, variant: str | None, replicate: int | None) -> R
         )
     if run.record.is_evaluation:
         raise InputError(f"{run.folder} holds an evaluation and no model: give the run that was evaluated")
-    damaged = [number for number in range(record.replicates) if run.replicate(variant, number).is_damaged()]
+    damaged = run.damaged(variant)
     if damaged and replicate is None:
         log.warning(f"Leaving out replicate {listed(damaged)} of {variant}, which has lost or altered files")
     if not finished:

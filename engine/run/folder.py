@@ -251,6 +251,11 @@ class Run:
         """The replicates that have scores."""
         return [i for i, outcome in self.ended(variant).items() if outcome.failure is None]
 
+    def damaged(self, variant: str) -> list[int]:
+        """The replicates of a variant that once ended, but have lost or altered files."""
+        numbers = range(self.record.variants[variant].replicates)
+        return [i for i in numbers if self.replicate(variant, i).is_damaged()]
+
     def owns(self, path: Path | str) -> bool:
         """Whether a file is one that the run keeps."""
         path = Path(path)

@@ -136,8 +136,7 @@ def _variant(name: str, runs: dict[str, Run], parts: Parts, tested: int) -> Vari
     warnings += [
         f"{folder}: replicate {number} has lost or altered files, so the pool lacks it"
         for folder, run in runs.items()
-        for number in range(records[folder].replicates)
-        if run.replicate(chosen[folder], number).is_damaged()
+        for number in run.damaged(chosen[folder])
     ]
     warnings += [
         f"{folder}: {doubt}" for folder, run in runs.items() for doubt in sweep_doubts(run, chosen[folder])

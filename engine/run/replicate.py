@@ -69,6 +69,10 @@ class Outcome:
         is_exact = path.name in self.exact and _matches(path, self.exact[path.name], exact=True)
         return is_exact or _matches(path, self.checksums[path.name])
 
+    def has_changed(self, path: Path) -> bool:
+        """False for a file that has no checksum."""
+        return path.name in self.checksums and not self.covers(path)
+
 
 class ReplicateFolder:
     def __init__(self, folder: Path) -> None:
@@ -103,13 +107,13 @@ class ReplicateFolder:
 
     def has_changed(self, path: Path) -> bool:
         """Of a replicate that has an outcome."""
-        outcome = self._read_outcome()
-        return path.name in outcome.checksums and not outcome.covers(path)
+        return self._read_outcome().has_changed(path)
 
     def has_valid(self, path: Path) -> bool:
         """Whether the replicate finished and left this file as it is, whatever has become of its others."""
         try:
-            return self._read_outcome().failure is None and not self.has_changed(path)
+            outcome = self._read_outcome()
+            return outcome.failure is None and not outcome.has_changed(path)
         except UNREADABLE:
             return False
 

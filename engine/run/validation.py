@@ -186,7 +186,8 @@ def sweep_doubts(run: Run, variant: str) -> Iterator[str]:
     members = next((own for own in meanings(run).values() if variant in own), [])
     for name in (other for other in members if other != variant):
         for number in range(run.record.variants[name].replicates):
-            if not (files := run.replicate(name, number)).has_valid(files.validation) and files.is_damaged():
+            files = run.replicate(name, number)
+            if not files.has_valid(files.validation) and files.is_damaged():
                 yield f"replicate {number} of {name} has lost or altered files, so the sweep is decided without it"
 
 

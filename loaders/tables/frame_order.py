@@ -48,10 +48,12 @@ def time_order(frames: Frames, videos: np.ndarray | None) -> np.ndarray:
     names = frames.paths if is_padded else map(in_number_order, frames.paths)
     places = [(name, number or 0) for name, number in zip(names, frames.numbers, strict=True)]
     orders = [np.array(sorted(range(len(frames)), key=places.__getitem__))]
-    if None in frames.numbers and any(frames.origins):
+    if None not in frames.numbers:
+        return by_video(orders[0])
+    if any(frames.origins):
         orders.append(np.argsort([parse_whole_number(cell) or 0 for cell in frames.origins], kind="stable"))
     best = min(map(by_video, orders), key=changes)
     shuffled = by_video(np.random.default_rng(0).permutation(best))
-    if None not in frames.numbers or 2 * changes(best) <= changes(shuffled):
+    if 2 * changes(best) <= changes(shuffled):
         return best
     return min(by_video(np.arange(len(frames))), best, key=changes)
