@@ -65,6 +65,14 @@ def test_the_order_of_the_classes_changes_no_threshold(runs, site):
     np.testing.assert_allclose(one, other[::-1], atol=1e-6)
 
 
+def test_the_order_of_the_rows_changes_no_threshold(runs, site):
+    one, other = (
+        endoshot.load(runs["ridge"], examples=site[0].sample(frac=1, random_state=seed), options=CPU)
+        for seed in (0, 1)
+    )
+    np.testing.assert_array_equal(one.thresholds, other.thresholds)
+
+
 def test_a_column_of_flags_adds_a_class_unless_it_may_be_a_note_beside_a_known_one(runs, site):
     listed, others = site
     flags = listed.drop(columns="labels").assign(stapler=listed["labels"] == "stapler", fold=1, age=61)
