@@ -15,7 +15,7 @@ from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.common.files import whole_file
 from endoshot.loaders.source import VIDEO_SUFFIXES
 from endoshot.loaders.tables.frames import Frames, named_by_files, video_name
-from endoshot.loaders.tables.patients import video_or_patient
+from endoshot.loaders.tables.patients import patient_names, video_or_patient
 from endoshot.loaders.tables.video_names import operation_key, patient_key, video_or_patient_key
 
 FILE = "trained-on.npz"
@@ -38,7 +38,8 @@ def _path(run: Run, variant: str) -> Path:
 
 def videos_of(frames: Frames, rows: Sequence[int]) -> dict[str, int]:
     """The names of these rows' videos and patients, and the paths of their video files, each with one of its rows."""
-    patients = {frames.patients[row]: row for row in rows} if frames.patients else {}
+    names = patient_names(frames)
+    patients = {names[row]: row for row in rows}
     found = {f"#{name}" if NUMBER.fullmatch(name) else name: row for name, row in patients.items()}
     found |= {video_name(frames, row): row for row in rows}
     in_files = {frames.paths[row]: row for row in rows if frames.numbers[row] is not None}
@@ -54,7 +55,7 @@ def videos_among(frames: Frames, rows: Sequence[int], known: Sequence[str]) -> d
     relative = (path for path in map(PureWindowsPath, known) if not path.root)
     files = {operation_key(path.name) for path in relative if path.suffix.lower() in VIDEO_SUFFIXES}
     return {
-        name: row
+        name.removeprefix("#"): row
         for name, row in own.items()
         if (key := video_or_patient_key(name, patients)) in keys
         or (key in files and name == frames.videos[row])

@@ -12,8 +12,7 @@ from endoshot.loaders.importers.label_lists import Attributes, names_in
 from endoshot.loaders.importers.matching.naming import is_image, split_named
 from endoshot.loaders.importers.reading import MEANINGS, ROLES, UNCLEAR, Columns, Dataset, Row
 from endoshot.loaders.tables.csv_io import Table, name_key, parse_flag, parse_whole_number
-from endoshot.loaders.tables.frames import PATIENT_COLUMNS
-from endoshot.loaders.tables.video_names import patient_name
+from endoshot.loaders.tables.video_names import without_placeholder
 
 EXPONENT = re.compile(r"[0-9]\.?([0-9]*)e\+?([0-9]{1,2})", re.IGNORECASE)  # as NumPy saves whole numbers
 FLAG = re.compile(r"-?[01](?:\.[0-9]*)?|true|false", re.IGNORECASE)
@@ -54,7 +53,7 @@ class LabelRow:
             self.video,
             self.split,
             self.fold,
-            patient=patient_name(self.patient),
+            patient=self.patient,
             has_own_video=bool(self.video),
         )
 
@@ -124,14 +123,12 @@ class LabelReader:
         # Label Studio exports the tasks that nobody has labelled too.
         is_studio = table.has("annotation_id") and table.has("lead_time")
         annotation_at = table.column("annotation_id") if is_studio else None
-        video_is_patient = name_key(self._columns.video or "") in map(name_key, PATIENT_COLUMNS)
         for number, cells in table.rows():
             if annotation_at is not None and not cells[annotation_at]:
                 self._unlabelled += 1
                 continue
             row = LabelRow(table, number, cells, [], False, **{role: cells[at] for role, at in roles.items()})
-            if video_is_patient:
-                row.video = patient_name(row.video)
+            row.video = without_placeholder(row.video)
             complaints = table.complaints
             if (is_kept := parse_flag(row.keep)) is None:
                 row.complain(f"column {self._columns.keep!r} holds {row.keep[:40]!r}, not 0 or 1", "keep")

@@ -3,7 +3,6 @@
 import functools
 import operator
 import os
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
@@ -25,7 +24,7 @@ from endoshot.loaders.tables.csv_io import (
     write_table,
 )
 from endoshot.loaders.tables.data_frames import table_root
-from endoshot.loaders.tables.video_names import common_names, operation_key, patient_name
+from endoshot.loaders.tables.video_names import common_names, operation_key, without_placeholder
 
 SPLITS = ("train", "val", "test")
 OTHER_FLAGS = "`endoshot import table` can be told what blank, -1 and 0.5 mean"
@@ -231,8 +230,7 @@ def read_valid_frames(
     class_keys = set(map(class_key, classes.names))
     others = [name for name in VIDEO_COLUMNS[1:] if table.has(name) and class_key(name) not in class_keys]
     patient_at = next((table.column(name) for name in PATIENT_COLUMNS if name in others), None)
-    patient_of = functools.cache(patient_name)
-    instead_at = {table.column(name): patient_of if name in PATIENT_COLUMNS else str for name in others}
+    others_at, name_in = list(map(table.column, others)), functools.cache(without_placeholder)
     has_frame = table.has("frame")
     crop_at = table.column("crop") if table.has("crop") and not as_written else None
     refuse(table.problems)
@@ -260,14 +258,15 @@ def read_valid_frames(
             continue
         frames.paths.append(cells[path_at])
         frames.numbers.append(number)
-        if not (video := cells[video_at]) and not as_written:
-            video = next(filter(None, (name_in(cells[at]) for at, name_in in instead_at.items())), "")
+        video = cells[video_at] if as_written else name_in(cells[video_at])
+        if not video and not as_written:
+            video = next(filter(None, (name_in(cells[at]) for at in others_at)), "")
         frames.videos.append(videos.setdefault(video, video))
         frames.lines.append(row)
         if has_frame:
             frames.origins.append(cells[frame_at])
         if patient_at is not None:
-            frames.patients.append(patient_of(cells[patient_at]))
+            frames.patients.append(name_in(cells[patient_at]))
         if fold_at is not None:
             numbered = parse_whole_number(cells[fold_at])
             frames.folds.append(cells[fold_at].casefold() if numbered is None else str(numbered))
@@ -281,22 +280,19 @@ def read_valid_frames(
         raise InputError(f"{path}: the table lists no frames")
     if as_written:
         return frames, table.problems + repeated_frames(frames)
-    frames = with_common_names(frames)
-    return frames, table.problems + repeated_frames(frames) + _recurring_videos(frames)
+    named = with_common_names(frames)
+    return named, table.problems + repeated_frames(named) + _video_of_two_patients(named, frames.videos)
 
 
-def _recurring_videos(frames: Frames) -> list[str]:
-    """One problem, if patients seem to number their own videos. Those would be measured and smoothed as one."""
-    if not frames.patients:
-        return []
-    pairs = zip(frames.videos, frames.patients, strict=True)
-    rows = {pair: row for row, pair in enumerate(pairs) if all(pair)}
-    patients_of, videos_of = Counter(video for video, _ in rows), Counter(patient for _, patient in rows)
-    for (video, patient), row in rows.items():
-        if patients_of[video] > 1 and (videos_of[patient] > 1 or len(patients_of) == 1):
+def _video_of_two_patients(frames: Frames, written: list[str]) -> list[str]:
+    """One problem, if there is such a name. Two recordings under it would be measured and smoothed as one."""
+    first: dict[str, str] = {}
+    for row, (video, patient) in enumerate(zip(frames.videos, frames.patients, strict=False)):
+        if video and patient and first.setdefault(video, patient) != patient:
             return [
-                f"{frames.where(row)}: video {video} has {patients_of[video]:,} patients. If each numbers their own "
-                f"videos, call it {patient}/{video}, as `endoshot import table` does"
+                f"{frames.where(row)}: video {video} has the patients {first[video]} and {patient}. If they are one, "
+                f"give them one name. If not, call this video {patient}/{written[row]}; `endoshot import table` does "
+                "so where each patient numbers their own videos"
             ]
     return []
 

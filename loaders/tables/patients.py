@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from endoshot.loaders.tables.frames import Frames, patient_cells, video_names, with_common_names
+from endoshot.loaders.tables.frames import Frames, video_names, with_common_names
+from endoshot.loaders.tables.video_names import patient_key
 
 
 def video_or_patient(frames: Frames) -> str:
@@ -19,22 +20,20 @@ def without_lone_patient(table: Frames) -> Frames:
     return table if len(set(table.patients)) > 1 else replace(table, patients=[])
 
 
+def patient_names(frames: Frames) -> list[str]:
+    """Each row's patient, as any row of its video gives it. Or else its video, whose name may be a patient's."""
+    videos = video_names(frames)
+    known = {video: patient for video, patient in zip(videos, frames.patients, strict=False) if patient}
+    spelled = {patient_key(patient): patient for patient in known.values()}
+    known |= {video: spelled.get(patient_key(video), video) for video in set(videos) - known.keys()}
+    return [known[video] for video in videos]
+
+
 def by_patient(frames: Frames) -> list[str]:
-    """Each row's `video_name`, except that videos which patients connect all take the first of their names."""
-    videos, by_name, joined = video_names(frames), defaultdict(set), dict[str, str]()
-    for video, patient in zip(videos, patient_cells(frames), strict=True):
-        if patient:
-            by_name[patient].add(video)
-
-    def first_name(video: str) -> str:
-        while video in joined:
-            video = joined[video]
-        return video
-
-    for own in by_name.values():
-        first, *others = sorted(set(map(first_name, own)))
-        joined |= dict.fromkeys(others, first)
-    return list(map(first_name, videos))
+    """Each row's `video_name`, except that a patient's videos all take the first of their names."""
+    patients = patient_names(frames)
+    first = dict(sorted(set(zip(patients, video_names(frames), strict=True)), reverse=True))
+    return [first[patient] for patient in patients]
 
 
 def shared_videos(frames: Frames) -> dict[str, dict[str, int]]:
@@ -52,7 +51,7 @@ def shared_videos(frames: Frames) -> dict[str, dict[str, int]]:
     files = ("" if number is None else first_spelling(path) for path, number in rows)
     named = without_lone_patient(with_common_names(frames))
     by_name = _in_several_splits(video_names(named), frames)
-    return by_name or _in_several_splits(files, frames) or _in_several_splits(patient_cells(named), frames)
+    return by_name or _in_several_splits(files, frames) or _in_several_splits(patient_names(named), frames)
 
 
 def _in_several_splits(videos: Iterable[str], frames: Frames) -> dict[str, dict[str, int]]:

@@ -16,7 +16,7 @@ PART = re.compile(
     re.IGNORECASE,
 )
 SUBSET = r"(?:cholec)?(?:seg8k|t45|t50|t80)|cholec80|full|sparse"  # the sets that were cut from Cholec80
-NOBODY = {"", "na", "n/a", "nan", "none", "null", "unknown", "?", "anonymous", "anonymized", "anonymised"}
+PLACEHOLDER = re.compile(r"|#?n/?a|<na>|nan|none|null|unknown|\?|anonym(ous|i[sz]ed)")
 NUMBERED = re.compile(rf"(?:(?:{SUBSET})[ _-])*vid(?:eo)?[ _-]?([0-9]+)(?:[ _-](?:{SUBSET}))*")
 
 
@@ -51,9 +51,9 @@ def video_or_patient_key(name: str, patients: Container[str]) -> str:
     return patient_key(name) if name in patients else operation_key(name)
 
 
-def patient_name(cell: str) -> str:
-    """Empty for what tables write in place of an unknown patient."""
-    return "" if name_key(cell) in NOBODY else cell
+def without_placeholder(cell: str) -> str:
+    """Empty for what tables write in place of an unknown video or patient."""
+    return "" if PLACEHOLDER.fullmatch(name_key(cell)) else cell
 
 
 def common_names(names: Iterable[str], patients: Container[str]) -> dict[str, str]:

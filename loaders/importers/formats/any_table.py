@@ -28,7 +28,7 @@ from endoshot.loaders.tables.csv_io import (
     parse_whole_number,
 )
 from endoshot.loaders.tables.frames import PATIENT_COLUMNS, VIDEO_COLUMNS, common_crop, read_warnings
-from endoshot.loaders.tables.video_names import patient_name
+from endoshot.loaders.tables.video_names import without_placeholder
 
 PATHS = ("filename", "file", "image", "image_path", "file_path", "image_name", "clip_name", "#filename")
 USUAL = {  # for what the options leave open
@@ -90,7 +90,7 @@ def read(request: Request) -> Dataset:
 def _lists_patients(tables: list[Table]) -> bool:
     """Whether the column `patient` names several. Among 0/1 columns it may be a class instead."""
     cells = {cell for table in tables if table.has("patient") for _, cell in table.cells_of("patient")}
-    names = [cell for cell in filter(patient_name, cells) if not FLAG.fullmatch(cell)]
+    names = [cell for cell in filter(without_placeholder, cells) if not FLAG.fullmatch(cell)]
     return sum(parse_flag(name) is None for name in names) > 1
 
 

@@ -10,7 +10,9 @@ from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.importers.matching.naming import (
     PLAIN,
     VIDEO,
+    frame_in,
     is_hash,
+    is_image,
     is_video_name,
     split_named,
     video_in,
@@ -19,7 +21,13 @@ from endoshot.loaders.importers.matching.naming import (
 )
 from endoshot.loaders.importers.reading import Dataset, Row
 from endoshot.loaders.tables.csv_io import name_key
-from endoshot.loaders.tables.video_names import operation_key, patient_key, video_or_patient_key, without_part
+from endoshot.loaders.tables.video_names import (
+    operation_key,
+    patient_key,
+    video_or_patient_key,
+    without_part,
+    without_placeholder,
+)
 
 CASE = re.compile(
     r"(?:(?<![a-z])(?:case|patient|pat|subject|operation|op|surgery|procedure)|^p(?=[ _-]?[0-9]{2}))[ _-]?"
@@ -67,49 +75,69 @@ def keep_patients_together(dataset: Dataset, root: Path) -> list[str]:
     """
     placed = list(zip(dataset.rows, within_dataset([row.path for row in dataset.rows], root), strict=True))
     _fill_blank_videos(placed)
-    classes = set(map(name_key, set(dataset.names)))
-    guessed = {(parts[:-1], row.video) for row, parts in placed if not (row.has_own_video or row.patient)}
-    stated = _short_cases(guessed, classes) | {
-        row.video: row.patient for row in dataset.rows if row.video and row.patient
-    }
-    in_path = functools.cache(lambda folders, video: case_in(PurePath(*folders, f"{video}._")))
-    _refuse_cases_within_videos({(folders, in_path(folders, video)) for folders, video in guessed})
-    patients, pairs = [], set()
-    unclaimed: Placed = []
-    own_videos = [row.video for row in dataset.rows]
-    for row, parts in placed:
-        found = "" if row.has_own_video else in_path(parts[:-1], row.video)
-        patients.append(patient := row.patient or stated.get(row.video) or found)
+    _fill_blank_patients(dataset.rows)
+    _refuse_second_names(placed)
+    patients = _patients(placed, set(map(name_key, set(dataset.names))))
+    own_videos, videos = [row.video for row in dataset.rows], defaultdict(set)
+    for patient, video in set(zip(patients, own_videos, strict=True)):
         if patient:
-            pairs.add((patient, row.video))
-        elif not row.has_own_video:
-            unclaimed.append((row, parts))
-    videos = defaultdict(set)
-    for patient, video in pairs:
-        videos[patient_key(patient)].add(video and video_or_patient_key(video, [patient]))
-    have_one_name = len(videos) > 1 and len(set.union(*videos.values())) == 1
+            videos[patient_key(patient)].add(video and video_or_patient_key(video, [patient]))
+    names_recur = len(set().union(*videos.values())) < sum(map(len, videos.values()))
     # One case for all the frames is only the name of their folder.
     tells_apart = len(videos) > 1 or (not all(patients) and any(row.patient for row in dataset.rows))
-    if tells_apart and (have_one_name or any(len(own) > 1 or "" in own for own in videos.values())):
-        _refuse_unclear_patients(dataset.rows)
+    if tells_apart and (names_recur or any(len(own) > 1 or "" in own for own in videos.values())):
         examples = listed(dict.fromkeys(filter(None, patients)), 5)
         dataset.notes.append(f"the videos of one patient or case stay in one split: {examples}")
         own_videos = _unique_names(own_videos, patients)
         for row, patient in zip(dataset.rows, patients, strict=True):
             row.video, row.patient = patient or row.video, patient
-    _refuse_repeated_videos(unclaimed, classes)
     return own_videos
 
 
-def _refuse_unclear_patients(rows: Sequence[Row]) -> None:
-    owners = defaultdict(set)
-    for row in rows:
-        owners[row.video].add(row.patient)
-    for video, own in owners.items():
-        if video and "" in own and len({patient_key(patient) for patient in own if patient}) > 1:
+def _patients(rows: Placed, classes: set[str]) -> list[str]:
+    """Each row's own, or else the case that its path names."""
+    guessed = [(row.video, parts) for row, parts in rows if not (row.has_own_video or row.patient)]
+    places = {(parts[:-1], video) for video, parts in guessed}
+    cases = {(folders, video): case_in(PurePath(*folders, f"{video}._")) for folders, video in places}
+    _refuse_cases_within_videos({(folders, case) for (folders, _), case in cases.items()})
+    short = _short_cases(places, classes)
+    cases |= {place: short[place[1]] for place in places if place[1] in short}
+    _refuse_repeated_names({(cases[parts[:-1], video] or video, parts) for video, parts in guessed}, classes)
+    return [row.patient or ("" if row.has_own_video else cases[parts[:-1], row.video]) for row, parts in rows]
+
+
+def _fill_blank_patients(rows: Sequence[Row]) -> None:
+    """A table may name a patient only in an operation's first row."""
+    stated = set(filter(without_placeholder, {row.patient for row in rows}))
+    key_of = functools.cache(lambda video: video_or_patient_key(video, stated))
+    owners = defaultdict[str, dict[str, str]](dict)
+    for video, patient in dict.fromkeys((row.video, row.patient) for row in rows):
+        if video and patient in stated:
+            owners[key_of(video)][patient_key(patient)] = patient
+    for row in (row for row in rows if row.patient not in stated):
+        row.patient, *others = owners[key_of(row.video)].values() or [""]
+        if others:
             raise InputError(
-                f"video {video} has several patients, and some of its rows name none. Fill those in"
+                f"video {row.video} has several patients, and some of its rows name none. Fill those in"
             )
+
+
+def _refuse_second_names(rows: Placed) -> None:
+    """Where few videos have two patients, and in one folder, the two may be one patient who was written two ways."""
+    owners = defaultdict[object, dict[str, Row]](dict)
+    key_of = functools.cache(patient_key)
+    for row, parts in rows:
+        if row.video and row.patient:
+            owners[row.video, parts[:-1] if row.number is None else parts][key_of(row.patient)] = row
+    pairs = [own.values() for own in owners.values() if len(own) == 2]
+    if pairs and 2 * sum(len(own) for own in owners.values() if len(own) > 1) <= sum(
+        map(len, owners.values())
+    ):
+        one, other = pairs[0]
+        raise InputError(
+            f"video {one.video} has the patients {one.patient} and {other.patient}. If they are one, give them one "
+            "name. If not, give their videos different names"
+        )
 
 
 def _unique_names(videos: Sequence[str], patients: Sequence[str]) -> list[str]:
@@ -160,20 +188,35 @@ def _refuse_cases_within_videos(places: Places) -> None:
         )
 
 
-def _refuse_repeated_videos(rows: Placed, classes: set[str]) -> None:
-    """A recorder counts from video_01 in each operation's folder. One video's images may lie in many folders too."""
-    homes = defaultdict(set)
-    for row, parts in rows:
-        if at := next((at for at, part in enumerate(parts) if row.video in part), 0):
-            homes[parts[at], row.video].add(parts[:at])
-    for (name, _), above in homes.items():
-        telling = (
-            (one for one in own if _tells_apart(one) and name_key(one) not in classes) for own in above
-        )
-        if len(folders := sorted(set(map("/".join, telling)) - {""})) >= LEAST_OPERATIONS:
+def _refuse_repeated_names(paths: set[tuple[str, tuple[str, ...]]], classes: set[str]) -> None:
+    """Each site counts its cases from 1, and a recorder its videos. But one operation may lie in many folders too.
+
+    Each of `paths` comes with its case or video. A file in two places is doubtful, and so is a video in three.
+    """
+
+    @functools.cache
+    def place(*names: str) -> str:
+        telling = (one for one in names if one and _tells_apart(one) and not is_video_name(one))
+        return "/".join(one for one in telling if name_key(one) not in classes)
+
+    files, videos = defaultdict(set), defaultdict(set)
+    for name, parts in paths:
+        for at in [at for at, part in enumerate(parts) if name and name in part][:1]:
+            start, _, end = parts[at].partition(name)
+            # What stands before the name may be a site, as in H1_case01_7.png, but not in t50_VID01 or 7_case01.png.
+            is_numbered = not is_image(parts[at]) or frame_in(PurePath(f"x{end}").stem) is not None
+            site = (
+                start if start and is_numbered and operation_key(start + name) != operation_key(name) else ""
+            )
+            files["/".join([parts[at].removeprefix(site), *parts[at + 1 :]])].add(place(*parts[:at], site))
+            if not CASE.fullmatch(name):
+                videos[parts[at]].add(place(*parts[:at]))
+    for homes, least in ((videos, LEAST_OPERATIONS), (files, 2)):
+        if name := min((name for name, own in homes.items() if len(own - {""}) >= least), default=""):
             raise InputError(
-                f"{name} lies in {listed(folders, 3)}, so each folder may be an operation of its own. If so, "
-                r"give --video-pattern '^[^/]+' for the first folder; if not, a pattern such as 'video_?\d+'"
+                f"{name} lies in {listed(sorted(homes[name] - {''}), 3)}, which may be several operations or one. "
+                r"Say which, with a --video-pattern such as '^[^/]+' for the first folder, '^[^/]+/[^/]+' for the "
+                r"first two, or 'video_?\d+'"
             )
 
 

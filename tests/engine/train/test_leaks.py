@@ -4,6 +4,7 @@ import json
 import shutil
 from dataclasses import replace
 from functools import partial
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -126,7 +127,7 @@ def test_a_patient_s_videos_stay_in_one_split_and_one_fold(tiny, features, tmp_p
 
     with_patients(lambda i: ("P0{}", "p{}")[i % 5 == 0].format(i % 6) if i % 7 else "NA")
     asked = {"backbone": features, "batch_size": 2, "replicates": 1}
-    with pytest.raises(InputError, match="patient P00 lies in more than one split: train in row 8"):
+    with pytest.raises(InputError, match="patient P00 lies in more than one split: train in row 2"):
         tiny.train(tmp_path / "run", **asked)
     run = tiny.train(tmp_path / "run", folds=2, **asked)
     patients = {row["path"]: row["video"][-1] for row in read_csv(tiny.frames)}
@@ -164,18 +165,46 @@ def test_intervals_leave_out_a_patient_s_videos_together(tiny, features, tmp_pat
     assert found == by_video
 
 
-def test_videos_that_each_patient_numbers_are_refused_and_a_site_of_several_patients_is_not(tiny):
-    tiny.edit(lambda rows: [row.update(patient=f"{row['video']}p{i % 3}") for i, row in enumerate(rows)])
-    assert not endoshot.check(tiny.frames, tiny.classes).problems
-    tiny.edit(lambda rows: [row.update(video=i % 2 + 1, patient=row["split"]) for i, row in enumerate(rows)])
-    with pytest.raises(InputError, match=r"video 1 has 3 patients.* call it train/1"):
+@pytest.mark.parametrize("videos", ["1 1 2 2", "1 1 1 1", "1 1 a b", "H1_PT1.mp4 H1_PT2.mp4 a b"])
+def test_a_video_of_two_patients_is_refused(tiny, videos):
+    names = videos.split()
+    tiny.edit(
+        lambda rows: [row.update(video=names[i % 4], patient="AB"[i % 2]) for i, row in enumerate(rows)]
+    )
+    with pytest.raises(InputError, match=rf"row 3: .* the patients A and B.* call this video B/{names[1]};"):
         read_frames(tiny.frames, read_classes(tiny.classes))
 
 
-def test_one_name_for_all_patients_videos_is_refused(tiny):
-    tiny.edit(lambda rows: [row.update(video=1, patient=row["split"]) for row in rows])
-    with pytest.raises(InputError, match=r"video 1 has 3 patients.* call it train/1"):
-        read_frames(tiny.frames, read_classes(tiny.classes))
+@pytest.mark.parametrize("cell", ["NA", "#N/A", "<NA>", "unknown", "-"])
+def test_a_placeholder_names_no_video_and_no_patient(tiny, cell):
+    cells = [(cell, "A"), (cell, "B"), ("c", cell), ("d", cell)]
+    tiny.edit(
+        lambda rows: [
+            row.update(video=cells[i % 4][0], patient=cells[i % 4][1]) for i, row in enumerate(rows)
+        ]
+    )
+    frames = read_frames(tiny.frames, read_classes(tiny.classes))
+    assert frames.videos[:4] == by_patient(frames)[:4] == list("ABcd")
+
+
+@pytest.mark.parametrize(("video", "patient"), [("p1", "P01"), ("1001", "1001")])
+def test_a_patient_is_known_in_either_column(tiny, tmp_path, video, patient):
+    def name(train, test):
+        cells = {"train": train, "val": ("b", "B"), "test": test}
+        tiny.edit(
+            lambda rows: [
+                row.update(zip(("video", "patient"), cells[row["split"]], strict=True)) for row in rows
+            ]
+        )
+
+    for train, test in permutations([(video, ""), ("a", patient)]):
+        name(train, ("c", "C"))
+        run = tiny.train(tmp_path / train[0], replicates=1, epochs=1)
+        name(train, test)
+        assert f"patient {patient} lies in more" in endoshot.check(tiny.frames, tiny.classes).problems[0]
+        write_csv(site := tiny.frames.with_name("site.csv"), read_csv(tiny.frames)[-5:])
+        with pytest.raises(InputError, match="trained or validated on the video"):
+            endoshot.evaluate(run.folder, site, tmp_path / "site")
 
 
 @pytest.mark.parametrize("name", ["H1_PT00{}", "2023_pt{}"])
@@ -204,16 +233,16 @@ def test_another_video_of_a_patient_in_training_is_no_test(tiny, tmp_path):
 
     write_csv(tiny.frames, [row | {"patient": "03"} for row in rows if row["split"] == "test"])
     for split in (None, "test"):
-        with pytest.raises(InputError, match="trained or validated on the video or patient #03"):
+        with pytest.raises(InputError, match="trained or validated on the video or patient 03"):
             endoshot.evaluate(run.folder, tiny.frames, tmp_path / "site", split=split)
     write_csv(tiny.frames, [row | {"patient": int(row["video"])} for row in rows])
-    with pytest.raises(InputError, match="the test video or patient #3"):
+    with pytest.raises(InputError, match="the test video or patient 3"):
         tiny.train(tmp_path / "leaky", init=run.replicate(VARIANT, 0).weights, **few)
 
 
 @pytest.mark.parametrize(
     ("videos", "patients", "groups"),
-    [("abc", "312", "abc"), ("12", "2 ", "12"), ("aabc", "1223", "aaac"), ("dcbaab", "12 211", "aaaaaa")],
+    [("abc", "312", "abc"), ("12", "21", "12"), ("12", "2 ", "11"), ("dcbaab", "12 2 1", "babaab")],
 )
 def test_videos_are_joined_by_their_patients_and_by_nothing_else(tiny, videos, patients, groups):
     frames = read_frames(tiny.frames, read_classes(tiny.classes)).take(range(len(videos)))

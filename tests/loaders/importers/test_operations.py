@@ -47,6 +47,9 @@ def grouped(rows):
         ["video{0}1/patient{0}/1.png", "video{0}2/patient{0}/1.png"],
         ["batch1/patient{0}_0001.png", "batch2/Patient_0{0}_0002.png"],
         ["seg8k_video0{0}_000001.png", "t50_VID0{0}_000002.png"],
+        ["t80_VID0{0}_000001.png", "t50_VID0{0}_000001.png"],
+        ["0001_case0{0}.png", "0002_case0{0}.png"],
+        ["left_case0{0}_1.png", "right_case0{0}_1.png"],
         ["video0{0}/v1/1.png", "video0{0}/v2/2.png"],
         ["v1_video0{0}_1.png", "v2_video0{0}_2.png"],
         ["video0{0}/1_v1.png", "video0{0}/2_v2.png"],
@@ -574,7 +577,7 @@ def test_a_column_of_patients_keeps_their_videos_together(tmp_path, out, header)
         ("abcdefgh", list("abcdefgh")),
         ("12121212", [f"{p}/{n}" for p in "ABCD" for n in (1, 2)]),
         ("12121213", ["A/1", "A/2", "B/1", "B/2", "C/1", "C/2", "D/1", "D/3"]),
-        ("1x2x3456", ["1", "A/x", "2", "B/x", "3", "4", "5", "6"]),
+        ("1x2x3x45", ["1", "A/x", "2", "B/x", "3", "C/x", "4", "5"]),
     ],
 )
 def test_a_patient_s_videos_stay_apart_in_the_table(tmp_path, out, cells, right):
@@ -619,6 +622,29 @@ def test_numbers_stay_those_of_videos_if_few_names_recur(tmp_path, out):
         "table", patients_table(tmp_path, cells), out, lists={"val": ["video03"], "test": ["1-2"]}
     )
     assert list(splits_of(rows).values()) == np.repeat(["train", "val", "test", "test"], 2).tolist()
+
+
+def test_a_video_whose_patient_is_written_two_ways_is_not_cut_in_two(tmp_path, out):
+    cells = ["op1,1001", "op1,P1001", "op2,1001", "op3,1002", "op4,1003"]
+    with pytest.raises(InputError, match="video op1 has the patients 1001 and P1001"):
+        imported("table", patients_table(tmp_path, cells), out)
+
+
+def test_a_patient_in_an_operation_s_first_row_holds_for_all_its_parts(tmp_path, out):
+    cells = [f"op{n}_part{part},{'' if part > 1 else 'AABCD'[n]}" for n in range(5) for part in (1, 2)]
+    import_dataset("table", patients_table(tmp_path, cells), out)
+    rows = read_csv(out)
+    assert [(row["video"], row["patient"]) for row in rows] == [
+        (f"op{n // 2}", "AABCD"[n // 2]) for n in range(10)
+    ]
+    assert len({(row["patient"], row["split"]) for row in rows}) == 4
+
+
+@pytest.mark.parametrize("videos", ["H1_PT1 H1_PT2 H2_PT1 H2_PT2", "1.mp4 1.mp4 1.mp4 own", "NA NA #N/A own"])
+def test_videos_that_only_their_patients_tell_apart_stay_apart(tmp_path, out, videos):
+    cells = [f"{video},MRN{n}" for n, video in enumerate(videos.split())]
+    import_dataset("table", patients_table(tmp_path, cells), out)
+    assert len({row["video"] for row in read_csv(out)}) == 4
 
 
 def test_patients_whose_only_videos_have_one_name_are_split(tmp_path, out):
@@ -707,6 +733,27 @@ def test_videos_whose_names_recur_in_many_folders_need_a_pattern(tmp_path, out, 
         imported("table", table_of(tmp_path, paths), out)
     rows, _, _ = imported("table", table_of(tmp_path, paths), out, video_pattern="^[^/]+")
     assert by_patient(rows, lambda path: path[:10])
+
+
+@pytest.mark.parametrize(
+    ("layout", "pattern"),
+    [
+        ("{}/case0{}/1.png", "^[^/]+/[^/]+"),
+        ("{}/video0{}/1.png", "^[^/]+/[^/]+"),
+        ("{}/Patient_0{}.mp4", "^[^/]+/[^/]+"),
+        ("{}_case0{}/1.png", "^[^/]+"),
+        ("images/{}_case0{}_1.png", r"\w+case\d+"),
+    ],
+)
+def test_two_sites_that_each_count_from_one_are_not_merged(tmp_path, out, layout, pattern):
+    touch(tmp_path, paths := [layout.format(site, n) for site in ("Bern", "Lyon") for n in (1, 2, 3)])
+    for path in (path for path in paths if path.endswith(".mp4")):
+        pytest.importorskip("av")
+        save_video(tmp_path / path, 1)
+    with pytest.raises(InputError, match=r"lies in Bern_?, Lyon.*--video-pattern"):
+        imported("table", table_of(tmp_path, paths), out)
+    rows, _, _ = imported("table", table_of(tmp_path, paths), out, video_pattern=pattern)
+    assert len(grouped(rows)) == 6
 
 
 def test_a_video_may_recur_in_the_folders_of_classes(tmp_path, out):
