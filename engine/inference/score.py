@@ -54,12 +54,20 @@ def score(
     if run is not None:
         known = _classes_of(run, known, classes_file)
     owner = run or _run_that_holds(scores_file, split, known)
-    is_split = owner is None and (split != "all" or has_splits(frames_file, known))
+    if owner is None:
+        is_split = split != "all" or has_splits(frames_file, known)
+    else:
+        is_split = _tested_a_split(owner) and has_splits(frames_file, known)
     table = read_frames(frames_file, known, None if root is None else Path(root), is_split)
     given = read_scores(scores_file, known)
     rows = match_frames(given, table)
     if owner is not None:
         used = _of_run(owner, table, known, rows, scores_file)
+        if is_split and len(others := rows[used][table.splits[rows[used]] != "test"]):
+            raise InputError(
+                f"{table.where(others[0])}: is a {table.splits[others[0]]} frame here, and a test frame of "
+                f"{owner.folder}; methods are compared on the same split"
+            )
     elif is_split:
         used = _of_split(table, rows, split, scores_file, allow_missing)
     else:
@@ -95,6 +103,12 @@ def _run_that_holds(scores: Path, split: str | None, classes: Classes) -> Run | 
     if split not in (None, "all", "test"):
         raise InputError(f"--split {split}: {scores} holds only frames that {folder} tested")
     return run
+
+
+def _tested_a_split(run: Run) -> bool:
+    """Folds and evaluations test frames of any split."""
+    has_folds = run.record.parts is not None and run.record.parts.kind == "folds"
+    return not (has_folds or run.record.is_evaluation or _is_part(run))
 
 
 def _is_part(run: Run) -> bool:

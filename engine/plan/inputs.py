@@ -43,7 +43,7 @@ from endoshot.loaders.tables.frames import SPLITS, Frames
 from endoshot.loaders.text.vector_files import is_vector_file
 from endoshot.loaders.vectors import class_texts, class_vectors, vector_warnings
 
-TIMES = "videos and times"  # among the fingerprints
+TIMES, FEATURE_ROWS = "videos and times", "rows of the features"  # among the fingerprints
 BY_STRIDE, UNREADABLE = "frames skipped by the stride", "unreadable frames"
 
 
@@ -173,11 +173,9 @@ def load_inputs(
 
     contents = stores.open(frames, list(needs.values()))
     unreadable = dict(stores.unreadable)
-    if earlier and earlier.record.skipped and options.skip_unreadable:  # though a later decoder may read them
-        began = earlier.record.skipped
-        healed = began.keys() - {frames.name(row) for row in unreadable}
-        names = map(frames.name, range(len(frames)))
-        unreadable |= {row: began[name] for row, name in enumerate(names) if name in healed}
+    if earlier and first_rules and options.skip_unreadable:  # its decoder read less than today's
+        skipped = (row for row in range(len(frames)) if frames.name(row) in earlier.record.skipped)
+        unreadable = dict.fromkeys(skipped, "it was unreadable when the run began") | unreadable
     problems = [
         f"{frames.where(row)}: {frames.name(row)}: {cause}" for row, cause in sorted(unreadable.items())
     ]
@@ -307,7 +305,7 @@ def _fingerprints(
         if contents is not None:
             found[f"{split} images{note}"] = f"{len(rows)} frames, {digest([contents[rows]])}"
         if is_feature_file(settings.backbone):  # which is tied to the table only by the order of its rows
-            found[f"{split} rows of the features{note}"] = digest([rows])
+            found[f"{split} {FEATURE_ROWS}{note}"] = digest([rows])
         found[f"{split} labels{note}"] = labels_fingerprint(frames.labels[rows])
         if split != "train":  # stored scores name their frames
             found[VAL_PATHS if split == "val" else TEST_PATHS] = paths_fingerprint(frames.take(rows))

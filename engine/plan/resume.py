@@ -6,7 +6,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from endoshot.engine.model.design import Design, changed_code
-from endoshot.engine.plan.inputs import Inputs, init_digest
+from endoshot.engine.plan.inputs import FEATURE_ROWS, Inputs, init_digest
 from endoshot.engine.plan.jobs import Variant
 from endoshot.engine.plan.vectors import stored_vectors
 from endoshot.engine.run.folder import FOREIGN, OWN_NAMES, RECORD, Run, VariantRecord, open_run
@@ -127,6 +127,8 @@ def compare_inputs(run: Run, inputs: Inputs) -> None:
         for key, now in inputs.fingerprints.items()
         if before.get(key, now) != now
     ]
+    if any(FEATURE_ROWS in difference for difference in differences):
+        differences.insert(0, "the .npy file goes by the table's rows, so a sorted table needs a sorted file")
     shares_none = not any(variant.name in recorded for variant in inputs.variants)
     for variant in inputs.variants:
         if own := recorded.get(variant.name):

@@ -24,12 +24,12 @@ def write_report(folder: Path | str, all_variants: bool = False) -> Path:
     """
     run = open_run(folder)
     with lock_run(run.folder):
-        _require_scores(run)
         return publish(run, all_variants)
 
 
 def publish(run: Run, all_variants: bool = False) -> Path:
     """The caller holds the run's lock. Returns the report's path."""
+    _require_scores(run)
     with progress("Measured", _tables_of_scores(run), "tables of scores") as bar:
         measurer = measurer_for_report(_pooled(run, bar.update), all_variants)
         write_results(measurer, bar.update)
@@ -38,17 +38,17 @@ def publish(run: Run, all_variants: bool = False) -> Path:
 
 def _require_scores(run: Run) -> None:
     """Of each variant that has results, which are the last copy once its replicates have been deleted."""
-    if not (run.folder / RESULTS).exists():
-        return
-    with (run.folder / RESULTS).open(encoding="utf-8", errors="replace") as file:
-        measured = {row[0] for row in csv.reader(file) if row and row[-1]}
-    parts = trained_parts(run).values() or [run]
-    for name, part in product(sorted(measured & run.record.variants.keys()), parts):
-        if not part.finished(name if part is run else choose_variant(part, name)):
-            raise InputError(
-                f"{part.folder} has lost all scores of {name}, or their replicates' files were altered, so a new "
-                "report would erase its results. Put them back, or repeat the run's command"
-            )
+    parts = list(trained_parts(run).values())
+    for holder in (*parts, run):  # a part's results also tell who won its sweeps
+        rows = csv.reader(_results(holder).decode(errors="replace").splitlines())
+        measured = {row[0] for row in rows if row and row[-1]} & holder.record.variants.keys()
+        for name, part in product(sorted(measured), parts if holder.record.parts else [holder]):
+            if not part.finished(name if part is holder else choose_variant(part, name)):
+                raise InputError(
+                    f"{part.folder} has lost all scores of {name}, or their replicates' files were altered, so a new "
+                    f"report would erase its results. Put them back, repeat the command that trained {name}, or "
+                    f"delete {holder.folder / RESULTS}"
+                )
 
 
 def _tables_of_scores(run: Run) -> int:

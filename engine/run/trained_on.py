@@ -1,5 +1,6 @@
 """What a variant trained or validated on: `evaluate` and `--init` refuse to test on it, and `--examples` compares."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
@@ -91,7 +92,10 @@ def write_trained_on(
     """
     rows = np.flatnonzero(frames.splits != "test")
     sample = train[: 0 if store is None else None : -(-len(train) // SAMPLE)]
-    videos, inherited = known_to(run.record.variants[variant].settings.init)
+    videos, inherited = known_to(init := run.record.variants[variant].settings.init)
+    with contextlib.suppress(InputError):
+        if init and (kept := read_trained_on(run, variant)):  # the weights may since have left their run
+            videos, inherited = videos + kept.videos, inherited | kept.digests
     used = np.frombuffer(b"".join(sorted(inherited)), np.uint8).reshape(-1, DIGEST_BYTES)
     if digests is not None:
         keys = digest_keys(digests)

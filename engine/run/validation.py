@@ -182,13 +182,12 @@ def ranked_sweeps(run: Run) -> dict[str, list[Candidate]]:
 
 
 def sweep_doubts(run: Run, variant: str) -> Iterator[str]:
-    """Of the other members of its sweep, the replicates whose validation figures are lost."""
+    """Of the other members of its sweep, the replicates that have not failed and yet have no validation figures."""
     members = next((own for own in meanings(run).values() if variant in own), [])
     for name in (other for other in members if other != variant):
-        for number in range(run.record.variants[name].replicates):
-            files = run.replicate(name, number)
-            if not files.has_valid(files.validation) and files.is_damaged():
-                yield f"replicate {number} of {name} has lost or altered files, so the sweep is decided without it"
+        folders = (run.replicate(name, i) for i in range(run.record.variants[name].replicates))
+        if count := sum(not (files.has_valid(files.validation) or files.outcome()) for files in folders):
+            yield f"{count} replicate(s) of {name} are unfinished or damaged, so the sweep is decided without them"
 
 
 def chosen_variants(run: Run) -> dict[str, str]:

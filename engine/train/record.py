@@ -91,7 +91,7 @@ def record_run(
             root=record.root,
             path=record.path,
             fingerprints=began.fingerprints | record.fingerprints,
-            skipped=began.skipped | record.skipped,
+            skipped=record.skipped | began.skipped,
             notices=list(dict.fromkeys(notices)),
             variants=variants,
             shared_videos=began.shared_videos or record.shared_videos,

@@ -34,7 +34,7 @@ def _numbered(names: list[str]) -> np.ndarray | None:
 def time_order(frames: Frames, videos: np.ndarray | None) -> np.ndarray:
     """The rows video by video: by file name or by `frame`, whichever changes the labels less often.
 
-    The table's own order may be by label, so it is tried only for images whose names seem to tell no time.
+    The table's own order may be by label, so it is tried only for images without a `frame` whose names tell no time.
     """
 
     def by_video(order: np.ndarray) -> np.ndarray:
@@ -52,7 +52,8 @@ def time_order(frames: Frames, videos: np.ndarray | None) -> np.ndarray:
         return by_video(orders[0])
     if any(frames.origins):
         orders.append(np.argsort([parse_whole_number(cell) or 0 for cell in frames.origins], kind="stable"))
-    best = min(map(by_video, orders), key=changes)
+        return min(map(by_video, orders), key=changes)
+    best = by_video(orders[0])
     shuffled = by_video(np.random.default_rng(0).permutation(best))
     if 2 * changes(best) <= changes(shuffled):
         return best

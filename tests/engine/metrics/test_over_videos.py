@@ -97,12 +97,13 @@ def test_time_follows_the_names_or_the_table_whichever_keeps_labels_together(nam
     assert order([0, 10, 2, 11, 1, 9], [0, 1, 1, 0, 0, 0]) == [1, 2, 3, 4, 5, 0]
 
 
-@pytest.mark.parametrize("is_video", [False, True])
-def test_a_table_that_is_sorted_by_label_keeps_its_order_in_time(is_video):
-    shown = np.arange(60) // (1 if is_video else 10) % 2
+@pytest.mark.parametrize("kind", ["images", "images with a frame", "video"])
+def test_a_table_that_is_sorted_by_label_keeps_its_order_in_time(kind):
+    shown, is_video = np.arange(60) // (10 if kind == "images" else 1) % 2, kind == "video"
     listed = np.argsort(shown, kind="stable").tolist()
     paths, numbers = (["a.mp4"] * 60, listed) if is_video else ([f"{i}.png" for i in listed], [None] * 60)
     frames = Frames(Path(), Path(), paths, numbers, shown[listed, None] > 0, np.full(60, "test"), [], [])
+    frames.origins = [] if kind == "images" else list(map(str, listed))
     assert np.take(listed, time_order(frames, None)).tolist() == list(range(60))
 
 

@@ -188,7 +188,8 @@ class TestWithoutReport:
         endoshot.write_report(run.folder)
         assert np.array_equal(run.scores(VARIANT, 0), pooled)
 
-    def test_damage_gives_no_sweep_to_its_loser_unannounced(self, data, tmp_path, capsys):
+    @pytest.mark.parametrize("is_deleted", [False, True])
+    def test_damage_gives_no_sweep_to_its_loser_unannounced(self, data, tmp_path, capsys, is_deleted):
         base = data.settings(**data.more, sweep="tuned")
         variants = {"ruined": replace(base, shuffle_text=True), "valid": base}
         options = data.options(folds=2, replicates=1)
@@ -197,13 +198,18 @@ class TestWithoutReport:
         files = fold.replicate("valid", 0)
         (files.folder / "history.csv").write_text("saved anew")
         assert choose_variant(fold, "tuned") == "valid"
-        with pytest.raises(InputError, match="fold-0 has lost all scores of tuned"):
+        with pytest.raises(InputError, match="fold-0 has lost all scores of valid"):
             endoshot.write_report(run.folder)
         assert (run.folder / "results.csv").read_text() == results
 
         files.validation.write_text("{}")
-        doubt = "replicate 0 of valid has lost or altered files, so the sweep is decided without it"
+        if is_deleted:
+            shutil.rmtree(fold.folder / "valid")
+        doubt = "1 replicate(s) of valid are unfinished or damaged, so the sweep is decided without them"
         assert choose_replicates(fold, "tuned", None).variant == "ruined" and doubt in capsys.readouterr().err
+        with pytest.raises(InputError, match=r"lost all scores of valid.* delete .*fold-0/results\.csv"):
+            endoshot.write_report(run.folder)
+        (fold.folder / "results.csv").unlink()
         endoshot.write_report(run.folder)
         assert f"fold-0: {doubt}" in endoshot.open_run(run.folder).record.variants["tuned"].warnings
 
@@ -381,6 +387,29 @@ def test_a_report_does_not_erase_the_results_of_replicates_that_are_gone(data, t
         endoshot.write_report(run.folder)
     assert (run.folder / "results.csv").read_text() == results
     assert np.array_equal(run.scores(VARIANT, 0), scores)
+
+
+def test_nor_does_another_method_or_variant(data, tmp_path, no_figures):
+    run = data.train(tmp_path / "run", **data.more, replicates=1)
+    results = (run.folder / "results.csv").read_text()
+    scores = run.replicate(VARIANT, 0).scores.rename(tmp_path / "scores.csv")
+    with pytest.raises(InputError, match=f"lost all scores of {VARIANT}"):
+        endoshot.score(scores, data.frames, data.classes, into=run.folder, name="theirs")
+    with pytest.raises(InputError, match=f"lost all scores of {VARIANT}"):
+        data.train(run.folder, **data.more, replicates=1, normalize="raw")
+    assert (run.folder / "results.csv").read_text() == results
+    data.train(run.folder, **data.more, replicates=1)
+    assert len({row["variant"] for row in read_csv(run.folder / "results.csv")}) == 3
+
+
+@pytest.mark.parametrize("rotated", [False, True])
+def test_another_method_joins_no_run_whose_test_frames_it_trained_on(data, tmp_path, no_figures, rotated):
+    run = data.train(tmp_path / "run", **data.more, replicates=1, epochs=1, rotate_unseen=rotated)
+    scores = shutil.copy(run.replicate(VARIANT, 0).scores, tmp_path / "scores.csv")
+    data.edit(lambda rows: [row.update(split="train") for row in rows if row["video"] == "v7"])
+    with pytest.raises(InputError, match="row 317: is a train frame here, and a test frame of"):
+        endoshot.score(scores, data.frames, data.classes, into=run.folder, name="theirs")
+    assert not run.other_methods()
 
 
 def test_a_report_from_python_pools_the_folds_of_a_stopped_run(data, tmp_path, monkeypatch, no_figures):

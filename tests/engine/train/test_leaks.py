@@ -395,6 +395,9 @@ def test_initial_weights_must_not_have_seen_the_test_frames(tiny, tmp_path):
         tiny.train(tmp_path / "leaky", init=init, **few)
     shared = tiny.train(tmp_path / "shared", init=init, allow_shared_videos=True, **few)
     assert "train1" in read_trained_on(shared, VARIANT).videos, "so that evaluate refuses it too"
+    moved = shutil.copy(init, tmp_path / "moved.safetensors")
+    resumed = tiny.train(shared.folder, init=moved, allow_shared_videos=True, **few)
+    assert "train1" in read_trained_on(resumed, VARIANT).videos
 
     write_csv(tiny.frames, rows[14:])
     second = tiny.train(tmp_path / "second", init=exported, **few)
@@ -430,5 +433,7 @@ def test_a_video_file_is_found_in_two_splits_however_it_is_spelled(tmp_path, oth
 def test_a_table_that_is_sorted_without_its_features_does_not_resume(tiny, features, tmp_path):
     tiny.train(tmp_path / "run", backbone=features, epochs=1)
     tiny.edit(lambda rows: rows.sort(key=lambda row: row["split"]))
-    with pytest.raises(InputError, match="train rows of the features was"):
+    with pytest.raises(
+        InputError, match=r"a sorted table needs a sorted file\s+train rows of the features was"
+    ):
         tiny.train(tmp_path / "run", backbone=features, epochs=1)

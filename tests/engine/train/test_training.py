@@ -15,6 +15,7 @@ import endoshot
 from endoshot.engine.cli import main
 from endoshot.engine.metrics import EVERY_GROUP, EVERY_METRIC, reference
 from endoshot.engine.plan.jobs import Job
+from endoshot.engine.run.folder import REPEATS
 
 pytestmark = pytest.mark.usefixtures("no_report")
 VARIANT = "phrases-zscore"
@@ -236,6 +237,25 @@ def test_unreadable_frames_are_listed_together_or_skipped(tiny, tmp_path, capsys
     assert list(run.record.skipped) == ["images/train10.png", "images/val03.png", "images/test04.png"]
     assert run.scores(VARIANT, 0).shape == (20, 7)
     assert run.record.variants[VARIANT].left_out["unreadable frames"] == 3
+
+
+@pytest.mark.parametrize("is_released", [False, True])
+def test_a_skipped_frame_that_is_back_is_new_data_unless_an_older_decoder_skipped_it(
+    tiny, tmp_path, capsys, is_released
+):
+    image, words = tiny.folder / "images/test04.png", tiny.words(tmp_path / "run", "--skip-unreadable")
+    image.rename(aside := tmp_path / "aside.png")
+    assert main(words) == 0
+    if is_released:
+        run = endoshot.open_run(tmp_path / "run")
+        del run.record.fingerprints[f"{REPEATS} in {VARIANT}"]
+        run.save()
+    aside.rename(image)
+    capsys.readouterr()
+    assert main(words) == (0 if is_released else 2)
+    assert (
+        "unreadable when the run began" if is_released else "test images was 20"
+    ) in capsys.readouterr().err
 
 
 def test_someone_elses_files_are_not_overwritten(tiny, tmp_path):
