@@ -1,18 +1,14 @@
 """Brings a run's derived files up to date: the pooled scores, results.csv and the report."""
 
-import csv
 from collections.abc import Callable
-from itertools import product
 from pathlib import Path
 
 from endoshot.engine.report import page
 from endoshot.engine.report.data import measurer_for_report
-from endoshot.engine.run.folder import REPORT, RESULTS, Run, lock_run, open_run
+from endoshot.engine.run.folder import REPORT, Run, lock_run, open_run
 from endoshot.engine.run.measured import FOLDER, Measurer
-from endoshot.engine.run.pooling import open_parts, pool_scores, trained_parts
-from endoshot.engine.run.results import write_results
-from endoshot.engine.run.validation import choose_variant
-from endoshot.loaders.common.errors import InputError
+from endoshot.engine.run.pooling import open_parts, pool_scores
+from endoshot.engine.run.results import require_scores, stored_results, write_results
 from endoshot.loaders.common.files import remove_partials
 from endoshot.loaders.common.log import progress
 
@@ -29,26 +25,11 @@ def write_report(folder: Path | str, all_variants: bool = False) -> Path:
 
 def publish(run: Run, all_variants: bool = False) -> Path:
     """The caller holds the run's lock. Returns the report's path."""
-    _require_scores(run)
+    require_scores(run)
     with progress("Measured", _tables_of_scores(run), "tables of scores") as bar:
         measurer = measurer_for_report(_pooled(run, bar.update), all_variants)
         write_results(measurer, bar.update)
     return page.write_page(measurer)
-
-
-def _require_scores(run: Run) -> None:
-    """Of each variant that has results, which are the last copy once its replicates have been deleted."""
-    parts = list(trained_parts(run).values())
-    for holder in (*parts, run):  # a part's results also tell who won its sweeps
-        rows = csv.reader(_results(holder).decode(errors="replace").splitlines())
-        measured = {row[0] for row in rows if row and row[-1]} & holder.record.variants.keys()
-        for name, part in product(sorted(measured), parts if holder.record.parts else [holder]):
-            if not part.finished(name if part is holder else choose_variant(part, name)):
-                raise InputError(
-                    f"{part.folder} has lost all scores of {name}, or their replicates' files were altered, so a new "
-                    f"report would erase its results. Put them back, repeat the command that trained {name}, or "
-                    f"delete {holder.folder / RESULTS}"
-                )
 
 
 def _tables_of_scores(run: Run) -> int:
@@ -60,18 +41,14 @@ def _pooled(run: Run, done: Callable[[], object]) -> Run:
     """A part gets its results, but no report. One that was asked for earlier is drawn again if they change."""
     for part in open_parts(run).values():
         with lock_run(part.folder):
-            before = _results(part)
+            before = stored_results(part)
             # Without a replicate that has ended it stays as it is, so that the run can still take another command.
             if before or any(part.folder.rglob("outcome.json")):
                 write_results(Measurer(_pooled(part, done)), done)
-            if (part.folder / REPORT).exists() and _results(part) != before:
+            if (part.folder / REPORT).exists() and stored_results(part) != before:
                 page.write_page(measurer_for_report(open_run(part.folder)))
     if run.record.parts:
         run = pool_scores(run, done)
     for written in ("", "report", "report/examples", *(f"{FOLDER}/{name}" for name in run.record.variants)):
         remove_partials(run.folder / written)
     return run
-
-
-def _results(run: Run) -> bytes:
-    return path.read_bytes() if (path := run.folder / RESULTS).exists() else b""

@@ -1,20 +1,51 @@
 """A run's metrics as results.csv and as a table of means and deviations."""
 
-from collections.abc import Callable, Sequence
+import csv
+from collections.abc import Callable, Container, Sequence
+from itertools import product
 
 import numpy as np
 
 from endoshot.engine.metrics import EVERY_GROUP, EVERY_METRIC, stacked_values
 from endoshot.engine.run.folder import RESULTS, VALIDATION, Run
 from endoshot.engine.run.measured import CONSTANT, Measurer
+from endoshot.engine.run.pooling import trained_parts
 from endoshot.engine.run.replicate import Metrics
-from endoshot.engine.run.validation import losers, validation_metrics
+from endoshot.engine.run.validation import choose_variant, losers, validation_metrics
 from endoshot.engine.text_tables import aligned
-from endoshot.loaders.common.errors import listed
+from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.tables.csv_io import write_table
 
 COLUMNS = ("variant", "replicate", "group", "metric", "value")
 UNDEFINED = stacked_values({})
+
+
+def stored_results(run: Run) -> bytes:
+    return path.read_bytes() if (path := run.folder / RESULTS).exists() else b""
+
+
+def require_scores(run: Run, asked: Container[str] = ()) -> None:
+    """Of each variant that has results, which are the last copy once its replicates have been deleted.
+
+    The variants and sweeps that are `asked` for are about to be trained.
+    """
+    parts = list(trained_parts(run).values())
+    for holder in (*parts, run):  # a part's results also tell who won its sweeps
+        rows = csv.reader(stored_results(holder).decode(errors="replace").splitlines())
+        measured = {row[0] for row in rows if row and row[-1]} - set(holder.record.replaced)
+        names = [
+            name
+            for name, one in holder.record.variants.items()
+            if name in measured and (one.settings.sweep or name) not in asked
+        ]
+        for name, part in product(names, parts if holder.record.parts else [holder]):
+            own = name if part is holder else choose_variant(part, name)
+            if not part.finished(own) and len(part.ended(own)) < part.record.variants[own].replicates:
+                raise InputError(
+                    f"{part.folder} has lost all scores of {name}, or their replicates' files were altered, so a new "
+                    f"report would erase its results. Put them back, repeat the command that trained {name}, or "
+                    f"delete {holder.folder / RESULTS}"
+                )
 
 
 def write_results(measurer: Measurer, done: Callable[[], object] = lambda: None) -> None:

@@ -10,9 +10,7 @@ from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.importers.matching.naming import (
     PLAIN,
     VIDEO,
-    frame_in,
     is_hash,
-    is_image,
     is_video_name,
     split_named,
     video_in,
@@ -35,6 +33,7 @@ CASE = re.compile(
     re.IGNORECASE,
 )
 SHORT_CASE = re.compile(r"p[ _-]?[0-9]", re.IGNORECASE)
+SITE = re.compile(r"[^\W\d]+[0-9]{0,2}[ _-]")  # before a case's name; a frame's number or a hash is none
 Placed = list[tuple[Row, tuple[str, ...]]]  # rows, each with its path within the dataset
 Places = set[tuple[tuple[str, ...], str]]  # folders within the dataset, each with a video or case there
 LEAST_OPERATIONS = 3  # that can fill the splits
@@ -78,10 +77,14 @@ def keep_patients_together(dataset: Dataset, root: Path) -> list[str]:
     _fill_blank_patients(dataset.rows)
     _refuse_second_names(placed)
     patients = _patients(placed, set(map(name_key, set(dataset.names))))
-    own_videos, videos = [row.video for row in dataset.rows], defaultdict(set)
+    own_videos, videos, others = [row.video for row in dataset.rows], defaultdict(set), set()
     for patient, video in set(zip(patients, own_videos, strict=True)):
         if patient:
             videos[patient_key(patient)].add(video and video_or_patient_key(video, [patient]))
+        else:
+            others.add(patient_key(video))
+    for key in others & videos.keys():  # a video that is named like a patient
+        videos[key].add(key)
     names_recur = len(set().union(*videos.values())) < sum(map(len, videos.values()))
     # One case for all the frames is only the name of their folder.
     tells_apart = len(videos) > 1 or (not all(patients) and any(row.patient for row in dataset.rows))
@@ -199,24 +202,27 @@ def _refuse_repeated_names(paths: set[tuple[str, tuple[str, ...]]], classes: set
         telling = (one for one in names if one and _tells_apart(one) and not is_video_name(one))
         return "/".join(one for one in telling if name_key(one) not in classes)
 
-    files, videos = defaultdict(set), defaultdict(set)
+    @functools.cache
+    def site(start: str, name: str) -> str:
+        """H1_ in H1_case01, but not t50_ in t50_VID01."""
+        return start if operation_key(start + name) != operation_key(name) else ""
+
+    files, videos = (defaultdict[tuple[str, ...], set[str]](set) for _ in range(2))
     for name, parts in paths:
-        for at in [at for at, part in enumerate(parts) if name and name in part][:1]:
-            start, _, end = parts[at].partition(name)
-            # What stands before the name may be a site, as in H1_case01_7.png, but not in t50_VID01 or 7_case01.png.
-            is_numbered = not is_image(parts[at]) or frame_in(PurePath(f"x{end}").stem) is not None
-            site = (
-                start if start and is_numbered and operation_key(start + name) != operation_key(name) else ""
-            )
-            files["/".join([parts[at].removeprefix(site), *parts[at + 1 :]])].add(place(*parts[:at], site))
+        at = next((at for at, part in enumerate(parts) if name in part), None)
+        if name and at is not None:
+            start = parts[at].partition(name)[0]
+            start = site(start, name) if SITE.fullmatch(start) else ""
+            files[name, parts[at].removeprefix(start), *parts[at + 1 :]].add(place(*parts[:at], start))
             if not CASE.fullmatch(name):
-                videos[parts[at]].add(place(*parts[:at]))
+                videos[name, parts[at]].add(place(*parts[:at]))
     for homes, least in ((videos, LEAST_OPERATIONS), (files, 2)):
-        if name := min((name for name, own in homes.items() if len(own - {""}) >= least), default=""):
+        if found := min((key for key, own in homes.items() if len(own - {""}) >= least), default=None):
+            pattern = re.sub("[0-9]+", r"\\d+", found[0])
             raise InputError(
-                f"{name} lies in {listed(sorted(homes[name] - {''}), 3)}, which may be several operations or one. "
-                r"Say which, with a --video-pattern such as '^[^/]+' for the first folder, '^[^/]+/[^/]+' for the "
-                r"first two, or 'video_?\d+'"
+                f"{'/'.join(found[1:])} lies in {listed(sorted(homes[found] - {''}), 3)}. Give --video-pattern "
+                f"'{pattern}' if that is one operation, '[^/]+.{pattern}' if each of those numbers its own, or "
+                "'^([^/]+)/' if each first folder is an operation"
             )
 
 

@@ -397,9 +397,21 @@ def test_nor_does_another_method_or_variant(data, tmp_path, no_figures):
         endoshot.score(scores, data.frames, data.classes, into=run.folder, name="theirs")
     with pytest.raises(InputError, match=f"lost all scores of {VARIANT}"):
         data.train(run.folder, **data.more, replicates=1, normalize="raw")
-    assert (run.folder / "results.csv").read_text() == results
+    assert (run.folder / "results.csv").read_text() == results and not (run.folder / "phrases-raw").exists()
     data.train(run.folder, **data.more, replicates=1)
-    assert len({row["variant"] for row in read_csv(run.folder / "results.csv")}) == 3
+    assert {row["variant"] for row in read_csv(run.folder / "results.csv")} == {VARIANT, "theirs"}
+    run.replicate(VARIANT, 0).conclude(failure="diverged")
+    assert "diverged" in endoshot.write_report(run.folder).read_text()
+
+
+def test_a_sweep_s_replaced_member_may_be_deleted(data, tmp_path, no_figures):
+    base, options = data.settings(**data.more, sweep="tuned", epochs=1), data.options(folds=2, replicates=1)
+    for name in ("old", "new"):
+        run = endoshot.study(data.frames, data.classes, tmp_path / "run", {name: base}, options)
+    results = (run.folder / "results.csv").read_text()
+    shutil.rmtree(run.folder / "fold-0/old")
+    endoshot.write_report(run.folder)
+    assert (run.folder / "results.csv").read_text() == results
 
 
 @pytest.mark.parametrize("rotated", [False, True])

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from fractions import Fraction
 
 import numpy as np
@@ -48,7 +49,8 @@ def grouped(rows):
         ["batch1/patient{0}_0001.png", "batch2/Patient_0{0}_0002.png"],
         ["seg8k_video0{0}_000001.png", "t50_VID0{0}_000002.png"],
         ["t80_VID0{0}_000001.png", "t50_VID0{0}_000001.png"],
-        ["0001_case0{0}.png", "0002_case0{0}.png"],
+        ["frame0001_case0{0}_cam1.png", "frame0002_case0{0}_cam1.png"],
+        ["113d38b1-video0{0}_000001.png", "fa3d38c2-video0{0}_000001.png"],
         ["left_case0{0}_1.png", "right_case0{0}_1.png"],
         ["video0{0}/v1/1.png", "video0{0}/v2/2.png"],
         ["v1_video0{0}_1.png", "v2_video0{0}_2.png"],
@@ -731,29 +733,41 @@ def test_videos_whose_names_recur_in_many_folders_need_a_pattern(tmp_path, out, 
     touch(tmp_path, paths := [layout.format(f"2024-03-0{day}", n) for day in range(1, 5) for n in (1, 2, 3)])
     with pytest.raises(InputError, match=r"lies in 2024-03-01, 2024-03-02.*--video-pattern"):
         imported("table", table_of(tmp_path, paths), out)
-    rows, _, _ = imported("table", table_of(tmp_path, paths), out, video_pattern="^[^/]+")
+    rows, _, _ = imported("table", table_of(tmp_path, paths), out, video_pattern="^([^/]+)/")
     assert by_patient(rows, lambda path: path[:10])
 
 
 @pytest.mark.parametrize(
-    ("layout", "pattern"),
+    "layout",
     [
-        ("{}/case0{}/1.png", "^[^/]+/[^/]+"),
-        ("{}/video0{}/1.png", "^[^/]+/[^/]+"),
-        ("{}/Patient_0{}.mp4", "^[^/]+/[^/]+"),
-        ("{}_case0{}/1.png", "^[^/]+"),
-        ("images/{}_case0{}_1.png", r"\w+case\d+"),
+        "{}/case0{}/{}.png",
+        "{}/video0{}/{}.png",
+        "{}/Patient_0{}/{}.mp4",
+        "{}_case0{}/{}.png",
+        "{}_case0{}_{}.png",
+        "images/{}_case0{}_{}.png",
     ],
 )
-def test_two_sites_that_each_count_from_one_are_not_merged(tmp_path, out, layout, pattern):
-    touch(tmp_path, paths := [layout.format(site, n) for site in ("Bern", "Lyon") for n in (1, 2, 3)])
+def test_two_sites_that_each_count_from_one_are_not_merged(tmp_path, out, layout):
+    paths = [layout.format(site, n, file) for site in ("Bern", "H2") for n in (1, 2, 3) for file in (1, 2)]
+    touch(tmp_path, paths)
     for path in (path for path in paths if path.endswith(".mp4")):
         pytest.importorskip("av")
         save_video(tmp_path / path, 1)
-    with pytest.raises(InputError, match=r"lies in Bern_?, Lyon.*--video-pattern"):
+    with pytest.raises(InputError, match=r"lies in Bern_?, H2.*--video-pattern") as refusal:
         imported("table", table_of(tmp_path, paths), out)
-    rows, _, _ = imported("table", table_of(tmp_path, paths), out, video_pattern=pattern)
-    assert len(grouped(rows)) == 6
+    as_one, apart, _ = re.findall("'(.*?)'", str(refusal.value))
+    for pattern, size in ((as_one, 4), (apart, 2)):
+        rows, _, _ = imported("table", table_of(tmp_path, paths), out, video_pattern=pattern)
+        assert set(map(len, grouped(rows))) == {size}
+
+
+def test_a_video_without_a_patient_goes_with_the_patient_of_its_name(tmp_path, out):
+    table = patients_table(tmp_path, ["1,3", "2,4", "3,NA", "4,NA", "5,6", "6,NA"])
+    for seed in range(3):
+        import_dataset("table", table, out, seed=seed)
+        splits = [row["split"] for row in read_csv(out)]
+        assert splits[:2] == splits[2:4] and splits[4] == splits[5]
 
 
 def test_a_video_may_recur_in_the_folders_of_classes(tmp_path, out):
