@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import groupby, zip_longest
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ from endoshot.engine.inference.added_classes import kept_classes
 from endoshot.engine.inference.classes import Row, rows_by_key, table_of, with_classes
 from endoshot.engine.inference.model import Model, doubt_lines
 from endoshot.engine.inference.origins import require_frames
-from endoshot.engine.inference.sources import Inputs, list_sources, root_of
+from endoshot.engine.inference.sources import Inputs, root_of
 from endoshot.engine.plan.baseline import baseline_scores, baseline_text
 from endoshot.engine.report.publish import publish
 from endoshot.engine.run.baseline import write_baseline
@@ -32,7 +32,7 @@ from endoshot.engine.run.folder import (
     open_run,
     rows_fingerprint,
 )
-from endoshot.engine.run.trained_on import read_trained_on, videos_among, videos_of
+from endoshot.engine.run.trained_on import in_known_file, read_trained_on, videos_among, videos_of
 from endoshot.engine.run.validation import write_decisions
 from endoshot.engine.settings import suggestion
 from endoshot.loaders.cache.row_file import SourceDigests
@@ -78,10 +78,8 @@ def evaluate_model(
     frames = replace(frames.take(is_scored), crop=inputs.sources[0].crop)
 
     notices = [*_notices(model, classes, rename), *dict.fromkeys(inputs.notices)]
-    if origin.run and frames.crop != origin.crop:
-        noting(warnings)(
-            f"The frames have the crop {frames.crop or 'none'}, and training had {origin.crop or 'none'}"
-        )
+    for warning in model.crop_warnings(inputs):
+        noting(warnings)(warning)
     if unlabelled:
         noting(notices)(f"The table has no column for {listed(unlabelled, 40)}, so they are left out.")
     if len(scores) > 1:
@@ -309,25 +307,14 @@ def _refuse_known(frames: Frames, inputs: Inputs, videos: list[str], digests: se
         )
     if not digests:
         return
-    readable = sorted(set(range(len(frames))) - inputs.unreadable.keys(), key=frames.paths.__getitem__)
-    digest, copies, of_known_files = SourceDigests(), list[int](), list[int]()
-    for file, group in groupby(readable, lambda row: inputs.sources[row].path):
-        rows = list(group)
-        copies += [row for row in rows if digest(inputs.sources[row]) in digests]
-        # A digest covers a file and a frame's number, so another frame of a known file is found by trying them all.
-        if frames.numbers[rows[-1]] is not None and not digests.isdisjoint(
-            map(digest, list_sources(file, 1))
-        ):
-            of_known_files.append(rows[-1])
-    if copies:
+    readable, digest = [row for row in range(len(frames)) if row not in inputs.unreadable], SourceDigests()
+    if copies := [row for row in readable if digest(inputs.sources[row]) in digests]:
         raise InputError(
             f"{frames.where(copies[0])}: {start} this very frame, and {len(copies) - 1:,} more of the table. "
             "Leave their videos out."
         )
-    if of_known_files:
-        raise InputError(
-            f"{frames.where(of_known_files[0])}: {start} other frames of a copy of this video. Leave it out."
-        )
+    if (row := in_known_file(frames, readable, digests, digest)) is not None:
+        raise InputError(f"{frames.where(row)}: {start} other frames of a copy of this video. Leave it out.")
 
 
 def _earlier_files(out: Path, variant: str) -> list[Path]:

@@ -138,7 +138,18 @@ class Model:
         """List and check what `predict` is given, without loading anything."""
         if isinstance(inputs, Inputs):
             return inputs
-        return Inputs(self.options, self.origin.crop).add(inputs, builtin(every), self.origin.feature_file)
+        given = Inputs(self.options, self.origin.crop).add(inputs, builtin(every), self.origin.feature_file)
+        if self.options.crop is None:  # then only a table's column can give another
+            for warning in self.crop_warnings(given):
+                log.warning(warning)
+        return given
+
+    def crop_warnings(self, inputs: Inputs) -> list[str]:
+        own = self.origin.crop
+        others = {source.crop for source in inputs.sources if self.origin.run} - {own}
+        return [
+            f"The frames have the crop {crop or 'none'}, and training had {own or 'none'}" for crop in others
+        ]
 
     def context_for(self, inputs: Inputs, asked: str | None) -> str:
         """The one asked for, or else the run's. A warning says where scores then differ from the run's."""

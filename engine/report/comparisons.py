@@ -109,7 +109,7 @@ def find_gains(data: ReportData) -> list[Comparison]:
     """Each variant against its untrained model. They are a family of their own, so they weaken no other test."""
     untrained = {one.record.baseline: one for one in reversed(data.scored) if one.is_untrained}
     trained = (one for one in data.scored if not (one.is_untrained or one.record.settings.shuffle_text))
-    pairs = ((untrained[one.record.baseline], one) for one in trained if one.record.baseline in untrained)
+    pairs = ((untrained[one.baseline], one) for one in trained if one.baseline in untrained)
     return _tested(data, [Comparison(*pair, None) for pair in pairs])
 
 

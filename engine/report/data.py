@@ -29,7 +29,7 @@ from endoshot.engine.report.statistics import (
 from endoshot.engine.report.titles import method_titles
 from endoshot.engine.report.wording import counted, in_a_row
 from endoshot.engine.run.baseline import read_baseline
-from endoshot.engine.run.folder import MEAN, Run, VariantRecord
+from endoshot.engine.run.folder import MEAN, Baseline, Run, VariantRecord
 from endoshot.engine.run.measured import Measured, Measurer, measure
 from endoshot.engine.run.pooling import trained_parts
 from endoshot.engine.run.replicate import Epoch, Outcome
@@ -71,6 +71,11 @@ class Method:
     @property
     def by_part(self) -> list[Settings]:
         return [one.settings for one in self.records]
+
+    @property
+    def baseline(self) -> Baseline | None:
+        """None if a sweep's parts were won with different models or texts, as no one untrained row then fits."""
+        return self.record.baseline if len({one.baseline for one in self.records}) == 1 else None
 
     @property
     def is_untrained(self) -> bool:
@@ -237,7 +242,7 @@ class ReportData:
     def featured(self) -> list[Results]:
         """The paper's pair; or the first variant, beside its untrained model or else the next method."""
         first, others = self.scored[:1], self.scored[1:]
-        untrained = [v for v in others if v.is_untrained and v.record.baseline == first[0].record.baseline]
+        untrained = [v for v in others if v.is_untrained and v.record.baseline == first[0].baseline]
         return self.paper_pair or [*first, *(untrained or others)[:1]]
 
     @property
@@ -292,7 +297,7 @@ def gather(measurer: Measurer) -> ReportData:
                 method = _with_results(method, measurer, measured, scores, chance, shifted)
                 bar.update()
             methods.append(method)
-    wanted = {one.record.baseline for one in methods if one.name not in withheld}
+    wanted = {one.baseline for one in methods if one.name not in withheld}
     untrained = {
         name: [
             Settings(backbone=(own := records[name].settings).backbone, head="none", embedding=own.embedding)

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
@@ -11,10 +11,11 @@ from safetensors import safe_open
 
 from endoshot.engine.run.folder import Run
 from endoshot.engine.run.replicate import ReplicateFolder
-from endoshot.loaders.cache.row_file import DIGEST_BYTES, digest_keys
+from endoshot.loaders.cache.row_file import DIGEST_BYTES, SourceDigests, digest_keys
 from endoshot.loaders.common.errors import InputError, listed
 from endoshot.loaders.common.files import whole_file
-from endoshot.loaders.source import VIDEO_SUFFIXES
+from endoshot.loaders.decode import count_frames
+from endoshot.loaders.source import VIDEO_SUFFIXES, Source
 from endoshot.loaders.tables.frames import Frames, named_by_files, video_name
 from endoshot.loaders.tables.patients import patient_names, video_or_patient
 from endoshot.loaders.tables.video_names import operation_key, patient_key, video_or_patient_key
@@ -63,6 +64,18 @@ def videos_among(frames: Frames, rows: Sequence[int], known: Sequence[str]) -> d
     }
 
 
+def in_known_file(
+    frames: Frames, rows: Iterable[int], known: set[bytes], digest: SourceDigests
+) -> int | None:
+    """A row in a video file of which any frame is `known`. A digest covers a file and a number, so all are tried."""
+    files = {frames.paths[row]: row for row in rows if frames.numbers[row] is not None}
+    for row in files.values():
+        file = frames.source(row).path
+        if any(digest(Source(file, number)) in known for number in range(count_frames(file)[0])):
+            return row
+    return None
+
+
 def init_leak(
     init: str | None, frames: Frames, test: np.ndarray, digests: np.ndarray | None, may_share: bool
 ) -> str | None:
@@ -75,6 +88,12 @@ def init_leak(
         return (
             f"{start} the test {video_or_patient(frames)} {listed(used)} (if that is another one, rename it)"
         )
+    if (
+        known
+        and not may_share
+        and (row := in_known_file(frames, test.tolist(), known, SourceDigests())) is not None
+    ):
+        return f"{start} other frames of the test video {frames.paths[row]}"
     return None
 
 

@@ -12,7 +12,7 @@ from endoshot.engine.report.data import ReportData, Results, by_grouping
 from endoshot.engine.report.statistics import estimate
 from endoshot.engine.report.tables.by_group import MARKS, SPREAD_NOTE, marks_key
 from endoshot.engine.report.tables.layout import Cell, Row, Table, percent_cell, spread_cell, spread_record
-from endoshot.engine.report.wording import METRIC_TITLES, percent, spread
+from endoshot.engine.report.wording import METRIC_TITLES, in_a_row, percent, spread
 from endoshot.engine.run.measured import Measurer
 from endoshot.engine.run.pooling import open_parts
 from endoshot.engine.run.validation import RANKED_BY, choose_variant, ranked_sweeps
@@ -41,7 +41,9 @@ def compact_table(data: ReportData) -> Table | None:
         return None
     titles = [_title(g if g == "all" else data.group_title(g), m) for g, m in columns]
     table = Table("Methods against metrics", "", ["Method", *titles])
-    for alike in by_grouping(data.scored):
+    for alike in (blocks := by_grouping(data.scored)):
+        if len(blocks) > 1:
+            table.rows.append(Row(f"As grouped in {in_a_row([v.title for v in alike])}", kind="heading"))
         for variant in alike:
             table.rows.append(
                 Row(variant.title, tuple(_compact_cell(variant, *column) for column in columns))

@@ -489,6 +489,13 @@ def test_evaluate_records_what_it_warns_of(folds, site, tmp_path, monkeypatch, n
     assert "and training had none" in page and "Do not trust the decisions on Bipolar: they are poor" in page
 
 
+@pytest.mark.parametrize("crop", ["", "left=10%"])
+def test_a_table_s_crop_that_is_not_the_run_s_is_warned_of(folds, site, heard, crop):
+    table = pd.DataFrame({"path": [str(site / "00.png")], "crop": crop})
+    endoshot.predict(folds[1].folder, table, options=CPU)
+    assert any("the crop left=10%, and training had none" in line for line in heard) == bool(crop)
+
+
 def test_pictures_in_memory_name_their_path_once(folds, heard):
     model = endoshot.load(folds[1].folder, options=CPU)
     for _ in range(2):

@@ -34,6 +34,7 @@ from endoshot.engine.report.tables.by_class import class_table
 from endoshot.engine.report.tables.by_group import difference_cell, means_table, paper_table
 from endoshot.engine.report.tables.latex import escape, format_latex
 from endoshot.engine.report.tables.layout import Cell, Row, Table
+from endoshot.engine.report.tables.special import compact_table
 from endoshot.engine.report.titles import method_titles
 from endoshot.engine.run.folder import LOCK, Run
 from endoshot.engine.run.pooling import open_parts, pool_scores
@@ -322,6 +323,28 @@ def test_without_a_text_tower_a_gain_is_over_the_variant_with_the_same_vectors(t
     for one in report.variants:
         one.record.pretrained = replace(TWO_TOWERS, has_text=False)
     assert [(one.second.name, one.first.name) for one in find_gains(report)] == [("ridge", "same")]
+
+
+def test_a_sweep_whose_folds_chose_different_texts_has_no_gain_over_one_of_them(tmp_path):
+    ridge, truth = Settings(backbone="f.npy", phrase_encoder="a.npy", head="ridge"), random_truth()
+    variants = {
+        "swept": ridge,
+        "plain": replace(ridge, head="none"),
+        "other": replace(ridge, phrase_encoder="b.npy"),
+    }
+    report = gathered(run_on(tmp_path / "run", truth, np.arange(120) // 20, [[truth]] * 3, variants).folder)
+    for one in report.run.record.variants.values():
+        one.pretrained = replace(TWO_TOWERS, has_text=False)
+    for winners, gains in ((["swept", "swept"], 1), (["swept", "other"], 0)):
+        report.scored[0].won = [(report.run, name) for name in winners]
+        assert len(find_gains(report)) == gains
+
+
+def test_the_compact_table_says_where_the_groups_differ(tmp_path):
+    truth, variants = random_truth(), {"a": Settings(), "b": Settings(groups={"Hook": "s2"})}
+    report = gathered(run_on(tmp_path / "run", truth, np.arange(120) // 20, [[truth]] * 2, variants).folder)
+    rows = compact_table(report).rows
+    assert [row.kind for row in rows] == ["heading", "value", "chance"] * 2
 
 
 def test_the_first_sentence_has_the_facts_of_the_trained_variants_alone(tmp_path):

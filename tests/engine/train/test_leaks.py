@@ -101,6 +101,16 @@ def test_other_frames_of_a_video_s_copy_are_left_out_of_the_earlier_split(tiny, 
     assert f"training {REPEATS}" not in allowed.record.variants[VARIANT].left_out
 
 
+def test_an_export_knows_the_other_frames_of_its_video_files(tiny, tmp_path):
+    save_video(tiny.folder / "a.mp4", 4)
+    rows, few = [row | {"frame": ""} for row in read_csv(tiny.frames)], {"replicates": 1, "epochs": 1}
+    write_csv(tiny.frames, [*rows, rows[10] | {"path": "a.mp4", "frame": 0, "video": "a"}])
+    endoshot.export(tiny.train(tmp_path / "first", **few).folder, init := tmp_path / "model.safetensors")
+    write_csv(tiny.frames, [*rows, rows[-1] | {"path": "a.mp4", "frame": 3, "video": "b"}])
+    with pytest.raises(InputError, match=r"other frames of the test video a\.mp4"):
+        tiny.train(tmp_path / "leaky", init=init, **few)
+
+
 def test_the_option_marks_no_run_that_does_not_need_it(tiny, features, tmp_path):
     run = tiny.train(tmp_path / "run", backbone=features, allow_shared_videos=True)
     assert not run.record.shared_videos and format_of(run) == 3
