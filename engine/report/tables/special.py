@@ -12,10 +12,11 @@ from endoshot.engine.report.data import ReportData, Results, by_grouping
 from endoshot.engine.report.statistics import estimate
 from endoshot.engine.report.tables.by_group import MARKS, SPREAD_NOTE, marks_key
 from endoshot.engine.report.tables.layout import Cell, Row, Table, percent_cell, spread_cell, spread_record
-from endoshot.engine.report.wording import METRIC_TITLES, in_a_row, percent, spread
+from endoshot.engine.report.wording import METRIC_TITLES, percent, spread
 from endoshot.engine.run.measured import Measurer
 from endoshot.engine.run.pooling import open_parts
 from endoshot.engine.run.validation import RANKED_BY, choose_variant, ranked_sweeps
+from endoshot.loaders.common.errors import listed
 from endoshot.loaders.tables.classes import GROUPS
 
 SWEEP_COLUMNS = (RANKED_BY, ("seen", "auroc"), ("s1", "auroc"), ("all", "map"), ("all", "macro_f1"))
@@ -43,7 +44,8 @@ def compact_table(data: ReportData) -> Table | None:
     table = Table("Methods against metrics", "", ["Method", *titles])
     for alike in (blocks := by_grouping(data.scored)):
         if len(blocks) > 1:
-            table.rows.append(Row(f"As grouped in {in_a_row([v.title for v in alike])}", kind="heading"))
+            unseen = [f"{g}: {listed(own)}" for g in ("s1", "s2") if (own := alike[0].members(g))]
+            table.rows.append(Row("; ".join(unseen) or "Every class seen", kind="heading"))
         for variant in alike:
             table.rows.append(
                 Row(variant.title, tuple(_compact_cell(variant, *column) for column in columns))

@@ -345,6 +345,7 @@ def test_the_compact_table_says_where_the_groups_differ(tmp_path):
     report = gathered(run_on(tmp_path / "run", truth, np.arange(120) // 20, [[truth]] * 2, variants).folder)
     rows = compact_table(report).rows
     assert [row.kind for row in rows] == ["heading", "value", "chance"] * 2
+    assert "Hook" not in rows[0].label and "Hook" in rows[3].label.partition("s2:")[2]
 
 
 def test_the_first_sentence_has_the_facts_of_the_trained_variants_alone(tmp_path):
