@@ -19,7 +19,7 @@ from endoshot.loaders.importers.detect import recognise
 from endoshot.loaders.importers.known_classes import draft_classes, without_lone_classes
 from endoshot.loaders.importers.matching.naming import is_image
 from endoshot.loaders.importers.matching.numbering import NUMBERINGS
-from endoshot.loaders.importers.matching.recordings import keep_patients_together
+from endoshot.loaders.importers.matching.patients import keep_patients_together
 from endoshot.loaders.importers.reading import CLASSES, Columns, Dataset, Request
 from endoshot.loaders.importers.splits import (
     assign_splits,
