@@ -206,7 +206,12 @@ def load_inputs(
         warnings = [*vector_warnings(classes[name].names, vectors(name)), *unused_sentences(settings)]
         warnings += shot_warnings(frames, classes[name], selection, settings.shots)
         if leak := init_leak(
-            settings.init, frames, selection.test, stores.digests, options.allow_shared_videos
+            settings.init,
+            frames,
+            selection.test,
+            stores.digests,
+            stores.digest,
+            may_share=options.allow_shared_videos,
         ):
             if not (earlier and name in earlier.record.variants):
                 raise InputError(f"{leak}. Test on other videos, or start from other weights")

@@ -50,6 +50,8 @@ class Stores:
     features: dict[Pretrained, np.ndarray] = field(default_factory=dict)
     digests: np.ndarray | None = None
     """Of each frame's file; None if no variant opens them."""
+    digest: SourceDigests = field(default_factory=SourceDigests)
+    """Of any other frame. It reads a video once for all variants."""
     unreadable: dict[int, str] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
     _hashes: dict[int | Pretrained, list[np.ndarray]] = field(default_factory=dict)

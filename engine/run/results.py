@@ -1,7 +1,7 @@
 """A run's metrics as results.csv and as a table of means and deviations."""
 
 import csv
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from itertools import product
 
 import numpy as np
@@ -24,27 +24,20 @@ def stored_results(run: Run) -> bytes:
     return path.read_bytes() if (path := run.folder / RESULTS).exists() else b""
 
 
-def require_scores(run: Run, asked: Container[str] = ()) -> None:
-    """Of each variant that has results, which are the last copy once its replicates have been deleted.
-
-    The variants and sweeps that are `asked` for are about to be trained.
-    """
+def require_scores(run: Run) -> None:
+    """Of each variant that has results, which are the last copy once its replicates have been deleted."""
     parts = list(trained_parts(run).values())
     for holder in (*parts, run):  # a part's results also tell who won its sweeps
         rows = csv.reader(stored_results(holder).decode(errors="replace").splitlines())
-        measured = {row[0] for row in rows if row and row[-1]} - set(holder.record.replaced)
-        names = [
-            name
-            for name, one in holder.record.variants.items()
-            if name in measured and (one.settings.sweep or name) not in asked
-        ]
+        measured = {row[0] for row in rows if row and row[-1]} & holder.record.variants.keys()
+        names = sorted(measured.difference(holder.record.replaced))
         for name, part in product(names, parts if holder.record.parts else [holder]):
             own = name if part is holder else choose_variant(part, name)
             if not part.finished(own) and len(part.ended(own)) < part.record.variants[own].replicates:
                 raise InputError(
                     f"{part.folder} has lost all scores of {name}, or their replicates' files were altered, so a new "
                     f"report would erase its results. Put them back, repeat the command that trained {name}, or "
-                    f"delete {holder.folder / RESULTS}"
+                    f"delete {holder.folder / RESULTS} and run `endoshot report`"
                 )
 
 

@@ -77,22 +77,26 @@ def in_known_file(
 
 
 def init_leak(
-    init: str | None, frames: Frames, test: np.ndarray, digests: np.ndarray | None, may_share: bool
+    init: str | None,
+    frames: Frames,
+    test: np.ndarray,
+    digests: np.ndarray | None,
+    digest: SourceDigests,
+    *,
+    may_share: bool,
 ) -> str | None:
     """What the weights have seen of the `test` rows. `digests` has a row for each frame. It `may_share` videos."""
     videos, known = known_to(init)
     start = f"--init {init} was trained or validated on"
     if known and digests is not None and (leaked := len(known.intersection(map(bytes, digests[test])))):
         return f"{start} {leaked:,} or more of the test frames"
-    if videos and not may_share and (used := videos_among(frames, test.tolist(), videos)):
+    if may_share:
+        return None
+    if videos and (used := videos_among(frames, test.tolist(), videos)):
         return (
             f"{start} the test {video_or_patient(frames)} {listed(used)} (if that is another one, rename it)"
         )
-    if (
-        known
-        and not may_share
-        and (row := in_known_file(frames, test.tolist(), known, SourceDigests())) is not None
-    ):
+    if known and (row := in_known_file(frames, test.tolist(), known, digest)) is not None:
         return f"{start} other frames of the test video {frames.paths[row]}"
     return None
 

@@ -34,7 +34,6 @@ from endoshot.engine.plan.stores import Stores
 from endoshot.engine.run.folder import RECORD, Run, lock_run, open_run
 from endoshot.engine.run.pooling import record_pool
 from endoshot.engine.run.replicate import LOCK
-from endoshot.engine.run.results import require_scores
 from endoshot.engine.run.untrained import clear_if_untrained, is_untrained
 from endoshot.engine.settings import AUTO, Options, Settings
 from endoshot.engine.train.record import record_run
@@ -69,8 +68,6 @@ class Request:
             if run is None and options.folds:  # the folds' records are written before the pool's
                 run = next((open_run(path.parent) for path in out.glob(f"fold-0/**/{RECORD}")), None)
             began = None if run is None or is_untrained(out) else run.record
-            if began and (out / RECORD).exists():  # rather than when the report is due
-                require_scores(open_run(out), {one.sweep or name for name, one in variants.items()})
         self._first_rules = began is not None and began.has_first_rules
         root = None if options.root is None else Path(options.root)
         table = read_frames(frames, self._listed, root, not options.folds, as_written=self._first_rules)

@@ -30,7 +30,7 @@ CASE = re.compile(
     re.IGNORECASE,
 )
 SHORT_CASE = re.compile(r"p[ _-]?[0-9]", re.IGNORECASE)
-SITE = re.compile(r"[^\W\d]+[0-9]{0,2}[ _-]")  # before a case's name; a frame's number or a hash is none
+SITE = re.compile(r"[^\W\d]+[0-9]{0,2}[ _-]")  # in a file's name, before the case and the frame's number
 Placed = list[tuple[Row, tuple[str, ...]]]  # rows, each with its path within the dataset
 Places = set[tuple[tuple[str, ...], str]]  # folders within the dataset, each with a video or case there
 LEAST_OPERATIONS = 3  # that can fill the splits
@@ -120,18 +120,20 @@ def _refuse_repeated_names(paths: set[tuple[str, tuple[str, ...]]], classes: set
     for name, parts in paths:
         at = next((at for at, part in enumerate(parts) if name in part), None)
         if name and at is not None:
-            start = parts[at].partition(name)[0]
-            start = site(start, name) if SITE.fullmatch(start) else ""
+            start, _, end = parts[at].partition(name)
+            is_site = at < len(parts) - 1 or (SITE.fullmatch(start) and re.search("[0-9]", end))
+            start = site(start, name) if is_site else ""
             files[name, parts[at].removeprefix(start), *parts[at + 1 :]].add(place(*parts[:at], start))
             if not CASE.fullmatch(name):
                 videos[name, parts[at]].add(place(*parts[:at]))
     for homes, least in ((videos, LEAST_OPERATIONS), (files, 2)):
         if found := min((key for key, own in homes.items() if len(own - {""}) >= least), default=None):
-            pattern = re.sub("[0-9]+", r"\\d+", found[0])
+            places, pattern = sorted(homes[found] - {""}), re.sub("[0-9]+", r"\\d+", found[0])
             raise InputError(
-                f"{'/'.join(found[1:])} lies in {listed(sorted(homes[found] - {''}), 3)}. Give --video-pattern "
-                f"'{pattern}' if that is one operation, '[^/]+.{pattern}' if each of those numbers its own, or "
-                "'^([^/]+)/' if each first folder is an operation"
+                f"{'/'.join(found[1:])} lies in {listed(places, 3)}. Give --video-pattern "
+                f"'{pattern}' if that is one operation, or '^([^/]+)/' if each first folder is an operation. If each "
+                f"of those numbers its own, give '(?:{'|'.join(map(re.escape, places[:3]))}).?{pattern}' with all "
+                "their names, or name the videos in a column `video`"
             )
 
 

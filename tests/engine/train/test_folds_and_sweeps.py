@@ -397,11 +397,23 @@ def test_nor_does_another_method_or_variant(data, tmp_path, no_figures):
         endoshot.score(scores, data.frames, data.classes, into=run.folder, name="theirs")
     with pytest.raises(InputError, match=f"lost all scores of {VARIANT}"):
         data.train(run.folder, **data.more, replicates=1, normalize="raw")
-    assert (run.folder / "results.csv").read_text() == results and not (run.folder / "phrases-raw").exists()
+    assert (run.folder / "results.csv").read_text() == results
     data.train(run.folder, **data.more, replicates=1)
-    assert {row["variant"] for row in read_csv(run.folder / "results.csv")} == {VARIANT, "theirs"}
+    assert {row["variant"] for row in read_csv(run.folder / "results.csv")} == {
+        VARIANT,
+        "phrases-raw",
+        "theirs",
+    }
     run.replicate(VARIANT, 0).conclude(failure="diverged")
     assert "diverged" in endoshot.write_report(run.folder).read_text()
+
+
+def test_a_deleted_fold_is_trained_again(data, tmp_path, no_figures):
+    run = data.train(tmp_path / "run", **data.more, folds=2, replicates=1)
+    results = (run.folder / "results.csv").read_text()
+    shutil.rmtree(run.folder / "fold-1")
+    data.train(run.folder, **data.more, folds=2, replicates=1)
+    assert (run.folder / "results.csv").read_text() == results
 
 
 def test_a_sweep_s_replaced_member_may_be_deleted(data, tmp_path, no_figures):

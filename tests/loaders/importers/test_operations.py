@@ -52,6 +52,7 @@ def grouped(rows):
         ["frame0001_case0{0}_cam1.png", "frame0002_case0{0}_cam1.png"],
         ["113d38b1-video0{0}_000001.png", "fa3d38c2-video0{0}_000001.png"],
         ["left_case0{0}_1.png", "right_case0{0}_1.png"],
+        ["frame0_case0{0}.png", "frame1_case0{0}.png"],
         ["video0{0}/v1/1.png", "video0{0}/v2/2.png"],
         ["v1_video0{0}_1.png", "v2_video0{0}_2.png"],
         ["video0{0}/1_v1.png", "video0{0}/2_v2.png"],
@@ -744,6 +745,7 @@ def test_videos_whose_names_recur_in_many_folders_need_a_pattern(tmp_path, out, 
         "{}/video0{}/{}.png",
         "{}/Patient_0{}/{}.mp4",
         "{}_case0{}/{}.png",
+        "{}-north_case0{}/{}.png",
         "{}_case0{}_{}.png",
         "images/{}_case0{}_{}.png",
     ],
@@ -754,12 +756,28 @@ def test_two_sites_that_each_count_from_one_are_not_merged(tmp_path, out, layout
     for path in (path for path in paths if path.endswith(".mp4")):
         pytest.importorskip("av")
         save_video(tmp_path / path, 1)
-    with pytest.raises(InputError, match=r"lies in Bern_?, H2.*--video-pattern") as refusal:
+    with pytest.raises(InputError, match=r"lies in Bern[^,]*, H2.*--video-pattern") as refusal:
         imported("table", table_of(tmp_path, paths), out)
-    as_one, apart, _ = re.findall("'(.*?)'", str(refusal.value))
+    as_one, _, apart = re.findall("'(.*?)'", str(refusal.value))
     for pattern, size in ((as_one, 4), (apart, 2)):
         rows, _, _ = imported("table", table_of(tmp_path, paths), out, video_pattern=pattern)
         assert set(map(len, grouped(rows))) == {size}
+
+
+def test_the_pattern_for_two_sites_takes_no_folder_between_site_and_case(tmp_path, out):
+    touch(
+        tmp_path,
+        paths := [f"{site}/{view}/case01/1.png" for site in ("Bern", "Lyon") for view in ("left", "right")],
+    )
+    with pytest.raises(InputError, match="lies in Bern, Lyon") as refusal:
+        imported("table", table_of(tmp_path, paths), out)
+    with pytest.raises(InputError, match="finds nothing"):
+        imported(
+            "table",
+            table_of(tmp_path, paths),
+            out,
+            video_pattern=re.findall("'(.*?)'", str(refusal.value))[2],
+        )
 
 
 def test_a_video_without_a_patient_goes_with_the_patient_of_its_name(tmp_path, out):
