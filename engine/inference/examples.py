@@ -102,7 +102,7 @@ def read_examples(path: Path, known: Sequence[str], origin: Origin, options: Opt
     if not 0 < len(names) <= MAX_CLASSES:
         raise InputError(f"{path}: examples need a column 'labels' that names 1 to {MAX_CLASSES:,} classes")
     frames = read_frames(path, table_of(map(Row, names.values())), root_of(options), with_splits=False)
-    frames = frames.take(sorted(range(len(frames)), key=frames.name))  # so that their order decides no fold
+    frames = frames.take(frames.by_name())  # so that their order decides no fold
     if not (shown := np.asarray(frames.labels.any(0))).any():
         raise InputError(f"{path}: no example has a label")
     # A seen class that merely shares the examples' frames keeps what many more frames have given it.

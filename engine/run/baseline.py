@@ -10,7 +10,7 @@ from endoshot.loaders.tables.frames import Frames
 
 
 def write_baseline(run: Run, variant: str, frames: Frames, scores: np.ndarray) -> None:
-    write_tensors(run.baseline_path(variant), {"scores": torch.from_numpy(scores[_by_name(frames)])}, {})
+    write_tensors(run.baseline_path(variant), {"scores": torch.from_numpy(scores[frames.by_name()])}, {})
 
 
 def read_baseline(run: Run, variant: str, frames: Frames) -> np.ndarray:
@@ -19,8 +19,4 @@ def read_baseline(run: Run, variant: str, frames: Frames) -> np.ndarray:
     scores = read_tensors(path)[0]["scores"].numpy()
     if scores.shape != frames.labels.shape:
         raise InputError(f"{path} is of other frames")
-    return scores[np.argsort(_by_name(frames))]
-
-
-def _by_name(frames: Frames) -> list[int]:
-    return sorted(range(len(frames)), key=frames.name)
+    return scores[np.argsort(frames.by_name())]

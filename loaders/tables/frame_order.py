@@ -47,14 +47,13 @@ def time_order(frames: Frames, videos: np.ndarray | None) -> np.ndarray:
     is_padded = len(set("\0".join(frames.paths).translate(ZEROS).split("\0"))) == 1
     names = frames.paths if is_padded else map(in_number_order, frames.paths)
     places = [(name, number or 0) for name, number in zip(names, frames.numbers, strict=True)]
-    orders = [np.array(sorted(range(len(frames)), key=places.__getitem__))]
+    by_name = by_video(np.array(sorted(range(len(frames)), key=places.__getitem__)))
     if None not in frames.numbers:
-        return by_video(orders[0])
+        return by_name
     if any(frames.origins):
-        orders.append(np.argsort([parse_whole_number(cell) or 0 for cell in frames.origins], kind="stable"))
-        return min(map(by_video, orders), key=changes)
-    best = by_video(orders[0])
-    shuffled = by_video(np.random.default_rng(0).permutation(best))
-    if 2 * changes(best) <= changes(shuffled):
-        return best
-    return min(by_video(np.arange(len(frames))), best, key=changes)
+        by_frame = np.argsort([parse_whole_number(cell) or 0 for cell in frames.origins], kind="stable")
+        return min(by_name, by_video(by_frame), key=changes)
+    shuffled = by_video(np.random.default_rng(0).permutation(by_name))
+    if 2 * changes(by_name) <= changes(shuffled):
+        return by_name
+    return min(by_video(np.arange(len(frames))), by_name, key=changes)

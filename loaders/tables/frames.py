@@ -80,6 +80,10 @@ class Frames:
     def name(self, i: int) -> str:
         return frame_name(self.paths[i], self.numbers[i])
 
+    def by_name(self) -> list[int]:
+        """The rows in an order that the table's own has no say in. Stored untrained scores are in it."""
+        return sorted(range(len(self)), key=self.name)
+
     def where(self, i: int) -> str:
         """Row i's place, to begin a message with."""
         return f"{self.table}, row {self.lines[i]}"
@@ -287,7 +291,7 @@ def read_valid_frames(
 def _video_of_two_patients(frames: Frames, written: list[str]) -> list[str]:
     """One problem, if there is such a name. Two recordings under it would be measured and smoothed as one."""
     first: dict[str, str] = {}
-    for row, (video, patient) in enumerate(zip(frames.videos, frames.patients, strict=False)):
+    for row, (video, patient) in enumerate(zip(frames.videos, patient_cells(frames), strict=True)):
         if video and patient and first.setdefault(video, patient) != patient:
             return [
                 f"{frames.where(row)}: video {video} has the patients {first[video]} and {patient}. If they are one, "

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from endoshot.loaders.tables.frames import Frames, video_names, with_common_names
+from endoshot.loaders.tables.frames import Frames, patient_cells, video_names, with_common_names
 from endoshot.loaders.tables.video_names import patient_key
 
 
@@ -23,7 +23,7 @@ def without_lone_patient(table: Frames) -> Frames:
 def patient_names(frames: Frames) -> list[str]:
     """Each row's patient, as any row of its video gives it. Or else its video, whose name may be a patient's."""
     videos = video_names(frames)
-    known = {video: patient for video, patient in zip(videos, frames.patients, strict=False) if patient}
+    known = {video: patient for video, patient in zip(videos, patient_cells(frames), strict=True) if patient}
     spelled = {patient_key(patient): patient for patient in known.values()}
     known |= {video: spelled.get(patient_key(video), video) for video in set(videos) - known.keys()}
     return [known[video] for video in videos]

@@ -19,10 +19,7 @@ from endoshot.loaders.importers.matching.naming import (
 )
 from endoshot.loaders.importers.reading import Row
 from endoshot.loaders.tables.csv_io import name_key
-from endoshot.loaders.tables.video_names import (
-    operation_key,
-    without_part,
-)
+from endoshot.loaders.tables.video_names import operation_key, without_part
 
 CASE = re.compile(
     r"(?:(?<![a-z])(?:case|patient|pat|subject|operation|op|surgery|procedure)|^p(?=[ _-]?[0-9]{2}))[ _-]?"
