@@ -126,7 +126,8 @@ def _variant_record(model: Model, classes: Classes, context: str) -> VariantReco
     first = rows_by_key(record.classes)
     phrases = (row.phrase or first.get(key, row).phrase for key, row in rows_by_key(classes).items())
     settings = replace(record.settings, context=context, sweep=None, groups={}, phrases={})
-    return replace(record, settings=settings, classes=replace(classes, phrases=tuple(phrases)), frames=counts)
+    classes = replace(classes, phrases=tuple(phrases))
+    return replace(record, settings=settings, classes=classes, frames=counts, runs=len(model.origin.parts))
 
 
 def _notices(model: Model, classes: Classes, rename: Mapping[str, str]) -> Iterator[str]:
@@ -183,8 +184,7 @@ def _untrained_text(model: Model, evaluated: VariantRecord) -> np.ndarray | None
     if not (backbone and backbone.has_text) or evaluated.is_untrained:
         return None
     wider = replace(evaluated, classes=with_classes(evaluated.classes, run, run.names))
-    normalize = wider.baseline.normalize if model.origin.run else "raw"
-    text = baseline_text(wider.classes.names, wider.baseline.phrases, backbone, normalize)
+    text = baseline_text(wider.classes.names, wider.baseline.phrases, backbone, wider.baseline.normalize)
     return None if text is None else text[: len(evaluated.classes.names)]
 
 

@@ -28,7 +28,7 @@ class Context:
         gaps = np.minimum(np.diff(np.rint(seconds[order]), prepend=seconds.min()), 5 * SECONDS + 1)
         self.seconds = bins = np.empty(len(order), np.int64)
         """Each frame's time, as far as it counts."""
-        bins[order] = np.ceil(gaps).clip(0).cumsum()
+        bins[order] = np.ceil(gaps).cumsum()
         self._bins = sparse.csr_array((np.ones(len(bins)), (np.arange(len(bins)), bins)))
         self._links = None if features is None else _links(features, order)
 

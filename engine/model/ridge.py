@@ -125,8 +125,6 @@ class Trial(NamedTuple):
 
 def fit_weights(trials: list[Trial], start: np.ndarray) -> np.ndarray:
     """By logistic regression over all trials."""
-    if not trials:
-        return start
     x, y = map(np.concatenate, zip(*trials, strict=True))
 
     def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:

@@ -1,6 +1,7 @@
 """What is amiss in a run, or makes a figure mean little. What holds for every such run is in `method_notes`."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -8,11 +9,11 @@ import numpy as np
 
 from endoshot.engine.report.chance import Verdict
 from endoshot.engine.report.comparisons import Comparison
-from endoshot.engine.report.data import Method, ReportData, Results, by_grouping, merged
+from endoshot.engine.report.data import Method, ReportData, Results, merged
 from endoshot.engine.report.statistics import FEW_VIDEOS
 from endoshot.engine.report.wording import METRIC_TITLES, counted
 from endoshot.engine.run.measured import CONSTANT, MOST_BLOCKS, score_doubts
-from endoshot.engine.run.validation import meanings
+from endoshot.engine.run.validation import meanings, sweep_ties
 from endoshot.loaders.common.errors import listed
 from endoshot.loaders.tables.classes import GROUPS
 from endoshot.loaders.vectors import vector_warnings
@@ -53,6 +54,12 @@ def find_warnings(data: ReportData, comparisons: list[Comparison]) -> list[Cavea
             [*merged(asked, _unfinished), *_undecided(data)],
         ),
         Caveat(
+            "Sweeps that validation did not decide",
+            "Of variants that tie, the first listed stands. Without an s1 class, validation shows no unseen class, "
+            "so it cannot judge what affects only those, such as the ridge head's text.",
+            _ties(data),
+        ),
+        Caveat(
             "Failed replicates",
             "They are left out of the results, so the means describe only trainings that went well.",
             each(_failed),
@@ -87,7 +94,7 @@ def find_warnings(data: ReportData, comparisons: list[Comparison]) -> list[Cavea
             merged(data.scored, _forced),
         ),
         *_support_warnings(data),
-        Caveat("Comparisons to read with care", "", [text for one in comparisons for text in _unlike(one)]),
+        Caveat("Comparisons to read with care", "", [text for one in comparisons for text in one.doubts()]),
         Caveat("From the check of the data", "", each(_of_the_data)),
         Caveat("Skipped frames", f"{counted(len(skipped), 'unreadable frame')} took no part.", skipped),
     ]
@@ -108,6 +115,11 @@ def _undecided(data: ReportData) -> Iterator[str]:
         if members[1:] and any(len(part.ended(one)) < part.record.variants[one].replicates for one in members)
     )
     yield from (f"the sweep {sweep} has unfinished members, so its winners may change" for sweep in waiting)
+
+
+def _ties(data: ReportData) -> list[str]:
+    ties = Counter(listed(names) for run in data.parts or [data.run] for names in sweep_ties(run))
+    return [f"{tie}, in {n} of {len(data.parts)} parts" if data.parts else tie for tie, n in ties.items()]
 
 
 def _failed(variant: Method) -> Iterator[str]:
@@ -215,14 +227,3 @@ def _support_warnings(data: ReportData) -> Iterator[Caveat]:
         f"With fewer than {FEW_FRAMES}, a class's figures depend on which frames these are.",
         [listed(f"{names[c]} ({counted(support[c], 'frame')})" for c in few)] if len(few) else [],
     )
-
-
-def _unlike(comparison: Comparison) -> Iterator[str]:
-    both = f"“{comparison.first.title}” and “{comparison.second.title}”"
-    finished = {*comparison.first.finished, *comparison.second.finished}
-    if comparison.paired and len(comparison.pairs) < len(finished):
-        yield f"{both} are compared on the {counted(len(comparison.pairs), 'replicate')} that both finished"
-    if len(by_grouping([comparison.first, comparison.second])) > 1:
-        yield f"{both} group the classes differently, so only groups with the same classes are compared"
-    if comparison.table and comparison.confounders:
-        yield f"{both} also differ in {listed(comparison.confounders)}"

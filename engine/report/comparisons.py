@@ -1,13 +1,16 @@
 """Which variants are compared with which, and the differences between them."""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from endoshot.engine.report.data import BASELINE, BEST, ReportData, Results
 from endoshot.engine.report.statistics import Estimate, estimate, holm, over_videos
+from endoshot.engine.report.wording import counted
 from endoshot.engine.settings import VARIANT_AXES, Settings
+from endoshot.loaders.common.errors import listed
 from endoshot.loaders.tables.classes import GROUPS
 from endoshot.loaders.vectors import same_vectors
 
@@ -54,6 +57,13 @@ class Comparison:
         return [i for i in self.first.finished if i in self.second.finished]
 
     @property
+    def restriction(self) -> str:
+        """Empty unless pairing leaves a replicate out, so that the difference is not that of the two means."""
+        if self.paired and self.first.finished.keys() != self.second.finished.keys():
+            return f"on the {counted(len(self.pairs), 'replicate')} that both finished"
+        return ""
+
+    @property
     def changed(self) -> list[str]:
         """The settings that differ in any fold or turn, or whose files do."""
         if self.has_other:
@@ -77,6 +87,15 @@ class Comparison:
     def same_classes(self, group: str) -> bool:
         groups = GROUPS if group == "harmonic" else [group]
         return all(self.first.members(one) == self.second.members(one) for one in groups)
+
+    def doubts(self) -> Iterator[str]:
+        both = f"“{self.first.title}” and “{self.second.title}”"
+        if self.restriction:
+            yield f"{both} are compared {self.restriction}"
+        if not self.same_classes("harmonic"):
+            yield f"{both} group the classes differently, so only groups with the same classes are compared"
+        if self.table and self.confounders:
+            yield f"{both} also differ in {listed(self.confounders)}"
 
 
 def _changed(a: Settings, b: Settings) -> list[str]:

@@ -299,15 +299,17 @@ def gather(measurer: Measurer) -> ReportData:
             methods.append(method)
     wanted = {one.baseline for one in methods if one.name not in withheld}
     untrained = {
-        name: [
-            Settings(backbone=(own := records[name].settings).backbone, head="none", embedding=own.embedding)
-        ]
+        name: Settings(embedding=records[name].settings.embedding, normalize=baseline.normalize)
         for baseline, name in run.baselines().items()
         if baseline in wanted
     }
-    for name, title in method_titles(untrained).items():
+    titled = {
+        name: [replace(one, backbone=records[name].settings.backbone, head="none")]
+        for name, one in untrained.items()
+    }
+    for name, title in method_titles(titled).items():
         if (kept := _baseline_scores(run, name, measurer.frames)) is not None:
-            settings = Settings(embedding=records[name].settings.embedding)
+            settings = untrained[name]
             truth, record = measurer.truth(name), replace(records[name], replicates=1, settings=settings)
             unique = f"{title} ({name})" if title in titles.values() else title
             method = Method(f"{name}/untrained", unique, record, True, {0: Outcome()}, {}, [], {}, None, [])

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from endoshot.engine.report.data import Method, ReportData, merged
-from endoshot.engine.report.wording import counted, in_a_row
+from endoshot.engine.report.titles import model_title
+from endoshot.engine.report.wording import counted
 from endoshot.engine.run.folder import MEAN, VariantRecord
 from endoshot.loaders.common.errors import listed
 from endoshot.loaders.tables.classes import GROUPS
@@ -26,7 +27,10 @@ MEANINGS = {
         "With video context, a frame's score uses other frames of its video, without their labels. It needs the "
         "whole recording."
     ),
-    "Shuffled text": "A control: each class has another's vector, so unseen classes are expected near chance.",
+    "Shuffled text": (
+        "A control: each class has another's vector. Unseen classes are expected near chance, except with the ridge "
+        "head, which also uses any examples and the evidence that no seen class explains a frame."
+    ),
     "Ensemble": "The ensemble is the mean of all replicates' scores, which endoshot predict gives.",
     "Added classes": "What is said here of training does not hold for a class that was added or reworded afterwards.",
     "Rotations": (
@@ -43,8 +47,9 @@ def summary(data: ReportData) -> str:
     record, source = shown[0].record, Path(data.run.record.root).name
     least, *_, most = sorted([own.frames.get("train", 0) for one in shown for own in one.records] * 2)
     subject = f"{shown[0].title} was" if len(shown) == 1 else f"{len(shown)} methods were"
-    if len(shown) > 1 and len(models := {one.title.split(", ")[0] for one in shown}) <= 3:
-        subject = f"{len(shown)} methods with {in_a_row(sorted(models))} were"
+    models = {model_title(settings.backbone) for one in shown for settings in one.by_part}
+    if len(shown) > 1 and len(models) <= 3:
+        subject = f"{len(shown)} methods with {' and '.join(sorted(models))} were"
     if not most or shown[0].record.settings.head == "none":
         return f"{subject} tested on {_tested(data)} of {source}, with no training on these data."
     frames = f"{least:,} to {most:,}" if least < most else f"{most:,}"
@@ -75,6 +80,11 @@ def basis(data: ReportData) -> str:
     replicates = (
         counted(counts[-1], "replicate") if len(counts) == 1 else f"{counts[0]} to {counts[-1]} replicates"
     )
+    if (runs := data.variants[0].record.runs) > 1:
+        replicates += f", each the mean of {runs} folds' models"
+    others = (one for one in data.scored if one.is_other and not one.is_untrained and one.name != MEAN)
+    if unlike := [f"{len(one.finished)} for {one.title}" for one in others if [len(one.finished)] != counts]:
+        replicates += f" ({listed(unlike)})"
     folds = "one split" if data.pooling.folds is None else counted(len(data.fold_rows), "fold")
     turns = ", each class unseen in turn" if data.pooling.is_rotated else ""
     return f"Tested on {_tested(data)}; {folds}{turns}; {replicates}."
@@ -160,4 +170,4 @@ def _winners(data: ReportData) -> Iterator[str]:
             won = ", ".join(
                 f"{own} in {count} of {len(data.parts)} parts" for own, count in counts.most_common()
             )
-            yield f"The sweep {variant.name} was won on validation by {won}."
+            yield f"The sweep {variant.name} went to {won}."

@@ -39,8 +39,8 @@ def settings(data: ReportData) -> Facts:
             values.pop("groups", None)
         if variant.record.init_digest:
             values["fingerprint of init"] = variant.record.init_digest
-        if model := variant.record.pretrained:
-            values["pretrained model"] = model
+        if models := dict.fromkeys(str(one.pretrained) for one in variant.records if one.pretrained):
+            values["pretrained model"] = " or ".join(models)
         values |= {f"fingerprint of {name}": digest for name, digest in variant.record.sources.items()}
         return {name: _text(value) for name, value in values.items()}
 

@@ -100,6 +100,8 @@ class VariantRecord:
     """A digest of the user's own head or loss, by its setting."""
     probes: dict[str, list[float]] = field(default_factory=dict)
     """What the user's own backbone, head or loss gave on fixed inputs, by its setting."""
+    runs: int = 1
+    """Whose mean each replicate of an evaluation is: one for each fold, and none for a pretrained model."""
 
     @property
     def is_untrained(self) -> bool:
@@ -113,7 +115,7 @@ class VariantRecord:
     def baseline(self) -> Baseline:
         own, phrases = self.settings, self.classes.phrases
         read = phrases if own.embedding == "phrases" else ("",) * len(phrases)
-        normalize = own.normalize if self.is_untrained else Settings.normalize
+        normalize = own.normalize if self.is_untrained or not self.runs else Settings.normalize
         return Baseline(self.pretrained, read, normalize, None if self.has_text else own.encoder)
 
     @property

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +30,11 @@ class Candidate(NamedTuple):
 
     def sample(self, group: str, metric: str) -> np.ndarray:
         return np.array([one[group][metric] for one in self.metrics], float)
+
+    @property
+    def figure(self) -> float:
+        """What ranks it."""
+        return float(np.nan_to_num(self.sample(*RANKED_BY)).mean()) if self.metrics else -1.0
 
 
 class Thresholds(NamedTuple):
@@ -171,14 +177,18 @@ def ranked_sweeps(run: Run) -> dict[str, list[Candidate]]:
         found = (validation_metrics(files) for files in folders if files.has_valid(files.validation))
         return Candidate(name, [one for one in found if one])
 
-    def figure(candidate: Candidate) -> float:
-        return float(np.nan_to_num(candidate.sample(*RANKED_BY)).mean()) if candidate.metrics else -1.0
-
     return {
-        sweep: sorted(map(candidate, members), key=figure, reverse=True)
+        sweep: sorted(map(candidate, members), key=lambda one: -one.figure)
         for sweep, members in meanings(run).items()
         if members != [sweep]
     }
+
+
+def sweep_ties(run: Run) -> Iterator[list[str]]:
+    """Of each sweep whose winner stands only because it is listed first: the variants that tie."""
+    for winner, *others in ranked_sweeps(run).values():
+        if tied := [one.name for one in others if one.metrics and one.figure == winner.figure]:
+            yield [winner.name, *tied]
 
 
 def sweep_doubts(run: Run, variant: str) -> Iterator[str]:
@@ -198,12 +208,11 @@ def chosen_variants(run: Run) -> dict[str, str]:
 
 def losers(run: Run) -> dict[str, str]:
     """The variants whose test figures are not shown unasked, each with the reason."""
-    chosen, current = chosen_variants(run).values(), set().union(*meanings(run).values())
-    return {
-        name: "it lost its sweep on validation" if name in current else "a later command replaced it"
-        for name in run.record.variants
-        if name not in chosen
-    }
+    reasons = dict.fromkeys(run.record.variants, "a later command replaced it")
+    reasons |= dict.fromkeys(chain(*meanings(run).values()), "it lost its sweep on validation")
+    reasons |= dict.fromkeys(chain(*sweep_ties(run)), "it tied on validation, and the first listed stands")
+    chosen = chosen_variants(run).values()
+    return {name: reason for name, reason in reasons.items() if name not in chosen}
 
 
 def choose_variant(run: Run, name: str | None) -> str:

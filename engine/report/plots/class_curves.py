@@ -48,7 +48,7 @@ def class_curves(data: ReportData, is_roc: bool) -> Figure | None:
     shown = {c: folds for c, folds in defining.items() if folds}
     if not data.scored or not shown:
         return None
-    groups, rows = data.scored[0].record.classes.groups, math.ceil(len(shown) / COLUMNS)
+    rows = math.ceil(len(shown) / COLUMNS)
     lines = [Line2D([], [], color=colours[variant]) for variant in data.scored]
     figure = figure_with_legend(0.4 + 1.9 * rows, lines, [variant_label(data, v) for v in data.scored])
     for place, (c, folds) in enumerate(shown.items()):
@@ -62,7 +62,8 @@ def class_curves(data: ReportData, is_roc: bool) -> Figure | None:
         share = 100 * np.mean([truth[own, c].mean() for own in folds])
         axes.plot([0, 100], [0, 100] if is_roc else [share, share], **CHANCE_LINE)
         axes.set(xlim=(-1, 100), ylim=(0, 102), xticks=[0, 50, 100], yticks=[0, 50, 100])
-        axes.set_title(f"{class_label(data, c)} ({groups[c]})", fontsize=8.5, loc="left", y=1, color=INK)
+        groups = "/".join(dict.fromkeys(variant.record.classes.groups[c] for variant in data.scored))
+        axes.set_title(f"{class_label(data, c)} ({groups})", fontsize=8.5, loc="left", y=1, color=INK)
         if place + COLUMNS >= len(shown):
             axes.set_xlabel("False-alarm rate (%)" if is_roc else "Recall (%)", fontsize=8)
         if place % COLUMNS == 0:

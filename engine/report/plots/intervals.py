@@ -62,7 +62,9 @@ def shots_figure(data: ReportData) -> Figure | None:
     for one in sorted(data.scored, key=lambda one: one.record.settings.shots):
         if not one.is_other:
             table, is_listed = re.subn(r"\+shots=\d+$", "", one.record.settings.sweep or "")
-            lines.setdefault(table if is_listed else repr(_zero_shot(one)), []).append(one)
+            lines.setdefault(table if is_listed else repr(_zero_shot(one, one.record.settings)), []).append(
+                one
+            )
     curves = [
         line for line in lines.values() if line[0].record.settings.shots < line[-1].record.settings.shots
     ]
@@ -92,12 +94,14 @@ def shots_figure(data: ReportData) -> Figure | None:
     return figure
 
 
-def _zero_shot(method: Results) -> Settings:
-    return replace(method.record.settings, shots=0, sweep=None)
+def _zero_shot(method: Results, settings: Settings) -> Settings:
+    """Without the groups that a turn of a rotation sets."""
+    return replace(settings, shots=0, sweep=None, groups=method.record.settings.groups)
 
 
 def _distinct_settings(line: list[Results]) -> list[Settings]:
-    return list({repr(one): one for one in map(_zero_shot, line)}.values())
+    every = (_zero_shot(method, settings) for method in line for settings in method.by_part)
+    return list({repr(one): one for one in every}.values())
 
 
 def _point(axes: Axes, method: Results, key: tuple[str, str], at: float, colour: str, upright: bool) -> None:

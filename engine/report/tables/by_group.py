@@ -77,11 +77,7 @@ def paper_table(number: int, data: ReportData, comparisons: list[Comparison]) ->
         if alike:
             _add_chance(table, variants[0], metric)
     table.note = f"{MEANS_NOTE} A difference is the second row minus the first. {family_note(comparisons)}"
-    for one in own:
-        if one.confounders:
-            table.note += (
-                f" “{one.first.title}” and “{one.second.title}” also differ in {listed(one.confounders)}."
-            )
+    table.note += "".join(f" {doubt}." for one in own for doubt in one.doubts())
     table.note += f" {RANGE_NOTE}{marks_key(table)}"
     return table
 

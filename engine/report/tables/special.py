@@ -91,7 +91,10 @@ def decisions_table(data: ReportData) -> Table | None:
     title = "F1 at thresholds chosen on validation"
     if data.run.record.is_evaluation:
         title = "F1 at the model's thresholds"
-        note += " Thresholds that were given, or come from examples, are listed among the notices instead."
+        note += (
+            " Added and reworded classes share one threshold, taken from other classes. Thresholds that were given, "
+            "or come from examples, are listed among the notices."
+        )
     table = Table(title, note, ["Method", "n", *groups])
     levels = always_f1(data.frames.labels)
     for variant in variants:

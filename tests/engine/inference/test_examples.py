@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
-from fabricated_runs import untrained_scores
+from fabricated_runs import gathered, untrained_scores
 from PIL import Image
 from scipy.stats import zscore
 from sklearn.linear_model import Ridge
@@ -233,6 +233,8 @@ def test_a_pretrained_model_is_also_shown_without_examples_and_context(
     endoshot.evaluate(runs["bare"], others, tmp_path, classes=["stapler", "Hook"], options=CPU, **given)
     rows = set(pd.read_csv(tmp_path / "report/means.csv")["variant"])
     assert rows == ({"untrained", "untrained/untrained"} if given else {"untrained"})
+    assert all("untrained, raw" in one.title for one in gathered(tmp_path).scored)
+    assert (tmp_path / "report/gains.csv").exists() == bool(given)
 
 
 @pytest.mark.parametrize("kind", ["ridge", "bare"])

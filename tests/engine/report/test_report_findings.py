@@ -364,7 +364,7 @@ def test_a_sweep_is_not_won_before_a_replicate_has_finished(tmp_path):
     for name in variants:
         open_parts(run)["fold-1"].replicate(name, 0).reopen()
     notes = method_notes(gathered(pool_scores(run).folder))
-    assert notes["Sweeps"] == ["The sweep tuned was won on validation by a in 1 of 2 parts."]
+    assert notes["Sweeps"] == ["The sweep tuned went to a in 1 of 2 parts."]
 
 
 def test_a_fixed_method_s_single_replicate_is_set_against_all_of_another_s(tmp_path):
