@@ -1,5 +1,8 @@
+import contextlib
 import gc
+import io
 import os
+import pickle
 from pathlib import Path
 
 import pytest
@@ -57,7 +60,22 @@ def no_amx(monkeypatch):
 @pytest.fixture(scope="session")
 def triton_device():
     """Where Triton kernels run: on the GPU if there is one, or else under the interpreter."""
+    if not HAS_GPU:
+        keep_masks_boolean(pytest.importorskip("triton.runtime.interpreter").InterpreterBuilder)
     return torch.device("cuda" if HAS_GPU else "cpu")
+
+
+def keep_masks_boolean(builder):
+    """The interpreter broadcasts a comparison of scalars as integers, and in Triton 3.9 its own loads refuse those."""
+    splat = builder.create_splat
+
+    def create_splat(self, block, scalar):
+        spread = splat(self, block, scalar)
+        if scalar.data.dtype == bool:
+            spread.data = spread.data.astype(bool)
+        return spread
+
+    builder.create_splat = create_splat
 
 
 @pytest.fixture(scope="session")
@@ -71,6 +89,15 @@ def emulator_process(tmp_path_factory):
 def emulator(request, emulator_process):
     """Runs compiled Triton kernels on the CPU, for an A100, an H100 and an RTX 50. See tests/emulator."""
     return Emulator(emulator_process, request.param)
+
+
+@pytest.fixture(scope="session")
+def reads_old_format():
+    """Whether torch still reads its format from before 1.6 without running code. 2.14 does, and 2.16 does not."""
+    torch.save({}, file := io.BytesIO(), _use_new_zipfile_serialization=False)
+    with contextlib.suppress(pickle.UnpicklingError):
+        return torch.load(io.BytesIO(file.getvalue()), weights_only=True) == {}
+    return False
 
 
 @pytest.fixture(scope="session")

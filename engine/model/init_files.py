@@ -14,6 +14,7 @@ from torch import Tensor
 
 from endoshot.engine.backbones.base import PREFIX, Backbone, Tensors
 from endoshot.loaders.common.errors import InputError, listed
+from endoshot.loaders.pretrained.failures import NOT_ZIPPED, OLD_FORMAT, OLD_START, starts_with
 
 SAVE_IT = (
     "Where its code runs, and if you trust it, save the network alone: torch.save(model.state_dict(), FILE)."
@@ -125,6 +126,8 @@ def _load(path: Path) -> Any:
             cause = f"it holds a pickled {named[1]}, and unpickling could run any code. {SAVE_IT}"
         elif "TorchScript" in str(error):
             cause = f"it is a TorchScript program. {SAVE_IT}"
+        elif NOT_ZIPPED in str(error) and starts_with(path, OLD_START):
+            cause = f"it {OLD_FORMAT}"
         elif "zip archive" in str(error) or (isinstance(error, OSError) and not zipfile.is_zipfile(path)):
             cause = "it is cut short or damaged; copy or download it again"
         elif zipfile.is_zipfile(path):

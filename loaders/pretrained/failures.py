@@ -11,6 +11,12 @@ from endoshot.loaders.common.errors import listed
 
 LFS_POINTER, ZIP = b"version https://git-lfs", b"PK\x03\x04"
 MODEL_FILES = (".safetensors", ".bin", ".pth", ".json", ".txt", ".model")
+NOT_ZIPPED = "not in the zipfile format"  # torch 2.16's words, for any such file
+OLD_START = b"\x80\x02\x8a\n"  # of the magic number, pickled
+OLD_FORMAT = (
+    "has the format of PyTorch before 1.6, which your torch no longer reads safely. If you trust it, save it anew: "
+    "torch.save(torch.load(FILE, 'cpu', weights_only=False), COPY)."
+)
 
 
 def explain(error: BaseException, name: str) -> str:
@@ -25,14 +31,14 @@ def _damaged_files(folder: Path) -> str | None:
     files = sorted(f for f in (*folder.glob("*"), *folder.glob("[0-9]_*/*")) if f.suffix in MODEL_FILES)
     if links := [file.name for file in files if not file.exists()]:
         return f"it has a broken link in place of {listed(links)}. Copy the folder with `cp -rL`."
-    if pointers := [file.name for file in files if _starts_with(file, LFS_POINTER)]:
+    if pointers := [file.name for file in files if starts_with(file, LFS_POINTER)]:
         return f"it has only a Git LFS pointer in place of {listed(pointers)}. Run `git lfs pull` in that folder."
-    if cut := [file.name for file in files if _starts_with(file, ZIP) and not zipfile.is_zipfile(file)]:
+    if cut := [file.name for file in files if starts_with(file, ZIP) and not zipfile.is_zipfile(file)]:
         return f"it has only the start of {listed(cut)}. Download or copy it again."
     return None
 
 
-def _starts_with(path: Path, start: bytes) -> bool:
+def starts_with(path: Path, start: bytes) -> bool:
     with suppress(OSError), path.open("rb") as file:
         return file.read(len(start)) == start
     return False
@@ -56,6 +62,8 @@ def _known_cause(error: BaseException) -> str | None:
             return f"this is no folder, or it needs a file from the hub, and the hub {what}."
         case _ if "trust_remote_code" in str(error):
             return "it needs code that comes with it, which is never run. If you trust that, load it in a MODULE:NAME."
+        case _ if NOT_ZIPPED in str(error):
+            return f"its weights file is damaged, or {OLD_FORMAT}"
         case pickle.UnpicklingError():
             return "its weights file is damaged, or holds code, which is never run. Save only the state dict."
         case _ if isinstance(error, SafetensorError | EOFError) or "PytorchStreamReader" in str(error):

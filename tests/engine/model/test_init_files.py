@@ -58,12 +58,14 @@ class Touches:
     ],
 )
 @pytest.mark.parametrize("zipped", [True, False])
-def test_the_backbone_is_found_however_it_was_wrapped(tmp_path, content, zipped):
-    torch.save(content, tmp_path / "a.pth.tar", _use_new_zipfile_serialization=zipped)
+def test_the_backbone_is_found_however_it_was_wrapped(tmp_path, content, zipped, reads_old_format):
+    torch.save(content, path := tmp_path / "a.pth.tar", _use_new_zipfile_serialization=zipped)
+    if not zipped and not reads_old_format:
+        with pytest.raises(InputError, match=r"it has the format of PyTorch before 1\.6.*save it anew"):
+            read_backbone(path, find_backbone("densenet21"))
+        torch.save(torch.load(path, "cpu", weights_only=False), path)
     expected = {name: t for name, t in STATE.items() if name.startswith("features") and "batches" not in name}
-    torch.testing.assert_close(
-        read_backbone(tmp_path / "a.pth.tar", find_backbone("densenet21")), expected, rtol=0, atol=0
-    )
+    torch.testing.assert_close(read_backbone(path, find_backbone("densenet21")), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -128,7 +128,7 @@ def test_code_that_comes_with_a_model_is_not_run(models, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["resnet18", "vit"])
-def test_pickled_weights_are_read_but_their_code_is_not_run(models, kind, tmp_path):
+def test_pickled_weights_are_read_but_their_code_is_not_run(models, kind, tmp_path, reads_old_format):
     class Touches:
         def __reduce__(self):
             return open, (str(tmp_path / "ran"), "w")
@@ -142,6 +142,12 @@ def test_pickled_weights_are_read_but_their_code_is_not_run(models, kind, tmp_pa
     torch.save(tensors, folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
     np.testing.assert_allclose(embed(describe(str(folder), None), frames), want, atol=1e-6)
+    torch.save(tensors, folder / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+    if reads_old_format:
+        np.testing.assert_allclose(embed(describe(str(folder), None), frames), want, atol=1e-6)
+    else:
+        with pytest.raises(InputError, match=r"format of PyTorch before 1\.6.*save it anew"):
+            describe(str(folder), None)
     torch.save({**tensors, "hook": Touches()}, folder / "pytorch_model.bin")
     with pytest.raises(InputError, match="never run"):
         describe(str(folder), None)
