@@ -224,7 +224,7 @@ class TestWithoutReport:
         assert {metric for _, metric in defined(run.folder)} == {"auroc", "map", "video_map"}
         within = [value(run.folder / f"fold-{k}", "s2", "auroc", variant="tuned") for k in range(2)]
         assert value(run.folder, "s2", "auroc", variant="tuned") == pytest.approx(np.mean(within))
-        assert "by valid in " in method_notes(gathered(run.folder))["Sweeps"][0]
+        assert "went to valid in " in method_notes(gathered(run.folder))["Sweeps"][0]
 
     def test_the_report_of_rotations_says_how_variants_group_the_other_classes(self, data, tmp_path):
         base = data.settings(**data.more, epochs=1, no_s2_text=True)

@@ -92,6 +92,25 @@ def test_a_gradient_that_is_all_rounding_may_nearly_double_but_not_vanish():
         assert failed == ([] if factor in (0.5, 1.9) else [f"whole step: gradient sizes ({SMALL_TENSOR})"])
 
 
+def test_a_gradient_that_is_zero_but_for_rounding_may_vary_but_not_hold_a_value(models, monkeypatch):
+    monkeypatch.setattr(step_checks, "is_exact", lambda lane: False)
+    model, before_a_norm = describe(str(models.tiny_vit), None), "features.stages.1.blocks.0.mlp.fc2.bias"
+    settings = replace(TINY, backbone=model.name, finetune=True, image_size=64)
+    variant, data = random_task(settings, CPU, 8, 4, 16, design=design_of(settings, model))
+    lane = Lane(variant.shape, replace(FUSED, backend="reference"), data)
+    want, errors = stock_step(variant, lane.compute, data)
+    rounding, usual = (
+        lane.buffers.layout.views(want["gradients"])[before_a_norm],
+        want["gradients"].abs().mean(),
+    )
+    for values, passes in ((-4 * rounding, True), (usual / 1000, False)):
+        got = want | {"gradients": want["gradients"].clone()}
+        lane.buffers.layout.views(got["gradients"])[before_a_norm].copy_(values)
+        step = step_checks.compare_step(got, want, errors, lane.shape, lane.compute)
+        assert (failures(step) == []) == passes
+        assert step_checks._repeats("replay", [got], [want], lane, variant, "").passed == passes
+
+
 @pytest.fixture
 def convolutions_as_on_a_gpu(monkeypatch):
     """bf16 operands and results, with sums in fp32. A CPU without bf16 instructions is also far quicker so."""
