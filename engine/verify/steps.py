@@ -38,7 +38,8 @@ FLOORS = {  # added to each bound, since one sample of stock's error can be smal
 DIRECTION, DIRECTION_FLOOR = "gradient direction", 5e-2  # one minus the cosine, over all gradients
 CEILING = 0.75  # of a bound, where stock keeps under half of it; a tensor left at zero has an error of 1
 # A bias before a batch norm, or that of attention's keys, has no gradient. Its error is one rounding over another,
-# which varies up to SPREAD times between valid steps. VANISHING is its share of the mean gradient, at most.
+# which varies up to SPREAD times between valid steps. VANISHING is its share of the mean gradient, at most. This is
+# for fp32 alone: in bf16, a true gradient behind a small layer scale is as small and as far off.
 VANISHING, SPREAD = 1e-5, 10
 LEAST_VALUES = 64  # per channel of the last map; a batch norm over fewer magnifies rounding
 
@@ -132,7 +133,7 @@ def stock_step(variant: Variant, compute: Compute, data: Data) -> tuple[Tensors,
     }
     gradients, least = _by_tensor(want, shape)["gradients"], VANISHING * want["gradients"].abs().mean()
     for tensor, error in errors["gradients"].items():
-        if error > 1 / SPREAD and gradients[tensor].abs().mean() < least:
+        if compute.precision == "fp32" and error > 1 / SPREAD and gradients[tensor].abs().mean() < least:
             errors["gradients"][tensor] = error = SPREAD * error
         # A norm is one number, and may come out right by chance. Rounding can move it as far as the gradient itself.
         errors["gradient sizes"][tensor] = max(errors["gradient sizes"][tensor], error / MULTIPLE)

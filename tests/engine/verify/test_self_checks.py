@@ -125,6 +125,18 @@ def convolutions_as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "conv2d", rounded)
 
 
+@pytest.mark.usefixtures("convolutions_as_on_a_gpu")
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_small_gradient_behind_a_layer_scale_is_still_judged(models, precision):
+    model = describe(str(models.timm("convnext_atto", dims=[8] * 4, depths=[1] * 4)), None)
+    settings = replace(TINY, backbone=model.name, finetune=True, image_size=64, batch_size=16)
+    variant, data = random_task(settings, CPU, 32, 16, 16, design=design_of(settings, model))
+    lane = Lane(variant.shape, Compute(CPU, "reference", precision, 1), data)
+    stock = stock_step(variant, lane.compute, data)
+    behind = [f"features.stages.{stage}.blocks.0.mlp.fc1.weight" for stage in range(4)]
+    assert_lost_gradients_fail(stock[0], stock, lane, behind)
+
+
 def assert_well_within(checks):
     for check in checks:
         print(f"{check.title}: {check.error:.2g} of {check.bound:.2g}")
