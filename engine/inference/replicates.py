@@ -12,7 +12,7 @@ from endoshot.engine.model.weights import flat_layouts
 from endoshot.engine.plan.inputs import encoder_of
 from endoshot.engine.run.folder import Run, VariantRecord
 from endoshot.engine.run.tensor_files import read_tensors
-from endoshot.engine.run.validation import choose_variant, sweep_doubts, thresholds_of
+from endoshot.engine.run.validation import choose_variant, sweep_doubts, sweep_ties, thresholds_of
 from endoshot.loaders.common.errors import InputError, listed, refuse
 from endoshot.loaders.common.log import log
 from endoshot.loaders.tables.classes import Classes
@@ -91,6 +91,9 @@ def choose_replicates(run: Run, variant: str | None, replicate: int | None) -> R
     variant = choose_variant(run, variant)
     for doubt in sweep_doubts(run, variant):
         log.warning(f"{run.folder}: {doubt}")
+    for tie in sweep_ties(run):
+        if tie[0] == variant:
+            log.warning(f"{run.folder}: {listed(tie)} tie on validation, and the earliest stands")
     finished = run.finished(variant)
     if parts := run.record.parts:
         raise InputError(

@@ -55,8 +55,8 @@ def find_warnings(data: ReportData, comparisons: list[Comparison]) -> list[Cavea
         ),
         Caveat(
             "Sweeps that validation did not decide",
-            "Of variants that tie, the first listed stands. Without an s1 class, validation shows no unseen class, "
-            "so it cannot judge what affects only those, such as the ridge head's text.",
+            "Of variants that tie, the one that entered the run first stands. Without an s1 class, validation shows no "
+            "unseen class, so it cannot judge what affects only those, such as the ridge head's text.",
             _ties(data),
         ),
         Caveat(

@@ -80,11 +80,11 @@ def basis(data: ReportData) -> str:
     replicates = (
         counted(counts[-1], "replicate") if len(counts) == 1 else f"{counts[0]} to {counts[-1]} replicates"
     )
-    if (runs := data.variants[0].record.runs) > 1:
-        replicates += f", each the mean of {runs} folds' models"
     others = (one for one in data.scored if one.is_other and not one.is_untrained and one.name != MEAN)
     if unlike := [f"{len(one.finished)} for {one.title}" for one in others if [len(one.finished)] != counts]:
         replicates += f" ({listed(unlike)})"
+    if (runs := data.variants[0].record.runs) > 1:
+        replicates += f", each the mean of up to {runs} folds' models"
     folds = "one split" if data.pooling.folds is None else counted(len(data.fold_rows), "fold")
     turns = ", each class unseen in turn" if data.pooling.is_rotated else ""
     return f"Tested on {_tested(data)}; {folds}{turns}; {replicates}."

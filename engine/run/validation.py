@@ -1,6 +1,7 @@
 """What a replicate keeps of its validation frames, and what is chosen on them: thresholds, and a sweep's winner."""
 
 import json
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
@@ -33,8 +34,8 @@ class Candidate(NamedTuple):
 
     @property
     def figure(self) -> float:
-        """What ranks it."""
-        return float(np.nan_to_num(self.sample(*RANKED_BY)).mean()) if self.metrics else -1.0
+        """What ranks it. The mean is exact, so that equal figures tie whatever their number."""
+        return statistics.mean(np.nan_to_num(self.sample(*RANKED_BY)).tolist()) if self.metrics else -1.0
 
 
 class Thresholds(NamedTuple):
@@ -185,7 +186,7 @@ def ranked_sweeps(run: Run) -> dict[str, list[Candidate]]:
 
 
 def sweep_ties(run: Run) -> Iterator[list[str]]:
-    """Of each sweep whose winner stands only because it is listed first: the variants that tie."""
+    """Of each sweep whose winner stands only because it entered the run first: the variants that tie."""
     for winner, *others in ranked_sweeps(run).values():
         if tied := [one.name for one in others if one.metrics and one.figure == winner.figure]:
             yield [winner.name, *tied]
@@ -210,7 +211,7 @@ def losers(run: Run) -> dict[str, str]:
     """The variants whose test figures are not shown unasked, each with the reason."""
     reasons = dict.fromkeys(run.record.variants, "a later command replaced it")
     reasons |= dict.fromkeys(chain(*meanings(run).values()), "it lost its sweep on validation")
-    reasons |= dict.fromkeys(chain(*sweep_ties(run)), "it tied on validation, and the first listed stands")
+    reasons |= dict.fromkeys(chain(*sweep_ties(run)), "it tied on validation, and the earliest stands")
     chosen = chosen_variants(run).values()
     return {name: reason for name, reason in reasons.items() if name not in chosen}
 

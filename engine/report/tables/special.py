@@ -15,7 +15,7 @@ from endoshot.engine.report.tables.layout import Cell, Row, Table, percent_cell,
 from endoshot.engine.report.wording import METRIC_TITLES, percent, spread
 from endoshot.engine.run.measured import Measurer
 from endoshot.engine.run.pooling import open_parts
-from endoshot.engine.run.validation import RANKED_BY, choose_variant, ranked_sweeps
+from endoshot.engine.run.validation import RANKED_BY, choose_variant, ranked_sweeps, sweep_ties
 from endoshot.loaders.common.errors import listed
 from endoshot.loaders.tables.classes import GROUPS
 
@@ -124,6 +124,7 @@ def sweeps_table(data: ReportData) -> Table | None:
         f"{SPREAD_NOTE} These are validation figures, over the seen and s1 classes; the first column ranks. They "
         "made the choice, so they get no interval."
     )
+    note += "".join(f" {listed(tie)} tie, and the earliest stands." for tie in sweep_ties(data.run))
     if data.withheld:
         note += " Test figures are given for each winner alone; report --all-variants gives the others'."
     table = Table(

@@ -342,7 +342,7 @@ def test_evaluate_renames_adds_an_unseen_class_and_reports(folds, site, tmp_path
             roc_auc_score(truth, run.scores(name, number))
         )
     assert "neither their text nor examples of them: stapler." in (tmp_path / "report.html").read_text()
-    assert "2 replicates, each the mean of 2 folds" in (tmp_path / "report/means.tex").read_text()
+    assert "2 replicates, each the mean of up to 2 folds" in (tmp_path / "report/means.tex").read_text()
     with pytest.raises(InputError, match="holds an evaluation"):
         endoshot.load(tmp_path)
 

@@ -14,7 +14,7 @@ from endoshot.engine.report.method_notes import basis, summary
 from endoshot.engine.report.plots.class_curves import class_curves
 from endoshot.engine.report.plots.intervals import shots_figure
 from endoshot.engine.run.pooling import open_parts, pool_scores
-from endoshot.engine.run.validation import losers
+from endoshot.engine.run.validation import Candidate, losers
 from endoshot.engine.settings import Settings
 from endoshot.loaders.common.files import write_json
 from endoshot.loaders.pretrained import Pretrained
@@ -47,6 +47,11 @@ def test_a_tie_in_a_sweep_is_not_called_a_loss(tmp_path, second, tied):
     assert [name for name in reasons if "it lost" in reasons[name]] == list("cd" if tied else "bcd")
     assert [name for name in reasons if "it tied" in reasons[name]] == list("b" if tied else "")
     assert ties(run) == tied
+
+
+def test_equal_figures_tie_whatever_their_number():
+    figure = {"all": {"auroc": 0.4850557428682428}}
+    assert Candidate("a", [figure] * 3).figure == Candidate("b", [figure]).figure
 
 
 def test_ties_are_counted_over_the_folds(tmp_path):

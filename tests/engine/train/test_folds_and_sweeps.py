@@ -26,6 +26,7 @@ from endoshot.engine.report.comparisons import compare
 from endoshot.engine.report.examples import find_examples
 from endoshot.engine.report.method_notes import method_notes
 from endoshot.engine.report.tables.by_class import class_table
+from endoshot.engine.report.tables.special import sweeps_table
 from endoshot.engine.run.untrained import is_untrained
 from endoshot.engine.run.validation import choose_variant
 from endoshot.engine.train import pool
@@ -187,6 +188,17 @@ class TestWithoutReport:
             write_csv(path, read_csv(path)[::-1])
         endoshot.write_report(run.folder)
         assert np.array_equal(run.scores(VARIANT, 0), pooled)
+
+    def test_a_model_says_that_its_sweep_was_tied(self, data, tmp_path, heard):
+        base = data.settings(**data.more, epochs=1, sweep="tuned")
+        variants = {"a": base, "b": base, "alone": replace(base, sweep=None)}
+        run = endoshot.study(
+            data.frames, data.classes, tmp_path / "run", variants, data.options(replicates=1)
+        )
+        said = f"{run.folder}: a, b tie on validation, and the earliest stands"
+        assert choose_replicates(run, "alone", None).variant == "alone" and said not in "".join(heard)
+        assert choose_replicates(run, "tuned", None).variant == "a" and said in "".join(heard)
+        assert "a, b tie" in sweeps_table(gathered(run.folder)).note
 
     @pytest.mark.parametrize("is_deleted", [False, True])
     def test_damage_gives_no_sweep_to_its_loser_unannounced(self, data, tmp_path, capsys, is_deleted):
