@@ -92,7 +92,10 @@ def _from_text(path: Path, file: BufferedIOBase, words: Collection[str]) -> dict
 
 def _from_binary(path: Path, words: Collection[str], is_fasttext: bool) -> dict[str, np.ndarray]:
     if find_spec("gensim") is None:
-        raise InputError(f"{path}: these class vectors are not cached, and gensim is not installed")
+        raise InputError(
+            f"{path}: the binary format needs gensim, which is missing (4.4 does not build on Python 3.14). "
+            "Install it, or give the vectors as .vec or .txt."
+        )
     from gensim.models import KeyedVectors
     from gensim.models.fasttext import load_facebook_vectors
 

@@ -60,7 +60,6 @@ def last_layer(model, tokens):
 
 @pytest.fixture
 def glove(tmp_path):
-    pytest.importorskip("gensim")
     path = tmp_path / "glove.txt"
     path.write_text("".join(f"{word} {x} {y}\n" for word, (x, y) in WORDS.items()))
     return path
@@ -180,18 +179,25 @@ def test_a_damaged_cache_is_rebuilt(glove, cache):
     assert encoded(glove)[1] == ""
 
 
-def test_static_word_vectors_in_each_format(glove, tmp_path):
-    text = b"4 2\n" + glove.read_bytes()
-    binary = b"4 2\n" + b"".join(
-        f"{word} ".encode() + np.float32(row).tobytes() for word, row in WORDS.items()
-    )
-    formats = {"a.vec": text, "a.bin": binary, "a.bin.gz": gzip.compress(binary), "a.txt": glove.read_bytes()}
-    for name, content in formats.items():
+def test_binary_word_vectors_need_gensim(tmp_path, monkeypatch):
+    rows = (f"{word} ".encode() + np.float32(row).tobytes() for word, row in WORDS.items())
+    binary = b"4 2\n" + b"".join(rows)
+    for name, content in {"a.bin": binary, "a.bin.gz": gzip.compress(binary), "cut.bin": binary[:-5]}.items():
         (tmp_path / name).write_bytes(content)
+    with monkeypatch.context() as patch, pytest.raises(InputError, match=r"needs gensim.*\.vec or \.txt"):
+        patch.setitem(sys.modules, "gensim", None)
+        encoded(tmp_path / "a.bin")
+    pytest.importorskip("gensim")
+    for name in ("a.bin", "a.bin.gz"):
         assert encoded(tmp_path / name)[0].tolist() == [[1, 2], [4, 0.5], [-1, 0.5]]
-    (tmp_path / "cut.bin").write_bytes(binary[:-5])
     with pytest.raises(InputError, match=r"cut\.bin: not a whole"):
         encoded(tmp_path / "cut.bin")
+
+
+def test_word_vectors_as_text(glove, tmp_path):
+    for name, header in {"a.vec": b"4 2\n", "a.txt": b""}.items():
+        (tmp_path / name).write_bytes(header + glove.read_bytes())
+        assert encoded(tmp_path / name)[0].tolist() == [[1, 2], [4, 0.5], [-1, 0.5]]
     with pytest.raises(InputError, match=r'(?s)"clip".*"applier"'):
         encoded(glove, names=["Hook", "ClipApplier"])
     with pytest.raises(InputError, match="a phrase encoder is"):
