@@ -43,6 +43,11 @@ def pytest_runtest_logfinish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    """Or Triton 3.9 would list what is frozen as leaked."""
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def cache(tmp_path_factory, monkeypatch):
     """Every test starts with empty caches of its own."""

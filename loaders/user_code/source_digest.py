@@ -24,6 +24,7 @@ from endoshot.loaders.user_code.source_files import (
 
 LENGTH = 24
 ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+PARTIAL = functools.partial | functools.partialmethod
 
 
 def source_digest(code: object, name: str = "") -> str:
@@ -58,7 +59,7 @@ def same_source(recorded: str, now: str) -> bool:
 
 def _arguments(code: Any) -> list[object]:
     """Those of a partial, of an instance, or of the factory that made a function or a class. None is followed."""
-    if isinstance(code, functools.partial):
+    if isinstance(code, PARTIAL):
         return [code.func, *_arguments(code.func), *code.args, *code.keywords, *code.keywords.values()]
     if inspect.ismethod(code):
         return [code.__self__, *_arguments(code.__self__)]
@@ -113,10 +114,11 @@ def _text(value: Any) -> str:
         return repr([(*rest, [_text(one) for one in constants]) for *rest, constants in compiled])
     if isinstance(value, CodeType):
         return value.co_name
-    if inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value):
-        return str(value.__name__)
-    if isinstance(value, functools.partial):
+    if isinstance(value, PARTIAL):
         return repr([_text(one) for one in _arguments(value)])
+    is_named = inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value)
+    if is_named and hasattr(value, "__name__"):  # any descriptor passes for a routine
+        return str(value.__name__)
     if own := _attributes(value):
         return ADDRESS.sub("", repr([type(value).__name__, own]))
     return ADDRESS.sub("", repr(value))
@@ -124,7 +126,7 @@ def _text(value: Any) -> str:
 
 def _definition(value: Any) -> Any:
     """The function, class or module behind a value."""
-    value = inspect.unwrap(getattr(value, "func", value) if isinstance(value, functools.partial) else value)
+    value = inspect.unwrap(value.func if isinstance(value, PARTIAL) else value)
     is_definition = inspect.isfunction(value) or inspect.isclass(value) or inspect.ismodule(value)
     return value if is_definition else type(value)
 
@@ -146,6 +148,7 @@ def used_by(definition: Any) -> Iterator[object]:
 
 def _members(owner: type) -> list[object]:
     members = (one for key, one in vars(owner).items() if key[:2] != "__" or inspect.isfunction(one))
+    members = (one.func if isinstance(one, functools.cached_property) else one for one in members)
     return [one.fget if isinstance(one, property) else getattr(one, "__func__", one) for one in members]
 
 

@@ -543,6 +543,29 @@ def test_the_arguments_that_a_callable_was_made_with_count():
     assert source_digest(scaled(1)) == source_digest(scaled(1))
 
 
+class Fixed:
+    def __init__(self, value):
+        self.value = value
+
+    def __get__(self, instance, owner):
+        return self.value
+
+
+@pytest.mark.parametrize(
+    "member",
+    [lambda n: functools.cached_property(lambda self: n), lambda n: functools.partialmethod(max, n), Fixed],
+    ids=["cached_property", "partialmethod", "descriptor"],
+)
+def test_a_member_without_a_name_counts(member):
+    def make(number):
+        class Head(nn.Module):
+            width = member(number)
+
+        return Head
+
+    assert source_digest(make(1)) == source_digest(make(1)) != source_digest(make(2))
+
+
 def test_a_factory_may_leave_a_variable_of_its_loss_unset():
     def make(weighted, weight=2):
         if weighted:
