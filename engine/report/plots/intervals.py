@@ -62,9 +62,8 @@ def shots_figure(data: ReportData) -> Figure | None:
     for one in sorted(data.scored, key=lambda one: one.record.settings.shots):
         if not one.is_other:
             table, is_listed = re.subn(r"\+shots=\d+$", "", one.record.settings.sweep or "")
-            lines.setdefault(table if is_listed else repr(_zero_shot(one, one.record.settings)), []).append(
-                one
-            )
+            key = table if is_listed else repr(_zero_shot(one, one.record.settings))
+            lines.setdefault(key, []).append(one)
     curves = [
         line for line in lines.values() if line[0].record.settings.shots < line[-1].record.settings.shots
     ]
