@@ -47,7 +47,7 @@ def solve_ridges(inputs: Inputs, replicates: int, device: torch.device) -> list[
         with progress("Solved", len(groups) * replicates, "ridge regressions") as bar:
             for group, own in zip(groups, held, strict=True):
                 whole, *without = islice(moments, 1 + len(own))
-                centres = _absent_means(features, labels, group[0].selection.val)
+                centres = _absent_means(features, labels, group[0].selection.val, whole.mean)
                 held_out = dict(zip(own, without, strict=True))
                 solvers = [Solver(one, features, labels, centres, whole, held_out) for one in group]
                 for replicate in islice(moments, replicates):
@@ -78,11 +78,14 @@ def _chunks(rows: np.ndarray) -> Iterator[np.ndarray]:
     return (rows[start : start + ROWS] for start in range(0, len(rows), ROWS))
 
 
-def _absent_means(features: np.ndarray, labels: np.ndarray, val: np.ndarray) -> np.ndarray:
-    """For each class and for a new one, the mean of the validation frames that do not show it."""
+def _absent_means(
+    features: np.ndarray, labels: np.ndarray, val: np.ndarray, otherwise: np.ndarray
+) -> np.ndarray:
+    """For each class and for a new one, the mean of the validation frames that do not show it, if there are any."""
     absent = np.pad(~labels, ((0, 0), (0, 1)), constant_values=True)
     sums = sum(absent[rows].T @ unit(features[rows].astype(np.float64)) for rows in _chunks(val))
-    return sums / absent[val].sum(0).clip(1)[:, None]
+    counts = absent[val].sum(0)[:, None]
+    return np.where(counts, sums / counts.clip(1), otherwise)
 
 
 class Solver:

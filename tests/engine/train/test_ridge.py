@@ -132,6 +132,15 @@ def test_validation_shows_when_decisions_are_no_better_than_always_present(data)
     assert "did not beat 'always present'" in thresholds_of(data.run("run"), VARIANT, [0, 1]).unseen_doubt
 
 
+def test_a_class_in_every_validation_frame_is_centred_on_the_training_frames(data):
+    data.edit(lambda rows: [row.update(labels=f"{row['labels']}|{NAMES[1]}") for row in rows[800:1200]])
+    tensors, _ = read_tensors(data.run("run").replicate(VARIANT, 0).weights)
+    trained_on = unit(data.features[(data.videos < 4) & data.truth.any(1) & ~data.truth[:, UNSEEN].any(1)])
+    rows = tensors["class_rows"].numpy()
+    of_centre = rows[:, :-2] @ np.stack([trained_on.mean(0), tensors["ridge.centre"]], 1) + rows[:, -2:-1]
+    assert of_centre[1, 0] == pytest.approx(of_centre[6, 1], abs=1e-4)
+
+
 def test_a_class_added_by_its_text_gets_the_row_that_it_would_have_had(data):
     tensors, _ = read_tensors(data.run("run").replicate(VARIANT, 1).weights)
     rows = rows_of_text(tensors, tensors["class_vectors"].numpy()[[6]])
