@@ -56,6 +56,13 @@ def without_placeholder(cell: str) -> str:
     return "" if PLACEHOLDER.fullmatch(name_key(cell)) else cell
 
 
+def groups_videos(videos: Iterable[str], cells: Iterable[str]) -> bool:
+    """Whether a column's cells can be the rows' patients: there are several, and no operation has two."""
+    named = (pair for pair in set(zip(videos, cells, strict=True)) if all(map(without_placeholder, pair)))
+    pairs = {(operation_key(video), patient_key(cell)) for video, cell in named}
+    return len(dict(pairs)) == len(pairs) and len({cell for _, cell in pairs}) > 1
+
+
 def common_names(names: Iterable[str], patients: Container[str]) -> dict[str, str]:
     """For each name of an operation that has several, the one that they all take. Their order has no say."""
     spellings = defaultdict(list)

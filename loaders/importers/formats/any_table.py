@@ -27,7 +27,13 @@ from endoshot.loaders.tables.csv_io import (
     parse_flag,
     parse_whole_number,
 )
-from endoshot.loaders.tables.frames import PATIENT_COLUMNS, VIDEO_COLUMNS, common_crop, read_warnings
+from endoshot.loaders.tables.frames import (
+    LIKELY_PATIENT_COLUMNS,
+    VIDEO_COLUMNS,
+    common_crop,
+    patient_column,
+    read_warnings,
+)
 from endoshot.loaders.tables.video_names import without_placeholder
 
 PATHS = ("filename", "file", "image", "image_path", "file_path", "image_name", "clip_name", "#filename")
@@ -35,12 +41,11 @@ USUAL = {  # for what the options leave open
     "path": ("path", *PATHS),
     "frame": ("frame",),
     "video": ("video",),
-    "patient": PATIENT_COLUMNS,
     "split": ("split",),
     "fold": ("fold",),
     "labels": ("labels", "region_attributes"),  # the second is VIA's
 }
-EXPECTED = [*(name for role, names in USUAL.items() for name in names if role != "patient"), "start", "end"]
+EXPECTED = [*(name for names in USUAL.values() for name in names), "start", "end"]
 ROBOFLOW_FILE = re.compile("_classes", re.IGNORECASE)
 LABEL_ENDING = re.compile(r"[ _.-]+(?:labels?|annotations?|tools?|instruments?)$", re.IGNORECASE)
 
@@ -56,11 +61,14 @@ def read(request: Request) -> Dataset:
     usual = {**USUAL, "video": VIDEO_COLUMNS} if any(map(tables[0].has, keys)) else USUAL
     names_classes = given.labels or given.classes or any(map(tables[0].has, USUAL["labels"]))
     taken = given.named if names_classes or _lists_patients(tables) else [*given.named, "patient"]
+    free = set(map(name_key, tables[0].header)) - set(map(name_key, taken))
     found: dict[str, Any] = {
-        role: next((name for name in names if tables[0].has(name) and name not in taken), None)
+        role: next((name for name in names if name_key(name) in free), None)
         for role, names in usual.items()
         if not getattr(given, role) and not (role == "labels" and given.classes)
     }
+    if not given.patient:
+        found["patient"] = patient_column(tables[0], taken)
     columns = _with_interval(replace(given, **found), tables[0])
     if name_key(columns.path or "") == "path":
         dataset = _read_own(request, tables, columns)
@@ -73,6 +81,7 @@ def read(request: Request) -> Dataset:
         raise InputError(
             f"{tables[0].path}: say which column names the frames, with --path-column or --frame-column"
         )
+    dataset.patients_are_guessed = found.get("patient") in LIKELY_PATIENT_COLUMNS
     is_unheeded = request.numbering == "frame-from-1" and not given.first_frame and not dataset.problems
     if is_unheeded and dataset.rows and all(row.number is not None for row in dataset.rows):
         raise InputError("--numbering is for images. If the labels count from 1, give --first-frame 1")

@@ -10,7 +10,12 @@ from endoshot.loaders.importers.matching.naming import within_dataset
 from endoshot.loaders.importers.matching.recordings import Placed, operation_of_image, patients_or_cases
 from endoshot.loaders.importers.reading import Dataset, Row
 from endoshot.loaders.tables.csv_io import name_key
-from endoshot.loaders.tables.video_names import patient_key, video_or_patient_key, without_placeholder
+from endoshot.loaders.tables.video_names import (
+    groups_videos,
+    patient_key,
+    video_or_patient_key,
+    without_placeholder,
+)
 
 
 def keep_patients_together(dataset: Dataset, root: Path) -> list[str]:
@@ -20,6 +25,8 @@ def keep_patients_together(dataset: Dataset, root: Path) -> list[str]:
     """
     placed = list(zip(dataset.rows, within_dataset([row.path for row in dataset.rows], root), strict=True))
     _fill_blank_videos(placed)
+    if dataset.patients_are_guessed:
+        _drop_wrong_guess(dataset.rows)
     _fill_blank_patients(dataset.rows)
     _refuse_second_names(placed)
     patients = patients_or_cases(placed, set(map(name_key, set(dataset.names))))
@@ -51,6 +58,13 @@ def _fill_blank_videos(rows: Placed) -> None:
         for row in blank:
             if row.video in given:
                 row.video, row.has_own_video = given[row.video], True
+
+
+def _drop_wrong_guess(rows: Sequence[Row]) -> None:
+    """A column that nobody called the patients' may join videos, but never divide one."""
+    if not groups_videos([row.video for row in rows], [row.patient for row in rows]):
+        for row in rows:
+            row.patient = ""
 
 
 def _fill_blank_patients(rows: Sequence[Row]) -> None:

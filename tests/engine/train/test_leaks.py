@@ -154,6 +154,20 @@ def test_a_patient_s_videos_stay_in_one_split_and_one_fold(tiny, features, tmp_p
     assert "patient P1 lies in more than one split" in endoshot.check(tiny.frames, tiny.classes).problems[0]
 
 
+@pytest.mark.parametrize("column", ["Subject ID", "patient_no", "PatientNumber"])
+def test_a_likely_column_of_patients_counts_if_it_groups_the_videos(tiny, column):
+    def problems(cell):
+        tiny.edit(
+            lambda rows: [
+                row.update({column: cell(i)}, video=f"{row['split']}{i % 6}") for i, row in enumerate(rows)
+            ]
+        )
+        return endoshot.check(tiny.frames, tiny.classes).problems
+
+    assert "patient P0 lies in more than one split" in problems(lambda i: f"P{i % 3}")[0]
+    assert not problems(str) and not problems(lambda i: f"P{i % 4}") and not problems(lambda i: "study")
+
+
 def test_intervals_leave_out_a_patient_s_videos_together(tiny, features, tmp_path):
     def intervals(name, cells):
         rows = [{key: row[key] for key in ("path", "labels", "split")} for row in read_csv(tiny.frames)]

@@ -15,7 +15,8 @@ from endoshot.engine.cli import main
 from endoshot.loaders.common.errors import InputError
 from endoshot.loaders.importers import Columns, import_dataset
 from endoshot.loaders.importers.known_classes import without_lone_classes
-from endoshot.loaders.tables.classes import GROUPS, Classes
+from endoshot.loaders.tables.classes import GROUPS, Classes, read_classes
+from endoshot.loaders.tables.frames import read_frames
 
 
 def table_of(folder, paths):
@@ -564,13 +565,15 @@ def test_a_table_for_each_recording_keeps_a_case_together(tmp_path, out):
     assert by_patient(rows, lambda path: path[:4])
 
 
-@pytest.mark.parametrize("header", ["patient", "video,patient", "video,patient_id"])
+@pytest.mark.parametrize(
+    "header", ["patient", "video,patient", "video,patient_id", "SubjectID", "video,Patient No"]
+)
 def test_a_column_of_patients_keeps_their_videos_together(tmp_path, out, header):
     touch(tmp_path, paths := [f"video0{n}/1.png" for n in range(8)])
     cells = ([path[:7], "ABCD"[n // 2]][-1 - header.count(",") :] for n, path in enumerate(paths))
     lines = (",".join([path, "Hook|Grasper", *own]) for path, own in zip(paths, cells, strict=True))
     put(tmp_path, {"labels.csv": "\n".join([f"file,labels,{header}", *lines])})
-    rows, _, _ = imported("table", tmp_path / "labels.csv", out, as_patients="video" in header)
+    rows, _, _ = imported("table", tmp_path / "labels.csv", out, as_patients=header != "patient")
     assert by_patient(rows, lambda path: int(path[6]) // 2)
 
 
@@ -593,6 +596,43 @@ def test_a_patient_s_videos_stay_apart_in_the_table(tmp_path, out, cells, right)
         assert [row["video"] for row in rows] == right
         assert [row["patient"] for row in rows] == list("AABBCCDD")
         assert len({(row["patient"], row["split"]) for row in rows}) == 4
+
+
+@pytest.mark.parametrize("column", ["patient", "subject_id"])
+@pytest.mark.parametrize("cell", ["", "anonymous"])
+def test_an_emptied_column_of_patients_does_not_hide_another(tmp_path, out, cell, column):
+    touch(tmp_path, [f"{n}.png" for n in range(8)])
+    lines = (f"{n}.png,Hook|Grasper,v{n},{cell},{'ABCD'[n // 2]}" for n in range(8))
+    put(tmp_path, {"labels.csv": "\n".join([f"path,labels,video,patient_id,{column}", *lines])})
+    import_dataset("table", tmp_path / "labels.csv", out)
+    classes = read_classes(out.with_name("classes.csv"))
+    for table in (tmp_path / "labels.csv", out):
+        assert read_frames(table, classes, with_splits=False).patients == list("AABBCCDD")
+
+
+@pytest.mark.parametrize("subject", ["{n}", "{part}", "study", "NA"])
+@pytest.mark.parametrize("video", ["", "video0{video}", "video0{video}_part{part}"])
+def test_a_subject_that_is_no_patient_changes_nothing(tmp_path, out, video, subject):
+    fields = [{"n": n, "video": n // 2, "part": n % 2} for n in range(12)]
+    touch(tmp_path, paths := ["video0{video}/{n}.png".format(**own) for own in fields])
+    written = []
+    for column in ("subject_id", "remark"):
+        lines = (
+            f"{path},Hook|Grasper,{video},{subject}".format(**own)
+            for path, own in zip(paths, fields, strict=True)
+        )
+        put(tmp_path, {"labels.csv": "\n".join([f"file,labels,video,{column}", *lines])})
+        import_dataset("table", tmp_path / "labels.csv", out)
+        written.append(read_csv(out))
+    assert written[0] == written[1] and len({(row["video"], row["split"]) for row in written[0]}) == 6
+
+
+@pytest.mark.parametrize("column", ["PatientID", "Split", "Video"])
+def test_a_column_that_an_option_names_has_no_second_use(tmp_path, out, column):
+    touch(tmp_path, [f"video0{n // 2}/x{n}.png" for n in range(12)])
+    put(tmp_path, {"labels.csv": "\n".join([f"{column},labels", *(f"x{n},Hook|Grasper" for n in range(12))])})
+    import_dataset("table", tmp_path / "labels.csv", out, columns=Columns(path=column))
+    assert len({(row["video"], row["split"]) for row in read_csv(out)}) == 6
 
 
 def patients_table(folder, cells, labels="Hook|Grasper"):
