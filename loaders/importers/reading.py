@@ -155,8 +155,8 @@ class Dataset:
     draft: Classes | None = None
     """A first classes table, if the reader knows better than `draft_classes`."""
     crop: Crop = WHOLE
-    patients_are_guessed: bool = False
-    """Whether they come from a column that may hold something else, such as an id of each frame."""
+    likely_patients: str | None = None
+    """The column that gave the rows' `patient`, if it may hold something else, such as an id of each frame."""
 
     def split_by_folders(self, root: Path, least: int) -> None:
         """Where the labels give no split, the folder of every file does, and these name `least` different ones."""

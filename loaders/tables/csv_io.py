@@ -161,6 +161,11 @@ class Table:
     def has(self, name: str) -> bool:
         return bool(self._columns.get(name_key(name)))
 
+    def free(self, names: Iterable[str], taken: Iterable[str]) -> list[str]:
+        """Those of `names` that it has, and that are not `taken` in any spelling."""
+        keys = set(map(name_key, taken))
+        return [name for name in names if self.has(name) and name_key(name) not in keys]
+
     def first_of(self, names: Sequence[str]) -> str:
         """The first that it has, or else the first."""
         return next(filter(self.has, names), names[0])

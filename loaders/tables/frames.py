@@ -17,7 +17,6 @@ from endoshot.loaders.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Source
 from endoshot.loaders.tables.classes import Classes, class_key
 from endoshot.loaders.tables.csv_io import (
     Table,
-    name_key,
     open_table,
     parse_flag,
     parse_whole_number,
@@ -27,7 +26,7 @@ from endoshot.loaders.tables.csv_io import (
 from endoshot.loaders.tables.data_frames import table_root
 from endoshot.loaders.tables.video_names import (
     common_names,
-    groups_videos,
+    divided_video,
     operation_key,
     without_placeholder,
 )
@@ -36,7 +35,7 @@ SPLITS = ("train", "val", "test")
 OTHER_FLAGS = "`endoshot import table` can be told what blank, -1 and 0.5 mean"
 COLUMNS = ("path", "frame", "labels", "video", "split", "crop")
 PATIENT_COLUMNS = ("patient_id", "patient")
-LIKELY_PATIENT_COLUMNS = ("subject_id", "patient_no", "patient_number")  # taken if they group the videos
+LIKELY_PATIENT_COLUMNS = ("patient_no", "patient_number", "subject_id")  # taken if they group the videos
 VIDEO_COLUMNS = ("video", "video_id", "video_name", "patient", "patient_id")
 ONE_CROP = "all frames of a run have one crop"
 
@@ -238,9 +237,7 @@ def read_valid_frames(
     path_at, split_at = table.column("path"), table.column("split") if with_splits else None
     fold_at = table.column("fold") if table.has("fold") and not with_splits else None
     frame_at, video_at = table.column("frame", False), table.column("video", False)
-    class_keys = set(map(class_key, classes.names))
-    others = [name for name in VIDEO_COLUMNS[1:] if table.has(name) and class_key(name) not in class_keys]
-    patients = patient_column(table, classes.names)
+    others, patients = table.free(VIDEO_COLUMNS[1:], classes.names), patient_column([table], classes.names)
     patient_at = table.column(patients) if patients else None
     others_at, name_in = list(map(table.column, others)), functools.cache(without_placeholder)
     has_frame = table.has("frame")
@@ -290,7 +287,7 @@ def read_valid_frames(
     frames.warnings = read_warnings(path)
     if not frames.paths and not table.problems:
         raise InputError(f"{path}: the table lists no frames")
-    if patients in LIKELY_PATIENT_COLUMNS and not groups_videos(video_names(frames), frames.patients):
+    if patients in LIKELY_PATIENT_COLUMNS and not _patients_group_videos(frames):
         frames.patients = []
     if as_written:
         return frames, table.problems + repeated_frames(frames)
@@ -298,12 +295,20 @@ def read_valid_frames(
     return named, table.problems + repeated_frames(named) + _video_of_two_patients(named, frames.videos)
 
 
-def patient_column(table: Table, taken: Iterable[str]) -> str | None:
+def patient_column(tables: Sequence[Table], taken: Sequence[str]) -> str | None:
     """Of those that have no other use, the first that names anybody: anonymising may have emptied one."""
-    free = set(map(name_key, table.header)) - set(map(name_key, taken))
-    names = [name for name in PATIENT_COLUMNS + LIKELY_PATIENT_COLUMNS if name_key(name) in free]
-    filled = (name for name in names if any(without_placeholder(cell) for _, cell in table.cells_of(name)))
-    return next(filled, names[0]) if names else None
+
+    def names_anybody(name: str) -> bool:
+        return any(without_placeholder(cell) for table in tables for _, cell in table.cells_of(name))
+
+    likely = [name for name in LIKELY_PATIENT_COLUMNS if all(table.has(name) for table in tables)]
+    return max(tables[0].free([*PATIENT_COLUMNS, *likely], taken), key=names_anybody, default=None)
+
+
+def _patients_group_videos(frames: Frames) -> bool:
+    videos = video_names(frames)
+    named = set(compress(frames.patients, videos)) - {""}
+    return len(named) > 1 and not divided_video(videos, frames.patients)
 
 
 def _video_of_two_patients(frames: Frames, written: list[str]) -> list[str]:

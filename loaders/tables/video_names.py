@@ -56,11 +56,13 @@ def without_placeholder(cell: str) -> str:
     return "" if PLACEHOLDER.fullmatch(name_key(cell)) else cell
 
 
-def groups_videos(videos: Iterable[str], cells: Iterable[str]) -> bool:
-    """Whether a column's cells can be the rows' patients: there are several, and no operation has two."""
-    named = (pair for pair in set(zip(videos, cells, strict=True)) if all(map(without_placeholder, pair)))
-    pairs = {(operation_key(video), patient_key(cell)) for video, cell in named}
-    return len(dict(pairs)) == len(pairs) and len({cell for _, cell in pairs}) > 1
+def divided_video(videos: Iterable[str], cells: Iterable[str]) -> str | None:
+    """The first whose operation has two different patients among the rows' `cells`."""
+    first: dict[str, str] = {}
+    for video, cell in dict.fromkeys(zip(videos, cells, strict=True)):
+        if video and cell and first.setdefault(operation_key(video), patient_key(cell)) != patient_key(cell):
+            return video
+    return None
 
 
 def common_names(names: Iterable[str], patients: Container[str]) -> dict[str, str]:

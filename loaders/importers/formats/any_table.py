@@ -57,19 +57,7 @@ def read(request: Request) -> Dataset:
     keys = [given.path] if given.path else USUAL["path"]
     opened = [open_tables(file, [*given.named, *EXPECTED], keys) for file in files]
     tables = [table for own, _ in opened for table in own]
-    # Without a path, a video's name must say which file is meant, and a patient's does not.
-    usual = {**USUAL, "video": VIDEO_COLUMNS} if any(map(tables[0].has, keys)) else USUAL
-    names_classes = given.labels or given.classes or any(map(tables[0].has, USUAL["labels"]))
-    taken = given.named if names_classes or _lists_patients(tables) else [*given.named, "patient"]
-    free = set(map(name_key, tables[0].header)) - set(map(name_key, taken))
-    found: dict[str, Any] = {
-        role: next((name for name in names if name_key(name) in free), None)
-        for role, names in usual.items()
-        if not getattr(given, role) and not (role == "labels" and given.classes)
-    }
-    if not given.patient:
-        found["patient"] = patient_column(tables[0], taken)
-    columns = _with_interval(replace(given, **found), tables[0])
+    columns = _with_interval(_with_usual_names(given, tables, any(map(tables[0].has, keys))), tables[0])
     if name_key(columns.path or "") == "path":
         dataset = _read_own(request, tables, columns)
     elif columns.path or columns.start:
@@ -81,7 +69,8 @@ def read(request: Request) -> Dataset:
         raise InputError(
             f"{tables[0].path}: say which column names the frames, with --path-column or --frame-column"
         )
-    dataset.patients_are_guessed = found.get("patient") in LIKELY_PATIENT_COLUMNS
+    if not given.patient and columns.patient in LIKELY_PATIENT_COLUMNS:
+        dataset.likely_patients = columns.patient
     is_unheeded = request.numbering == "frame-from-1" and not given.first_frame and not dataset.problems
     if is_unheeded and dataset.rows and all(row.number is not None for row in dataset.rows):
         raise InputError("--numbering is for images. If the labels count from 1, give --first-frame 1")
@@ -94,6 +83,22 @@ def read(request: Request) -> Dataset:
     if columns.labels:
         dataset.names = in_known_order(dataset.names)
     return dataset
+
+
+def _with_usual_names(given: Columns, tables: list[Table], has_paths: bool) -> Columns:
+    """A column that an option names has no second use, but that of the folds or videos may name videos or patients."""
+    table, taken = tables[0], replace(given, fold=None, video=None).named
+    if not (given.labels or given.classes or any(map(table.has, USUAL["labels"])) or _lists_patients(tables)):
+        taken.append("patient")
+    free = {role: table.free(names, given.named) for role, names in USUAL.items()}
+    # Without a path, a video's name must say which file is meant, and a patient's does not.
+    free["video"] = table.free(VIDEO_COLUMNS if has_paths else USUAL["video"], taken)
+    found: dict[str, Any] = {
+        role: names[0]
+        for role, names in free.items()
+        if names and not getattr(given, role) and not (role == "labels" and given.classes)
+    }
+    return replace(given, **found, patient=given.patient or patient_column(tables, taken))
 
 
 def _lists_patients(tables: list[Table]) -> bool:

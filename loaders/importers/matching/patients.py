@@ -11,7 +11,7 @@ from endoshot.loaders.importers.matching.recordings import Placed, operation_of_
 from endoshot.loaders.importers.reading import Dataset, Row
 from endoshot.loaders.tables.csv_io import name_key
 from endoshot.loaders.tables.video_names import (
-    groups_videos,
+    divided_video,
     patient_key,
     video_or_patient_key,
     without_placeholder,
@@ -24,12 +24,13 @@ def keep_patients_together(dataset: Dataset, root: Path) -> list[str]:
     The splits are then made of patients. Returns each row's own video, which the frames table gets.
     """
     placed = list(zip(dataset.rows, within_dataset([row.path for row in dataset.rows], root), strict=True))
+    classes = set(map(name_key, set(dataset.names)))
     _fill_blank_videos(placed)
-    if dataset.patients_are_guessed:
-        _drop_wrong_guess(dataset.rows)
+    if dataset.likely_patients:
+        _take_likely_patients(placed, classes, dataset.likely_patients)
     _fill_blank_patients(dataset.rows)
     _refuse_second_names(placed)
-    patients = patients_or_cases(placed, set(map(name_key, set(dataset.names))))
+    patients = patients_or_cases(placed, classes)
     own_videos, videos, others = [row.video for row in dataset.rows], defaultdict(set), set()
     for patient, video in set(zip(patients, own_videos, strict=True)):
         if patient:
@@ -60,11 +61,24 @@ def _fill_blank_videos(rows: Placed) -> None:
                 row.video, row.has_own_video = given[row.video], True
 
 
-def _drop_wrong_guess(rows: Sequence[Row]) -> None:
-    """A column that nobody called the patients' may join videos, but never divide one."""
-    if not groups_videos([row.video for row in rows], [row.patient for row in rows]):
-        for row in rows:
-            row.patient = ""
+def _take_likely_patients(rows: Placed, classes: set[str], column: str) -> None:
+    """The column may join videos, and the patients that the paths name. If it divides one, its meaning is unclear."""
+    cells = [without_placeholder(row.patient) for row, _ in rows]
+    for row, _ in rows:
+        row.patient = ""
+    cases = patients_or_cases(rows, classes)
+    wholes = [case or row.video for case, (row, _) in zip(cases, rows, strict=True)]
+    pairs = [pair for pair in zip(wholes, cells, strict=True) if all(pair)]
+    if len({patient_key(cell) for _, cell in set(pairs)}) < 2:
+        return
+    if divided := divided_video(wholes, cells):
+        raise InputError(
+            f"column {column!r} has several values for {divided!r}. If it names the patients, mend it, or give "
+            "--patient-column where each numbers their own videos. If not, rename the column"
+        )
+    known = dict(pairs)
+    for (row, _), whole, case in zip(rows, wholes, cases, strict=True):
+        row.patient = known.get(whole, case)
 
 
 def _fill_blank_patients(rows: Sequence[Row]) -> None:

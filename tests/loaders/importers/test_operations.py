@@ -610,25 +610,66 @@ def test_an_emptied_column_of_patients_does_not_hide_another(tmp_path, out, cell
         assert read_frames(table, classes, with_splits=False).patients == list("AABBCCDD")
 
 
-@pytest.mark.parametrize("subject", ["{n}", "{part}", "study", "NA"])
-@pytest.mark.parametrize("video", ["", "video0{video}", "video0{video}_part{part}"])
-def test_a_subject_that_is_no_patient_changes_nothing(tmp_path, out, video, subject):
+def subjects_table(folder, video, subject, column="subject_id"):
     fields = [{"n": n, "video": n // 2, "part": n % 2} for n in range(12)]
-    touch(tmp_path, paths := ["video0{video}/{n}.png".format(**own) for own in fields])
-    written = []
-    for column in ("subject_id", "remark"):
-        lines = (
-            f"{path},Hook|Grasper,{video},{subject}".format(**own)
-            for path, own in zip(paths, fields, strict=True)
-        )
-        put(tmp_path, {"labels.csv": "\n".join([f"file,labels,video,{column}", *lines])})
+    touch(folder, ["video0{video}/{n}.png".format(**own) for own in fields])
+    lines = (f"video0{{video}}/{{n}}.png,Hook|Grasper,{video},{subject}".format(**own) for own in fields)
+    put(folder, {"labels.csv": "\n".join([f"file,labels,video,{column}", *lines])})
+    return folder / "labels.csv"
+
+
+@pytest.mark.parametrize("video", ["", "video0{video}", "video0{video}_part{part}"])
+def test_a_subject_that_divides_a_video_is_refused_and_a_lone_one_changes_nothing(tmp_path, out, video):
+    for subject in ("{n}", "{part}"):
+        with pytest.raises(InputError, match="column 'subject_id' has several values for 'video00"):
+            import_dataset("table", subjects_table(tmp_path, video, subject), out)
+    import_dataset("table", subjects_table(tmp_path, video, "{n}", "remark"), out)
+    renamed = read_csv(out)
+    assert len({(row["video"], row["split"]) for row in renamed}) == 6
+    for subject in ("study", "NA"):
+        import_dataset("table", subjects_table(tmp_path, video, subject), out)
+        assert read_csv(out) == renamed
+
+
+def test_a_subject_never_divides_a_patient_s_folder(tmp_path, out):
+    def patients(cells):
+        lines = (f"{path},Hook|Grasper,{cell}" for path, cell in zip(paths, cells, strict=True))
+        put(tmp_path, {"labels.csv": "\n".join(["file,labels,subject_id", *lines])})
         import_dataset("table", tmp_path / "labels.csv", out)
-        written.append(read_csv(out))
-    assert written[0] == written[1] and len({(row["video"], row["split"]) for row in written[0]}) == 6
+        return " ".join(row["patient"] for row in read_csv(out))
+
+    touch(tmp_path, paths := [f"P{1 + n // 2}/video0{n}/1.png" for n in range(8)])
+    assert patients("a-b---c-") == "a a b b P3 P3 c c" and patients("aaaabbcc") == "a a a a b b c c"
+    with pytest.raises(InputError, match="several values for 'P1'"):
+        patients("abcdefgh")
+
+
+def test_all_tables_of_a_folder_choose_the_column_of_patients(tmp_path, out):
+    touch(tmp_path, [f"{n}.png" for n in range(8)])
+    patients, rows = ["", *"ABBCCDD"], [f"{n}.png,Hook|Grasper,v{n},{n}" for n in range(8)]
+    for n, patient in enumerate(patients):
+        put(tmp_path, {f"v{n}.csv": f"file,labels,video,subject_id,patient_id\n{rows[n]},{patient}"})
+    import_dataset("table", tmp_path, out)
+    assert [row["patient"] for row in read_csv(out)] == patients
+    for n, column in enumerate(["subject_id"] + ["remark"] * 7):
+        put(tmp_path, {f"v{n}.csv": f"file,labels,video,{column}\n{rows[n]}"})
+    import_dataset("table", tmp_path, out)
+    assert [row["video"] for row in read_csv(out)] == [f"v{n}" for n in range(8)]
+
+
+@pytest.mark.parametrize("column", ["patient_id", "PatientID"])
+@pytest.mark.parametrize("role", ["fold", "video"])
+def test_the_patients_may_be_the_folds_or_the_videos_too(tmp_path, out, role, column):
+    patients = [f"H1_PT{n // 2}" for n in range(8)]
+    table = patients_table(tmp_path, [f"v{n},{one}" for n, one in enumerate(patients)])
+    import_dataset("table", table, out, columns=Columns(**{role: column}))
+    rows = read_csv(out)
+    assert [row["patient"] for row in rows] == [row[role] for row in rows] == patients
+    assert len({(row["patient"], row["split"]) for row in rows}) == 4
 
 
 @pytest.mark.parametrize("column", ["PatientID", "Split", "Video"])
-def test_a_column_that_an_option_names_has_no_second_use(tmp_path, out, column):
+def test_the_column_of_paths_has_no_second_use(tmp_path, out, column):
     touch(tmp_path, [f"video0{n // 2}/x{n}.png" for n in range(12)])
     put(tmp_path, {"labels.csv": "\n".join([f"{column},labels", *(f"x{n},Hook|Grasper" for n in range(12))])})
     import_dataset("table", tmp_path / "labels.csv", out, columns=Columns(path=column))
