@@ -302,7 +302,8 @@ def patient_column(tables: Sequence[Table], taken: Sequence[str]) -> str | None:
         return any(without_placeholder(cell) for table in tables for _, cell in table.cells_of(name))
 
     likely = [name for name in LIKELY_PATIENT_COLUMNS if all(table.has(name) for table in tables)]
-    return max(tables[0].free([*PATIENT_COLUMNS, *likely], taken), key=names_anybody, default=None)
+    names = tables[0].free([*PATIENT_COLUMNS, *likely], taken)
+    return max(names, key=names_anybody) if len(names) > 1 else next(iter(names), None)
 
 
 def _patients_group_videos(frames: Frames) -> bool:

@@ -63,7 +63,8 @@ def _fill_blank_videos(rows: Placed) -> None:
 
 def _take_likely_patients(rows: Placed, classes: set[str], column: str) -> None:
     """The column may join videos, and the patients that the paths name. If it divides one, its meaning is unclear."""
-    cells = [without_placeholder(row.patient) for row, _ in rows]
+    name_in = functools.cache(without_placeholder)
+    cells = [name_in(row.patient) for row, _ in rows]
     for row, _ in rows:
         row.patient = ""
     cases = patients_or_cases(rows, classes)
